@@ -1,0 +1,32 @@
+"""The key scheme: the caller's key, folded with stable hashes of what tells two draws apart."""
+
+import hashlib
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from nnkit import checks
+from nnkit.functional.bits import typed_key
+
+
+def as_key(key: object) -> Array:
+    """A key from a key or an integer seed."""
+    if checks.is_integer(key):
+        checks.number("A seed", key, -(2**31), 2**32, "[)")
+        return jax.random.key(np.asarray(key).astype(np.uint32))
+    if isinstance(key, Array) and key.ndim == 0 and jax.numpy.issubdtype(key.dtype, np.integer):
+        return jax.random.key(key)
+    return typed_key(key)
+
+
+def tag(*parts: str | int) -> np.uint32:
+    """A hash that is the same in every process and version."""
+    text = "\0".join(map(str, parts)).encode("utf-8", "surrogatepass")
+    return np.uint32(int.from_bytes(hashlib.sha256(text).digest()[:4], "little"))
+
+
+def folded(key: Array, layer: ArrayLike, draw: ArrayLike) -> Array:
+    """Both tags hash the layer's name, so that two draws collide once in 2 ** 64."""
+    return jax.random.fold_in(jax.random.fold_in(key, layer), draw)

@@ -1,0 +1,96 @@
+"""Proving from the graph that the rows of a batch do not affect each other.
+
+Each layer must declare it, and a trace at two batch sizes must show that every value which
+depends on the input has the batch as its first axis, and nowhere else.
+"""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any
+
+import jax
+
+from nnkit import checks
+from nnkit.compiler.programs import Program
+from nnkit.compiler.state import ModelState
+from nnkit.compiler.stores import Reader
+from nnkit.errors import NNKitError
+from nnkit.graph.analysis import Step
+from nnkit.graph.primitives import INPUT
+
+_SIZES = (1009, 1013)  # primes, which no other axis follows by chance
+
+
+class Rows(IntEnum):
+    MIXED = 0  # nothing is proved
+    MASKED = 1  # rows may meet, but padding does not count: a batch can be padded
+    APART = 2  # a batch can be split as well
+
+
+def _leaves_batch_alone(step: Step, source: Any) -> bool:
+    """Whether the options of a rowwise layer keep it off axis 0."""
+    options = step.layer.options
+    if not step.kind.startswith("nnkit.") or not hasattr(source, "ndim"):
+        return True
+    if "axis" in options:
+        return 0 not in checks.axes(options["axis"], source.ndim)
+    if step.kind == "nnkit.index":
+        first = (
+            (options["key"] or (...,))[0] if isinstance(options["key"], tuple) else options["key"]
+        )
+        return (first is ... and source.ndim > 1) or (
+            isinstance(first, slice) and first == slice(None)
+        )
+    return not callable(options.get("activation"))
+
+
+def _follows_batch(small: Any, large: Any) -> bool:
+    pairs = zip(jax.tree.leaves(small), jax.tree.leaves(large), strict=True)
+    return all(
+        (*a.shape[:1], *b.shape[:1]) == _SIZES and a.shape[1:] == b.shape[1:] for a, b in pairs
+    )
+
+
+def _shapes(
+    program: Program, state: ModelState, x: Mapping[str, Any], size: int
+) -> dict[Step, Any]:
+    seen: dict[Step, Any] = {}
+
+    def watch(step: Step, value: Any) -> None:
+        seen[step] = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), value)
+
+    def trace(state: ModelState, x: Mapping[str, Any]) -> None:
+        program.trace(Reader(program.graph, state), x, False, key=jax.random.key(0), watch=watch)
+
+    batch = {name: jax.ShapeDtypeStruct((size, *a.shape[1:]), a.dtype) for name, a in x.items()}
+    jax.eval_shape(trace, state, batch)
+    return seen | {program.graph.inputs[name]: value for name, value in batch.items()}
+
+
+def independence(program: Program, state: ModelState, x: Mapping[str, Any], training: bool) -> Rows:
+    """How far the rows of batches like `x` are proved independent."""
+    steps, verdict = program.graph.steps, Rows.APART
+    store = Reader(program.graph, state)
+    for step in steps:
+        if step.kind == "nnkit.batch_norm":
+            verdict = Rows.MASKED if training and not store.is_frozen(step.owner) else verdict
+        elif not step.layer.definition.rowwise:
+            return Rows.MIXED
+    try:
+        small, large = (_shapes(program, state, x, size) for size in _SIZES)
+    except NNKitError:  # the model takes one batch size only
+        return Rows.MIXED
+    batched: set[Step] = set()
+    for step in steps:
+        if step.kind != INPUT and batched.isdisjoint(step.sources):
+            # Dropout or batch norm on a constant would act anew on each slice of a batch.
+            if step.kind == "nnkit.batch_norm" or {"rate", "dropout"} & step.layer.options.keys():
+                return Rows.MIXED
+            continue
+        batched.add(step)
+        source = small.get(step.sources[0]) if step.sources else None
+        if not (
+            _follows_batch(small.get(step), large.get(step)) and _leaves_batch_alone(step, source)
+        ):
+            return Rows.MIXED
+    return verdict

@@ -1,0 +1,95 @@
+"""The progress of a run: a live bar in a terminal or notebook, and one line an epoch everywhere."""
+
+import importlib
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+_REFRESH_SECONDS = 0.1
+
+
+def _figures(logs: Mapping[str, Any]) -> str:
+    """The scalar logs. Control characters in a name are written as escapes."""
+    scalars = ((repr(name)[1:-1], value) for name, value in logs.items() if np.ndim(value) == 0)
+    return "  ".join(f"{name} {value:.4g}" for name, value in scalars)
+
+
+class Progress:
+    """Shows nothing unless `visible`."""
+
+    def __init__(self, epochs: int, steps: int | None, visible: bool) -> None:
+        self._epochs, self._steps = epochs, steps
+        self._console = Console(highlight=False, markup=False, emoji=False) if visible else None
+        self._live: Live | None = None
+        self._cell: Any = None
+        self._lines: list[Text] = []
+        self._began, self._drawn = time.perf_counter(), 0.0
+
+    @property
+    def due(self) -> bool:
+        """Whether there is a bar, and it is time to draw it again."""
+        console = self._console
+        if console is None or not (console.is_jupyter or console.is_interactive):
+            return False
+        return time.perf_counter() - self._drawn > _REFRESH_SECONDS
+
+    def _label(self, epoch: int) -> str:
+        return f"epoch {epoch:>{len(str(self._epochs))}}/{self._epochs}"
+
+    def _show_in_cell(self, *bar: RenderableType) -> None:
+        # One output that is updated in place needs no widgets, and a saved notebook keeps it.
+        view = Table.grid()
+        view.add_row(Group(*self._lines, *bar))
+        if self._cell is None:
+            self._cell = importlib.import_module("IPython.display").display(view, display_id=True)
+        else:
+            self._cell.update(view)
+
+    def step(self, epoch: int, step: int, logs: Mapping[str, Any]) -> None:
+        """Draw the bar. Call it only when it is `due`."""
+        assert self._console is not None
+        self._drawn = time.perf_counter()
+        bar = Table.grid(padding=(0, 2))
+        count = f"{step}/{self._steps}" if self._steps else f"step {step}"
+        figures = Text(f"{count}  {_figures(logs)}", no_wrap=True, overflow="ellipsis")
+        bar.add_row(
+            Text(self._label(epoch), no_wrap=True),
+            ProgressBar(self._steps, step, width=20),
+            figures,
+        )
+        if self._console.is_jupyter:
+            self._show_in_cell(bar)
+            return
+        if self._live is None:
+            self._live = Live(console=self._console, auto_refresh=False, transient=True)
+            self._live.start()
+        self._live.update(bar, refresh=True)
+
+    def epoch(self, epoch: int, steps: int, logs: Mapping[str, Any]) -> None:
+        now = time.perf_counter()
+        self.say(f"{self._label(epoch)}  {now - self._began:5.1f}s  {_figures(logs)}")
+        self._began, self._steps = now, steps
+
+    def say(self, line: str) -> None:
+        if self._console is None:
+            return
+        if not self._console.is_jupyter:
+            self._console.print(line, soft_wrap=True)
+            return
+        self._lines.append(Text(line))
+        if self.due:
+            self._drawn = time.perf_counter()
+            self._show_in_cell()
+
+    def close(self) -> None:
+        if self._live is not None:
+            self._live.stop()
+        if self._lines or self._cell is not None:
+            self._show_in_cell()

@@ -1,0 +1,129 @@
+"""Pure array functions, which work under `jit`, `vmap`, `grad` and `scan`.
+
+The batch comes first and channels last. In a mask, True means keep. Reductions and statistics
+run in at least float32, and the result has the input's floating dtype (float32 for integers).
+"""
+
+from nnkit.functional.activations import (
+    celu,
+    elu,
+    exp,
+    gelu,
+    hard_sigmoid,
+    hard_silu,
+    hard_tanh,
+    leaky_relu,
+    log_sigmoid,
+    mish,
+    prelu,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    softplus,
+    softsign,
+    tanh,
+)
+from nnkit.functional.binning import (
+    adaptive_avg_pool,
+    adaptive_lp_pool,
+    adaptive_max_pool,
+    global_avg_pool,
+    global_lp_pool,
+    global_max_pool,
+)
+from nnkit.functional.convolution import conv, conv_transpose, depthwise_conv, separable_conv
+from nnkit.functional.derivatives import elementwise
+from nnkit.functional.dot_product import attention
+from nnkit.functional.linear import bias, bilinear, dense, embedding, scale, swiglu
+from nnkit.functional.loops import scan
+from nnkit.functional.noise import (
+    alpha_dropout,
+    drop_path,
+    dropout,
+    feature_alpha_dropout,
+    spatial_dropout,
+)
+from nnkit.functional.normalization import (
+    batch_norm,
+    batch_statistics,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    rms_norm,
+)
+from nnkit.functional.pooling import avg_pool, blur_pool, lp_pool, max_pool
+from nnkit.functional.positions import learned_positions, rope, sinusoidal_positions
+from nnkit.functional.probabilities import log_softmax, softmax
+from nnkit.functional.recurrent import conv_lstm, gru, lstm, rnn
+from nnkit.functional.shapes import flatten, pad, reshape, resize
+
+__all__ = [
+    "adaptive_avg_pool",
+    "adaptive_lp_pool",
+    "adaptive_max_pool",
+    "alpha_dropout",
+    "attention",
+    "avg_pool",
+    "batch_norm",
+    "batch_statistics",
+    "bias",
+    "bilinear",
+    "blur_pool",
+    "celu",
+    "conv",
+    "conv_lstm",
+    "conv_transpose",
+    "dense",
+    "depthwise_conv",
+    "drop_path",
+    "dropout",
+    "elementwise",
+    "elu",
+    "embedding",
+    "exp",
+    "feature_alpha_dropout",
+    "flatten",
+    "gelu",
+    "global_avg_pool",
+    "global_lp_pool",
+    "global_max_pool",
+    "group_norm",
+    "gru",
+    "hard_sigmoid",
+    "hard_silu",
+    "hard_tanh",
+    "instance_norm",
+    "layer_norm",
+    "leaky_relu",
+    "learned_positions",
+    "log_sigmoid",
+    "log_softmax",
+    "lp_pool",
+    "lstm",
+    "max_pool",
+    "mish",
+    "pad",
+    "prelu",
+    "relu",
+    "relu6",
+    "reshape",
+    "resize",
+    "rms_norm",
+    "rnn",
+    "rope",
+    "scale",
+    "scan",
+    "selu",
+    "separable_conv",
+    "sigmoid",
+    "silu",
+    "sinusoidal_positions",
+    "softmax",
+    "softplus",
+    "softsign",
+    "spatial_dropout",
+    "swiglu",
+    "tanh",
+]

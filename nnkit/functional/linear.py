@@ -1,0 +1,72 @@
+"""Linear maps and table look-ups."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from nnkit import checks
+from nnkit.errors import BadTypeError, BadValueError
+from nnkit.functional.activations import silu
+from nnkit.functional.arrays import add_bias, at_least, floating, spread, weight
+
+
+def dense(x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:
+    """`x @ kernel + bias` over the last axis, with `kernel` of shape `(in, out)`.
+
+    >>> F.dense(jnp.array([1.0, 2.0]), jnp.array([[10.0], [100.0]])).tolist()
+    [210.0]
+    """
+    x = at_least(floating(x), 1, "(..., features)")
+    kernel = weight("kernel", kernel, (x.shape[-1], *(jnp.shape(kernel)[-1:] or (1,))), x)
+    # One plain matrix product: on CPU its gradient is faster than that of a product with batch axes.
+    rows = jnp.atleast_2d(x) if x.ndim < 3 else x.reshape(-1, x.shape[-1])
+    return add_bias(rows @ kernel, bias).reshape(*x.shape[:-1], kernel.shape[1])
+
+
+def bilinear(x: ArrayLike, y: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:
+    """`sum_ij x_i kernel_ijk y_j + bias_k`, with `kernel` of shape `(x features, y features, out)`."""
+    x, y = (at_least(floating(side), 1, "(..., features)") for side in (x, y))
+    if x.shape[:-1] != y.shape[:-1]:
+        raise BadValueError(f"The inputs may differ in their last axis only: {x.shape}, {y.shape}.")
+    kernel = weight("kernel", kernel, (x.shape[-1], y.shape[-1], *jnp.shape(kernel)[-1:]), x)
+    return add_bias(jnp.einsum("...i,ijk,...j->...k", x, kernel, y.astype(x.dtype)), bias)
+
+
+def embedding(ids: ArrayLike, table: ArrayLike) -> Array:
+    """The rows of `table` that `ids` name.
+
+    An id out of range raises if `ids` is host data. Otherwise it gives a row of NaN.
+    """
+    table = floating(table)
+    if table.ndim != 2:
+        raise BadValueError(f"Expected a table of shape (rows, features), got {table.shape}.")
+    rows = jnp.asarray(ids)
+    if not jnp.issubdtype(rows.dtype, jnp.integer):
+        raise BadTypeError(
+            f"Ids must be integers, got {rows.dtype}. "
+            'If they come from a model input, declare it with dtype="int32".'
+        )
+    if checks.on_host(ids):
+        checks.ids_in_range("Id", ids, len(table))
+    rows = rows.astype(jnp.int32) if rows.dtype.itemsize < 4 else rows
+    return table.at[rows].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+
+
+def bias(x: ArrayLike, bias: ArrayLike) -> Array:
+    """`x + bias`, with one value for each channel."""
+    return add_bias(floating(x), bias)
+
+
+def scale(x: ArrayLike, scale: ArrayLike) -> Array:
+    """`x * scale`, with one value for each channel."""
+    x = floating(x)
+    return x * spread("scale", scale, x)
+
+
+def swiglu(
+    x: ArrayLike, gate_kernel: ArrayLike, up_kernel: ArrayLike, down_kernel: ArrayLike
+) -> Array:
+    """`(silu(x @ gate_kernel) * (x @ up_kernel)) @ down_kernel`, Llama's feed-forward block."""
+    x = floating(x)
+    up_kernel = weight("up_kernel", up_kernel, jnp.shape(gate_kernel), x)
+    return dense(silu(dense(x, gate_kernel)) * dense(x, up_kernel), down_kernel)

@@ -1,0 +1,1 @@
+"""Models as data: nodes, layers, names and surgery."""

@@ -1,0 +1,253 @@
+"""Nodes, layers and fragments: the values that `>>` joins."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import jax
+
+from nnkit.errors import BadTypeError, NNKitError
+from nnkit.graph.context import Forward
+from nnkit.graph.fingerprints import fingerprint
+from nnkit.graph.scopes import Scope, Slot, current_scope, shared_slot
+
+Model = Any  # a Node, or dicts and tuples of them
+FragmentLike = Callable[..., Any]
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def user_line() -> str:
+    """The file and line from which nnkit was last entered."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """A layer applied to other nodes, and so the whole model that ends there.
+
+    `node >> fragment` extends it, and `node[key]` picks from a tuple, dict or array. Two nodes
+    are equal when their graphs have the same layers, names and wiring.
+    """
+
+    layer: "Layer"
+    sources: tuple["Node", ...]
+    wiring: Any  # the tree structure of `(args, named)`, whose leaves are the sources
+    scope: Scope | None
+    slot: Slot
+    use: int = 0
+    origin: str = ""
+    _hash: int = field(init=False)
+
+    __array_ufunc__ = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.layer.kind, self.sources)))
+
+    def __rshift__(self, fragment: FragmentLike) -> Any:
+        return apply(fragment, self)
+
+    def __getitem__(self, key: Any) -> "Node":
+        from nnkit.graph.primitives import index  # noqa: PLC0415 (it is made of this module)
+
+        return index(key)(self)
+
+    def __iter__(self) -> Iterator["Node"]:
+        raise BadTypeError("A node cannot be unpacked. Pick its parts with node[0], node[1], ...")
+
+    def _no_arithmetic(self, *_: object) -> NoReturn:
+        raise BadTypeError(
+            "Nodes have no arithmetic operators, since `x + x >> f` would mean `f(x + x)`. "
+            "Use nk.add(a, b), nk.multiply(a, b), nk.residual(fragment) or nk.fn(function)."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _no_arithmetic
+    __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __pow__ = __rpow__ = _no_arithmetic
+
+    def _graph(self) -> Any:
+        from nnkit.graph.analysis import Graph  # noqa: PLC0415
+
+        return Graph(self)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Node) or self._hash != other._hash:
+            return False
+        return self is other or bool(self._graph().signature == other._graph().signature)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __deepcopy__(self, _: object) -> "Node":
+        return self
+
+    def __repr__(self) -> str:
+        try:
+            names = [step.name for step in self._graph().steps]
+        except NNKitError as error:
+            return f"<Node of an invalid model: {error}>"
+        shown = (
+            names if len(names) <= 8 else [*names[:4], f"... {len(names) - 7} more", *names[-3:]]
+        )
+        return f"<Node: {', '.join(shown)}>"
+
+
+class Fragment:
+    """A reusable piece of model. Each application to nodes makes fresh weights."""
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        raise NotImplementedError
+
+    def __rshift__(self, other: FragmentLike) -> "Fragment":
+        return Chain((*_links(self), *_links(other)))
+
+    def __rrshift__(self, other: Any) -> Any:
+        return Chain((*_links(other), *_links(self))) if callable(other) else self(other)
+
+
+@dataclass(frozen=True, repr=False)
+class Chain(Fragment):
+    """`a >> b`. Further arguments go to the first link."""
+
+    links: tuple[FragmentLike, ...]
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        result = apply(self.links[0], *args, **named)
+        for link in self.links[1:]:
+            result = apply(link, result)
+        return result
+
+    def __repr__(self) -> str:
+        return " >> ".join(map(repr, self.links))
+
+
+@dataclass(frozen=True, repr=False)
+class Combinator(Fragment):
+    """A function from nodes to nodes that takes part in `>>`."""
+
+    label: str
+    expand: FragmentLike
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        _bind(self, self.expand, *args, **named)
+        return self.expand(*args, **named)
+
+    def __repr__(self) -> str:
+        return f"{self.label}(...)"
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """What `@layer` was given."""
+
+    kind: str
+    function: Callable[..., Forward]
+    signature: inspect.Signature
+    rowwise: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Layer(Fragment):
+    """An immutable description of a layer, without weights: its `kind`, `options` and `name`."""
+
+    definition: Definition
+    options: Mapping[str, Any]
+    name: str | None
+    forward: Forward
+    origin: str
+
+    @property
+    def kind(self) -> str:
+        return self.definition.kind
+
+    @property
+    def short_kind(self) -> str:
+        return self.kind.rpartition(".")[2]
+
+    def __call__(self, *args: Any, **named: Any) -> Node:
+        sources, wiring = jax.tree.flatten((args, named))
+        for source in sources:
+            if not isinstance(source, Node):
+                raise BadTypeError(
+                    f"{self} takes nodes, got {type(source).__name__}. Start a model with "
+                    "nk.input and run it with nk.build; nk.constant makes a node of a value."
+                )
+        _bind(self, self.forward, None, *args, **named)
+        slot = shared_slot(self.kind, Slot())
+        return Node(self, tuple(sources), wiring, current_scope(), slot, origin=user_line())
+
+    def _identity(self) -> tuple[Any, ...]:
+        ours = self.kind.startswith("nnkit.")
+        return self.kind, None if ours else self.definition.function, self.options
+
+    def __eq__(self, other: object) -> bool:
+        same_name = isinstance(other, Layer) and self.name == other.name
+        return same_name and fingerprint(self) == fingerprint(other)
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.name))
+
+    def __repr__(self) -> str:
+        parameters = self.definition.signature.parameters
+        shown = [
+            f"{option}={value!r}"
+            for option, value in {**self.options, "name": self.name}.items()
+            if fingerprint(value) != fingerprint(parameters[option].default)
+        ]
+        return f"{self.short_kind}({', '.join(shown)})"
+
+
+def _bind(fragment: Fragment, function: FragmentLike, /, *args: Any, **named: Any) -> None:
+    try:
+        inspect.signature(function).bind(*args, **named)
+    except TypeError as error:
+        raise BadTypeError(f"{fragment} cannot take these inputs: {error}.") from None
+
+
+def check_fragment(fragment: object) -> None:
+    if isinstance(fragment, Node):
+        raise BadTypeError(
+            "Expected a layer or fragment, got a node. "
+            "To apply a whole model to other nodes, use nk.as_fragment(model)."
+        )
+    if not callable(fragment):
+        raise BadTypeError(
+            f"Expected a layer, a fragment or a function of nodes, got {fragment!r}."
+        )
+    if hasattr(fragment, "definition") and not isinstance(fragment, Layer):
+        name = getattr(fragment, "__name__", "layer")
+        raise BadTypeError(f"{name} makes a layer when it is called: write {name}(...).")
+
+
+def _links(fragment: FragmentLike) -> tuple[FragmentLike, ...]:
+    check_fragment(fragment)
+    return fragment.links if isinstance(fragment, Chain) else (fragment,)
+
+
+def nodes_of(model: Model, what: str = "A model must be") -> list[Node]:
+    nodes = jax.tree.leaves(model)
+    if not nodes or not all(isinstance(node, Node) for node in nodes):
+        hint = " Start it with nk.input(...) >> ..." if isinstance(model, Fragment) else ""
+        raise BadTypeError(f"{what} a node, or a dict or tuple of nodes; got {model!r}.{hint}")
+    return nodes
+
+
+def apply(fragment: FragmentLike, /, *args: Any, **named: Any) -> Any:
+    """Apply a fragment, or a plain function of nodes, and check that nodes come out."""
+    check_fragment(fragment)
+    label = getattr(fragment, "__name__", "A fragment")
+    try:
+        result = fragment(*args, **named)
+    except TypeError as error:
+        if isinstance(error, NNKitError) or "Node" not in str(error):
+            raise
+        raise BadTypeError(
+            f"{label} cannot take a node. Wrap a function of arrays in nk.fn."
+        ) from error
+    nodes_of(result, f"{label} must return")
+    return result

@@ -1,0 +1,194 @@
+"""Weight initializers. Each function returns comparable data, called as `(key, shape, dtype)`.
+
+Any function with that signature, such as those of `jax.nn.initializers`, works in their place.
+Fans count the last axis as outputs, the one before as inputs, and the rest as receptive field.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.nn import initializers as jax_initializers
+
+from nnkit import checks
+from nnkit.errors import BadTypeError, BadValueError, suggestion
+from nnkit.functional.arrays import wide_dtype
+
+__all__ = [
+    "Initializer",
+    "full",
+    "glorot_normal",
+    "glorot_uniform",
+    "he_normal",
+    "he_uniform",
+    "identity",
+    "lecun_normal",
+    "lecun_uniform",
+    "normal",
+    "ones",
+    "orthogonal",
+    "truncated_normal",
+    "uniform",
+    "variance_scaling",
+    "zeros",
+]
+
+Initializer = Callable[[Array, tuple[int, ...], Any], Array]
+InitializerLike = Initializer | str
+
+
+@dataclass(frozen=True, repr=False)
+class Recipe:
+    """A call of one of this module's functions, as data."""
+
+    kind: str
+    arguments: tuple[Any, ...]
+
+    def __call__(self, key: Array, shape: Sequence[int], dtype: Any = jnp.float32) -> Array:
+        if self.kind in ("identity", "orthogonal") and len(shape) < 2:
+            raise BadValueError(f"{self} needs at least two axes, got shape {tuple(shape)}.")
+        if self.kind == "full" or not math.prod(shape):
+            return jnp.full(shape, self.arguments[0], dtype)
+        return _SAMPLERS[self.kind](key, tuple(shape), wide_dtype(dtype), *self.arguments).astype(
+            dtype
+        )
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({', '.join(map(repr, self.arguments))})"
+
+
+def _variance_scaling(key: Array, shape: tuple[int, ...], dtype: Any, *options: Any) -> Array:
+    matrix = shape if len(shape) > 1 else (1, math.prod(shape))
+    return jax_initializers.variance_scaling(*options)(key, matrix, dtype).reshape(shape)
+
+
+def _identity(_: Array, shape: tuple[int, ...], dtype: Any, gain: float) -> Array:
+    center = tuple(size // 2 for size in shape[:-2])
+    return jnp.zeros(shape, dtype).at[center].set(gain * jnp.eye(shape[-2], shape[-1], dtype=dtype))
+
+
+def _orthogonal(key: Array, shape: tuple[int, ...], dtype: Any, gain: float) -> Array:
+    return jax_initializers.orthogonal(gain)(key, shape, dtype)
+
+
+_SAMPLERS: dict[str, Callable[..., Array]] = {
+    "uniform": jax.random.uniform,
+    "normal": lambda key, shape, dtype, std, mean: (
+        mean + std * jax.random.normal(key, shape, dtype)
+    ),
+    "truncated_normal": lambda key, shape, dtype, std, mean: (
+        mean + std * jax.random.truncated_normal(key, -2, 2, shape, dtype)
+    ),
+    "variance_scaling": _variance_scaling,
+    "identity": _identity,
+    "orthogonal": _orthogonal,
+}
+
+
+def full(value: float) -> Initializer:
+    """Every element is `value`."""
+    return Recipe("full", (checks.number("value", value, ends="[]"),))
+
+
+def zeros() -> Initializer:
+    """Every element is 0."""
+    return full(0)
+
+
+def ones() -> Initializer:
+    """Every element is 1."""
+    return full(1)
+
+
+def uniform(low: float = -0.05, high: float = 0.05) -> Initializer:
+    """Uniform on `[low, high)`."""
+    return Recipe("uniform", (checks.number("low", low), checks.number("high", high, low)))
+
+
+def normal(stddev: float = 0.02, mean: float = 0.0) -> Initializer:
+    """Normal, with this standard deviation and mean."""
+    return Recipe("normal", (checks.positive("stddev", stddev), checks.number("mean", mean)))
+
+
+def truncated_normal(stddev: float = 0.02, mean: float = 0.0) -> Initializer:
+    """`normal`, cut at two standard deviations, which leaves 0.88 of its spread."""
+    return Recipe(
+        "truncated_normal", (checks.positive("stddev", stddev), checks.number("mean", mean))
+    )
+
+
+def variance_scaling(
+    scale: float = 1.0, mode: str = "fan_in", distribution: str = "truncated_normal"
+) -> Initializer:
+    """Zero mean and a variance of `scale / fan`. A vector has a fan-in of one.
+
+    `mode` is "fan_in", "fan_out" or "fan_avg"; `distribution` is "truncated_normal", "normal"
+    or "uniform".
+    """
+    checks.choice("mode", mode, ("fan_in", "fan_out", "fan_avg"))
+    checks.choice("distribution", distribution, ("truncated_normal", "normal", "uniform"))
+    return Recipe("variance_scaling", (checks.positive("scale", scale), mode, distribution))
+
+
+def glorot_uniform() -> Initializer:
+    """Uniform, with variance `2 / (fan_in + fan_out)`."""
+    return variance_scaling(1, "fan_avg", "uniform")
+
+
+def glorot_normal() -> Initializer:
+    """Truncated normal, with variance `2 / (fan_in + fan_out)`."""
+    return variance_scaling(1, "fan_avg")
+
+
+def he_uniform() -> Initializer:
+    """Uniform, with variance `2 / fan_in`."""
+    return variance_scaling(2, "fan_in", "uniform")
+
+
+def he_normal() -> Initializer:
+    """Truncated normal, with variance `2 / fan_in`."""
+    return variance_scaling(2, "fan_in")
+
+
+def lecun_uniform() -> Initializer:
+    """Uniform, with variance `1 / fan_in`."""
+    return variance_scaling(1, "fan_in", "uniform")
+
+
+def lecun_normal() -> Initializer:
+    """Truncated normal, with variance `1 / fan_in`."""
+    return variance_scaling(1, "fan_in")
+
+
+def identity(gain: float = 1.0) -> Initializer:
+    """`gain` times the identity matrix; for a convolution, at the kernel's centre."""
+    return Recipe("identity", (checks.number("gain", gain),))
+
+
+def orthogonal(gain: float = 1.0) -> Initializer:
+    """`gain` times a random matrix with orthonormal columns, or rows where those are fewer."""
+    return Recipe("orthogonal", (checks.number("gain", gain),))
+
+
+FACTORIES: dict[str, Callable[..., Initializer]] = {name: globals()[name] for name in __all__[1:]}
+
+
+def resolve(initializer: InitializerLike) -> Initializer:
+    """An initializer from itself, from its name, or from its function left uncalled."""
+    if isinstance(initializer, str):
+        named = {name: factory for name, factory in FACTORIES.items() if name != "full"}
+        if initializer not in named:
+            raise BadValueError(
+                f"Unknown initializer {initializer!r}. {suggestion(initializer, named)}"
+            )
+        return named[initializer]()
+    if not callable(initializer):
+        raise BadTypeError(
+            f"Expected an initializer, got {initializer!r}. For a constant, use initializers.full."
+        )
+    name = getattr(initializer, "__name__", "")
+    return resolve(name) if FACTORIES.get(name) is initializer else initializer

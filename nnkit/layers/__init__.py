@@ -1,0 +1,1 @@
+"""The builder: layers and combinators."""

@@ -1,0 +1,190 @@
+"""Activation layers, and the `activation=` option of other layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from nnkit import checks, initializers
+from nnkit import functional as F
+from nnkit.errors import BadTypeError
+from nnkit.graph.context import Context, Forward
+from nnkit.graph.definitions import layer
+from nnkit.graph.nodes import Fragment
+
+Activation = str | Callable[..., Any] | None
+
+_BY_NAME = (
+    "celu elu exp gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid log_softmax mish "
+    "relu relu6 selu sigmoid silu softmax softplus softsign tanh"
+).split()
+
+
+def activator(activation: Activation) -> Callable[[Context, Array], Array]:
+    """What `activation=` stands for: nothing, a name, a layer, or a function of arrays."""
+    if activation is None:
+        return lambda ctx, x: x
+    if isinstance(activation, Fragment):
+        return lambda ctx, x: ctx.call(activation, x, name="activation")
+    if hasattr(activation, "definition"):
+        raise BadTypeError(
+            'Give an activation by name, as in "relu", or as a layer, as in nk.relu().'
+        )
+    function = (
+        activation
+        if callable(activation)
+        else getattr(F, checks.choice("activation", activation, _BY_NAME))
+    )
+    return lambda ctx, x: function(x)
+
+
+@layer(rowwise=True)
+def relu(*, name: str | None = None) -> Forward:
+    """`max(x, 0)`."""
+    return lambda ctx, x: F.relu(x)
+
+
+@layer(rowwise=True)
+def relu6(*, name: str | None = None) -> Forward:
+    """`min(max(x, 0), 6)`."""
+    return lambda ctx, x: F.relu6(x)
+
+
+@layer(rowwise=True)
+def selu(*, name: str | None = None) -> Forward:
+    """`1.0507 * elu(x, 1.6733)`. Pair it with `lecun_normal` and `alpha_dropout`."""
+    return lambda ctx, x: F.selu(x)
+
+
+@layer(rowwise=True)
+def sigmoid(*, name: str | None = None) -> Forward:
+    """`1 / (1 + exp(-x))`. Where it ends a model, a binary loss gets its logits."""
+    return lambda ctx, x: F.sigmoid(x)
+
+
+@layer(rowwise=True)
+def log_sigmoid(*, name: str | None = None) -> Forward:
+    """`-log(1 + exp(-x))`."""
+    return lambda ctx, x: F.log_sigmoid(x)
+
+
+@layer(rowwise=True)
+def hard_sigmoid(*, name: str | None = None) -> Forward:
+    """`relu6(x + 3) / 6`."""
+    return lambda ctx, x: F.hard_sigmoid(x)
+
+
+@layer(rowwise=True)
+def silu(*, name: str | None = None) -> Forward:
+    """`x * sigmoid(x)`, also called swish."""
+    return lambda ctx, x: F.silu(x)
+
+
+@layer(rowwise=True)
+def hard_silu(*, name: str | None = None) -> Forward:
+    """`x * hard_sigmoid(x)`."""
+    return lambda ctx, x: F.hard_silu(x)
+
+
+@layer(rowwise=True)
+def tanh(*, name: str | None = None) -> Forward:
+    """The hyperbolic tangent."""
+    return lambda ctx, x: F.tanh(x)
+
+
+@layer(rowwise=True)
+def hard_tanh(*, name: str | None = None) -> Forward:
+    """`x` clipped to [-1, 1]."""
+    return lambda ctx, x: F.hard_tanh(x)
+
+
+@layer(rowwise=True)
+def softplus(*, name: str | None = None) -> Forward:
+    """`log(1 + exp(x))`."""
+    return lambda ctx, x: F.softplus(x)
+
+
+@layer(rowwise=True)
+def softsign(*, name: str | None = None) -> Forward:
+    """`x / (1 + |x|)`."""
+    return lambda ctx, x: F.softsign(x)
+
+
+@layer(rowwise=True)
+def mish(*, name: str | None = None) -> Forward:
+    """`x * tanh(softplus(x))`."""
+    return lambda ctx, x: F.mish(x)
+
+
+@layer(rowwise=True)
+def exp(*, name: str | None = None) -> Forward:
+    """The exponential."""
+    return lambda ctx, x: F.exp(x)
+
+
+@layer(rowwise=True)
+def leaky_relu(negative_slope: float = 0.01, *, name: str | None = None) -> Forward:
+    """`x` where positive, else `negative_slope * x`."""
+    checks.number("negative_slope", negative_slope)
+    return lambda ctx, x: F.leaky_relu(x, negative_slope)
+
+
+@layer(rowwise=True)
+def prelu(start: float = 0.25, *, name: str | None = None) -> Forward:
+    """`leaky_relu` that learns each channel's slope, where PyTorch by default has one in all.
+
+    Parameters: `slope` `(channels,)`.
+    """
+    init = initializers.full(start)
+    return lambda ctx, x: F.prelu(x, ctx.param("slope", x.shape[-1:], init))
+
+
+@layer(rowwise=True)
+def elu(alpha: float = 1.0, *, name: str | None = None) -> Forward:
+    """`x` where positive, else `alpha * (exp(x) - 1)`."""
+    checks.number("alpha", alpha)
+    return lambda ctx, x: F.elu(x, alpha)
+
+
+@layer(rowwise=True)
+def celu(alpha: float = 1.0, *, name: str | None = None) -> Forward:
+    """`x` where positive, else `alpha * (exp(x / alpha) - 1)`."""
+    checks.positive("alpha", alpha)
+    return lambda ctx, x: F.celu(x, alpha)
+
+
+@layer(rowwise=True)
+def gelu(approximate: bool = True, *, name: str | None = None) -> Forward:
+    """`x * Phi(x)`, by default in its tanh form. PyTorch's default is the exact one."""
+    checks.flags(approximate=approximate)
+    return lambda ctx, x: F.gelu(x, approximate)
+
+
+@layer(rowwise=True)
+def softmax(axis: checks.Axis = -1, *, name: str | None = None) -> Forward:
+    """Probabilities over `axis`, called as `layer(x, where=keep)`.
+
+    Where it ends a model, cross-entropy gets its logits.
+    """
+    checks.axis_option(axis)
+    return lambda ctx, x, where=None: F.softmax(x, axis, where=where)
+
+
+@layer(rowwise=True)
+def log_softmax(axis: checks.Axis = -1, *, name: str | None = None) -> Forward:
+    """The logarithm of `softmax`."""
+    checks.axis_option(axis)
+    return lambda ctx, x, where=None: F.log_softmax(x, axis, where=where)
+
+
+@layer(rowwise=True)
+def elementwise(
+    function: Callable[[Array], ArrayLike],
+    derivative: Callable[[Array], ArrayLike],
+    *,
+    name: str | None = None,
+) -> Forward:
+    """A scalar function with the derivative it shall have, applied to every element."""
+    apply = F.elementwise(function, derivative)
+    return lambda ctx, x: apply(x)

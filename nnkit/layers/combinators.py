@@ -1,0 +1,98 @@
+"""Fragments made of fragments. A plain function from nodes to a node does for any of them."""
+
+from typing import Any
+
+from jax import Array
+
+from nnkit import checks
+from nnkit.errors import BadValueError
+from nnkit.functional.arrays import common_dtype
+from nnkit.graph.context import Context, Forward
+from nnkit.graph.definitions import layer
+from nnkit.graph.nodes import Combinator, Fragment, FragmentLike, apply, check_fragment
+from nnkit.graph.scopes import Shares, check_name, opened, sharing
+
+
+def scoped(kind: str, fragment: FragmentLike, name: str | None = None) -> Fragment:
+    """A fragment whose nodes are made in a scope of their own."""
+    check_fragment(fragment)
+    check_name(name)
+
+    def expand(*args: Any, **named: Any) -> Any:
+        with opened(kind, name):
+            return apply(fragment, *args, **named)
+
+    return Combinator(kind, expand)
+
+
+def block(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
+    """Put a fragment's layers in the scope `name/`, where they are counted anew.
+
+    >>> nk.input("x") >> nk.block(nk.dense(8) >> nk.relu(), name="encoder") >> nk.dense(2)
+    <Node: x, encoder/dense_0, encoder/relu_0, dense_0>
+    """
+    return scoped("block", fragment, name)
+
+
+def shared(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
+    """A fragment that has the same weights at every application, named at their first use.
+
+    Later uses of a layer are called `dense_0@1`, `dense_0@2`, ... They draw their own random
+    numbers, and update running statistics in graph order. `name` opens a block.
+    """
+    check_fragment(fragment)
+    body = fragment if name is None else block(fragment, name=name)
+    shares: Shares = {}
+
+    def expand(*args: Any, **named: Any) -> Any:
+        with sharing(shares):
+            return apply(body, *args, **named)
+
+    return Combinator("shared", expand)
+
+
+def remat(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
+    """Recompute a fragment in the backward pass, to save memory.
+
+    It changes no name, unless `name` opens a block.
+    """
+    return scoped("remat", fragment if name is None else block(fragment, name=name))
+
+
+def repeat(n: int, fragment: FragmentLike, *, name: str | None = None) -> Fragment:
+    """Apply a fragment `n` times in a row, with fresh weights in `repeat_0/0/`, `repeat_0/1/`, ...
+
+    Further arguments, such as `mask=`, go to every iteration.
+    """
+    checks.integer("n", n, minimum=0)
+    check_fragment(fragment)
+
+    def iterate(x: Any, *args: Any, **named: Any) -> Any:
+        for iteration in range(n):
+            x = scoped("iteration", fragment, str(iteration))(x, *args, **named)
+        return x
+
+    return scoped("repeat", iterate, name)
+
+
+@layer(rowwise=True)
+def _residual(*, name: str | None = None) -> Forward:
+    def forward(ctx: Context, x: Array, branch: Array) -> Array:
+        if x.shape != branch.shape:
+            raise BadValueError(
+                f"The branch must keep the shape {x.shape}, but gives {branch.shape}. "
+                "To project the shortcut, use nk.add(x >> projection, x >> branch)."
+            )
+        dtype = common_dtype([x.dtype, branch.dtype])
+        return x.astype(dtype) + branch.astype(dtype)
+
+    return forward
+
+
+def residual(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
+    """`x + fragment(x)`. Further arguments go to the fragment, and `name` names the sum."""
+    check_fragment(fragment)
+    join = _residual(name=name)
+    return Combinator(
+        "residual", lambda x, *args, **named: join(x, apply(fragment, x, *args, **named))
+    )

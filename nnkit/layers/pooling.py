@@ -1,0 +1,100 @@
+"""Pooling layers over `(batch, *spatial, channels)`. Strides default to the window."""
+
+from nnkit import checks
+from nnkit import functional as F
+from nnkit.checks import Ints
+from nnkit.functional.windows import Padding, check_options
+from nnkit.graph.context import Forward
+from nnkit.graph.definitions import layer
+
+
+@layer(rowwise=True)
+def max_pool(
+    window: Ints,
+    *,
+    strides: Ints | None = None,
+    padding: Padding = "valid",
+    dilation: Ints = 1,
+    name: str | None = None,
+) -> Forward:
+    """The largest value of each window."""
+    options = check_options(padding, window, strides=strides, dilation=dilation)
+    return lambda ctx, x: F.max_pool(x, window, **options)
+
+
+@layer(rowwise=True)
+def avg_pool(
+    window: Ints,
+    *,
+    strides: Ints | None = None,
+    padding: Padding = "valid",
+    dilation: Ints = 1,
+    name: str | None = None,
+) -> Forward:
+    """The mean of each window. Padding does not count, unlike in PyTorch's default."""
+    options = check_options(padding, window, strides=strides, dilation=dilation)
+    return lambda ctx, x: F.avg_pool(x, window, **options)
+
+
+@layer(rowwise=True)
+def lp_pool(
+    window: Ints,
+    *,
+    p: float = 2.0,
+    strides: Ints | None = None,
+    padding: Padding = "valid",
+    dilation: Ints = 1,
+    name: str | None = None,
+) -> Forward:
+    """The p-norm of each window. PyTorch leaves out the absolute value."""
+    checks.norm_order(p)
+    options = check_options(padding, window, strides=strides, dilation=dilation)
+    return lambda ctx, x: F.lp_pool(x, window, p=p, **options)
+
+
+@layer(rowwise=True)
+def blur_pool(window: Ints = 3, *, strides: Ints = 2, name: str | None = None) -> Forward:
+    """Blur with a binomial filter, then subsample."""
+    check_options("same", window, strides=strides)
+    return lambda ctx, x: F.blur_pool(x, window, strides=strides)
+
+
+@layer(rowwise=True)
+def adaptive_avg_pool(size: Ints, *, name: str | None = None) -> Forward:
+    """Average to a fixed spatial `size`."""
+    checks.integers("size", size)
+    return lambda ctx, x: F.adaptive_avg_pool(x, size)
+
+
+@layer(rowwise=True)
+def adaptive_max_pool(size: Ints, *, name: str | None = None) -> Forward:
+    """Take maxima to a fixed spatial `size`."""
+    checks.integers("size", size)
+    return lambda ctx, x: F.adaptive_max_pool(x, size)
+
+
+@layer(rowwise=True)
+def adaptive_lp_pool(size: Ints, *, p: float = 2.0, name: str | None = None) -> Forward:
+    """Take p-norms to a fixed spatial `size`."""
+    checks.integers("size", size)
+    checks.norm_order(p)
+    return lambda ctx, x: F.adaptive_lp_pool(x, size, p=p)
+
+
+@layer(rowwise=True)
+def global_avg_pool(*, name: str | None = None) -> Forward:
+    """Each channel's mean over space or time, called as `layer(x, mask=m)`."""
+    return lambda ctx, x, mask=None: F.global_avg_pool(x, mask=mask)
+
+
+@layer(rowwise=True)
+def global_max_pool(*, name: str | None = None) -> Forward:
+    """Each channel's maximum over space or time, called as `layer(x, mask=m)`."""
+    return lambda ctx, x, mask=None: F.global_max_pool(x, mask=mask)
+
+
+@layer(rowwise=True)
+def global_lp_pool(*, p: float = 2.0, name: str | None = None) -> Forward:
+    """Each channel's p-norm over space or time, called as `layer(x, mask=m)`."""
+    checks.norm_order(p)
+    return lambda ctx, x, mask=None: F.global_lp_pool(x, p=p, mask=mask)

@@ -1,0 +1,116 @@
+"""Losses over a last axis of classes. optax's give NaN for a logit of -inf, and wrap bad labels."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from nnkit import checks
+from nnkit.functional.arrays import spread
+from nnkit.functional.probabilities import log_total, shifted
+from nnkit.losses.reduction import reduced, times
+from nnkit.losses.targets import Classes, classes, poisoned
+
+
+def safe_log(probabilities: Array) -> Array:
+    """The logarithm, whose gradient at zero is zero."""
+    zero = probabilities == 0
+    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, probabilities)))
+
+
+def _log_probabilities(scores: Array, from_logits: bool) -> Array:
+    checks.flags(from_logits=from_logits)
+    if not from_logits:
+        return safe_log(scores)
+    logits = shifted(scores, (-1,))
+    return logits - log_total(logits, (-1,))
+
+
+def _expected(
+    read: Classes,
+    costs: Array,
+    label_smoothing: float,
+    class_weights: ArrayLike | None,
+    reduction: str,
+) -> Array:
+    """The target's expectation of a cost for each class."""
+    smoothing = checks.number("label_smoothing", label_smoothing, 0, 1, "[]")
+    target, counts = read.one_hot(), read.weights
+    shares = target * (1 - smoothing) + smoothing / costs.shape[-1] if smoothing else target
+    if class_weights is not None:
+        factors = spread("class_weights", class_weights, costs)
+        shares = shares * factors
+        if read.ids is not None:
+            counts = counts * (target * factors).sum(-1)
+    values = poisoned(times(shares, costs).sum(-1), read.valid)
+    return reduced(values, read.weights, reduction, counts)
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    targets: ArrayLike,
+    *,
+    from_logits: bool = True,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`-sum(targets * log_softmax(logits))` over the last axis.
+
+    Integer targets are class ids, and float targets distributions. With `class_weights` and
+    ids, the mean divides by the targets' weights, as in PyTorch. Unlike there, it is 0 when
+    nothing counts, and no label is ignored by default.
+
+    >>> round(float(nk.losses.cross_entropy(jnp.zeros((1, 2)), jnp.array([0]))), 4)
+    0.6931
+    """
+    read = classes(logits, targets, mask, weights, ignore_index)
+    costs = -_log_probabilities(read.scores, from_logits)
+    return _expected(read, costs, label_smoothing, class_weights, reduction)
+
+
+def focal_power(miss: Array, gamma: float) -> Array:
+    """`miss ** gamma`, whose gradient stays finite at zero."""
+    gamma = checks.number("gamma", gamma, 0, ends="[)")
+    return jnp.where(miss <= 0, 0.0**gamma, jnp.where(miss <= 0, 1, miss) ** gamma)
+
+
+def focal(
+    logits: ArrayLike,
+    targets: ArrayLike,
+    *,
+    gamma: float = 2.0,
+    from_logits: bool = True,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`-sum(targets * (1 - p) ** gamma * log(p))`: `cross_entropy` that discounts easy examples."""
+    read = classes(logits, targets, mask, weights, ignore_index)
+    log_p = _log_probabilities(read.scores, from_logits)
+    finite = jnp.where(log_p == -jnp.inf, 0, log_p)
+    costs = jnp.where(log_p == -jnp.inf, jnp.inf, -focal_power(-jnp.expm1(finite), gamma) * finite)
+    return _expected(read, costs, label_smoothing, class_weights, reduction)
+
+
+def kl_divergence(
+    logits: ArrayLike,
+    targets: ArrayLike,
+    *,
+    from_logits: bool = True,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`sum(targets * (log(targets) - log_softmax(logits)))`; the mean is PyTorch's "batchmean"."""
+    read = classes(logits, targets, mask, weights)
+    target = read.one_hot()
+    costs = jnp.log(jnp.where(target == 0, 1, target)) - _log_probabilities(
+        read.scores, from_logits
+    )
+    return _expected(read, costs, 0.0, None, reduction)

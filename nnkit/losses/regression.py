@@ -1,0 +1,102 @@
+"""Losses for real-valued targets."""
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from nnkit import checks
+from nnkit.functional.arrays import at_least, ratio, root
+from nnkit.losses.multiclass import safe_log
+from nnkit.losses.reduction import reduced, times
+from nnkit.losses.targets import element_weights, hidden, paired, weighted_pair
+
+
+def mse(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`(predictions - targets) ** 2`."""
+    predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
+    return reduced(jnp.square(predictions - targets), weights, reduction)
+
+
+def mae(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`|predictions - targets|`, with a gradient of zero at zero."""
+    predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
+    errors = predictions - targets
+    return reduced(errors * jnp.sign(errors), weights, reduction)
+
+
+def huber(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    delta: float = 1.0,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`error ** 2 / 2` up to `|error| = delta`, and `delta * (|error| - delta / 2)` beyond."""
+    predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
+    values = optax.huber_loss(predictions, targets, delta=checks.positive("delta", delta))
+    return reduced(values, weights, reduction)
+
+
+def log_cosh(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`log(cosh(predictions - targets))`."""
+    predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
+    return reduced(optax.log_cosh(predictions, targets), weights, reduction)
+
+
+def poisson(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    log_input: bool = False,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`rate - targets * log(rate)`. Predictions are rates, or their logarithms with `log_input`.
+
+    PyTorch defaults to `log_input=True`, and adds 1e-8 to a rate.
+    """
+    checks.flags(log_input=log_input)
+    x, targets, weights = weighted_pair(predictions, targets, mask, weights)
+    rate, log_rate = (jnp.exp(x), x) if log_input else (x, safe_log(x))
+    return reduced(rate - times(targets, log_rate), weights, reduction)
+
+
+def cosine(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """One minus the cosine of the angle between vectors on the last axis; 1 for a zero vector."""
+    predictions, targets = paired(predictions, targets)
+    weights = element_weights(at_least(predictions, 1, "(..., features)")[..., 0], mask, weights)
+    a, b = hidden(predictions, weights), hidden(targets, weights)
+    lengths = root((a * a).sum(-1), 2) * root((b * b).sum(-1), 2)
+    return reduced(1 - ratio((a * b).sum(-1), lengths), weights, reduction)

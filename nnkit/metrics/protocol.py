@@ -1,0 +1,53 @@
+"""A metric is sums over batches, and a function of those sums."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec
+
+P = ParamSpec("P")
+
+
+class Metric(Generic[P]):
+    """A measure that is exact over a data set at any batch size. Make one with `metric`."""
+
+    def __init__(self, tally: Callable[P, Any], result: Callable[..., Any]) -> None:
+        self.tally, self.result = tally, result
+        self.__name__ = tally.__name__
+        functools.update_wrapper(self, tally)
+        self._result_options = list(inspect.signature(result).parameters)[1:]
+
+    def finish(self, totals: Any, options: dict[str, Any]) -> Any:
+        """The value, from the sums of `tally` and the options that it was given."""
+        wanted = {name: options[name] for name in self._result_options if name in options}
+        return self.result(totals, **wanted)
+
+    def __call__(self, *args: P.args, **options: P.kwargs) -> Any:
+        return self.finish(self.tally(*args, **options), options)
+
+    def __repr__(self) -> str:
+        return f"<metric {self.__name__}>"
+
+
+def metric(result: Callable[..., Any]) -> Callable[[Callable[P, Any]], Metric[P]]:
+    """Make a metric that is not a plain mean, from sums and the `result` they give.
+
+    The decorated function takes `(predictions, targets, *, weights=None)` and returns arrays
+    that add up over batches. Padding arrives as a weight of zero. If it has the options
+    `from_logits` or `ignore_index`, `fit` sets them. `result` gets the sums, and any options of
+    the decorated function that it names too.
+
+    >>> @nk.metrics.metric(lambda sums: (sums[0] / sums[1]) ** 0.5)
+    ... def rmse(predictions, targets, *, weights=None):
+    ...     weights = jnp.ones(len(targets)) if weights is None else weights
+    ...     return jnp.sum(weights * (predictions - targets) ** 2), weights.sum()
+    >>> float(rmse(jnp.array([1.0, 7.0]), jnp.array([0.0, 0.0])))
+    5.0
+    """
+    return lambda tally: Metric(tally, result)
+
+
+def mean(sums: tuple[Any, Any]) -> Any:
+    """`sums[0] / sums[1]`, and 0 for an empty whole, for JAX and NumPy arrays alike."""
+    part, whole = sums
+    return part / (whole + (whole == 0).astype(whole.dtype))

@@ -1,0 +1,117 @@
+"""Saving and loading models and weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnkit.compiler.initialization import leaf_specs, mismatches
+from nnkit.compiler.programs import Program
+from nnkit.compiler.state import GROUPS, ModelState, all_leaves, check_state, from_leaves
+from nnkit.compiler.stores import Reader
+from nnkit.errors import BadFileError, BadValueError, NNKitError
+from nnkit.graph.analysis import Graph
+from nnkit.graph.nodes import Model
+from nnkit.storage import container, graphs
+from nnkit.storage.container import StrPath
+from nnkit.storage.values import EXTRA, Decoder, Encoder
+
+
+def state_parts(state: ModelState) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A state's tensors by path, and its entry in a file's description."""
+    leaves = all_leaves(check_state(state))
+    if reserved := [path for path in leaves if path.startswith(EXTRA)]:
+        raise BadValueError(
+            f"Cannot save {reserved[0]!r}: names that start with {EXTRA} are reserved."
+        )
+    record = {
+        group: [path for path, (own, _) in leaves.items() if own == group] for group in GROUPS
+    }
+    tensors = {path: value for path, (_, value) in leaves.items()}
+    return tensors, {**record, "frozen_buffers": list(state.frozen_buffers)}
+
+
+def _on_device(array: Any) -> Any:
+    """A 64-bit leaf stays with NumPy where JAX is not set to hold it, so that nothing is lost."""
+    whole = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+    return (
+        jax.device_put(array, may_alias=True) if whole and isinstance(array, np.ndarray) else array
+    )
+
+
+def state_from(tensors: Mapping[str, Any], record: Mapping[str, Any]) -> ModelState:
+    """The inverse of `state_parts`."""
+    leaves = {
+        path: (group, _on_device(tensors[path])) for group in GROUPS for path in record[group]
+    }
+    return from_leaves(leaves, record["frozen_buffers"])
+
+
+@contextmanager
+def decoding(path: StrPath) -> Iterator[None]:
+    """Blame the file for whatever goes wrong while its description is read."""
+    try:
+        yield
+    except NNKitError as error:
+        raise BadFileError(f"Cannot load {path}. {error}") from error
+    except Exception as error:
+        raise BadFileError(
+            f"Cannot load {path}. Its description is malformed: {error!r}"
+        ) from error
+
+
+def _check_fit(program: Program, state: ModelState, x: Any, what: object) -> None:
+    if problems := mismatches(program, leaf_specs(program, x), state, complete=True):
+        raise BadValueError(f"{what} does not fit this model:\n  " + "\n  ".join(problems))
+
+
+def save(path: StrPath, model: Model, state: ModelState) -> None:
+    """Write a model's architecture and state to one safetensors file, atomically.
+
+    >>> model = nk.input("x", (None, 4)) >> nk.dense(2)
+    >>> nk.save("model.safetensors", model, nk.build(model)[0](0))
+    >>> loaded, state = nk.load("model.safetensors")
+    >>> loaded == model
+    True
+    """
+    graph, encoder = Graph(model), Encoder()
+    tensors, record = state_parts(state)
+    description = {"state": record, "graph": graphs.encode(graph, encoder)}
+    Reader(graph, state).check_layers()
+    shapes = [step.layer.options["shape"] for step in graph.inputs.values()]
+    if all(shape is not None and None not in shape[1:] for shape in shapes):
+        _check_fit(Program(graph), state, None, "The state")
+    container.write(path, tensors | encoder.tensors, description)
+
+
+def load(path: StrPath) -> tuple[Model, ModelState]:
+    """Read what `save` wrote. Custom layers must have been imported; nothing else is run."""
+    tensors, description = container.read(path)
+    if "graph" not in description:
+        raise BadFileError(f"{path} holds only weights. Build the model, and use nk.load_weights.")
+    with decoding(path):
+        return graphs.decode(description["graph"], Decoder(tensors)), state_from(
+            tensors, description["state"]
+        )
+
+
+def save_weights(path: StrPath, state: ModelState) -> None:
+    """Write a state, with its frozen marks, to one safetensors file, atomically."""
+    tensors, record = state_parts(state)
+    container.write(path, tensors, {"state": record})
+
+
+def load_weights(path: StrPath, model: Model, *, x: Any = None) -> ModelState:
+    """Read the state in a file of `save_weights` or `save`, or in a checkpoint, for `model`.
+
+    One error lists every missing, extra or misshapen leaf. `x` is an example input, for a model
+    whose declared shapes do not settle those of its weights.
+    """
+    program = Program(Graph(model))
+    tensors, description = container.read(path)
+    with decoding(path):
+        state = state_from(tensors, description["state"])
+    _check_fit(program, state, x, path)
+    return state

@@ -1,0 +1,136 @@
+"""Where arrays live: on the default device, or spread over a mesh by `jax.sharding`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from nnkit import checks
+from nnkit.compiler.host import put
+from nnkit.errors import BadTypeError, BadValueError
+from nnkit.graph.naming import matches, matching
+
+Sharding = str | Mesh | tuple[Mesh, Mapping[str, PartitionSpec]] | None
+BATCH_AXIS = "data"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Without a mesh, every method leaves things where JAX would put them."""
+
+    mesh: Mesh | None = None
+    rules: tuple[tuple[str, PartitionSpec], ...] = ()
+    spread: bool = False  # whether to shard each leaf on its largest axis that divides
+
+    @staticmethod
+    def of(sharding: Sharding) -> "Placement":
+        if sharding is None:
+            if jax.process_count() > 1:
+                raise BadValueError(
+                    'With several processes, say how to share the work: sharding="data".'
+                )
+            return Placement()
+        if isinstance(sharding, str):
+            checks.choice("sharding", sharding, ("data", "fsdp"))
+            mesh = Mesh(np.array(jax.devices()), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
+            return Placement(mesh, spread=sharding == "fsdp")
+        mesh, rules = (
+            sharding if isinstance(sharding, tuple) and len(sharding) == 2 else (sharding, {})
+        )
+        if not (
+            isinstance(mesh, Mesh)
+            and isinstance(rules, Mapping)
+            and all(isinstance(spec, PartitionSpec) for spec in rules.values())
+        ):
+            raise BadTypeError(
+                f'sharding is "data", "fsdp" or (mesh, {{glob: PartitionSpec}}), got {sharding!r}.'
+            )
+        if BATCH_AXIS not in mesh.axis_names and not rules:
+            raise BadValueError(
+                f"The mesh has no axis {BATCH_AXIS!r} and no rules, so nothing would be sharded."
+            )
+        automatic = Mesh(
+            mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names)
+        )
+        return Placement(automatic, tuple(rules.items()))
+
+    @property
+    def batch_shards(self) -> int:
+        return 1 if self.mesh is None else int(self.mesh.shape.get(BATCH_AXIS, 1))
+
+    @property
+    def replicated(self) -> NamedSharding | None:
+        return self.mesh and NamedSharding(self.mesh, PartitionSpec())
+
+    def check_rules(self, paths: list[str]) -> None:
+        matching([glob for glob, _ in self.rules], paths, "layer/leaf path")
+
+    def leaf(self, path: str, shape: tuple[int, ...]) -> NamedSharding | None:
+        """The sharding of a leaf of the state. The first rule that matches wins."""
+        if self.mesh is None:
+            return None
+        spec = next((spec for glob, spec in self.rules if matches(glob, path)), PartitionSpec())
+        for axis, names in enumerate(spec):
+            parts = [self.mesh.shape.get(name, 0) for name in jax.tree.leaves(names)]
+            if axis >= len(shape) or 0 in parts or shape[axis] % math.prod(parts):
+                raise BadValueError(
+                    f"{path!r}, of shape {shape}, cannot be split as {spec} over {dict(self.mesh.shape)}."
+                )
+        if self.spread and (
+            even := [axis for axis, size in enumerate(shape) if size % self.mesh.size == 0]
+        ):
+            spec = PartitionSpec(*[None] * max(even, key=lambda axis: shape[axis]), BATCH_AXIS)
+        return NamedSharding(self.mesh, spec)
+
+    def of_tree(self, tree: Any, weights: Mapping[str, tuple[int, ...]]) -> Any:
+        """Shardings for a state or an optimizer's: what has a weight's path and shape follows it."""
+
+        def sharding(keys: tuple[Any, ...], leaf: Any) -> NamedSharding | None:
+            path = "/".join([str(key.key) for key in keys if hasattr(key, "key")][-2:])
+            return (
+                self.leaf(path, leaf.shape) if weights.get(path) == leaf.shape else self.replicated
+            )
+
+        return jax.tree.map_with_path(sharding, tree)
+
+    def rows(self, axis: int = 0) -> NamedSharding | None:
+        """The sharding of data whose rows lie on `axis`."""
+        if self.mesh is None or BATCH_AXIS not in self.mesh.axis_names:
+            return self.replicated
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, BATCH_AXIS))
+
+    def anyone(self, *values: int) -> list[int]:
+        """The largest of each value among the processes."""
+        if self.mesh is None or jax.process_count() == 1:
+            return list(values)
+        across = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
+        votes = put(np.tile(np.array(values, np.int32), (self.mesh.size, 1)), across)
+        return [int(value) for value in np.max(to_host(votes), axis=0)]
+
+
+def like(old: Any, value: Any) -> Any:
+    """`value` with the dtype and in the place of `old`, so that jit sees no difference."""
+    if isinstance(old, jax.core.Tracer) or isinstance(value, jax.core.Tracer):
+        return jnp.asarray(value, old.dtype)
+    if not isinstance(value, jax.Array) or value.dtype != old.dtype or value.weak_type:
+        value = np.asarray(value, old.dtype)
+    return put(value, old.sharding if old.committed else None)
+
+
+def to_host(leaf: Any) -> np.ndarray:
+    """The whole of an array. If it spans processes, all of them must ask."""
+    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+        assert isinstance(leaf.sharding, NamedSharding)
+        leaf = jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, PartitionSpec()))
+    return np.asarray(leaf)
+
+
+@jax.jit
+def copied(tree: Any) -> Any:
+    """Fresh buffers, one for each leaf, which can be donated without harm to the originals."""
+    return jax.tree.map(jnp.copy, tree)
