@@ -191,4 +191,4 @@ def resolve(initializer: InitializerLike) -> Initializer:
             f"Expected an initializer, got {initializer!r}. For a constant, use initializers.full."
         )
     name = getattr(initializer, "__name__", "")
-    return resolve(name) if FACTORIES.get(name) is initializer else initializer
+    return resolve(name) if globals().get(name) is initializer else initializer

@@ -84,7 +84,7 @@ class Input:
             )
         if jnp.issubdtype(dtype, jnp.integer) and x.dtype.itemsize > dtype.itemsize:
             # Saturate, so that an id out of range stays so.
-            x = jnp.clip(x, max(jnp.iinfo(dtype).min, jnp.iinfo(x.dtype).min), jnp.iinfo(dtype).max)
+            x = jnp.clip(x, max(np.iinfo(dtype).min, np.iinfo(x.dtype).min), np.iinfo(dtype).max)
         return x.astype(dtype)
 
 
@@ -112,7 +112,7 @@ class Inputs:
             self.specs[name] = Input(
                 step,
                 options["shape"],
-                dtype and np.dtype(dtype),
+                None if dtype is None else np.dtype(dtype),
                 options["optional"],
                 tuple(embeddings[step]),
             )

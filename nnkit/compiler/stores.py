@@ -104,7 +104,7 @@ class Collector(Store):
         if (held.shape, held.is_buffer) != (spec.shape, spec.is_buffer):
             hint = "Every use of a shared layer must need the same weights."
             raise _shape_error(path, held.shape, spec, view or self._borrowed.get(path), hint)
-        if view is None and self._borrowed.pop(path, None):
+        if view is None and self._borrowed.pop(path, None) is not None:
             self.specs[path] = spec
         return jnp.zeros(spec.shape, spec.dtype or self.dtype)
 

@@ -1,6 +1,7 @@
 """The dtype, shape and mask conventions that every pure function follows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -11,6 +12,13 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError
+
+
+@contextmanager
+def lenient() -> Iterator[None]:
+    """For calls of foreign code, which need not keep to strict promotion where a user asks for it."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def is_floating(dtype: Any) -> bool:

@@ -22,7 +22,7 @@ def _angles(x: Array, offset: ArrayLike, base: float) -> Array:
     dtype, features = wide_dtype(x.dtype), x.shape[-1]
     frequencies = checks.positive("base", base) ** (-np.arange(0, features, 2) / features)
     positions = jnp.arange(x.shape[1], dtype=dtype) + jnp.asarray(offset, dtype)
-    return jnp.outer(positions, frequencies.astype(dtype))
+    return jnp.outer(positions, jnp.asarray(frequencies, dtype))
 
 
 def learned_positions(x: ArrayLike, table: ArrayLike) -> Array:

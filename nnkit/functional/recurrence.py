@@ -6,7 +6,7 @@ before it, and the reverse rule moves the kernel's gradient after it, as one lar
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ def _advance(cell: Cell, keep: Array | None, x: Array, projected: Array, state: 
 def _forward(
     cell: Cell, xs: Array, mask: Array | None, state: State, weights: Weights
 ) -> tuple[tuple[Array, State], tuple[object, ...]]:
-    def step(state: State, item: tuple[Array, Array | None]) -> tuple[State, tuple[Array, State]]:
+    def step(state: State, item: Any) -> tuple[State, tuple[Array, State]]:
         projected = cell.project(state[0], *weights)
         return _advance(cell, item[1], item[0], projected, state), (projected, state)
 
@@ -52,9 +52,7 @@ def _backward(
 ) -> tuple[Array, None, State, Weights]:
     xs, mask, projections, states, weights = saved
 
-    def step(
-        later: State, item: tuple[Array, Array | None, Array, State, Array]
-    ) -> tuple[State, tuple[Array, Array]]:
+    def step(later: State, item: Any) -> tuple[State, tuple[Array, Array]]:
         x, keep, projected, state, from_output = item
         pull = jax.vjp(partial(_advance, cell, keep), x, projected, state)[1]
         to_x, to_projected, to_state = pull((later[0] + from_output, *later[1:]))

@@ -1,7 +1,7 @@
 """Hashable stand-ins that are equal when two values would trace to the same program."""
 
 import hashlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
@@ -40,7 +40,7 @@ def captured(function: FunctionType) -> list[Any]:
     return values
 
 
-def fingerprint(value: Any, _open: tuple[int, ...] = ()) -> Hashable:
+def fingerprint(value: Any, _open: tuple[int, ...] = ()) -> Any:
     """Data compares by value, and a function by its code and the values that it reads.
 
     So `optax.adam(1e-3)` made twice is one optimizer, and a loss that reads a global number is

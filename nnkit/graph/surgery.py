@@ -35,7 +35,7 @@ def extract(
     """
     graph = Graph(model)
     if not isinstance(inputs, Mapping):
-        targets = inputs if isinstance(inputs, tuple | list) else [] if inputs is None else [inputs]
+        targets = jax.tree.leaves(inputs)
         inputs = {t if isinstance(t, str) else find(graph, t).name: t for t in targets}
     cuts = {find(graph, target): name for name, target in inputs.items()}
 

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import leading_mask, wide
+from nnkit.functional.arrays import leading_mask, lenient, wide
 from nnkit.losses.multiclass import safe_log
 from nnkit.losses.reduction import reduced
 from nnkit.losses.targets import check_labels, element_weights, hidden, numeric, poisoned
@@ -53,9 +53,10 @@ def ctc(
     labels = jnp.take_along_axis(labels, jnp.argsort(labels == blank, stable=True), axis=1)
     real = labels != blank
     paddings = [(~keep).astype(logits.dtype) for keep in (steps, real)]
-    values = optax.ctc_loss(
-        logits, paddings[0], labels, paddings[1], blank_id=blank, log_epsilon=_IMPOSSIBLE
-    )
+    with lenient():
+        values = optax.ctc_loss(
+            logits, paddings[0], labels, paddings[1], blank_id=blank, log_epsilon=_IMPOSSIBLE
+        )
     needed = real.sum(1) + (real[:, 1:] & (labels[:, 1:] == labels[:, :-1])).sum(1)
     values = jnp.where(needed > steps.sum(1), jnp.inf, values)
     return reduced(poisoned(values, ((labels >= 0) & (labels < count)).all(1)), weights, reduction)

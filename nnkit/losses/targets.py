@@ -160,4 +160,5 @@ def classes(
     )
     total = element_weights(rows, mask, weights, counted)
     ids = hidden(ids, total)
-    return Classes(hidden(scores, total, 1), ids, None, total, (ids >= 0) & (ids < count))
+    valid = (ids >= 0) & (ids < count)
+    return Classes(hidden(scores, total, 1), jnp.where(valid, ids, 0), None, total, valid)

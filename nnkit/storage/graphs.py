@@ -34,7 +34,8 @@ def _check_limits(nodes: int = 0, depth: int = 0, name: str = "") -> None:
 def encode(graph: Graph, encoder: Encoder) -> dict[str, Any]:
     numbers = {step: number for number, step in enumerate(graph.steps)}
     scopes: dict[Scope | None, int | None] = {None: None}
-    scope_records, node_records = [], []
+    scope_records: list[dict[str, Any]] = []
+    node_records = []
     for step in graph.steps:
         chain = lineage(step.node.scope)
         for scope in chain:

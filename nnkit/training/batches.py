@@ -104,10 +104,3 @@ def narrow(objective: Objective, batch: Batch) -> Batch:
         each("weights", batch.weights, np.float64),
         batch.real,
     )
-
-
-def padded(batch: Batch, rows: int) -> Batch:
-    """The batch grown to `rows` rows by repeating its own, with a mask of the real ones."""
-    places = np.arange(rows)
-    grown: Batch = jax.tree.map(lambda a: a[places % batch.rows], batch)
-    return grown._replace(real=places < batch.rows)

@@ -6,7 +6,6 @@ import jax
 from jax import Array
 
 from nnkit import checks
-from nnkit.compiler.host import put
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError
 from nnkit.graph.nodes import Model
@@ -77,9 +76,7 @@ def train_step(
             batches.check(objective, state.model_state, batch, batch.rows)
             batch = batches.narrow(objective, batch)
         if placement.mesh is not None:
-            if short := -batch.rows % placement.batch_shards:
-                batch = batches.padded(batch, batch.rows + short)
-            batch = put(batch, placement.rows())
+            batch = placement.send(batch)
         return compiled(state, batch)
 
     return init, step

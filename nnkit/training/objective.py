@@ -154,7 +154,7 @@ class Objective:
         key = (*shapes.items(), *(leaf.shape for leaf in jax.tree.leaves(state)))
         if key not in self._shapes:
             outputs = jax.eval_shape(
-                lambda *args: self.program.apply(*args, False, key=jax.random.key(0)).outputs[0],
+                lambda s, x: self.program.apply(s, x, False, key=jax.random.key(0)).outputs[0],
                 state,
                 shapes,
             )

@@ -65,7 +65,7 @@ class Placement:
 
     @property
     def replicated(self) -> NamedSharding | None:
-        return self.mesh and NamedSharding(self.mesh, PartitionSpec())
+        return None if self.mesh is None else NamedSharding(self.mesh, PartitionSpec())
 
     def check_rules(self, paths: list[str]) -> None:
         matching([glob for glob, _ in self.rules], paths, "layer/leaf path")
@@ -103,6 +103,11 @@ class Placement:
         if self.mesh is None or BATCH_AXIS not in self.mesh.axis_names:
             return self.replicated
         return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, BATCH_AXIS))
+
+    def send(self, batch: Any, axis: int = 0) -> Any:
+        """Put data on the devices. Rows that do not divide go whole, and the step splits them."""
+        even = jax.tree.leaves(batch)[0].shape[axis] % self.batch_shards == 0
+        return put(batch, self.rows(axis) if even else self.replicated)
 
     def anyone(self, *values: int) -> list[int]:
         """The largest of each value among the processes."""

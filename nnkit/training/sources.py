@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from nnkit.compiler.host import put
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError, NNKitError
 from nnkit.training import batches
@@ -54,10 +53,6 @@ def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
             item = following.result()
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def _on_host(batch: Batch) -> Batch:
     return jax.tree.map(to_host, batch)
 
@@ -76,7 +71,7 @@ class Arrays:
     ) -> None:
         self.objective, self.placement, self.seed = objective, placement, seed
         self.data = _on_host(batches.gather(objective, *data))
-        self.slice_size = _round_up(size, placement.batch_shards) if group > 1 else None
+        self.slice_size = size if group > 1 else None
         self.size = min(size * group, self.data.rows)
         self.steps: int | None = -(-self.data.rows // self.size)
         self.identity = {"rows": self.data.rows, "batch_size": size, "shuffle": seed is not None}
@@ -90,16 +85,15 @@ class Arrays:
 
     def _block(self, order: np.ndarray, size: int, capacity: int) -> Block:
         """The rows of `order`, `size` to a step, in a block that has room for `capacity` steps."""
-        width = _round_up(size, self.placement.batch_shards)
         starts = np.arange(capacity)[:, None] * size
         counts = np.clip(len(order) - starts, 1, size)
         # Padding repeats rows of its own batch, so it is as sound as they are.
-        places = np.minimum(starts + np.arange(width) % counts, len(order) - 1)
+        places = np.minimum(starts + np.arange(size) % counts, len(order) - 1)
         part = jax.tree.map(lambda a: a[order[places]], self.data)
-        if self._pad or width > size or size == 1 < self.size:
-            part = part._replace(real=np.arange(width) < counts)
+        if self._pad or size == 1 < self.size:
+            part = part._replace(real=np.arange(size) < counts)
         part = batches.narrow(self.objective, part)
-        return Block([put(part, self.placement.rows(1))], -(-len(order) // size), [part])
+        return Block([self.placement.send(part, 1)], -(-len(order) // size), [part])
 
     def _blocks(self, position: Position) -> Iterator[Block]:
         rows = self.data.rows
@@ -173,9 +167,8 @@ class Stream:
             batch = batches.narrow(self.objective, batch)
         except NNKitError as error:
             raise type(error)(f"In batch {number} of the data: {error}") from None
-        width = _round_up(batch.rows, self.placement.batch_shards)
-        if width > batch.rows or batch.rows == 1 < self._usual_rows:
-            batch = batches.padded(batch, width)
+        if batch.rows == 1 < self._usual_rows:
+            batch = batch._replace(real=np.ones(1, bool))  # which batch norm can get through
         # A copy, since a loader may fill the same memory with its next batch.
         return jax.tree.map(lambda a: np.array(a[None]), batch)
 
@@ -186,7 +179,7 @@ class Stream:
         empty = first == 0
         while group := list(itertools.islice(parts, self.group)):
             cursor = iterator.get_state() if resumable and hasattr(iterator, "get_state") else None
-            yield Block(put(group, self.placement.rows(1)), 1, group, cursor)
+            yield Block([self.placement.send(part, 1) for part in group], 1, group, cursor)
             empty = False
         if empty:
             raise BadValueError("The data gave no batch on a later pass: it can be read only once.")

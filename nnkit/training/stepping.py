@@ -14,6 +14,7 @@ from nnkit.compiler.initialization import initialize, leaf_specs
 from nnkit.compiler.keys import as_key, tag
 from nnkit.compiler.state import Leaves, ModelState, all_leaves
 from nnkit.errors import BadTypeError
+from nnkit.functional.arrays import lenient
 from nnkit.training.objective import Batch, Objective, Sums
 from nnkit.training.placement import Placement
 from nnkit.training.scaling import LossScale, all_finite
@@ -54,7 +55,8 @@ class Stepper:
         return jax.lax.with_sharding_constraint(state, self.placement.of_tree(state, shapes))
 
     def _fresh(self, model_state: ModelState, key: Array) -> TrainState:
-        opt_state = self.optimizer.init(model_state.params)
+        with lenient():
+            opt_state = self.optimizer.init(model_state.params)
         scale = LossScale.start() if self.objective.program.precision == "float16" else None
         own = TrainState(
             model_state,
@@ -103,7 +105,7 @@ class Stepper:
         counts: Any = None,
         first_row: Any = None,
     ) -> tuple[Array, tuple[Sums, ModelState]]:
-        if self.placement.mesh is not None and batch.rows % self.placement.batch_shards == 0:
+        if self.placement.mesh is not None:
             batch = jax.lax.with_sharding_constraint(batch, self.placement.rows())
         key = jax.random.fold_in(state.key, state.step)
         sums, new = self.objective.run(
@@ -153,8 +155,7 @@ class Stepper:
         extras = {"value": self.objective.loss(gradient.sums), "grad": grads}
         if batch is not None:
             extras["value_fn"] = lambda params: self._loss(state, params, batch)[0]
-        # An optimizer is foreign code, which need not keep to strict promotion.
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        with lenient():
             updates, opt_state = self.optimizer.update(grads, state.opt_state, params, **extras)
             stepped = optax.apply_updates(
                 params, jax.tree.map(lambda u: u * state.lr_scale, updates)

@@ -1,0 +1,64 @@
+"""All tests run with strict dtype and rank promotion, and with eight CPU devices."""
+
+import importlib.util
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=8,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--everything",
+        action="store_true",
+        help="also run the tests that download, and fail where the peers extra is missing",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name == "peers" and not config.getoption("--everything"):
+        return importlib.util.find_spec("torch") is None or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "download" in item.keywords and not config.getoption("--everything"):
+            item.add_marker(pytest.mark.skip(reason="downloads a model; pass --everything"))
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(params=["eager", "jit"])
+def call(request):
+    """Calls a function as it is, or under jit."""
+    return lambda function, *args: (jax.jit(function) if request.param == "jit" else function)(
+        *args
+    )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    """Thousands of live programs would use up the process's memory maps."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,126 @@
+"""Data as users hold it gives the result of clean data, or an error that names the cause."""
+
+import tracemalloc
+
+import grain
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import nnkit as nk
+from tests.support import close, labels, refused, same
+
+MODEL = nk.input("x", (None, 3)) >> nk.dense(2)
+X, Y = labels(2, 10, 3).astype(np.float32), labels(2, 10)
+BATCHES = [(X[start : start + 4], Y[start : start + 4]) for start in (0, 4, 8)]
+
+
+def fit(data, model=MODEL, **options):
+    options = {"loss": "cross_entropy", "epochs": 2, "batch_size": 4, **options}
+    return nk.fit(model, data, optimizer=optax.sgd(0.1), progress=False, **options)
+
+
+def mapped(array, path):
+    np.save(path / "array.npy", array)
+    return np.load(path / "array.npy", mmap_mode="r")
+
+
+FORMS = {
+    "float64": lambda _: (X.astype(np.float64), Y.astype(np.int64)),
+    "uint8": lambda _: (X.astype(np.uint8), Y.astype(np.uint8)),
+    "bool": lambda _: (X.astype(bool), Y.astype(bool)),
+    "lists": lambda _: (X.tolist(), Y.tolist()),
+    "jax": lambda _: (jnp.asarray(X), jnp.asarray(Y)),
+    "dict": lambda _: ({"x": X}, Y[:, None]),
+    "pandas": lambda _: (pd.DataFrame(X, range(9, -1, -1)), pd.Series(Y, range(5, 15))),
+    "mixed columns": lambda _: (
+        pd.DataFrame(X).astype({0: bool, 1: "Int64"}),
+        pd.Series(Y, dtype="category"),
+    ),
+    "memmap": lambda path: (mapped(X, path), Y),
+    "views": lambda _: (np.repeat(X, 2, axis=1)[:, ::2], Y[::-1].copy()[::-1]),
+    "big-endian": lambda _: (X.astype(">f4"), Y.astype(">i8")),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_trains_alike(form, tmp_path):
+    run, clean = fit(FORMS[form](tmp_path), metrics=["accuracy"]), fit((X, Y), metrics=["accuracy"])
+    close((run.state, run.history), (clean.state, clean.history), 1e-6)
+
+
+def test_batches_train_like_arrays():
+    expected = fit((X, Y), shuffle=False).state
+    stream = grain.MapDataset.source(list(zip(X, Y, strict=True))).batch(4)
+    for data in (BATCHES, tuple(BATCHES), stream, stream.to_iter_dataset()):
+        close(fit(data).state, expected, 1e-6)
+    same(fit(iter(BATCHES), epochs=1).state, fit(BATCHES, epochs=1).state)
+
+
+def test_a_loader_may_refill_one_buffer():
+    class Refilling:
+        def __iter__(self):
+            x = np.empty((4, 3), np.float32)
+            for own, y in BATCHES[:2]:
+                x[:] = own
+                yield x, y
+
+    same(fit(Refilling()).state, fit(BATCHES[:2]).state)
+
+
+class Once:
+    def __init__(self):
+        self.batches = iter(BATCHES)
+
+    def __iter__(self):
+        return self.batches
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ((X, Y[:9]), "'x' has 10 rows, y has 9 rows"),
+        ((X[:0], Y[:0]), "no rows"),
+        ([], "no batch"),
+        ((X, np.array(["cat", "dog"])[Y]), "holds 'cat'.*integer ids"),
+        ((X, pd.Series(["cat", "dog"] * 5)), "holds 'cat'.*integer ids"),
+        ((pd.DataFrame(X).astype("Float64").mask(X > 0), Y), "holds <NA>"),
+        ((X, Y + 1), r"Label 2 at index"),
+        ((X, Y.astype(np.int64) + 2**32), "Label 429496729"),
+        ((X, Y, -np.ones(10)), "not negative"),
+        ((X[:, :2], Y), r"expected shape \(None, 3\)"),
+        (X, "must be .x, y."),
+        ([X, Y], "go in a tuple"),
+        ((batch for batch in BATCHES), "one-shot generator"),
+        (Once(), "read only once"),
+        ([*BATCHES, (X, Y - 1)], "In batch 3.*Label -1"),
+    ],
+)
+def test_bad_data_is_named(data, message):
+    with refused(message, Exception):
+        fit(data)
+
+
+def test_bad_validation_data_is_named_before_any_step():
+    steps = []
+    with refused("Label 2"):
+        fit((X, Y), validation=(X, Y + 1), callbacks=nk.callbacks.Callback(on_step=steps.append))
+    assert steps == []
+
+
+def test_a_bad_id_is_named_before_it_is_narrowed():
+    model = nk.input("ids", (None,)) >> nk.embedding(5, 2)
+    with refused("embedding_0.*id 4294967297", IndexError):
+        fit((np.array([0, 2**32 + 1]), np.array([0, 1])), model)
+
+
+def test_a_large_memmap_trains_in_bounded_memory(tmp_path):
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (8192, 16384))
+    tracemalloc.start()
+    run = fit((x, labels(2, 8192)), nk.input("x") >> nk.dense(2), epochs=1, batch_size=64)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert run.train_state.step == 128
+    assert peak < x.nbytes / 5

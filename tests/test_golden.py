@@ -1,0 +1,46 @@
+"""Files of format 1 open in every version, with the same names and outputs.
+
+`python -m tests.test_golden` adds files for new rows of the layer table. It changes no old one.
+"""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import nnkit as nk
+from nnkit.graph.analysis import Graph
+from nnkit.graph.definitions import DEFINITIONS
+from tests.support import close, random_state
+from tests.table import HOLD_CODE, TABLE, case
+
+FOLDER = Path(__file__).parent / "golden" / "format-1"
+SAVED = [name for name in TABLE if name not in HOLD_CODE]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_golden_file_gives_its_outputs(name):
+    model, state = nk.load(FOLDER / f"{name}.safetensors")
+    with np.load(FOLDER / f"{name}.npz") as saved:
+        x = {key: a for key, a in saved.items() if key.startswith("x")}
+        outputs = [a for key, a in saved.items() if key not in x]
+    for own in (model, case(name)[0]):
+        close(jax.tree.leaves(nk.build(own)[1](state, x)), outputs)
+
+
+def test_the_golden_files_cover_every_kind():
+    models = [nk.load(path)[0] for path in FOLDER.glob("*.safetensors") if path.stem in SAVED]
+    covered = {step.kind for model in models for step in Graph(model).steps}
+    ours = {kind for kind in DEFINITIONS if kind.startswith("nnkit.")}
+    assert ours - covered == {f"nnkit.{name}" for name in HOLD_CODE}
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    for name in SAVED:
+        if not (FOLDER / f"{name}.npz").exists():
+            model, x = case(name)
+            state = random_state(model)
+            nk.save(FOLDER / f"{name}.safetensors", model, state)
+            np.savez(FOLDER / f"{name}.npz", *jax.tree.leaves(nk.build(model)[1](state, x)), **x)

@@ -1,0 +1,98 @@
+"""Metrics equal scikit-learn's, at any batch size."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from sklearn import metrics as reference
+
+import nnkit as nk
+from tests.support import close, labels, normal
+
+SCORES, IDS, WEIGHTS = normal(53, 4), labels(4, 53), np.abs(normal(53))
+PASS_ON = nk.input("x")
+
+
+def measured(data, metrics, batch_size=8, loss="cross_entropy", model=PASS_ON):
+    options = {"loss": loss, "metrics": metrics, "batch_size": batch_size}
+    return nk.evaluate(model, nk.ModelState(), data, **options)
+
+
+def test_one_logit_an_example_is_a_yes_or_no(call):
+    assert call(nk.metrics.accuracy, np.array([[5.0], [5], [-5]]), np.array([1, 1, 0])) == 1
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 100])
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
+def test_multiclass(batch_size, weights):
+    said, given = SCORES.argmax(1), {"sample_weight": weights}
+    probabilities = np.exp(SCORES) / np.exp(SCORES).sum(1, keepdims=True)
+    log_loss = reference.log_loss(IDS, probabilities, **given)
+    metrics = {name: name for name in ("accuracy", "confusion_matrix", "perplexity")}
+    metrics["top"] = partial(nk.metrics.top_k_accuracy, k=2)
+    metrics["specificity"] = partial(nk.metrics.specificity, average=None)
+    expected = {
+        "loss": log_loss,
+        "accuracy": reference.accuracy_score(IDS, said, **given),
+        "confusion_matrix": reference.confusion_matrix(IDS, said, **given),
+        "perplexity": np.exp(log_loss),
+        "top": reference.top_k_accuracy_score(IDS, SCORES, k=2, **given),
+        "specificity": np.array(
+            [reference.recall_score(c != IDS, said != c, **given) for c in range(4)]
+        ),
+    }
+    for name in ("precision", "recall", "f1"):
+        for average in ("macro", "micro", "weighted", None):
+            metrics[f"{name} {average}"] = partial(getattr(nk.metrics, name), average=average)
+            score = getattr(reference, f"{name}_score")
+            expected[f"{name} {average}"] = score(IDS, said, average=average, **given)
+    close(measured((SCORES, IDS, weights), metrics, batch_size), expected)
+
+
+@pytest.mark.parametrize("model", [PASS_ON, PASS_ON >> nk.sigmoid()], ids=["logits", "sigmoid"])
+@pytest.mark.parametrize("columns", [1, 4])
+def test_binary_and_multilabel(model, columns):
+    scores, truth = SCORES[:, :columns], labels(2, 53, columns)
+    names = ["accuracy", "precision", "recall", "f1"]
+    logs = measured((scores, truth.astype(float)), names, 8, "binary_cross_entropy", model)
+    for name in names:
+        close(logs[name], getattr(reference, f"{name}_score")(truth.ravel(), scores.ravel() > 0))
+
+
+def test_regression():
+    truth = normal(53, 4, seed=1)
+    logs = measured((SCORES, truth), ["mae", "mse"], loss="mse")
+    close(logs["mae"], reference.mean_absolute_error(truth, SCORES))
+    close(logs["mse"], reference.mean_squared_error(truth, SCORES))
+
+
+def test_metrics_ignore_what_the_loss_ignores():
+    ids, loss = np.where(IDS == 0, -100, IDS), partial(nk.losses.cross_entropy, ignore_index=-100)
+    accuracy = measured((SCORES, ids), ["accuracy"], loss=loss)["accuracy"]
+    close(accuracy, (SCORES.argmax(1) == IDS)[IDS != 0].mean())
+
+
+def test_metrics_of_ones_own():
+    @nk.metrics.metric(lambda sums: 1 - sums[0] / (sums[2] - sums[1] ** 2 / sums[3]))
+    def r2(predictions, targets, *, weights=None):
+        weights = jnp.ones_like(targets) if weights is None else weights
+        terms = (predictions - targets) ** 2, targets, targets**2, 1
+        return tuple(jnp.sum(weights * term) for term in terms)
+
+    def bias(predictions, targets):
+        return predictions - targets
+
+    x, y = SCORES[:, 0], SCORES[:, :2].sum(1)
+    logs = measured((x, y), [r2, bias], loss="mse")
+    close((logs["r2"], logs["bias"]), (reference.r2_score(y, x), (x - y).mean()))
+
+
+def test_a_nan_score_is_not_counted_as_a_class():
+    assert np.isnan(nk.metrics.accuracy(np.array([[np.nan, 0.0]]), np.array([0])))
+
+
+def test_counts_stay_exact_past_what_float32_holds():
+    weights = np.array([2.0**24, *[1] * 9])
+    logs = measured((np.eye(2)[[0] * 10], np.zeros(10, int), weights), ["confusion_matrix"], 1)
+    assert logs["confusion_matrix"][0, 0] == 2**24 + 9
