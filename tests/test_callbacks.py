@@ -85,7 +85,7 @@ def test_hooks_are_called_in_order_and_can_stop_the_run():
 
 def test_an_epoch_callback_leaves_an_epoch_in_one_compiled_call(monkeypatch):
     optimizer, calls = optax.sgd(0.0), []
-    own = engine(MODEL, optimizer, None, "mae", (), None, None)
+    own = engine(MODEL, optimizer, None, "mae", (), None, None, True)
     advance = own.advance
     monkeypatch.setattr(own, "advance", lambda *args: calls.append(args) or advance(*args))
     counts = []

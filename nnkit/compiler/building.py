@@ -28,7 +28,12 @@ class Predict(Protocol):
 
 
 def build(
-    model: Model, *, mode: str = "inference", precision: str | None = None, aux: bool = False
+    model: Model,
+    *,
+    mode: str = "inference",
+    precision: str | None = None,
+    aux: bool = False,
+    optimize: bool = True,
 ) -> tuple[Init, Predict]:
     """Compile a model to two pure functions, which compose with `jit`, `grad`, `vmap` and `scan`.
 
@@ -41,13 +46,15 @@ def build(
     `precision` is None, to follow the state's dtype; "bfloat16" or "float16", to compute in that
     type with float32 weights and outputs; or "float32", which also rules out TF32.
 
+    `optimize` rewrites the graph for speed, which changes results by rounding at most.
+
     >>> init, predict = nk.build(nk.input("x", (None, 4)) >> nk.dense(3) >> nk.softmax())
     >>> predict(init(0), jnp.ones((2, 4))).shape
     (2, 3)
     """
     training = checks.choice("mode", mode, ("inference", "train")) == "train"
     checks.flags(aux=aux)
-    program = Program(Graph(model), precision)
+    program = Program(Graph(model), precision, optimize)
     prepare = program.inputs.prepare
 
     def init(key: Array | int, x: Any = None, *, start: ModelState | None = None) -> ModelState:

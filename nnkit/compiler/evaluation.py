@@ -64,7 +64,9 @@ def _call(frame: Frame, step: Step, args: tuple[Any, ...], named: dict[str, Any]
 def run_plan(frame: Frame, body: Plan, values: Values) -> None:
     """Add the value of each step to `values`. Control steps are left to their region."""
     for unit in body:
-        if isinstance(unit, Region):
+        if hasattr(unit, "run"):  # the work of a rewrite
+            unit.run(frame, values)
+        elif isinstance(unit, Region):
             _RUNNERS[unit.kind](frame, unit, values)
         elif unit.kind != INPUT and unit.kind not in CONTROL_KINDS:
             values[unit] = _call(frame, unit, *_arguments(unit, values))

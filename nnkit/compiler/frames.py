@@ -37,6 +37,8 @@ class Frame:
     first_row: ArrayLike | None = None  # where this slice starts in its batch
     prefix: str = ""  # what `ctx.call` puts before the names of its layers
     watch: Callable[[Step, Any], None] | None = None  # sees each step's value
+    # In a repeat that runs as a loop: its counter, and what each step stands for in each turn.
+    iteration: tuple[Array, Mapping[Step, Sequence[Step]]] | None = None
     buffers: dict[str, Array] = field(default_factory=dict)
     losses: dict[str, Array] = field(default_factory=dict)
 
@@ -105,12 +107,16 @@ class LayerContext:
         if self._frame.key is None:
             return None
         self._draws[purpose] += 1
-        owner = self._step.owner
-        draw = tag(owner, self._step.use, purpose, self._draws[purpose])
-        return folded(self._frame.key, tag(owner), draw)
+        turn, twins = self._frame.iteration or (0, {})
+        tags = [
+            (tag(step.owner), tag(step.owner, step.use, purpose, self._draws[purpose]))
+            for step in twins.get(self._step, [self._step])
+        ]
+        return folded(self._frame.key, *(jnp.asarray(tags)[turn] if tags[1:] else tags[0]))
 
     def key(self) -> Array:
         key = self._draw("")
+        self._frame.store.random.add(self._step)
         if key is None:
             raise BadTypeError(
                 "It needs a random key: call predict(state, x, key=jax.random.key(0))."

@@ -66,7 +66,7 @@ def leaf_specs(program: Program, x: Any = None) -> Specs:
     given = program.inputs.stand_ins(data)
     key = (jax.enable_x64.value, *given.items())
     if key not in program.specs:
-        program.specs[key] = _probed(program, given)
+        program.specs[key] = _probed(program.written, given)
     return program.specs[key]
 
 

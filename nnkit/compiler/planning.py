@@ -27,6 +27,21 @@ class Region:
 Plan = list[Step | Region]
 
 
+def members(body: Plan) -> list[Step]:
+    return [step for unit in body for step in (unit.steps if isinstance(unit, Region) else [unit])]
+
+
+def readers_of(graph: Graph) -> dict[Step, list[Step | None]]:
+    """The steps that read each step. None stands for the model's output."""
+    readers: dict[Step, list[Step | None]] = {step: [] for step in graph.steps}
+    for step in graph.steps:
+        for source in step.sources:
+            readers[source].append(step)
+    for step in graph.outputs:
+        readers[step].append(None)
+    return readers
+
+
 def _check(kind: str | None, body: Plan, results: list[Step]) -> None:
     control = [unit for unit in body if isinstance(unit, Step) and unit.kind in CONTROL_KINDS]
     for step in results if kind in ("scan", "cond") else ():
@@ -44,12 +59,7 @@ def plan(graph: Graph) -> Plan:
         step: [scope for scope in lineage(step.node.scope) if scope.kind in REGIONS]
         for step in graph.steps
     }
-    readers: dict[Step, list[Step | None]] = {step: [] for step in graph.steps}
-    for step in graph.steps:
-        for source in step.sources:
-            readers[source].append(step)
-    for step in graph.outputs:
-        readers[step].append(None)
+    readers = readers_of(graph)
 
     def region(scope: Scope, steps: list[Step], depth: int) -> Region:
         inside = set(steps)

@@ -15,6 +15,8 @@ from nnkit.compiler.evaluation import run_graph
 from nnkit.compiler.frames import Frame
 from nnkit.compiler.inputs import Inputs
 from nnkit.compiler.planning import plan
+from nnkit.compiler.rewrites.loops import rolled
+from nnkit.compiler.rewrites.pooling import pool_first
 from nnkit.compiler.state import ModelState, check_state
 from nnkit.compiler.stores import Collector, Reader, Spec, Store
 from nnkit.errors import BadValueError, listing
@@ -30,6 +32,18 @@ class Result(NamedTuple):
     losses: dict[str, Array]
 
 
+def named(precision: Any) -> str | None:
+    """A precision by name, which may also be given as a dtype."""
+    if precision is not None and not isinstance(precision, str):
+        precision = getattr(precision, "__name__", str(precision))
+    return checks.choice("precision", precision, PRECISIONS)
+
+
+def _widened(y: Any) -> Any:
+    """A floating output in float32. What a loss has yet to turn into logits stays as it is."""
+    return y.astype(np.float32) if isinstance(y, Array) and is_floating(y.dtype) else y
+
+
 def _weightless(step: Step, data: Mapping[str, Any]) -> Any:
     graph = Graph(step.node)
     with jax.ensure_compile_time_eval():
@@ -39,12 +53,17 @@ def _weightless(step: Step, data: Mapping[str, Any]) -> Any:
 
 
 class Program:
-    def __init__(self, graph: Graph, precision: Any = None) -> None:
-        if precision is not None and not isinstance(precision, str):
-            precision = getattr(precision, "__name__", str(precision))
-        self.graph, self.precision = graph, checks.choice("precision", precision, PRECISIONS)
+    def __init__(self, graph: Graph, precision: Any = None, optimize: bool = False) -> None:
+        checks.flags(optimize=optimize)
+        self.graph, self.precision = graph, named(precision)
         self.inputs = Inputs(graph, _weightless)
         self.plan = plan(graph)
+        # `init` goes by the graph as it was written, and so do the errors that it finds.
+        self.written = Program(graph, precision) if optimize else self
+        self.optimize = optimize
+        if optimize:
+            self.graph = pool_first(graph)
+            self.plan = rolled(self.graph)
         self.specs: dict[Hashable, dict[str, Spec]] = {}  # the leaves needed, by input shapes
 
     def trace(self, store: Store, x: Any, training: bool, **settings: Any) -> tuple[Any, Frame]:
@@ -69,9 +88,7 @@ class Program:
                 f"The output needs the optional input {absent}. Pass it, or use nk.fallback."
             )
         if forced:
-            outputs = jax.tree.map(
-                lambda y: y.astype(np.float32) if is_floating(y.dtype) else y, outputs
-            )
+            outputs = jax.tree.map(_widened, outputs, is_leaf=lambda y: hasattr(y, "logits"))
         return outputs, frame
 
     def apply(self, state: ModelState, x: Any, training: bool, **settings: Any) -> Result:

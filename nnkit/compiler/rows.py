@@ -6,11 +6,12 @@ depends on the input has the batch as its first axis, and nowhere else.
 
 from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from nnkit import checks
+from nnkit.compiler.frames import Frame
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState
 from nnkit.compiler.stores import Reader
@@ -18,6 +19,7 @@ from nnkit.errors import NNKitError
 from nnkit.graph.analysis import Step
 from nnkit.graph.primitives import INPUT
 
+DEFERRED = "nnkit.deferred"  # a dense layer that gives its input and weights, for a loss to use
 _SIZES = (1009, 1013)  # primes, which no other axis follows by chance
 
 
@@ -25,6 +27,12 @@ class Rows(IntEnum):
     MIXED = 0  # nothing is proved
     MASKED = 1  # rows may meet, but padding does not count: a batch can be padded
     APART = 2  # a batch can be split as well
+
+
+class Survey(NamedTuple):
+    rows: Rows
+    shapes: dict[Step, Any]  # of each step's value, at some batch size
+    batched: set[Step]  # the steps that depend on an input
 
 
 def _leaves_batch_alone(step: Step, source: Any) -> bool:
@@ -51,46 +59,47 @@ def _follows_batch(small: Any, large: Any) -> bool:
     )
 
 
-def _shapes(
-    program: Program, state: ModelState, x: Mapping[str, Any], size: int
-) -> dict[Step, Any]:
+def _trace(
+    program: Program, state: ModelState, x: Mapping[str, Any], training: bool, size: int
+) -> tuple[dict[Step, Any], Frame]:
     seen: dict[Step, Any] = {}
+    frames: list[Frame] = []
 
     def watch(step: Step, value: Any) -> None:
+        value = value[0] if step.kind == DEFERRED else value
         seen[step] = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), value)
 
     def trace(state: ModelState, x: Mapping[str, Any]) -> None:
-        program.trace(Reader(program.graph, state), x, False, key=jax.random.key(0), watch=watch)
+        store = Reader(program.graph, state)
+        frames.append(program.trace(store, x, training, key=jax.random.key(0), watch=watch)[1])
 
     batch = {name: jax.ShapeDtypeStruct((size, *a.shape[1:]), a.dtype) for name, a in x.items()}
     jax.eval_shape(trace, state, batch)
-    return seen | {program.graph.inputs[name]: value for name, value in batch.items()}
+    return seen | {program.graph.inputs[name]: value for name, value in batch.items()}, frames[0]
 
 
-def independence(program: Program, state: ModelState, x: Mapping[str, Any], training: bool) -> Rows:
+def survey(program: Program, state: ModelState, x: Mapping[str, Any], training: bool) -> Survey:
     """How far the rows of batches like `x` are proved independent."""
-    steps, verdict = program.graph.steps, Rows.APART
-    store = Reader(program.graph, state)
-    for step in steps:
-        if step.kind == "nnkit.batch_norm":
-            verdict = Rows.MASKED if training and not store.is_frozen(step.owner) else verdict
-        elif not step.layer.definition.rowwise:
-            return Rows.MIXED
+    steps, mixed = program.graph.steps, Survey(Rows.MIXED, {}, set())
+    if not all(step.layer.definition.rowwise or step.kind == "nnkit.batch_norm" for step in steps):
+        return mixed
     try:
-        small, large = (_shapes(program, state, x, size) for size in _SIZES)
+        (small, frame), (large, _) = (_trace(program, state, x, training, size) for size in _SIZES)
     except NNKitError:  # the model takes one batch size only
-        return Rows.MIXED
+        return mixed
     batched: set[Step] = set()
     for step in steps:
         if step.kind != INPUT and batched.isdisjoint(step.sources):
             # Dropout or batch norm on a constant would act anew on each slice of a batch.
             if step.kind == "nnkit.batch_norm" or {"rate", "dropout"} & step.layer.options.keys():
-                return Rows.MIXED
+                return mixed
             continue
         batched.add(step)
         source = small.get(step.sources[0]) if step.sources else None
         if not (
             _follows_batch(small.get(step), large.get(step)) and _leaves_batch_alone(step, source)
         ):
-            return Rows.MIXED
-    return verdict
+            return mixed
+    # Only nnkit's own layers can draw a slice's share of a batch's random numbers.
+    whole = frame.buffers or any(not step.kind.startswith("nnkit.") for step in frame.store.random)
+    return Survey(Rows.MASKED if whole else Rows.APART, small, batched)

@@ -11,7 +11,7 @@ from jax import Array
 from nnkit.compiler.state import ModelState, all_leaves
 from nnkit.errors import BadValueError, listing
 from nnkit.functional.arrays import common_dtype
-from nnkit.graph.analysis import Graph
+from nnkit.graph.analysis import Graph, Step
 from nnkit.initializers import Initializer
 
 OTHER_MODEL = (
@@ -38,6 +38,7 @@ class Store:
         self.graph, self.dtype = graph, dtype
         self.asked: set[str] = set()
         self.skipped: set[str] = set()  # layers that an absent optional input switched off
+        self.random: set[Step] = set()  # steps that drew a key
 
     def get(self, path: str, spec: Spec) -> Array:
         self.asked.add(path)
@@ -145,6 +146,14 @@ class Reader(Store):
     def buffers_of(self, owners: Iterable[str]) -> dict[str, Array]:
         paths = [path for owner in owners for path in self.by_owner.get(owner, ())]
         return {path: self.leaves[path][1] for path in paths if self.leaves[path][0] == "buffers"}
+
+    def adopt(
+        self, inner: "Reader", paths: Mapping[str, list[str]], owners: Mapping[str, list[str]]
+    ) -> None:
+        """Note what was asked of `inner`, whose leaves and layers each stood for several."""
+        self._read.update(path for first in inner._read for path in paths[first])
+        self.skipped.update(owner for first in inner.skipped for owner in owners.get(first, ()))
+        self.random |= inner.random
 
     def check_layers(self) -> None:
         """Before a trace: refuse leaves of layers that the model does not have."""

@@ -5,6 +5,7 @@ counts the rows, so a slice of a batch can draw the very mask it would have had 
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -40,14 +41,20 @@ def _mix(x: Array, salt: Array) -> Array:
     return x ^ (x >> 14)
 
 
-def keep_mask(key: Array, shape: tuple[int, ...], rate: ArrayLike) -> Array:
-    """Bools that are False with probability `rate`, resolved to 2 ** -24."""
+def keep_at(key: Array, rows: Array, columns: Array, rate: ArrayLike) -> Array:
+    """Bools that are False with probability `rate`, resolved to 2 ** -24, at these places."""
     counter, *words = jax.random.key_data(key)
     salt = jnp.uint32(0x9E3779B9)
     for word in words:
         salt = _mix(word, salt)
-    rows = counter + jnp.arange(math.prod(shape[:1]), dtype=jnp.uint32)[:, None]
-    columns = jnp.arange(math.prod(shape[1:]), dtype=jnp.uint32)[None, :]
-    bits = _mix(columns + _mix(rows, salt), _mix(~rows, ~salt))
+    rows = counter + rows.astype(jnp.uint32)
+    bits = _mix(columns.astype(jnp.uint32) + _mix(rows, salt), _mix(~rows, ~salt))
     threshold = (jnp.asarray(rate, jnp.float32) * 2.0**24).astype(jnp.int32)
-    return ((bits >> 8).astype(jnp.int32) >= threshold).reshape(shape)
+    return (bits >> 8).astype(jnp.int32) >= threshold
+
+
+@partial(jax.jit, static_argnums=1)
+def keep_mask(key: Array, shape: tuple[int, ...], rate: ArrayLike) -> Array:
+    """`keep_at` every place of an array."""
+    rows, columns = (jnp.arange(math.prod(own), dtype=jnp.uint32) for own in (shape[:1], shape[1:]))
+    return keep_at(key, rows[:, None], columns[None, :], rate).reshape(shape)

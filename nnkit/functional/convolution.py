@@ -1,5 +1,9 @@
 """Convolutions over inputs of shape `(batch, *spatial, channels)`."""
 
+import math
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -7,8 +11,10 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
+from nnkit.functional import shifts
 from nnkit.functional.arrays import add_bias, floating, weight
 from nnkit.functional.correlation import Geometry, correlate
+from nnkit.functional.linear import dense
 from nnkit.functional.windows import Padding, fitted_window, per_axis, spatial_rank, window_over
 
 
@@ -47,7 +53,24 @@ def conv(
     geometry = Geometry(
         window.strides, window.padding, (1,) * (x.ndim - 2), window.dilation, groups
     )
-    return add_bias(correlate(geometry, x, kernel), bias)
+    general, places = partial(correlate, geometry), math.prod(window.size)
+
+    def pointwise(x: Array, kernel: Array) -> Array:
+        ((_, tap),) = window.taps(x)
+        return dense(tap, kernel.reshape(kernel.shape[-2:]))
+
+    def depthwise(x: Array, kernel: Array) -> Array:
+        return shifts.shifted_products(
+            window, jnp.repeat(x, kernel.shape[-1] // groups, -1), kernel
+        )
+
+    if places == groups == 1:
+        y = jax.lax.platform_dependent(x, kernel, cpu=pointwise, default=general)
+    elif groups == x.shape[-1] > 1 and places <= shifts.MOST_PLACES:
+        y = jax.lax.platform_dependent(x, kernel, cpu=depthwise, default=general)
+    else:
+        y = general(x, kernel)
+    return add_bias(y, bias)
 
 
 def conv_transpose(

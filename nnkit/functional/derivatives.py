@@ -34,11 +34,13 @@ def with_reverse_rule(
     plain: Callable[..., R],
     forward: Callable[..., tuple[R, Any]],
     backward: Callable[..., tuple[Any, ...]],
+    alone: Callable[..., R] | None = None,
 ) -> Callable[..., R]:
     """Give `plain(options, *arrays)` a reverse-mode rule, which must be its true derivative.
 
     `options` is static. `forward` must call plain functions only, never the result of this
-    helper: second derivatives differentiate it in forward mode.
+    helper: second derivatives differentiate it in forward mode. `alone` is a faster `plain` for
+    where no derivative is taken.
     """
 
     # JAX traces the rules later, outside any `default_matmul_precision` around the call.
@@ -49,7 +51,7 @@ def with_reverse_rule(
 
         return call
 
-    ruled = jax.custom_vjp(at_precision(plain), nondiff_argnums=(0,))
+    ruled = jax.custom_vjp(at_precision(alone or plain), nondiff_argnums=(0,))
     ruled.defvjp(at_precision(forward), at_precision(backward))
 
     def call(options: Any, *arrays: Any) -> R:

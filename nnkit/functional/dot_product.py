@@ -6,9 +6,11 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import boolean, floating, wide_dtype
-from nnkit.functional.noise import dropout as drop
-from nnkit.functional.probabilities import softmax
+from nnkit.functional import cudnn
+from nnkit.functional.arrays import boolean, floating
+from nnkit.functional.bits import typed_key
+from nnkit.functional.blocks import Hiding, attend
+from nnkit.functional.noise import checked_rate
 
 
 def _check_shapes(query: Array, key: Array, value: Array) -> None:
@@ -61,23 +63,16 @@ def attention(
     _check_shapes(query, key, value)
     (batch, queries, heads, size), keys = query.shape, key.shape[1]
     scale = size**-0.5 if scale is None else checks.number("scale", scale)
+    rate = checked_rate(dropout, query.dtype, "dropout")
     if dropout_key is None and checks.rate(dropout, "dropout"):
         raise BadValueError(f"dropout={dropout} needs a dropout_key.")
+    if mask is None and dropout_key is None and cudnn.applies(query, key, value, causal):
+        return cudnn.fused_attention((causal, scale), query, key, value)
 
     keep = None if mask is None else _mask(mask, (batch, heads, queries, keys))
     if keep is not None:
         # Padding may hold anything, and zero times NaN would spread it.
         seen = keep.any(axis=(1, 2))[:, :, None, None]
         key, value = jnp.where(seen, key, 0), jnp.where(seen, value, 0)
-    if causal:
-        past = jnp.tri(queries, keys, keys - queries, dtype=bool)[None, None]
-        keep = past if keep is None else keep & past
-    key, value = (jnp.repeat(array, heads // array.shape[2], axis=2) for array in (key, value))
-
-    scores = jnp.einsum(
-        "bqhd,bkhd->bhqk", query, key, preferred_element_type=wide_dtype(query.dtype)
-    )
-    weights = softmax(scores * scale, where=keep).astype(query.dtype)
-    if dropout_key is not None:
-        weights = drop(dropout_key, weights, dropout)
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+    hiding = Hiding(0, keep, None if dropout_key is None else typed_key(dropout_key), rate)
+    return attend(query, key, value, causal, scale, hiding)

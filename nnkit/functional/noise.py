@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from nnkit import checks
 from nnkit.functional.arrays import at_least, floating, wide, wide_dtype
@@ -12,13 +12,18 @@ from nnkit.functional.bits import keep_mask, typed_key
 _SELU_FLOOR = -1.7580993408473766
 
 
-def _draw(key: Array, x: Array, rate: ArrayLike, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """The mask, and the share that it keeps (NaN for an invalid rate)."""
+def checked_rate(rate: ArrayLike, dtype: DTypeLike, name: str = "rate") -> Array:
+    """A rate for values of `dtype`. An invalid one raises or, if it is traced, becomes NaN."""
     if not (isinstance(rate, jax.core.Tracer) and rate.ndim == 0 and rate.dtype != bool):
-        rate = checks.rate(rate)
-    rate = jnp.asarray(rate, wide_dtype(x.dtype))
-    share = jnp.where((rate >= 0) & (rate < 1), 1 - rate, jnp.nan)
-    return keep_mask(typed_key(key), shape, rate), share
+        return jnp.asarray(checks.rate(rate, name), wide_dtype(dtype))
+    rate = jnp.asarray(rate, wide_dtype(dtype))
+    return jnp.where((rate >= 0) & (rate < 1), rate, jnp.nan)
+
+
+def _draw(key: Array, x: Array, rate: ArrayLike, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """The mask, and the share that it keeps."""
+    rate = checked_rate(rate, x.dtype)
+    return keep_mask(typed_key(key), shape, rate), 1 - rate
 
 
 def _zeroing(key: Array, x: Array, rate: ArrayLike, shape: tuple[int, ...]) -> Array:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
+from nnkit.functional import tiles
 from nnkit.functional.arrays import floating, root, wide
 from nnkit.functional.convolution import depthwise_conv
 from nnkit.functional.shapes import pad
@@ -45,7 +46,7 @@ def _window_sums(x: Array, window: Window) -> Array:
 
 
 def _first_largest(best: Array, other: Array) -> Array:
-    return jnp.where((other > best) | jnp.isnan(other), other, best)
+    return jnp.where(tiles.beats(other, best), other, best)
 
 
 def max_pool(
@@ -59,6 +60,9 @@ def max_pool(
     """The largest value of each window. In a tie, the first gets the gradient, as in PyTorch."""
     x = floating(x)
     full = _window(x, window, strides, padding, dilation)
+    apart = full.spans == full.size == full.strides and not np.any(full.padding)
+    if apart and math.prod(full.size) <= tiles.MOST_PLACES:
+        return tiles.max_of_tiles(x, full.size)
     # Slices, because `lax.reduce_window` has no gradient with dilation and a slow one on CPU.
     for axis in reversed(range(x.ndim - 2)):
         x = reduce(_first_largest, (tap for _, tap in full.along(axis).taps(x, -jnp.inf)))

@@ -13,12 +13,15 @@ from nnkit.functional.derivatives import with_reverse_rule
 Axes = tuple[int, ...]
 
 
+def below(x: Array, top: Array) -> Array:
+    """`x` less its maximum `top`. An infinite maximum gives the limit."""
+    return jnp.where(x == jnp.inf, 0, x - jnp.where(top == -jnp.inf, 0, top))
+
+
 def shifted(x: Array, axes: Axes) -> Array:
-    """`x` less its maximum, in at least float32. An infinite maximum gives the limit."""
+    """`x` less its maximum, in at least float32."""
     x = wide(x)
-    top = jax.lax.stop_gradient(jnp.max(x, axes, keepdims=True, initial=-jnp.inf))
-    limit = jnp.where(x == jnp.inf, 0.0, -jnp.inf)
-    return jnp.where(jnp.isinf(top), limit, x - top)
+    return below(x, jax.lax.stop_gradient(jnp.max(x, axes, keepdims=True, initial=-jnp.inf)))
 
 
 def log_total(logits: Array, axes: Axes) -> Array:

@@ -15,59 +15,60 @@ from jax import Array
 from nnkit.functional.arrays import trailing
 from nnkit.functional.derivatives import with_reverse_rule
 
-State = tuple[Array, ...]
-Weights = tuple[Array, ...]
+Arrays = tuple[Array, ...]
 
 
 class Cell(NamedTuple):
-    """`state = update(projected input, project(state[0], *weights), state)`."""
+    """`state = update(state, *terms)`.
+
+    The terms are the projected input and `project(state[0], *weights)` or, if the cell is
+    `additive`, their sum alone, which halves what the loop has to keep.
+    """
 
     project: Callable[..., Array]
-    update: Callable[[Array, Array, State], State]
+    update: Callable[..., Arrays]
+    additive: bool = True
 
 
-def _advance(cell: Cell, keep: Array | None, x: Array, projected: Array, state: State) -> State:
-    new = cell.update(x, projected, state)
+def _advance(cell: Cell, keep: Array | None, state: Arrays, terms: Arrays) -> Arrays:
+    new = cell.update(state, *terms)
     if keep is None:
         return new
     return tuple(jnp.where(trailing(keep, a.ndim), a, b) for a, b in zip(new, state, strict=True))
 
 
 def _forward(
-    cell: Cell, xs: Array, mask: Array | None, state: State, weights: Weights
-) -> tuple[tuple[Array, State], tuple[object, ...]]:
-    def step(state: State, item: Any) -> tuple[State, tuple[Array, State]]:
-        projected = cell.project(state[0], *weights)
-        return _advance(cell, item[1], item[0], projected, state), (projected, state)
+    cell: Cell, xs: Array, mask: Array | None, state: Arrays, weights: Arrays
+) -> tuple[tuple[Array, Arrays], tuple[Any, ...]]:
+    def step(state: Arrays, item: Any) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+        (x, keep), projected = item, cell.project(state[0], *weights)
+        # Fused with the slicing of `xs`, the update would not be vectorized on CPU.
+        terms = jax.lax.optimization_barrier((x + projected,) if cell.additive else (x, projected))
+        return _advance(cell, keep, state, terms), (state, terms)
 
-    final, (projections, states) = jax.lax.scan(step, state, (xs, mask))
+    final, (states, terms) = jax.lax.scan(step, state, (xs, mask))
     outputs = jnp.concatenate([states[0], final[0][None]])[1:]
-    return (outputs, final), (xs, mask, projections, states, weights)
+    return (outputs, final), (mask, states, terms, weights)
 
 
 def _backward(
-    cell: Cell,
-    saved: tuple[Array, Array | None, Array, State, Weights],
-    cotangents: tuple[Array, State],
-) -> tuple[Array, None, State, Weights]:
-    xs, mask, projections, states, weights = saved
+    cell: Cell, saved: tuple[Any, ...], cotangents: tuple[Array, Arrays]
+) -> tuple[Array, None, Arrays, Arrays]:
+    mask, states, terms, weights = saved
+    turned = jax.lax.optimization_barrier(weights[0].mT).mT  # in memory as the loop reads it
 
-    def step(later: State, item: Any) -> tuple[State, tuple[Array, Array]]:
-        x, keep, projected, state, from_output = item
-        pull = jax.vjp(partial(_advance, cell, keep), x, projected, state)[1]
-        to_x, to_projected, to_state = pull((later[0] + from_output, *later[1:]))
-        (to_hidden,) = jax.vjp(lambda h: cell.project(h, *weights), state[0])[1](to_projected)
-        return (to_state[0] + to_hidden, *to_state[1:]), (to_x, to_projected)
+    def step(later: Arrays, item: Any) -> tuple[Arrays, Arrays]:
+        keep, state, terms, from_output = item
+        pull = jax.vjp(partial(_advance, cell, keep), state, terms)[1]
+        to_state, to_terms = pull((later[0] + from_output, *later[1:]))
+        (to_hidden,) = jax.vjp(lambda h: cell.project(h, turned), state[0])[1](to_terms[-1])
+        return (to_state[0] + to_hidden, *to_state[1:]), to_terms
 
-    items = (xs, mask, projections, states, cotangents[0])
-    to_state, (to_xs, to_projections) = jax.lax.scan(step, cotangents[1], items, reverse=True)
-    hidden, to_projections = (jax.lax.collapse(a, 0, 2) for a in (states[0], to_projections))
-    return (
-        to_xs,
-        None,
-        to_state,
-        jax.vjp(partial(cell.project, hidden), *weights)[1](to_projections),
-    )
+    items = (mask, states, terms, cotangents[0])
+    to_state, to_terms = jax.lax.scan(step, cotangents[1], items, reverse=True)
+    hidden, to_projected = (jax.lax.collapse(a, 0, 2) for a in (states[0], to_terms[-1]))
+    to_weights = jax.vjp(partial(cell.project, hidden), *weights)[1](to_projected)
+    return to_terms[0], None, to_state, to_weights
 
 
 # (cell, time-major inputs, time-major mask, state, weights) -> (time-major outputs, final state)

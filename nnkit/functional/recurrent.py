@@ -14,32 +14,37 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import describe, floating, leading_mask, trailing, weight
+from nnkit.functional.arrays import describe, floating, leading_mask, trailing, weight, wide
 from nnkit.functional.convolution import conv
 from nnkit.functional.linear import dense
 from nnkit.functional.positions import sequence
-from nnkit.functional.recurrence import Cell, State, recur
+from nnkit.functional.recurrence import Arrays, Cell, recur
 
 
-def _lstm_update(x: Array, projected: Array, state: State) -> State:
-    enter, forget, candidate, leave = jnp.split(x + projected, 4, axis=-1)
-    cell = jax.nn.sigmoid(forget) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
-    return jax.nn.sigmoid(leave) * jnp.tanh(cell), cell
+def _gate(x: Array) -> Array:
+    """The sigmoid, in a form that XLA's CPU backend vectorizes inside the loop."""
+    return (0.5 * jnp.tanh(0.5 * wide(x)) + 0.5).astype(x.dtype)
 
 
-def _gru_update(x: Array, projected: Array, state: State) -> State:
+def _lstm_update(state: Arrays, total: Array) -> Arrays:
+    enter, forget, candidate, leave = jnp.split(total, 4, axis=-1)
+    cell = _gate(forget) * state[1] + _gate(enter) * jnp.tanh(candidate)
+    return _gate(leave) * jnp.tanh(cell), cell
+
+
+def _gru_update(state: Arrays, x: Array, projected: Array) -> Arrays:
     x_reset, x_update, x_new = jnp.split(x, 3, axis=-1)
     h_reset, h_update, h_new = jnp.split(projected, 3, axis=-1)
-    candidate = jnp.tanh(x_new + jax.nn.sigmoid(x_reset + h_reset) * h_new)
-    return (candidate + jax.nn.sigmoid(x_update + h_update) * (state[0] - candidate),)
+    candidate = jnp.tanh(x_new + _gate(x_reset + h_reset) * h_new)
+    return (candidate + _gate(x_update + h_update) * (state[0] - candidate),)
 
 
 _same_conv = partial(conv, padding="same")
 _LSTM, _CONV_LSTM = Cell(dense, _lstm_update), Cell(_same_conv, _lstm_update)
-_GRU = Cell(dense, _gru_update)
+_GRU = Cell(dense, _gru_update, additive=False)
 RNN_CELLS = {
-    "tanh": Cell(dense, lambda x, projected, _: (jnp.tanh(x + projected),)),
-    "relu": Cell(dense, lambda x, projected, _: (jax.nn.relu(x + projected),)),
+    "tanh": Cell(dense, lambda _, total: (jnp.tanh(total),)),
+    "relu": Cell(dense, lambda _, total: (jax.nn.relu(total),)),
 }
 
 
@@ -47,11 +52,11 @@ def _run(
     cell: Cell,
     gates: int,
     x: Array,
-    inputs: tuple[ArrayLike, ArrayLike | None],
+    inputs: Sequence[ArrayLike | None],
     recurrent: Sequence[ArrayLike | None],
     mask: ArrayLike | None,
     initial: Sequence[ArrayLike | None],
-) -> tuple[Array, State]:
+) -> tuple[Array, Arrays]:
     keep = None
     if mask is not None:
         keep = leading_mask(mask, x, 2)
@@ -90,8 +95,8 @@ def rnn(
 ) -> tuple[Array, Array]:
     """`h = activation(x @ input_kernel + h @ recurrent_kernel + bias)`, with "tanh" or "relu"."""
     cell = RNN_CELLS[checks.choice("activation", activation, RNN_CELLS)]
-    inputs = (input_kernel, bias)
-    outputs, final = _run(cell, 1, sequence(x), inputs, [recurrent_kernel], mask, [initial_state])
+    weights = [input_kernel], [recurrent_kernel, bias]
+    outputs, final = _run(cell, 1, sequence(x), *weights, mask, [initial_state])
     return outputs, final[0]
 
 
@@ -128,8 +133,8 @@ def lstm(
     The kernels' columns hold the input, forget, cell and output gates. `bias` is the sum of
     PyTorch's two biases.
     """
-    inputs = (input_kernel, bias)
-    return _run(_LSTM, 4, sequence(x), inputs, [recurrent_kernel], mask, _pair(initial_state))
+    weights = [input_kernel], [recurrent_kernel, bias]
+    return _run(_LSTM, 4, sequence(x), *weights, mask, _pair(initial_state))
 
 
 def conv_lstm(
@@ -142,10 +147,10 @@ def conv_lstm(
     initial_state: Sequence[ArrayLike] | None = None,
 ) -> tuple[Array, tuple[Array, ...]]:
     """`lstm` over `(batch, time, *spatial, channels)`, with "same" convolutions for products."""
-    x, inputs = floating(x), (input_kernel, bias)
+    x, weights = floating(x), ([input_kernel], [recurrent_kernel, bias])
     if x.ndim < 4 or x.ndim != jnp.ndim(input_kernel) + 1:
         raise BadValueError(
             f"Expected an input of shape (batch, time, *spatial, channels) for a kernel of shape "
             f"{jnp.shape(input_kernel)}, got shape {x.shape}."
         )
-    return _run(_CONV_LSTM, 4, x, inputs, [recurrent_kernel], mask, _pair(initial_state))
+    return _run(_CONV_LSTM, 4, x, *weights, mask, _pair(initial_state))

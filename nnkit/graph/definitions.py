@@ -47,6 +47,20 @@ def make_layer(definition: Definition, options: Mapping[str, Any], name: str | N
     return Layer(definition, MappingProxyType(options), name, forward, user_line())
 
 
+def complete_layer(definition: Definition, options: Mapping[str, Any], name: str | None) -> Layer:
+    """A layer from some of its options, with defaults for the rest."""
+    bound = definition.signature.bind_partial()
+    bound.arguments.update(options)
+    bound.apply_defaults()
+    bound.arguments.pop("name", None)
+    return make_layer(definition, bound.arguments, name)
+
+
+def built_in(kind: str, **options: Any) -> Layer:
+    """One of nnkit's layers, for code that knows them only by kind."""
+    return complete_layer(DEFINITIONS[f"nnkit.{kind}"], options, None)
+
+
 def with_options(layer: Layer, **changes: Any) -> Layer:
     return make_layer(layer.definition, {**layer.options, **changes}, layer.name)
 

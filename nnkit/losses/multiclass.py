@@ -1,12 +1,14 @@
 """Losses over a last axis of classes. optax's give NaN for a logit of -inf, and wrap bad labels."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.functional.arrays import spread
-from nnkit.functional.probabilities import log_total, shifted
+from nnkit.functional.derivatives import with_reverse_rule
+from nnkit.functional.probabilities import below, log_total, shifted
 from nnkit.losses.reduction import reduced, times
 from nnkit.losses.targets import Classes, classes, poisoned
 
@@ -23,6 +25,26 @@ def _log_probabilities(scores: Array, from_logits: bool) -> Array:
         return safe_log(scores)
     logits = shifted(scores, (-1,))
     return logits - log_total(logits, (-1,))
+
+
+def _surprise(_: None, logits: Array, ids: Array) -> tuple[Array, tuple[Array, ...]]:
+    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    total = log_total(below(logits, top), (-1,))
+    chosen = below(jnp.take_along_axis(logits, ids[..., None], -1), top)
+    return (total - chosen)[..., 0], (logits, ids, top, total)
+
+
+def _surprise_backward(_: None, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, None]:
+    logits, ids, top, total = saved
+    shares = jnp.exp(below(logits, top) - total)
+    chosen = jax.lax.broadcasted_iota(ids.dtype, logits.shape, ids.ndim) == ids[..., None]
+    return jnp.where(chosen, shares - 1, shares) * cotangent[..., None], None
+
+
+# The cross-entropy of class ids, in fewer passes over the logits than a one-hot target takes.
+_ruled_surprise = with_reverse_rule(
+    lambda *args: _surprise(*args)[0], _surprise, _surprise_backward
+)
 
 
 def _expected(
@@ -67,6 +89,10 @@ def cross_entropy(
     0.6931
     """
     read = classes(logits, targets, mask, weights, ignore_index)
+    plain = from_logits is True and class_weights is None and label_smoothing == 0
+    if plain and read.ids is not None:
+        values = poisoned(_ruled_surprise(None, read.scores, read.ids), read.valid)
+        return reduced(values, read.weights, reduction)
     costs = -_log_probabilities(read.scores, from_logits)
     return _expected(read, costs, label_smoothing, class_weights, reduction)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnkit import functional, initializers
 from nnkit.errors import BadFileError, BadTypeError, BadValueError
-from nnkit.graph.definitions import DEFINITIONS, make_layer
+from nnkit.graph.definitions import DEFINITIONS, complete_layer
 from nnkit.graph.nodes import Chain, Layer
 
 MAX_NESTING = 64
@@ -129,11 +129,7 @@ class Decoder:
             raise BadFileError(
                 f"Its layer {kind!r} has the option {min(unknown)!r}, unknown to today's definition."
             )
-        bound = definition.signature.bind_partial()
-        bound.arguments.update(options)
-        bound.apply_defaults()
-        bound.arguments.pop("name", None)
-        return make_layer(definition, bound.arguments, record["name"])
+        return complete_layer(definition, options, record["name"])
 
     def value(self, value: Any, depth: int = 0) -> Any:
         if depth > MAX_NESTING:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnkit.compiler.rows import Rows, independence
 from nnkit.compiler.state import ModelState
 from nnkit.graph.analysis import Graph
 from nnkit.graph.fingerprints import fingerprint
@@ -48,21 +47,6 @@ class Evaluator:
             lambda state, batch, key: objective.run(state, batch, False, key=key)[0]
         )
         self.run = jax.jit(self._run)
-        self._rows: dict[Hashable, Rows] = {}
-
-    def rows(self, state: ModelState, x: Any, training: bool) -> Rows:
-        """How independent the rows are, in the model and in its losses and metrics."""
-        key = (
-            training,
-            jax.tree.structure(state),
-            *((name, a.shape[1:], a.dtype) for name, a in x.items()),
-        )
-        if key not in self._rows:
-            proved = self.objective.rowwise and independence(
-                self.objective.program, state, x, training
-            )
-            self._rows[key] = Rows(proved)
-        return self._rows[key]
 
     def _run(self, state: ModelState, block: Batch, steps: Array, done: Array) -> Totals:
         def sums(index: Any) -> Sums:
@@ -170,7 +154,7 @@ def _cached(key: Hashable, make: Callable[[], Any]) -> Any:
 
 
 def evaluator(model: Model, *scoring: Any) -> Evaluator:
-    """`scoring` is the loss, metrics, loss weights and precision."""
+    """`scoring` is the arguments of `Objective` after the graph."""
     graph = Graph(model)
     return _cached(
         (graph.signature, fingerprint(scoring)), lambda: Evaluator(Objective(graph, *scoring))

@@ -86,6 +86,7 @@ def fit(
     checkpoint_every: int | None = None,
     resume: bool = False,
     progress: bool = True,
+    optimize: bool = True,
 ) -> Run:
     """Train a model with any optax optimizer.
 
@@ -101,6 +102,7 @@ def fit(
         loss_weights: a factor for each output's loss, 1 by default.
         accumulate: how many batches make one step, which equals that on one large batch.
         precision: as in `build`. "float16" also scales the loss.
+        optimize: as in `build`. It also slices batches on CPU, and fuses a large head with its loss.
         sharding: "data", "fsdp", or `(mesh, {glob: PartitionSpec})`, whose axis "data" splits batches.
         checkpoint_dir: a folder for checkpoints, written every `checkpoint_every` steps or else
             every epoch. One that holds a run needs `resume=True`.
@@ -129,7 +131,9 @@ def fit(
     given = callbacks if isinstance(callbacks, Sequence) else [callbacks]
     hooks = [own if isinstance(own, Callback) else Callback(on_epoch=own) for own in given]
 
-    engine = find_engine(model, optimizer, sharding, loss, metrics, loss_weights, precision)
+    engine = find_engine(
+        model, optimizer, sharding, loss, metrics, loss_weights, precision, optimize
+    )
     objective, placement = engine.objective, engine.stepper.placement
     batches = source(
         objective, placement, data, epochs, batch_size, accumulate, seed if shuffle else None

@@ -13,12 +13,15 @@ from jax import Array
 from nnkit import losses, metrics
 from nnkit.errors import BadTypeError, BadValueError, suggestion
 from nnkit.functional.arrays import describe, wide
+from nnkit.graph.analysis import Step
 from nnkit.losses.reduction import SUM_AND_COUNT, reduced
 from nnkit.losses.targets import check_binary, check_labels, element_weights
 from nnkit.metrics.protocol import Metric, mean
+from nnkit.training.fused_head import Deferred, chunked_sums
 from nnkit.training.logits import BINARY, CATEGORICAL, Ending
 
-_CATEGORICAL_LOSSES = (losses.cross_entropy, losses.focal, losses.kl_divergence, losses.ctc)
+_PER_TOKEN = (losses.cross_entropy, losses.focal, losses.kl_divergence)
+_CATEGORICAL_LOSSES = (*_PER_TOKEN, losses.ctc)
 _BINARY_LOSSES = (losses.binary_cross_entropy, losses.binary_focal)
 _MARGIN_LOSSES = (losses.hinge, losses.soft_margin, losses.margin_ranking)
 _OUR_LOSSES = [getattr(losses, name) for name in losses.__all__]
@@ -194,6 +197,27 @@ class Head:
     @property
     def measures(self) -> list[Measure]:
         return [*([self.loss] if self.loss else []), *self.metrics.values()]
+
+    def fusible(self, end: Ending | None, output: Any) -> bool:
+        """Whether the loss and metrics can all take the logits a few tokens at a time."""
+        if (
+            self.loss is None
+            or self.loss.function not in _PER_TOKEN
+            or not isinstance(output, Step)
+        ):
+            return False
+        return all(own.is_ours and (end is None or own.on_logits) for own in self.measures)
+
+    def sums(self, output: Any, logits: Any, targets: Any, weights: Array | None) -> list[Any]:
+        """The sums of each measure."""
+        if isinstance(logits, Deferred):
+            chunked = chunked_sums(
+                lambda y, *rest: self.sums(y, y, *rest), logits, targets, weights
+            )
+            if chunked is not None:
+                return chunked
+            output = logits = logits.logits()
+        return [own.sums(output, logits, targets, weights) for own in self.measures]
 
     def log_name(self, name: str) -> str:
         return name if self.key is None else f"{self.key}_{name}"

@@ -38,6 +38,7 @@ def train_step(
     loss_weights: Any = None,
     precision: str | None = None,
     sharding: Sharding = None,
+    optimize: bool = True,
 ) -> tuple[InitTraining, TrainStep]:
     """A pair `(init, step)` for a training loop of your own. The options are those of `fit`.
 
@@ -52,7 +53,9 @@ def train_step(
     (4.0, 1)
     """
     checks.flags(donate=donate)
-    stepper = engine(model, optimizer, sharding, loss, metrics, loss_weights, precision).stepper
+    stepper = engine(
+        model, optimizer, sharding, loss, metrics, loss_weights, precision, optimize
+    ).stepper
     objective, placement = stepper.objective, stepper.placement
 
     def logged(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:

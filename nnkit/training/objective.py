@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from nnkit import checks, losses
-from nnkit.compiler.programs import Program
+from nnkit.compiler.programs import Program, named
+from nnkit.compiler.rows import Rows, Survey, survey
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, listing, suggestion
 from nnkit.functional.arrays import trailing, wide
@@ -17,6 +18,7 @@ from nnkit.graph.analysis import Graph
 from nnkit.graph.copying import pinned_nodes
 from nnkit.graph.nodes import Model
 from nnkit.metrics.protocol import mean
+from nnkit.training.fused_head import deferred
 from nnkit.training.heads import Head, Measure, measure
 from nnkit.training.logits import ending, logits_node
 
@@ -81,9 +83,15 @@ def _part(tree: Any, key: Any) -> Any:
 
 class Objective:
     def __init__(
-        self, graph: Graph, loss: Any, metrics: Any, loss_weights: Any, precision: Any
+        self,
+        graph: Graph,
+        loss: Any,
+        metrics: Any,
+        loss_weights: Any,
+        precision: Any,
+        optimize: bool,
     ) -> None:
-        steps = jax.tree.unflatten(graph.structure, graph.outputs)
+        steps, precision = jax.tree.unflatten(graph.structure, graph.outputs), named(precision)
         self.keys = (
             [*steps]
             if isinstance(steps, Mapping)
@@ -119,14 +127,23 @@ class Objective:
                 for step, e in ends.items()
             }
             logits.append(jax.tree.map(behind.__getitem__, part))
+            # A float16 gradient needs the loss scale, which is not known that early.
+            if optimize and precision != "float16" and self.heads[-1].fusible(end, part):
+                logits[-1] = deferred(logits[-1]) or logits[-1]
         outputs: Model = jax.tree.map(copies.__getitem__, steps)
-        self.program = Program(Graph((outputs, logits)), precision)
+        self.program = Program(Graph((outputs, logits)), precision, optimize)
+        self._surveys: dict[Any, Survey] = {}
         self._shapes: dict[Any, Any] = {}
 
-    @property
-    def rowwise(self) -> bool:
-        """Whether no loss or metric can compare one row with another."""
-        return all(own.is_ours for head in self.heads for own in head.measures)
+    def survey(self, state: ModelState, x: Mapping[str, Any], training: bool) -> Survey:
+        """How independent the rows are. A user's loss or metric might compare one with another."""
+        if not all(own.is_ours for head in self.heads for own in head.measures):
+            return Survey(Rows.MIXED, {}, set())
+        shapes = [(name, a.shape[1:], a.dtype) for name, a in x.items()]
+        key = (training, jax.tree.structure(state), *shapes)
+        if key not in self._surveys:
+            self._surveys[key] = survey(self.program, state, x, training)
+        return self._surveys[key]
 
     def by_head(self, label: str, given: Any) -> tuple[Any, ...]:
         """Targets or weights as users give them, with an entry for each head."""
@@ -174,12 +191,14 @@ class Objective:
                     if weights is None
                     else jnp.where(trailing(batch.real, weights.ndim), weights, 0)
                 )
-            for name, own in [*([("loss", head.loss)] if head.loss else []), *head.metrics.items()]:
+            names = [*(["loss"] if head.loss else []), *head.metrics]
+            scored = head.sums(output, behind, targets, weights)
+            for name, own, own_sums in zip(names, head.measures, scored, strict=True):
                 if head.log_name(name) in sums or (
                     own is not head.loss and head.log_name(name) == "loss"
                 ):
                     raise BadValueError(f"Two logs would be named {head.log_name(name)!r}.")
-                sums[head.log_name(name)] = own.sums(output, behind, targets, weights)
+                sums[head.log_name(name)] = own_sums
         return sums
 
     def run(

@@ -30,7 +30,7 @@ def explain(objective: Objective, state: ModelState, batch: Batch) -> str:
 
 
 def prepare(engine: Evaluator, data: Source, state: ModelState, training: bool) -> None:
-    data.prepare(state, lambda x: engine.rows(state, x, training) >= Rows.MASKED)
+    data.prepare(state, lambda x: engine.objective.survey(state, x, training).rows >= Rows.MASKED)
 
 
 def score(engine: Evaluator, state: ModelState, data: Source) -> dict[str, Any]:
@@ -58,13 +58,14 @@ def evaluate(
     loss_weights: Any = None,
     precision: str | None = None,
     sharding: Sharding = None,
+    optimize: bool = True,
 ) -> dict[str, Any]:
     """The loss and metrics of a model in inference mode, in which every example counts once.
 
     The arguments are those of `fit`. The result is `{"loss": ..., "accuracy": ...}`.
     """
     engine, placement = (
-        evaluator(model, loss, metrics, loss_weights, precision),
+        evaluator(model, loss, metrics, loss_weights, precision, optimize),
         Placement.of(sharding),
     )
     check_state(state)

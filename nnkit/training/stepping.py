@@ -12,12 +12,14 @@ from jax.typing import ArrayLike
 
 from nnkit.compiler.initialization import initialize, leaf_specs
 from nnkit.compiler.keys import as_key, tag
+from nnkit.compiler.rows import Rows
 from nnkit.compiler.state import Leaves, ModelState, all_leaves
 from nnkit.errors import BadTypeError
 from nnkit.functional.arrays import lenient
 from nnkit.training.objective import Batch, Objective, Sums
 from nnkit.training.placement import Placement
 from nnkit.training.scaling import LossScale, all_finite
+from nnkit.training.slicing import on_cpu, slice_rows
 from nnkit.training.states import TrainState
 
 
@@ -176,5 +178,13 @@ class Stepper:
     def step(
         self, state: TrainState, batch: Batch, size: int | None = None
     ) -> tuple[TrainState, Sums]:
-        gradient = self.sliced_gradient(state, batch, size or batch.rows)
+        size = size or batch.rows
+        if self.objective.program.optimize and self.placement.mesh is None and on_cpu():
+            survey = self.objective.survey(state.model_state, batch.x, training=True)
+            if (
+                survey.rows == Rows.APART
+                and (rows := slice_rows(survey, state.model_state, batch.rows)) < size
+            ):
+                size = rows
+        gradient = self.sliced_gradient(state, batch, size)
         return self.update(state, gradient, batch), gradient.sums

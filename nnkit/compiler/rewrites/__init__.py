@@ -1,0 +1,1 @@
+"""What `optimize=True` does to a graph. No rewrite changes a result, a name or a leaf."""
