@@ -21,13 +21,15 @@ Arrays = tuple[Array, ...]
 class Cell(NamedTuple):
     """`state = update(state, *terms)`.
 
-    The terms are the projected input and `project(state[0], *weights)` or, if the cell is
-    `additive`, their sum alone, which halves what the loop has to keep.
+    The terms are the projected input and `project(state[0], *weights)`. With a `squash`, the one
+    term is that of their sum, and `slope` gives its derivative from its value. The loop then
+    keeps half as much, and XLA's CPU backend vectorizes the update.
     """
 
     project: Callable[..., Array]
     update: Callable[..., Arrays]
-    additive: bool = True
+    squash: Callable[[Array], Array] | None = None
+    slope: Callable[[Array], Array] | None = None
 
 
 def _advance(cell: Cell, keep: Array | None, state: Arrays, terms: Arrays) -> Arrays:
@@ -42,8 +44,7 @@ def _forward(
 ) -> tuple[tuple[Array, Arrays], tuple[Any, ...]]:
     def step(state: Arrays, item: Any) -> tuple[Arrays, tuple[Arrays, Arrays]]:
         (x, keep), projected = item, cell.project(state[0], *weights)
-        # Fused with the slicing of `xs`, the update would not be vectorized on CPU.
-        terms = jax.lax.optimization_barrier((x + projected,) if cell.additive else (x, projected))
+        terms = (cell.squash(x + projected),) if cell.squash else (x, projected)
         return _advance(cell, keep, state, terms), (state, terms)
 
     final, (states, terms) = jax.lax.scan(step, state, (xs, mask))
@@ -55,13 +56,14 @@ def _backward(
     cell: Cell, saved: tuple[Any, ...], cotangents: tuple[Array, Arrays]
 ) -> tuple[Array, None, Arrays, Arrays]:
     mask, states, terms, weights = saved
-    turned = jax.lax.optimization_barrier(weights[0].mT).mT  # in memory as the loop reads it
 
     def step(later: Arrays, item: Any) -> tuple[Arrays, Arrays]:
         keep, state, terms, from_output = item
         pull = jax.vjp(partial(_advance, cell, keep), state, terms)[1]
         to_state, to_terms = pull((later[0] + from_output, *later[1:]))
-        (to_hidden,) = jax.vjp(lambda h: cell.project(h, turned), state[0])[1](to_terms[-1])
+        if cell.slope:
+            to_terms = (to_terms[0] * cell.slope(terms[0]),)
+        (to_hidden,) = jax.vjp(lambda h: cell.project(h, *weights), state[0])[1](to_terms[-1])
         return (to_state[0] + to_hidden, *to_state[1:]), to_terms
 
     items = (mask, states, terms, cotangents[0])

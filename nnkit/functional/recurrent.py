@@ -9,42 +9,46 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import describe, floating, leading_mask, trailing, weight, wide
+from nnkit.functional.arrays import describe, floating, leading_mask, trailing, weight
 from nnkit.functional.convolution import conv
 from nnkit.functional.linear import dense
 from nnkit.functional.positions import sequence
 from nnkit.functional.recurrence import Arrays, Cell, recur
 
 
-def _gate(x: Array) -> Array:
-    """The sigmoid, in a form that XLA's CPU backend vectorizes inside the loop."""
-    return (0.5 * jnp.tanh(0.5 * wide(x)) + 0.5).astype(x.dtype)
+def _halving(x: Array) -> Array:
+    """1/2 on the sigmoid gates: with `sigmoid(x) = (tanh(x / 2) + 1) / 2`, all four are one tanh."""
+    factors = np.repeat([0.5, 0.5, 1, 0.5], x.shape[-1] // 4)
+    return jnp.asarray(np.expand_dims(factors, tuple(range(x.ndim - 1))), x.dtype)
 
 
-def _lstm_update(state: Arrays, total: Array) -> Arrays:
-    enter, forget, candidate, leave = jnp.split(total, 4, axis=-1)
-    cell = _gate(forget) * state[1] + _gate(enter) * jnp.tanh(candidate)
-    return _gate(leave) * jnp.tanh(cell), cell
+def _lstm_update(state: Arrays, squashed: Array) -> Arrays:
+    enter, forget, candidate, leave = jnp.split(squashed, 4, axis=-1)
+    cell = ((forget + 1) * state[1] + (enter + 1) * candidate) / 2
+    return (leave + 1) / 2 * jnp.tanh(cell), cell
 
 
 def _gru_update(state: Arrays, x: Array, projected: Array) -> Arrays:
     x_reset, x_update, x_new = jnp.split(x, 3, axis=-1)
     h_reset, h_update, h_new = jnp.split(projected, 3, axis=-1)
-    candidate = jnp.tanh(x_new + _gate(x_reset + h_reset) * h_new)
-    return (candidate + _gate(x_update + h_update) * (state[0] - candidate),)
+    candidate = jnp.tanh(x_new + jax.nn.sigmoid(x_reset + h_reset) * h_new)
+    return (candidate + jax.nn.sigmoid(x_update + h_update) * (state[0] - candidate),)
 
 
-_same_conv = partial(conv, padding="same")
-_LSTM, _CONV_LSTM = Cell(dense, _lstm_update), Cell(_same_conv, _lstm_update)
-_GRU = Cell(dense, _gru_update, additive=False)
+_LSTM = Cell(
+    dense, _lstm_update, lambda x: jnp.tanh(x * _halving(x)), lambda y: (1 - y * y) * _halving(y)
+)
+_CONV_LSTM = _LSTM._replace(project=partial(conv, padding="same"))
+_GRU = Cell(dense, _gru_update)
 RNN_CELLS = {
-    "tanh": Cell(dense, lambda _, total: (jnp.tanh(total),)),
-    "relu": Cell(dense, lambda _, total: (jax.nn.relu(total),)),
+    "tanh": Cell(dense, lambda _, y: (y,), jnp.tanh, lambda y: 1 - y * y),
+    "relu": Cell(dense, lambda _, y: (y,), jax.nn.relu, jnp.sign),
 }
 
 

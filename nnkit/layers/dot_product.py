@@ -1,5 +1,9 @@
 """The attention layer."""
 
+import itertools
+from typing import Any
+
+import jax.numpy as jnp
 from jax import Array
 
 from nnkit import checks
@@ -50,25 +54,26 @@ def attention(
     kernels = {part: parameter(f"{part}_kernel", kernel_init) for part in _PARTS}
     biases = {part: optional(f"{part}_bias", bias_init, use_bias) for part in _PARTS}
 
-    def project(ctx: Context, part: str, x: Array, width: int) -> Array:
-        return F.dense(x, kernels[part](ctx, (channels(x), width)), biases[part](ctx, (width,)))
+    def project(ctx: Context, x: Array, **widths: int) -> list[Array]:
+        """Several projections of `x`, as one product."""
+        kernel = jnp.hstack([kernels[part](ctx, (channels(x), n)) for part, n in widths.items()])
+        shifts: list[Any] = [biases[part](ctx, (n,)) for part, n in widths.items()]
+        joined = F.dense(x, kernel, jnp.hstack(shifts) if use_bias else None)
+        return jnp.split(joined, list(itertools.accumulate(widths.values()))[:-1], axis=-1)
 
     def forward(
         ctx: Context, x: Array, context: Array | None = None, mask: Array | None = None
     ) -> Array:
         width, x = channels(x), sequence(x)
-        source = x if context is None else sequence(context)
         if head_size is None:
             checks.divides("heads", heads, "the width", width)
         size = head_size or width // heads
-        query, key, value = (
-            project(ctx, part, given, count * size).reshape(*given.shape[:2], count, size)
-            for part, given, count in (
-                ("query", x, heads),
-                ("key", source, groups),
-                ("value", source, groups),
-            )
-        )
+        wanted = {"key": groups * size, "value": groups * size}
+        if context is None:
+            parts = project(ctx, x, query=heads * size, **wanted)
+        else:
+            parts = project(ctx, x, query=heads * size) + project(ctx, sequence(context), **wanted)
+        query, key, value = (a.reshape(*a.shape[:2], a.shape[2] // size, size) for a in parts)
         if base:
             query = F.rope(query, base=base, offset=key.shape[1] - query.shape[1] if causal else 0)
             key = F.rope(key, base=base)
@@ -76,6 +81,6 @@ def attention(
         mixed = F.attention(
             query, key, value, mask=mask, causal=causal, dropout=share, dropout_key=seed
         )
-        return project(ctx, "output", mixed.reshape(*x.shape[:2], heads * size), width)
+        return project(ctx, mixed.reshape(*x.shape[:2], heads * size), output=width)[0]
 
     return forward

@@ -12,7 +12,7 @@ import jax
 from nnkit.compiler.rows import Survey
 from nnkit.compiler.state import ModelState
 
-SLICE_BYTES = 16 << 20
+SLICE_BYTES = 24 << 20
 
 
 def on_cpu() -> bool:
