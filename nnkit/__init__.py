@@ -2,6 +2,7 @@
 
 from nnkit import callbacks, functional, initializers, losses, metrics
 from nnkit.compiler.building import build
+from nnkit.compiler.serving import compile
 from nnkit.compiler.state import ModelState
 from nnkit.errors import NNKitError
 from nnkit.functional.derivatives import forward_mode
@@ -95,10 +96,13 @@ from nnkit.layers.shapes import (
     transpose,
 )
 from nnkit.storage.files import load, load_weights, save, save_weights
+from nnkit.storage.stablehlo import export
 from nnkit.training.fitting import Run, fit
 from nnkit.training.manual import train_step
 from nnkit.training.scoring import evaluate
 from nnkit.training.states import TrainState
+
+from nnkit import models  # isort: skip (it is written with the names above)
 
 __all__ = [
     "Context",
@@ -128,6 +132,7 @@ __all__ = [
     "build",
     "callbacks",
     "celu",
+    "compile",
     "concatenate",
     "cond",
     "constant",
@@ -144,6 +149,7 @@ __all__ = [
     "embedding",
     "evaluate",
     "exp",
+    "export",
     "extract",
     "fallback",
     "feature_alpha_dropout",
@@ -184,6 +190,7 @@ __all__ = [
     "mean",
     "metrics",
     "mish",
+    "models",
     "multiply",
     "negative",
     "pad",

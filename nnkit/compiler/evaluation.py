@@ -41,12 +41,12 @@ def blamed(step: Step, inputs: Any) -> Iterator[None]:
         raise located from (None if isinstance(error, NNKitError) else error)
 
 
-def _arguments(step: Step, values: Values) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def step_arguments(step: Step, values: Values) -> tuple[tuple[Any, ...], dict[str, Any]]:
     args, named = jax.tree.unflatten(step.node.wiring, [values[s] for s in step.sources])
     return args, named
 
 
-def _call(frame: Frame, step: Step, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def call_step(frame: Frame, step: Step, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
     if step.kind != "nnkit.fallback" and any(arg is None for arg in args):
         frame.store.skipped.add(frame.prefix + step.owner)
         return None
@@ -69,7 +69,7 @@ def run_plan(frame: Frame, body: Plan, values: Values) -> None:
         elif isinstance(unit, Region):
             _RUNNERS[unit.kind](frame, unit, values)
         elif unit.kind != INPUT and unit.kind not in CONTROL_KINDS:
-            values[unit] = _call(frame, unit, *_arguments(unit, values))
+            values[unit] = call_step(frame, unit, *step_arguments(unit, values))
 
 
 def run_graph(
@@ -164,7 +164,7 @@ def _cond(frame: Frame, region: Region, values: Values) -> None:
 def _scan(frame: Frame, region: Region, values: Values) -> None:
     end, item, carry = (region.control(kind) for kind in (SCAN, SCAN_ITEM, SCAN_CARRY))
     (_, _, next_carry, output), named = end.arguments
-    xs, start = (_call(frame, step, *_arguments(step, values)) for step in (item, carry))
+    xs, start = (call_step(frame, step, *step_arguments(step, values)) for step in (item, carry))
     if xs is None or start is None:
         return _skip(frame, region, values)
     mask, first = _gather(named.get("mask"), values), jax.tree.leaves(xs)[0]
@@ -192,7 +192,7 @@ def _scan(frame: Frame, region: Region, values: Values) -> None:
             losses = {name: loss * share.astype(loss.dtype) for name, loss in losses.items()}
         return (new, buffers), (y, losses)
 
-    with blamed(end, [_arguments(item, values)[0][0], start]):
+    with blamed(end, [step_arguments(item, values)[0][0], start]):
         if mask is not None:
             mask = leading_mask(mask, first.swapaxes(0, 1), 2).reshape(first.shape[1::-1]).T
         steps = (jnp.arange(len(first), dtype=jnp.uint32), xs, mask)

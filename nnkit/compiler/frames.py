@@ -12,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from nnkit import checks, initializers
 from nnkit.compiler.keys import folded, tag
-from nnkit.compiler.stores import Spec, Store
+from nnkit.compiler.specs import Spec
+from nnkit.compiler.stores import Store
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.arrays import describe, is_floating, ratio, trailing, wide
 from nnkit.functional.bits import skip_rows

@@ -11,10 +11,12 @@ from jax import Array
 from nnkit.compiler.host import put
 from nnkit.compiler.keys import as_key, folded, tag
 from nnkit.compiler.programs import Program
+from nnkit.compiler.specs import Spec
 from nnkit.compiler.state import ModelState, all_leaves, check_state, from_leaves
-from nnkit.compiler.stores import Collector, Spec
+from nnkit.compiler.stores import Collector, Reader
 from nnkit.errors import BadValueError, NNKitError, listing
 from nnkit.functional.arrays import describe
+from nnkit.initializers import Initializer
 
 # Stand-ins for the free sizes of the batch axis and of other axes. Tracing allocates nothing.
 _PROBES = ((2, 384), (3, 192), (2, 96), (3, 32), (2, 16), (3, 8), (2, 4), (3, 2), (1, 1))
@@ -116,6 +118,19 @@ def mismatches(program: Program, specs: Specs, state: ModelState, complete: bool
     return problems
 
 
+def check_fit(program: Program, state: ModelState, x: Any = None) -> None:
+    """Raise on a state that does not fit, as far as `x` or the declared shapes can tell."""
+    Reader(program.graph, check_state(state)).check_layers()
+    shapes = [spec.shape for spec in program.inputs.specs.values()]
+    if x is not None or all(shape is not None and None not in shape[1:] for shape in shapes):
+        require_fit(program, state, x, "The state")
+
+
+def require_fit(program: Program, state: ModelState, x: Any, what: object) -> None:
+    if problems := mismatches(program, leaf_specs(program, x), state, complete=True):
+        raise BadValueError(f"{what} does not fit this model:\n  " + "\n  ".join(problems))
+
+
 def _draw(spec: Spec, key: Array, layer: Array, leaf: Array) -> Array:
     shape = spec.shape[::-1] if spec.transposed else spec.shape
     value = jnp.asarray(spec.init(folded(key, layer, leaf), shape, spec.dtype), spec.dtype)
@@ -126,6 +141,13 @@ def _draw(spec: Spec, key: Array, layer: Array, leaf: Array) -> Array:
 
 # One small program for each distinct leaf, so that equal blocks compile once.
 _draw_compiled = jax.jit(_draw, static_argnums=0)
+
+
+def draw_leaf(key: Array, path: str, shape: tuple[int, ...], init: Initializer) -> Array:
+    """A float32 leaf, as `init` would make it."""
+    spec = Spec(shape, init, False, np.dtype(np.float32))
+    return _draw_compiled(spec, key, tag(path.rpartition("/")[0]), tag(path))
+
 
 Placement = Callable[[str, tuple[int, ...]], Any]
 

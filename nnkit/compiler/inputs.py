@@ -163,6 +163,17 @@ class Inputs:
             for name, array in data.items()
         }
 
+    def declared(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """An example of the required inputs, with one row where the batch size is free."""
+        shapes = {}
+        for name in self.required:
+            spec = self.specs[name]
+            if spec.shape is None or None in spec.shape[1:]:
+                raise BadValueError(f"{spec.label} has free sizes: pass an example, as x=.")
+            dtype = jax.dtypes.canonicalize_dtype(spec.dtype or np.float32)
+            shapes[name] = jax.ShapeDtypeStruct([1 if n is None else n for n in spec.shape], dtype)
+        return shapes
+
     def check_ids(self, data: Mapping[str, Any]) -> None:
         """Raise on a host id that an embedding has no row for."""
         for name, value in data.items():

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +16,9 @@ from nnkit.compiler.inputs import Inputs
 from nnkit.compiler.planning import plan
 from nnkit.compiler.rewrites.loops import rolled
 from nnkit.compiler.rewrites.pooling import pool_first
+from nnkit.compiler.specs import Spec
 from nnkit.compiler.state import ModelState, check_state
-from nnkit.compiler.stores import Collector, Reader, Spec, Store
+from nnkit.compiler.stores import Collector, Reader, Store
 from nnkit.errors import BadValueError, listing
 from nnkit.functional.arrays import is_floating
 from nnkit.graph.analysis import Graph, Step
@@ -53,7 +53,9 @@ def _weightless(step: Step, data: Mapping[str, Any]) -> Any:
 
 
 class Program:
-    def __init__(self, graph: Graph, precision: Any = None, optimize: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, precision: Any = None, optimize: bool = False, loops: bool = True
+    ) -> None:
         checks.flags(optimize=optimize)
         self.graph, self.precision = graph, named(precision)
         self.inputs = Inputs(graph, _weightless)
@@ -63,8 +65,11 @@ class Program:
         self.optimize = optimize
         if optimize:
             self.graph = pool_first(graph)
-            self.plan = rolled(self.graph)
+            self.plan = rolled(self.graph) if loops else plan(self.graph)
         self.specs: dict[Hashable, dict[str, Spec]] = {}  # the leaves needed, by input shapes
+
+    def frame(self, store: Store, dtype: Any, training: bool, **settings: Any) -> Frame:
+        return Frame(store, run_graph, dtype, training, **settings)
 
     def trace(self, store: Store, x: Any, training: bool, **settings: Any) -> tuple[Any, Frame]:
         """Run the graph on the leaves of `store`."""
@@ -75,7 +80,7 @@ class Program:
         data = {
             name: self.inputs.specs[name].cast(value, dtype, forced) for name, value in data.items()
         }
-        frame = replace(Frame(store, run_graph, dtype, training), **settings)
+        frame = self.frame(store, dtype, training, **settings)
         with (
             jax.default_matmul_precision("highest")
             if self.precision == "float32"

@@ -17,6 +17,7 @@ from nnkit.compiler.state import ModelState
 from nnkit.compiler.stores import Reader
 from nnkit.errors import NNKitError
 from nnkit.graph.analysis import Step
+from nnkit.graph.nodes import Layer
 from nnkit.graph.primitives import INPUT
 
 DEFERRED = "nnkit.deferred"  # a dense layer that gives its input and weights, for a loss to use
@@ -49,7 +50,11 @@ def _leaves_batch_alone(step: Step, source: Any) -> bool:
         return (first is ... and source.ndim > 1) or (
             isinstance(first, slice) and first == slice(None)
         )
-    return not callable(options.get("activation"))
+    activation = options.get("activation")
+    if isinstance(activation, Layer):
+        ours = activation.kind.startswith("nnkit.") and activation.definition.rowwise
+        return ours and all(isinstance(own, bool | float) for own in activation.options.values())
+    return not callable(activation)
 
 
 def _follows_batch(small: Any, large: Any) -> bool:
@@ -89,9 +94,14 @@ def survey(program: Program, state: ModelState, x: Mapping[str, Any], training: 
         return mixed
     batched: set[Step] = set()
     for step in steps:
-        if step.kind != INPUT and batched.isdisjoint(step.sources):
+        if not (step.kind == INPUT and step.name in x) and batched.isdisjoint(step.sources):
             # Dropout or batch norm on a constant would act anew on each slice of a batch.
-            if step.kind == "nnkit.batch_norm" or {"rate", "dropout"} & step.layer.options.keys():
+            random = {"rate", "dropout"} & step.layer.options.keys()
+            if (
+                training
+                and small.get(step) is not None
+                and (random or step.kind == "nnkit.batch_norm")
+            ):
                 return mixed
             continue
         batched.add(step)

@@ -2,33 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from nnkit.compiler.specs import Spec, assembled
 from nnkit.compiler.state import ModelState, all_leaves
 from nnkit.errors import BadValueError, listing
 from nnkit.functional.arrays import common_dtype
 from nnkit.graph.analysis import Graph, Step
-from nnkit.initializers import Initializer
 
 OTHER_MODEL = (
     "The state may be from another model. To run part of a model with the whole model's state, "
     "take the part with nk.extract; to reuse some weights, call init(key, start=state)."
 )
-
-
-@dataclass(frozen=True)
-class Spec:
-    """A leaf that a layer asks for."""
-
-    shape: tuple[int, ...]
-    init: Initializer
-    is_buffer: bool
-    dtype: Any = None
-    transposed: bool = False  # made by `init` in the reverse shape, then turned
 
 
 class Store:
@@ -44,13 +33,18 @@ class Store:
         self.asked.add(path)
         tie = self.graph.ties.get(path)
         if tie is None:
-            return self._leaf(path, spec, view=None)
+            return self._weight(path, spec, view=None)
         if spec.is_buffer:
             raise BadValueError(f"Only parameters can be tied, and {path!r} is a buffer.")
         if tie.transpose:
             turned = replace(spec, shape=spec.shape[::-1], transposed=True)
-            return self._leaf(tie.target, turned, view=path).T
-        return self._leaf(tie.target, spec, view=path)
+            return self._weight(tie.target, turned, view=path).T
+        return self._weight(tie.target, spec, view=path)
+
+    def _weight(self, path: str, spec: Spec, view: str | None) -> Array:
+        if (form := self.graph.forms.get(path)) is None:
+            return self._leaf(path, spec, view)
+        return assembled(form, spec, lambda suffix, own: self._leaf(path + suffix, own, view))
 
     def _leaf(self, path: str, spec: Spec, view: str | None) -> Array:
         raise NotImplementedError

@@ -22,6 +22,14 @@ class Tie(NamedTuple):
     transpose: bool
 
 
+class Form(NamedTuple):
+    """How a weight is stored: with a LoRA adapter unless `rank` is 0, and perhaps as int8."""
+
+    rank: int = 0
+    alpha: float = 0.0
+    int8: bool = False
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Step:
     """A node within one model. Later uses of a shared layer `dense_0` are `dense_0@1`, ..."""
@@ -85,10 +93,12 @@ class Graph:
         self.owners = {step.owner for step in self.steps}
         self.retired: set[str] = set()  # layers of the model that this one was cut from
         self.ties: dict[str, Tie] = {}
+        self.forms: dict[str, Form] = {}
         for home, prefix in namer.homes.items():
             self.retired.update(prefix + name for name in home.options["known"])
             for view, target, transpose in home.options["ties"]:
                 self.ties[prefix + view] = Tie(prefix + target, transpose)
+            self.forms |= {prefix + path: Form(*form) for path, *form in home.options["forms"]}
         self.retired -= self.owners
 
     def step(self, node: Node) -> Step:
@@ -119,4 +129,9 @@ class Graph:
             for step in self.steps
         )
         outputs = tuple(step.name for step in self.outputs)
-        return steps, outputs, self.structure, frozenset(self.retired), frozenset(self.ties.items())
+        return (
+            steps,
+            outputs,
+            self.structure,
+            *map(frozenset, (self.retired, self.ties.items(), self.forms.items())),
+        )

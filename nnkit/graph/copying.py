@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from nnkit.errors import BadTypeError, BadValueError, listing
-from nnkit.graph.analysis import Graph, Step, Tie
+from nnkit.graph.analysis import Form, Graph, Step, Tie
 from nnkit.graph.nodes import Combinator, Fragment, Model, Node
 from nnkit.graph.primitives import INPUT
 from nnkit.graph.scopes import Scope, Slot, current_scope, lineage, shared_slot
@@ -28,7 +28,10 @@ def _scope_copier(
 
 
 def pinned_nodes(
-    graph: Graph, edit: Edit = lambda _, node: node, ties: Mapping[str, Tie] | None = None
+    graph: Graph,
+    edit: Edit = lambda _, node: node,
+    ties: Mapping[str, Tie] | None = None,
+    forms: Mapping[str, Form] | None = None,
 ) -> dict[Step, Node]:
     """A copy of each node that keeps its name in any later graph.
 
@@ -36,7 +39,10 @@ def pinned_nodes(
     """
     known = sorted((graph.owners - graph.inputs.keys()) | graph.retired)
     links = sorted((view, *tie) for view, tie in (graph.ties if ties is None else ties).items())
-    home = Scope(None, "pinned", options={"known": tuple(known), "ties": tuple(links)})
+    stored = [
+        (path, *own) for path, own in (graph.forms if forms is None else forms).items() if any(own)
+    ]
+    home = Scope(None, "pinned", options={"known": known, "ties": links, "forms": stored})
     copy_scope = _scope_copier({None: None}, graph.scope_names)
     slots = {owner: Slot(owner, home) for owner in graph.owners}
     copies: dict[Step, Node] = {}
@@ -50,11 +56,9 @@ def pinned_nodes(
     return copies
 
 
-def pinned(
-    graph: Graph, edit: Edit = lambda _, node: node, ties: Mapping[str, Tie] | None = None
-) -> Model:
+def pinned(graph: Graph, edit: Edit = lambda _, node: node, **changes: Any) -> Model:
     """The model of `pinned_nodes`."""
-    copies = pinned_nodes(graph, edit, ties)
+    copies = pinned_nodes(graph, edit, **changes)
     return jax.tree.unflatten(graph.structure, [copies[step] for step in graph.outputs])
 
 

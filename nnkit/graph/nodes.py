@@ -103,6 +103,10 @@ class Fragment:
     def __call__(self, *args: Any, **named: Any) -> Any:
         raise NotImplementedError
 
+    def using(self, **named: Any) -> "Fragment":
+        """This fragment with further arguments filled in, as in `x >> nk.lstm(8).using(mask=m)`."""
+        return Combinator(f"{self}.using", lambda *args, **more: self(*args, **named, **more))
+
     def __rshift__(self, other: FragmentLike) -> "Fragment":
         return Chain((*_links(self), *_links(other)))
 

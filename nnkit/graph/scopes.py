@@ -30,7 +30,8 @@ class Slot:
     """One set of weights: nodes with the same slot share them.
 
     A pinned slot has a `name` that is final within `home`, a scope of kind "pinned". That scope's
-    options list the `known` names, never to be given again, and the `ties` between leaves.
+    options list the `known` names, never to be given again, the `ties` between leaves, and
+    the `forms` of leaves that are not stored plainly.
     """
 
     name: str | None = None

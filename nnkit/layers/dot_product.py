@@ -1,10 +1,14 @@
 """The attention layer."""
 
 import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit import functional as F
@@ -13,9 +17,78 @@ from nnkit.functional.positions import sequence
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.initializers import InitializerLike
-from nnkit.layers.common import channels, optional, parameter
+from nnkit.layers.common import OptionalParameter, Parameter, channels, optional, parameter
 
 _PARTS = ("query", "key", "value", "output")
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The layer's forward function, in the parts that decoding with a cache needs."""
+
+    heads: int
+    groups: int
+    size: int | None
+    causal: bool
+    base: float | None
+    max_length: int | None
+    rate: float
+    kernels: Mapping[str, Parameter]
+    biases: Mapping[str, OptionalParameter]
+
+    def _project(self, ctx: Context, x: Array, **widths: int) -> list[Array]:
+        kernels = [self.kernels[part](ctx, (channels(x), n)) for part, n in widths.items()]
+        biases: list[Any] = [self.biases[part](ctx, (n,)) for part, n in widths.items()]
+        tokens = x.shape[0] * x.shape[1]
+        if len(widths) == 1 or not isinstance(tokens, int) or tokens < channels(x):
+            return [F.dense(x, *weights) for weights in zip(kernels, biases, strict=True)]
+        # One product is faster than three, once there are enough tokens to pay for the joining.
+        joined = F.dense(x, jnp.hstack(kernels), None if biases[0] is None else jnp.hstack(biases))
+        return jnp.split(joined, list(itertools.accumulate(widths.values()))[:-1], axis=-1)
+
+    def heads_of(self, ctx: Context, x: Array, context: Array | None = None) -> list[Array]:
+        """Query, key and value, before any rotation."""
+        width, x = channels(x), sequence(x)
+        if self.size is None:
+            checks.divides("heads", self.heads, "the width", width)
+        size = self.size or width // self.heads
+        query, pair = (
+            {"query": self.heads * size},
+            dict.fromkeys(("key", "value"), self.groups * size),
+        )
+        if context is None:
+            parts = self._project(ctx, x, **query, **pair)
+        else:
+            parts = self._project(ctx, x, **query) + self._project(ctx, sequence(context), **pair)
+        return [a.reshape(*a.shape[:2], a.shape[2] // size, size) for a in parts]
+
+    def turned(self, x: Array, offset: ArrayLike = 0) -> Array:
+        return F.rope(x, base=self.base, offset=offset) if self.base else x
+
+    def output(self, ctx: Context, x: Array, mixed: Array) -> Array:
+        merged = jax.lax.collapse(mixed, 2)
+        return self._project(ctx, merged, output=channels(x))[0]
+
+    def __call__(
+        self, ctx: Context, x: Array, context: Array | None = None, mask: Array | None = None
+    ) -> Array:
+        query, key, value = self.heads_of(ctx, x, context)
+        if self.max_length and key.shape[1] > self.max_length:
+            raise BadValueError(
+                f"There are {key.shape[1]} keys, but max_length is {self.max_length}."
+            )
+        query = self.turned(query, key.shape[1] - query.shape[1] if self.causal else 0)
+        rate, seed = (self.rate, ctx.key()) if ctx.training and self.rate else (0.0, None)
+        mixed = F.attention(
+            query,
+            self.turned(key),
+            value,
+            mask=mask,
+            causal=self.causal,
+            dropout=rate,
+            dropout_key=seed,
+        )
+        return self.output(ctx, x, mixed)
 
 
 @layer(rowwise=True)
@@ -26,6 +99,7 @@ def attention(
     kv_heads: int | None = None,
     head_size: int | None = None,
     rope: bool | float = False,
+    max_length: int | None = None,
     dropout: float = 0.0,
     use_bias: bool = True,
     kernel_init: InitializerLike = "glorot_uniform",
@@ -38,6 +112,7 @@ def attention(
     `(batch, heads, queries, keys)`, and True means keep: the opposite of PyTorch's
     `key_padding_mask`. `head_size` defaults to `width / heads`. `rope` is True, or the base of the
     rotary positions in place of 10,000; channel `i` of a head pairs with `i + head_size / 2`.
+    More keys than `max_length` raise.
 
     Parameters: `query_kernel` `(width, heads * head_size)`, `key_kernel` and `value_kernel`
     `(context width, kv_heads * head_size)`, `output_kernel` `(heads * head_size, width)`, and
@@ -51,36 +126,8 @@ def attention(
     base = None if rope is False else 10_000.0 if rope is True else checks.positive("rope", rope)
     if head_size is not None and checks.integer("head_size", head_size) % 2 and base:
         raise BadValueError(f"rope needs an even head_size, got {head_size}.")
+    if max_length is not None:
+        checks.integer("max_length", max_length)
     kernels = {part: parameter(f"{part}_kernel", kernel_init) for part in _PARTS}
     biases = {part: optional(f"{part}_bias", bias_init, use_bias) for part in _PARTS}
-
-    def project(ctx: Context, x: Array, **widths: int) -> list[Array]:
-        """Several projections of `x`, as one product."""
-        kernel = jnp.hstack([kernels[part](ctx, (channels(x), n)) for part, n in widths.items()])
-        shifts: list[Any] = [biases[part](ctx, (n,)) for part, n in widths.items()]
-        joined = F.dense(x, kernel, jnp.hstack(shifts) if use_bias else None)
-        return jnp.split(joined, list(itertools.accumulate(widths.values()))[:-1], axis=-1)
-
-    def forward(
-        ctx: Context, x: Array, context: Array | None = None, mask: Array | None = None
-    ) -> Array:
-        width, x = channels(x), sequence(x)
-        if head_size is None:
-            checks.divides("heads", heads, "the width", width)
-        size = head_size or width // heads
-        wanted = {"key": groups * size, "value": groups * size}
-        if context is None:
-            parts = project(ctx, x, query=heads * size, **wanted)
-        else:
-            parts = project(ctx, x, query=heads * size) + project(ctx, sequence(context), **wanted)
-        query, key, value = (a.reshape(*a.shape[:2], a.shape[2] // size, size) for a in parts)
-        if base:
-            query = F.rope(query, base=base, offset=key.shape[1] - query.shape[1] if causal else 0)
-            key = F.rope(key, base=base)
-        share, seed = (rate, ctx.key()) if ctx.training and rate else (0.0, None)
-        mixed = F.attention(
-            query, key, value, mask=mask, causal=causal, dropout=share, dropout_key=seed
-        )
-        return project(ctx, mixed.reshape(*x.shape[:2], heads * size), output=width)[0]
-
-    return forward
+    return Attention(heads, groups, head_size, causal, base, max_length, rate, kernels, biases)

@@ -7,10 +7,11 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +57,23 @@ def flush(path: StrPath) -> None:
         os.close(descriptor)
 
 
+@contextmanager
+def atomically(path: StrPath) -> Iterator[Path]:
+    """Gives a draft to write, which then takes the place of `path` in one step."""
+    target = Path(path).resolve()
+    with (
+        file_errors("write", path),
+        tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as folder,
+    ):
+        draft, plain = Path(folder, "draft"), Path(folder, "plain")
+        yield draft
+        plain.touch()
+        shutil.copymode(target if target.is_file() else plain, draft)
+        flush(draft)
+        draft.replace(target)
+        flush(target.parent)
+
+
 def _host(name: str, leaf: Any) -> np.ndarray:
     # safetensors would scramble an array that is not contiguous.
     array = np.asarray(leaf, order="C")
@@ -69,13 +87,7 @@ def write(path: StrPath, leaves: Mapping[str, Any], description: Mapping[str, An
     tensors = {name: _host(name, leaf) for name, leaf in leaves.items()}
     text = json.dumps(description, allow_nan=False, separators=(",", ":"))
     metadata = {"nnkit.format": str(FORMAT), "nnkit.description": text, "nnkit.checksum": _UNSET}
-    target = Path(path).resolve()
-    with (
-        file_errors("write", path),
-        tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as folder,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        draft, plain = Path(folder, "draft"), Path(folder, "plain")
+    with atomically(path) as draft, ThreadPoolExecutor(1) as pool:
         sums = pool.submit(
             lambda: {name: zlib.crc32(_bytes(array)) for name, array in tensors.items()}
         )
@@ -93,14 +105,9 @@ def write(path: StrPath, leaves: Mapping[str, Any], description: Mapping[str, An
             field = b'"nnkit.checksum":"'
             file.seek(8 + file.read(size).index(field + _UNSET.encode()) + len(field))
             file.write(_checksum(text, tensors, sums.result()).encode())
-        plain.touch()
-        shutil.copymode(target if target.is_file() else plain, draft)
-        flush(draft)
-        draft.replace(target)
-        flush(target.parent)
 
 
-def _aligned(shape: list[int], dtype: Any) -> np.ndarray:
+def aligned(shape: Sequence[int], dtype: Any) -> np.ndarray:
     """An empty array that JAX's CPU backend takes over without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + 64, np.uint8)
@@ -127,11 +134,39 @@ def _header(path: StrPath, file: BinaryIO) -> tuple[int, dict[str, Any], dict[st
     return 8 + size, entries, entries.pop("__metadata__", None) or {}
 
 
+class OpenFile(NamedTuple):
+    """Any safetensors file. Tensors are read, not mapped, so each is in memory once."""
+
+    path: StrPath
+    handle: BinaryIO
+    start: int
+    entries: dict[str, Any]
+    metadata: dict[str, str]
+
+    def tensor(self, name: str) -> np.ndarray:
+        entry = self.entries[name]
+        try:
+            array = aligned(entry["shape"], _DTYPES[entry["dtype"]])
+        except (KeyError, ValueError) as error:
+            raise DamagedFileError(
+                f"{self.path} holds {name!r} in a form that nnkit cannot read: {error}"
+            ) from None
+        self.handle.seek(self.start + entry["data_offsets"][0])
+        self.handle.readinto(_bytes(array))  # type: ignore[attr-defined]
+        return array
+
+
+@contextmanager
+def opened(path: StrPath) -> Iterator[OpenFile]:
+    # One handle serves the whole read, so a save over the file meanwhile does no harm.
+    with file_errors("read", path), open(path, "rb") as handle:
+        yield OpenFile(path, handle, *_header(path, handle))
+
+
 def read(path: StrPath) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The tensors and description of a file, once its checksum has been verified."""
-    # One handle serves the whole read, so a save over the file meanwhile does no harm.
-    with file_errors("read", path), open(path, "rb") as file:
-        start, entries, metadata = _header(path, file)
+    with opened(path) as file, ThreadPoolExecutor(1) as pool:
+        metadata = file.metadata
         version = metadata.get("nnkit.format")
         if version is None:
             raise DamagedFileError(f"{path} is a safetensors file, but not one that nnkit wrote.")
@@ -140,21 +175,10 @@ def read(path: StrPath) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
                 f"{path} has format {version[:20]}, from a newer nnkit; this one reads up to {FORMAT}. "
                 "Upgrade nnkit."
             )
-        try:
-            tensors = {
-                name: _aligned(e["shape"], _DTYPES[e["dtype"]]) for name, e in entries.items()
-            }
-        except (KeyError, ValueError) as error:
-            raise DamagedFileError(
-                f"{path} was altered: it holds an impossible tensor ({error})."
-            ) from None
-
-        sums = {}
-        with ThreadPoolExecutor(1) as pool:
-            for name, array in tensors.items():
-                file.seek(start + entries[name]["data_offsets"][0])
-                file.readinto(_bytes(array))
-                sums[name] = pool.submit(zlib.crc32, _bytes(array))
+        tensors, sums = {}, {}
+        for name in file.entries:
+            tensors[name] = file.tensor(name)
+            sums[name] = pool.submit(zlib.crc32, _bytes(tensors[name]))
     text = metadata.get("nnkit.description", "")
     if _checksum(text, tensors, {name: crc.result() for name, crc in sums.items()}) != metadata.get(
         "nnkit.checksum"

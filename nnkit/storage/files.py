@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnkit.compiler.initialization import leaf_specs, mismatches
+from nnkit.compiler.initialization import check_fit, require_fit
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import GROUPS, ModelState, all_leaves, check_state, from_leaves
-from nnkit.compiler.stores import Reader
 from nnkit.errors import BadFileError, BadValueError, NNKitError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
@@ -62,11 +61,6 @@ def decoding(path: StrPath) -> Iterator[None]:
         ) from error
 
 
-def _check_fit(program: Program, state: ModelState, x: Any, what: object) -> None:
-    if problems := mismatches(program, leaf_specs(program, x), state, complete=True):
-        raise BadValueError(f"{what} does not fit this model:\n  " + "\n  ".join(problems))
-
-
 def save(path: StrPath, model: Model, state: ModelState) -> None:
     """Write a model's architecture and state to one safetensors file, atomically.
 
@@ -79,10 +73,7 @@ def save(path: StrPath, model: Model, state: ModelState) -> None:
     graph, encoder = Graph(model), Encoder()
     tensors, record = state_parts(state)
     description = {"state": record, "graph": graphs.encode(graph, encoder)}
-    Reader(graph, state).check_layers()
-    shapes = [step.layer.options["shape"] for step in graph.inputs.values()]
-    if all(shape is not None and None not in shape[1:] for shape in shapes):
-        _check_fit(Program(graph), state, None, "The state")
+    check_fit(Program(graph), state)
     container.write(path, tensors | encoder.tensors, description)
 
 
@@ -109,9 +100,12 @@ def load_weights(path: StrPath, model: Model, *, x: Any = None) -> ModelState:
     One error lists every missing, extra or misshapen leaf. `x` is an example input, for a model
     whose declared shapes do not settle those of its weights.
     """
-    program = Program(Graph(model))
+    program, state = Program(Graph(model)), read_state(path)
+    require_fit(program, state, x, path)
+    return state
+
+
+def read_state(path: StrPath) -> ModelState:
     tensors, description = container.read(path)
     with decoding(path):
-        state = state_from(tensors, description["state"])
-    _check_fit(program, state, x, path)
-    return state
+        return state_from(tensors, description["state"])

@@ -71,6 +71,7 @@ def encode(graph: Graph, encoder: Encoder) -> dict[str, Any]:
         "outputs": encoder.value(outputs),
         "retired": sorted(graph.retired),
         "ties": sorted([view, *tie] for view, tie in graph.ties.items()),
+        "forms": sorted([path, *form] for path, form in graph.forms.items()),
     }
 
 
@@ -82,7 +83,9 @@ def _name(name: Any) -> str:
 
 
 def decode(record: Mapping[str, Any], decoder: Decoder) -> Model:
-    _check_limits(max(len(record[part]) for part in ("nodes", "scopes", "retired", "ties")))
+    _check_limits(
+        max(len(record[part]) for part in ("nodes", "scopes", "retired", "ties", "forms"))
+    )
     scopes: dict[int | None, Scope | None] = {None: None}
     for number, own in enumerate(record["scopes"]):
         check_name(own["name"])
@@ -94,7 +97,11 @@ def decode(record: Mapping[str, Any], decoder: Decoder) -> Model:
     owners = {_name(own["owner"]) for own in record["nodes"] if own["layer"]["kind"] != INPUT}
     known = tuple(sorted(owners.union(map(_name, record["retired"]))))
     ties = tuple((_name(view), _name(target), bool(turn)) for view, target, turn in record["ties"])
-    home = Scope(None, "pinned", options={"known": known, "ties": ties})
+    forms = [
+        (_name(path), checks.integer("rank", rank, 0), checks.number("alpha", alpha), bool(int8))
+        for path, rank, alpha, int8 in record["forms"]
+    ]
+    home = Scope(None, "pinned", options={"known": known, "ties": ties, "forms": forms})
     slots = {owner: Slot(owner, home) for owner in owners}
     nodes: dict[int, Node] = {}
 

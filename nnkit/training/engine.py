@@ -146,7 +146,7 @@ class Engine(Evaluator):
 _cache: OrderedDict[Hashable, Any] = OrderedDict()
 
 
-def _cached(key: Hashable, make: Callable[[], Any]) -> Any:
+def cached(key: Hashable, make: Callable[[], Any]) -> Any:
     engine = _cache[key] = _cache.pop(key, None) or make()
     while len(_cache) > _CACHED_ENGINES:
         _cache.popitem(last=False)
@@ -156,7 +156,7 @@ def _cached(key: Hashable, make: Callable[[], Any]) -> Any:
 def evaluator(model: Model, *scoring: Any) -> Evaluator:
     """`scoring` is the arguments of `Objective` after the graph."""
     graph = Graph(model)
-    return _cached(
+    return cached(
         (graph.signature, fingerprint(scoring)), lambda: Evaluator(Objective(graph, *scoring))
     )
 
@@ -164,4 +164,4 @@ def evaluator(model: Model, *scoring: Any) -> Evaluator:
 def engine(model: Model, optimizer: Any, sharding: Sharding, *scoring: Any) -> Engine:
     graph, placement = Graph(model), Placement.of(sharding)
     key = (graph.signature, fingerprint(scoring), fingerprint(optimizer), placement)
-    return _cached(key, lambda: Engine(Objective(graph, *scoring), optimizer, placement))
+    return cached(key, lambda: Engine(Objective(graph, *scoring), optimizer, placement))

@@ -57,7 +57,15 @@ class Loop(Region):
                     frozen = store.is_frozen(path.rpartition("/")[0])
                     paths.append(path)
                     forms.append(
-                        (place, path[len(step.owner) :], group, value.shape, value.dtype, frozen)
+                        (
+                            place,
+                            path[len(step.owner) :],
+                            group,
+                            value.shape,
+                            value.dtype,
+                            frozen,
+                            store.graph.forms.get(path),
+                        )
                     )
             found.append((paths, forms))
         if any(forms != found[0][1] for _, forms in found):
