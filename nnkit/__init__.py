@@ -2,8 +2,13 @@
 
 from nnkit import callbacks, functional, initializers, losses, metrics
 from nnkit.compiler.building import build
+from nnkit.compiler.inspection import activation_gradients, activations
 from nnkit.compiler.serving import compile
 from nnkit.compiler.state import ModelState
+from nnkit.display import notebook as _notebook  # noqa: F401
+from nnkit.display.diagrams import diagram
+from nnkit.display.plots import plot_confusion_matrix
+from nnkit.display.summaries import summary
 from nnkit.errors import NNKitError
 from nnkit.functional.derivatives import forward_mode
 from nnkit.graph.context import Context, Forward
@@ -51,6 +56,7 @@ from nnkit.layers.combinators import block, remat, repeat, residual, shared
 from nnkit.layers.control import bidirectional, cond, scan
 from nnkit.layers.convolution import conv, conv_transpose, depthwise_conv, separable_conv
 from nnkit.layers.dot_product import attention
+from nnkit.layers.hooks import hook
 from nnkit.layers.linear import (
     bias,
     bilinear,
@@ -114,6 +120,8 @@ __all__ = [
     "Node",
     "Run",
     "TrainState",
+    "activation_gradients",
+    "activations",
     "adaptive_avg_pool",
     "adaptive_lp_pool",
     "adaptive_max_pool",
@@ -141,6 +149,7 @@ __all__ = [
     "conv_transpose",
     "dense",
     "depthwise_conv",
+    "diagram",
     "dot",
     "drop_path",
     "dropout",
@@ -167,6 +176,7 @@ __all__ = [
     "hard_sigmoid",
     "hard_silu",
     "hard_tanh",
+    "hook",
     "identity",
     "index",
     "initializers",
@@ -194,6 +204,7 @@ __all__ = [
     "multiply",
     "negative",
     "pad",
+    "plot_confusion_matrix",
     "prelu",
     "relu",
     "relu6",
@@ -225,6 +236,7 @@ __all__ = [
     "stop_gradient",
     "subtract",
     "sum",
+    "summary",
     "swiglu",
     "tanh",
     "tie",

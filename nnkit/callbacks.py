@@ -10,6 +10,7 @@ import numpy as np
 
 from nnkit import checks
 from nnkit.compiler.state import ModelState
+from nnkit.display import plots
 from nnkit.errors import BadTypeError, BadValueError, file_errors, import_extra, suggestion
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
@@ -23,6 +24,7 @@ __all__ = [
     "csv_logger",
     "early_stopping",
     "keep_best",
+    "live_plot",
     "reduce_lr_on_plateau",
     "tensorboard",
 ]
@@ -183,15 +185,11 @@ def reduce_lr_on_plateau(
     return Callback(on_epoch=on_epoch)
 
 
-def _scalars(history: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
-    return {name: values for name, values in history.items() if values and np.ndim(values[0]) == 0}
-
-
 def csv_logger(path: StrPath) -> Callback:
     """Keep a CSV file with a row for each epoch, also across a resume. It replaces an older file."""
 
     def write(event: Event) -> None:
-        columns = _scalars(event.history)
+        columns = plots.scalars(event.history)
         if not (event.is_first_process and columns):
             return
         # A spreadsheet would run a name such as =1+1 as a formula.
@@ -217,7 +215,7 @@ def tensorboard(directory: StrPath) -> Callback:
 
     def on_epoch(event: Event) -> None:
         for writer in writers[-1:]:
-            for name, values in _scalars(event.history).items():
+            for name, values in plots.scalars(event.history).items():
                 writer.add_scalar(name, values[-1], event.epoch)
             writer.flush()
 
@@ -226,3 +224,19 @@ def tensorboard(directory: StrPath) -> Callback:
             writers.pop().close()
 
     return Callback(on_start=on_start, on_epoch=on_epoch, on_end=on_end)
+
+
+def live_plot(*names: str, path: StrPath | None = None) -> Callback:
+    """Redraw the curves of `run.plot(*names)` as epochs end. It needs the `plot` extra.
+
+    They appear in the notebook's cell or in a window or, given a `path`, in that image file.
+    """
+    view = plots.LiveCurves(names, path)
+
+    def draw(event: Event, final: bool = False) -> None:
+        if event.is_first_process and event.history:
+            view.draw(event.history, final)
+
+    return Callback(
+        on_start=lambda _: view.reset(), on_epoch=draw, on_end=lambda event: draw(event, final=True)
+    )

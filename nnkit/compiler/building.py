@@ -6,6 +6,8 @@ import jax
 from jax import Array
 
 from nnkit import checks
+from nnkit.compiler.debugging import debugged
+from nnkit.compiler.frames import Observer
 from nnkit.compiler.initialization import initialize, leaf_specs
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.programs import Program
@@ -34,6 +36,7 @@ def build(
     precision: str | None = None,
     aux: bool = False,
     optimize: bool = True,
+    debug: bool = False,
 ) -> tuple[Init, Predict]:
     """Compile a model to two pure functions, which compose with `jit`, `grad`, `vmap` and `scan`.
 
@@ -48,29 +51,34 @@ def build(
 
     `optimize` rewrites the graph for speed, which changes results by rounding at most.
 
+    With `debug=True`, `predict` and its gradient raise at the first layer that makes a NaN or an
+    infinity. They wait for the device to find out, and the graph is not rewritten.
+
     >>> init, predict = nk.build(nk.input("x", (None, 4)) >> nk.dense(3) >> nk.softmax())
     >>> predict(init(0), jnp.ones((2, 4))).shape
     (2, 3)
     """
     training = checks.choice("mode", mode, ("inference", "train")) == "train"
-    checks.flags(aux=aux)
-    program = Program(Graph(model), precision, optimize)
+    checks.flags(aux=aux, optimize=optimize, debug=debug)
+    program = Program(Graph(model), precision, optimize and not debug)
     prepare = program.inputs.prepare
 
     def init(key: Array | int, x: Any = None, *, start: ModelState | None = None) -> ModelState:
         return initialize(program, leaf_specs(program, x), key, start)
 
-    @jax.jit
-    def forward(state: ModelState, x: Any, key: Any = None) -> Any:
-        outputs, new, losses = program.apply(
-            state, x, training, key=None if key is None else as_key(key)
+    def apply(state: ModelState, x: Any, key: Any, observer: Observer | None = None) -> Any:
+        outputs, new, losses, notes = program.apply(
+            state, x, training, key=None if key is None else as_key(key), observer=observer
         )
         if training and losses and not aux:
             raise BadValueError(
                 f"Layers add the losses {listing(losses)}, which this predict would drop. "
                 "Build with aux=True, and add them to your loss."
             )
-        return outputs, new.buffers if training else None, losses if aux else None
+        result = outputs, new.buffers if training else None, losses if aux else None
+        return result if observer is None else (result, notes)
+
+    forward = debugged(program.graph, apply) if debug else jax.jit(apply)
 
     def predict(state: ModelState, x: Any = None, *, key: Array | int | None = None) -> Any:
         if type(state) is not ModelState:

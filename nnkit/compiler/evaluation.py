@@ -4,13 +4,13 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nnkit.compiler.frames import Frame, LayerContext
+from nnkit.compiler.frames import Call, Frame, LayerContext
 from nnkit.compiler.planning import Plan, Region, plan
 from nnkit.errors import BadIndexError, BadTypeError, BadValueError, NNKitError
 from nnkit.functional import loops
@@ -19,7 +19,14 @@ from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.primitives import COND, CONTROL_KINDS, INPUT, SCAN, SCAN_CARRY, SCAN_ITEM
 
 Values = MutableMapping[Step, Any]
-Effects = tuple[dict[str, Array], dict[str, Array]]  # buffers and losses
+
+
+class Effects(NamedTuple):
+    """What a part of a trace wrote to its frame."""
+
+    buffers: dict[str, Array]
+    losses: dict[str, Array]
+    notes: dict[str, Any]
 
 
 @contextmanager
@@ -46,19 +53,41 @@ def step_arguments(step: Step, values: Values) -> tuple[tuple[Any, ...], dict[st
     return args, named
 
 
+def _observed(
+    frame: Frame, step: Step, args: tuple[Any, ...], named: dict[str, Any], call: Call
+) -> Any:
+    result = (
+        frame.observer(frame, step, args, named, call)
+        if frame.observer
+        else call(frame, args, named)
+    )
+    if frame.watch:
+        frame.watch(step, result)
+    return result
+
+
+def _given(frame: Frame, step: Step, value: Any) -> Any:
+    """The value of an input, a loop or a branch, which no forward function made."""
+    return (
+        None if value is None else _observed(frame, step, (value,), {}, lambda _, args, __: args[0])
+    )
+
+
 def call_step(frame: Frame, step: Step, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
     if step.kind != "nnkit.fallback" and any(arg is None for arg in args):
         frame.store.skipped.add(frame.prefix + step.owner)
         return None
-    with blamed(step, [*args, *named.values()]):
-        result = step.layer.forward(LayerContext(frame, step), *args, **named)
-        if result is None and step.kind != "nnkit.fallback":
-            raise BadTypeError("Its forward function returned None.")
-    if step.kind == "nnkit.constant" and is_floating(result.dtype):
-        result = result.astype(frame.dtype)
-    if frame.watch:
-        frame.watch(step, result)
-    return result
+
+    def call(frame: Frame, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        with blamed(step, [*args, *named.values()]):
+            result = step.layer.forward(LayerContext(frame, step), *args, **named)
+            if result is None and step.kind != "nnkit.fallback":
+                raise BadTypeError("Its forward function returned None.")
+        if step.kind == "nnkit.constant" and is_floating(result.dtype):
+            return result.astype(frame.dtype)
+        return result
+
+    return _observed(frame, step, args, named, call)
 
 
 def run_plan(frame: Frame, body: Plan, values: Values) -> None:
@@ -76,7 +105,9 @@ def run_graph(
     frame: Frame, graph: Graph, inputs: Mapping[str, Any], body: Plan | None = None
 ) -> Any:
     """The outputs of a graph, from its inputs by name."""
-    values: Values = {step: inputs.get(name) for name, step in graph.inputs.items()}
+    values: Values = {
+        step: _given(frame, step, inputs.get(name)) for name, step in graph.inputs.items()
+    }
     run_plan(frame, plan(graph) if body is None else body, values)
     return jax.tree.unflatten(graph.structure, [values[step] for step in graph.outputs])
 
@@ -94,15 +125,16 @@ def run_apart(
     frame: Frame, body: Plan, values: Values, buffers: Mapping[str, Array], **changes: Any
 ) -> tuple[Values, Effects]:
     """Run a plan inside a transformation, so that it returns what it would have written."""
-    inner = replace(frame, buffers=dict(buffers), losses={}, **changes)
+    inner = replace(frame, buffers=dict(buffers), losses={}, notes={}, **changes)
     own: Values = ChainMap({}, values)
     run_plan(inner, body, own)
-    return own, (inner.buffers, inner.losses)
+    return own, Effects(inner.buffers, inner.losses, inner.notes)
 
 
 def absorb(frame: Frame, effects: Effects) -> None:
-    frame.buffers.update(effects[0])
-    frame.add_losses(effects[1])
+    frame.buffers.update(effects.buffers)
+    frame.add_losses(effects.losses)
+    frame.notes.update(effects.notes)
 
 
 def _remat(frame: Frame, region: Region, values: Values) -> None:
@@ -142,22 +174,21 @@ def _cond(frame: Frame, region: Region, values: Values) -> None:
         own, effects = run_apart(frame, body, values, buffers)
         return _gather(result, own), effects
 
-    (first, (_, these)), (second, (_, those)) = (
-        jax.eval_shape(lambda r=r: side(r)) for r in results
-    )
+    (first, these), (second, those) = (jax.eval_shape(lambda r=r: side(r)) for r in results)
     if first is None and second is None:
         return _skip(frame, region, values)
     with blamed(end, [values[predicate], first, second]):
         choice = end.layer.forward(LayerContext(frame, end), values[predicate], first, second)
-    zeros = {name: jnp.zeros((), loss.dtype) for name, loss in {**these, **those}.items()}
+    losses, notes = jax.tree.map(
+        jnp.zeros_like, (these.losses | those.losses, these.notes | those.notes)
+    )
 
     def padded(result: Any) -> tuple[Any, Effects]:
-        output, (updated, losses) = side(result)
-        return output, (updated, zeros | losses)
+        output, own = side(result)
+        return output, Effects(own.buffers, losses | own.losses, notes | own.notes)
 
-    values[end], effects = jax.lax.cond(
-        choice, lambda: padded(results[0]), lambda: padded(results[1])
-    )
+    output, effects = jax.lax.cond(choice, lambda: padded(results[0]), lambda: padded(results[1]))
+    values[end] = _given(frame, end, output)
     return absorb(frame, effects)
 
 
@@ -172,7 +203,7 @@ def _scan(frame: Frame, region: Region, values: Values) -> None:
 
     def step(carried: Any, now: Any) -> tuple[Any, Any]:
         (state, buffers), (time, x, keep) = carried, now
-        changes: dict[str, Any] = {}
+        changes: dict[str, Any] = {"times": (*frame.times, time)}
         if frame.key is not None:
             changes["key"] = jax.random.fold_in(frame.key, time)
         if keep is not None:
@@ -180,7 +211,7 @@ def _scan(frame: Frame, region: Region, values: Values) -> None:
         if frame.watch:
             frame.watch(item, x)
         given = ChainMap({item: x, carry: state}, values)
-        own, (buffers, losses) = run_apart(frame, region.body, given, buffers, **changes)
+        own, (buffers, losses, notes) = run_apart(frame, region.body, given, buffers, **changes)
         new, y = _gather((next_carry, output), own)
         if describe(jax.tree.map(jnp.shape, new)) != describe(jax.tree.map(jnp.shape, state)):
             raise BadValueError(
@@ -190,19 +221,18 @@ def _scan(frame: Frame, region: Region, values: Values) -> None:
             new, y = _where(keep, new, state), _where(keep, y, None)
             share = ratio((rows & keep).sum(dtype=jnp.float32), rows.sum(dtype=jnp.float32))
             losses = {name: loss * share.astype(loss.dtype) for name, loss in losses.items()}
-        return (new, buffers), (y, losses)
+        return (new, buffers), (y, losses, notes)
 
     with blamed(end, [step_arguments(item, values)[0][0], start]):
         if mask is not None:
             mask = leading_mask(mask, first.swapaxes(0, 1), 2).reshape(first.shape[1::-1]).T
         steps = (jnp.arange(len(first), dtype=jnp.uint32), xs, mask)
-        (final, buffers), (ys, losses) = loops.scan(
+        (final, buffers), (ys, losses, notes) = loops.scan(
             step, (start, live_buffers(frame, region)), steps
         )
-        values[end] = end.layer.forward(LayerContext(frame, end), xs, start, final, ys, mask=mask)
-    if frame.watch:
-        frame.watch(end, values[end])
-    return absorb(frame, (buffers, {name: loss.sum() for name, loss in losses.items()}))
+        output = end.layer.forward(LayerContext(frame, end), xs, start, final, ys, mask=mask)
+    values[end] = _given(frame, end, output)
+    return absorb(frame, Effects(buffers, jax.tree.map(jnp.sum, losses), notes))
 
 
 def _where(keep: Array, new: Any, old: Any) -> Any:

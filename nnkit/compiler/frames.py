@@ -24,10 +24,14 @@ from nnkit.graph.primitives import input
 from nnkit.graph.scopes import only_within
 from nnkit.initializers import InitializerLike
 
+Call = Callable[["Frame", tuple[Any, ...], dict[str, Any]], Any]
+# Stands in for each layer's call: `observer(frame, step, args, named, call)` gives its value.
+Observer = Callable[["Frame", Step, tuple[Any, ...], dict[str, Any], Call], Any]
+
 
 @dataclass(frozen=True)
 class Frame:
-    """`buffers` and `losses` gather what the layers write; the rest is what they read."""
+    """`buffers`, `losses` and `notes` gather what the layers write; the rest is what they read."""
 
     store: Store
     run: Callable[["Frame", Graph, Mapping[str, Any]], Any]
@@ -40,6 +44,10 @@ class Frame:
     watch: Callable[[Step, Any], None] | None = None  # sees each step's value
     # In a repeat that runs as a loop: its counter, and what each step stands for in each turn.
     iteration: tuple[Array, Mapping[Step, Sequence[Step]]] | None = None
+    observer: Observer | None = None
+    times: tuple[Array, ...] = ()  # the counters of the scans around this point
+    # An observer's arrays. A scan stacks them, and a branch that is not taken leaves zeros.
+    notes: dict[str, Any] = field(default_factory=dict)
     buffers: dict[str, Array] = field(default_factory=dict)
     losses: dict[str, Array] = field(default_factory=dict)
 
@@ -149,5 +157,5 @@ class LayerContext:
             raise BadValueError(
                 "The fragment of ctx.call can have no ties, and no inputs of its own."
             )
-        frame = replace(self._frame, prefix=prefix, key=self._draw(name))
+        frame = replace(self._frame, prefix=prefix, key=self._draw(name), observer=None)
         return frame.run(frame, graph, inputs)

@@ -1,7 +1,8 @@
 """Making a state: an abstract trace lists the leaves, and only their initializers run."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from nnkit.compiler.state import ModelState, all_leaves, check_state, from_leave
 from nnkit.compiler.stores import Collector, Reader
 from nnkit.errors import BadValueError, NNKitError, listing
 from nnkit.functional.arrays import describe
+from nnkit.graph.analysis import Step
 from nnkit.initializers import Initializer
 
 # Stand-ins for the free sizes of the batch axis and of other axes. Tracing allocates nothing.
@@ -23,6 +25,11 @@ _PROBES = ((2, 384), (3, 192), (2, 96), (3, 32), (2, 16), (3, 8), (2, 4), (3, 2)
 
 Shapes = dict[str, jax.ShapeDtypeStruct]
 Specs = dict[str, Spec]
+T = TypeVar("T")
+
+
+class Shape(tuple[int | None, ...]):
+    """A tuple that is a leaf of a tree."""
 
 
 def _completed(program: Program, given: Shapes, batch: int, other: int) -> Shapes:
@@ -42,13 +49,15 @@ def _completed(program: Program, given: Shapes, batch: int, other: int) -> Shape
     return shapes
 
 
-def _trace(program: Program, shapes: Shapes) -> Specs:
+def _trace(program: Program, shapes: Shapes, **settings: Any) -> Specs:
     declared = [spec.dtype for spec in program.inputs.specs.values() if spec.dtype is not None]
     doubles = np.dtype(np.float64) in declared and program.precision is None
     store = Collector(
         program.graph, jax.dtypes.canonicalize_dtype(np.float64 if doubles else np.float32)
     )
-    jax.eval_shape(lambda x: program.trace(store, x, False, key=jax.random.key(0))[0], shapes)
+    jax.eval_shape(
+        lambda x: program.trace(store, x, False, key=jax.random.key(0), **settings)[0], shapes
+    )
     store.check_ties()
     return {
         path: Spec(
@@ -62,18 +71,22 @@ def _trace(program: Program, shapes: Shapes) -> Specs:
     }
 
 
+def _given(program: Program, x: Any) -> Shapes:
+    return program.inputs.stand_ins({} if x is None else program.inputs.arrays(x))
+
+
 def leaf_specs(program: Program, x: Any = None) -> Specs:
     """The leaves that a model needs for an example input, or for its declared shapes."""
-    data = {} if x is None else program.inputs.arrays(x)
-    given = program.inputs.stand_ins(data)
+    given = _given(program, x)
     key = (jax.enable_x64.value, *given.items())
     if key not in program.specs:
-        program.specs[key] = _probed(program.written, given)
+        program.specs[key] = _settled(program.written, given)
     return program.specs[key]
 
 
-def _probed(program: Program, given: Shapes) -> Specs:
-    found: list[Specs] = []
+def _probe(program: Program, given: Shapes, trace: Callable[[Shapes], T]) -> tuple[T, T]:
+    """What `trace` gives for two sets of stand-ins, or twice for the only one that works."""
+    found: list[T] = []
     errors: list[NNKitError] = []
     tried: list[Shapes] = []
     for probe in _PROBES:
@@ -82,16 +95,38 @@ def _probed(program: Program, given: Shapes) -> Specs:
             continue
         tried.append(shapes)
         try:
-            found.append(_trace(program, shapes))
+            found.append(trace(shapes))
         except NNKitError as error:
             errors.append(error)
     if not found:
         if len(tried) > 1:
             errors[0].add_note(f"Free sizes had stand-ins: the inputs were {describe(tried[0])}.")
         raise errors[0]
-    first, last = (
-        {path: spec.shape for path, spec in specs.items()} for specs in (found[0], found[-1])
-    )
+    return found[0], found[-1]
+
+
+def value_shapes(program: Program, x: Any = None) -> dict[Step, Any]:
+    """Each step's shapes, as a tree of `Shape`s with None for a size that is free."""
+
+    def trace(shapes: Shapes) -> dict[Step, Any]:
+        seen: dict[Step, Any] = {}
+        _trace(program, shapes, watch=seen.__setitem__)
+        return seen
+
+    def merged(a: Any, b: Any) -> Shape:
+        return Shape(m if m == n else None for m, n in zip(np.shape(a), np.shape(b), strict=False))
+
+    first, last = _probe(program, _given(program, x), trace)
+    return {
+        step: jax.tree.map(merged, first[step], last[step])
+        for step in program.graph.steps
+        if step in first
+    }
+
+
+def _settled(program: Program, given: Shapes) -> Specs:
+    found = _probe(program, given, partial(_trace, program))
+    first, last = ({path: spec.shape for path, spec in specs.items()} for specs in found)
     if varying := [path for path in first | last if first.get(path) != last.get(path)]:
         raise BadValueError(
             f"The shape of {listing(varying)} depends on a free size of the input. "

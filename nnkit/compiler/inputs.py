@@ -23,7 +23,7 @@ _KEEPING = {
     for kind in (
         (
             "reshape flatten transpose tile pad concatenate broadcast_to identity fallback "
-            "scan_item reverse_time"
+            "hook scan_item reverse_time"
         ).split()
     )
 }

@@ -30,6 +30,7 @@ class Result(NamedTuple):
     outputs: Any
     state: ModelState
     losses: dict[str, Array]
+    notes: dict[str, Any]
 
 
 def named(precision: Any) -> str | None:
@@ -102,4 +103,4 @@ class Program:
         store.check_layers()
         outputs, frame = self.trace(store, x, training, **settings)
         store.check_all_read()
-        return Result(outputs, store.updated(frame.buffers), frame.losses)
+        return Result(outputs, store.updated(frame.buffers), frame.losses, frame.notes)

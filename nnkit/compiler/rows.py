@@ -80,7 +80,7 @@ def _trace(
 
     batch = {name: jax.ShapeDtypeStruct((size, *a.shape[1:]), a.dtype) for name, a in x.items()}
     jax.eval_shape(trace, state, batch)
-    return seen | {program.graph.inputs[name]: value for name, value in batch.items()}, frames[0]
+    return seen, frames[0]
 
 
 def survey(program: Program, state: ModelState, x: Mapping[str, Any], training: bool) -> Survey:

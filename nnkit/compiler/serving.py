@@ -27,7 +27,7 @@ class Server:
         self._state = jax.device_put(state)
         self._leaves, structure = jax.tree.flatten(self._state)
         self._apart: dict[Hashable, bool] = {}
-        self._direct: set[Hashable] = set()  # arrays like these need no check and no padding
+        self._direct: set[Any] = set()  # arrays like these need no check and no padding
 
         def forward(leaves: list[Array], x: Any, key: Array | None = None) -> Any:
             return program.apply(jax.tree.unflatten(structure, leaves), x, False, key=key).outputs

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from nnkit.errors import BadTypeError, BadValueError
@@ -14,6 +15,7 @@ from nnkit.graph.naming import matching
 
 Leaves = dict[str, dict[str, Array]]
 GROUPS = ("params", "frozen", "buffers")
+STATISTICS = ("mean", "std", "min", "max")
 
 
 def flat(leaves: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -89,13 +91,39 @@ class ModelState:
         )
 
     def __repr__(self) -> str:
+        rows, more = leaf_rows(self)
         lines = [
-            f"  {group} {path}: {describe(value)}"
-            for group in GROUPS
-            for path, value in flat(getattr(self, group)).items()
+            f"  {group} {path}: {shape}"
+            + "".join(f"  {name} {value}" for name, value in own.items())
+            for path, group, shape, own in rows
         ]
-        shown = lines if len(lines) <= 40 else [*lines[:30], f"  ... {len(lines) - 30} more"]
-        return "\n".join(["ModelState(", *shown, ")"]) if lines else "ModelState()"
+        lines += [f"  ... {more} more"] if more else []
+        return "\n".join(["ModelState(", *lines, ")"]) if lines else "ModelState()"
+
+
+def _statistics(leaf: Any) -> dict[str, str]:
+    """Nothing for a leaf whose values are not at hand."""
+    on_device = isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer)
+    if not (
+        isinstance(leaf, np.ndarray)
+        or (on_device and not leaf.is_deleted() and leaf.is_fully_addressable)
+    ):
+        return {}
+    values = np.asarray(leaf).astype(np.float32, copy=False)
+    with np.errstate(all="ignore"):
+        return {name: f"{getattr(values, name)():.3g}" for name in STATISTICS if values.size}
+
+
+def leaf_rows(state: ModelState) -> tuple[list[tuple[str, str, str, dict[str, str]]], int]:
+    """The path, group, shape and statistics of the first leaves, and how many more there are."""
+    leaves = [
+        (path, group, leaf)
+        for group in GROUPS
+        for path, leaf in flat(getattr(state, group)).items()
+    ]
+    shown = leaves if len(leaves) <= 40 else leaves[:30]
+    rows = [(path, group, describe(leaf), _statistics(leaf)) for path, group, leaf in shown]
+    return rows, len(leaves) - len(shown)
 
 
 def check_state(state: object, name: str = "state") -> ModelState:

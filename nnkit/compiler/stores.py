@@ -1,7 +1,7 @@
 """Where a trace gets its leaves: from a state, or from nowhere while it lists what it needs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import replace
 from typing import Any
 
@@ -108,7 +108,7 @@ class Reader(Store):
     """Gives the leaves of a state."""
 
     def __init__(self, graph: Graph, state: ModelState) -> None:
-        self.leaves = all_leaves(state)
+        self.leaves: MutableMapping[str, tuple[str, Any]] = all_leaves(state)
         weights = [value.dtype for group, value in self.leaves.values() if group != "buffers"]
         super().__init__(graph, common_dtype(weights) if weights else None)
         self.state = state

@@ -12,12 +12,14 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from nnkit.display.tables import printable
+
 _REFRESH_SECONDS = 0.1
 
 
 def _figures(logs: Mapping[str, Any]) -> str:
-    """The scalar logs. Control characters in a name are written as escapes."""
-    scalars = ((repr(name)[1:-1], value) for name, value in logs.items() if np.ndim(value) == 0)
+    """The scalar logs."""
+    scalars = ((printable(name), value) for name, value in logs.items() if np.ndim(value) == 0)
     return "  ".join(f"{name} {value:.4g}" for name, value in scalars)
 
 

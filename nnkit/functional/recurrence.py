@@ -42,7 +42,7 @@ def _advance(cell: Cell, keep: Array | None, state: Arrays, terms: Arrays) -> Ar
 def _forward(
     cell: Cell, xs: Array, mask: Array | None, state: Arrays, weights: Arrays
 ) -> tuple[tuple[Array, Arrays], tuple[Any, ...]]:
-    def step(state: Arrays, item: Any) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+    def step(state: Arrays, item: Any) -> tuple[Arrays, Any]:
         (x, keep), projected = item, cell.project(state[0], *weights)
         terms = (cell.squash(x + projected),) if cell.squash else (x, projected)
         return _advance(cell, keep, state, terms), (state, terms)

@@ -20,6 +20,11 @@ class Span(NamedTuple):
     first: Step
     depth: int = 0  # how many of the scopes around `last` belong to the block
 
+    @property
+    def name(self) -> str:
+        own = prefixes(self.last.owner)[-1 - self.depth]
+        return f"{own}@{self.last.use}" if self.last.use else own
+
 
 def _block_spans(graph: Graph, name: str) -> list[Span]:
     """One span for each use of the block."""

@@ -60,8 +60,8 @@ def _around(scope: Scope | None, depth: int) -> Scope | None:
     return scope
 
 
-def _operate(model: Model, where: Selector, change: Callable[[Node, Node], Any]) -> Model:
-    """Put `change(last node, first node)` in place of each match."""
+def operate(model: Model, where: Selector, change: Callable[[Node, Node, str], Any]) -> Model:
+    """Put `change(last node, first node, name)` in place of each match."""
     graph = Graph(model)
     spans: dict[Step, Span] = {span.last: span for span in select(graph, where)}
     copies: dict[Step, Node] = {}
@@ -74,7 +74,7 @@ def _operate(model: Model, where: Selector, change: Callable[[Node, Node], Any])
         if step.kind in CONTROL_KINDS and not spans[step].depth:
             raise BadValueError(f"{step} is part of a loop or branch: name the block around it.")
         with only_within(_around(node.scope, spans[step].depth)), sharing(shares[step.owner]):
-            result = change(node, copies[spans[step].first])
+            result = change(node, copies[spans[step].first], spans[step].name)
         if not isinstance(result, Node):
             raise BadTypeError(f"What takes the place of {step} must be one node, got {result!r}.")
         return result
@@ -99,16 +99,16 @@ def replace(model: Model, where: Selector, fragment: FragmentLike) -> Model:
     """
     check_fragment(fragment)
 
-    def change(last: Node, first: Node) -> Any:
+    def change(last: Node, first: Node, _: str) -> Any:
         args, named = _arguments(first)
         return apply(fragment, *args, **named) if first is last else apply(fragment, args[0])
 
-    return _operate(model, where, change)
+    return operate(model, where, change)
 
 
 def remove(model: Model, where: Selector) -> Model:
     """Drop what `where` matches, as in `replace`, and pass each one's first input on."""
-    return _operate(model, where, lambda _, first: _arguments(first)[0][0])
+    return operate(model, where, lambda _, first, __: _arguments(first)[0][0])
 
 
 def insert(
@@ -121,11 +121,11 @@ def insert(
     """Apply `fragment` to the result of each match of `after`, or the input of each of `before`."""
     check_fragment(fragment)
     if after is not None and before is None:
-        return _operate(model, after, lambda last, _: apply(fragment, last))
+        return operate(model, after, lambda last, *_: apply(fragment, last))
     if before is None or after is not None:
         raise BadTypeError("insert takes exactly one of after= and before=.")
 
-    def change(last: Node, first: Node) -> Node:
+    def change(last: Node, first: Node, _: str) -> Node:
         if first is not last:
             raise BadValueError(
                 "before= takes layers. For a block, use after= with what precedes it."
@@ -134,7 +134,7 @@ def insert(
         sources, wiring = jax.tree.flatten(((apply(fragment, args[0]), *args[1:]), named))
         return changed(last, sources=tuple(sources), wiring=wiring)
 
-    return _operate(model, before, change)
+    return operate(model, before, change)
 
 
 def tie(model: Model, view: str, target: str, *, transpose: bool = False) -> Model:

@@ -38,7 +38,7 @@ def _matrices(graph: Graph, state: ModelState, where: str | Sequence[str]) -> li
     ]
     names = [*dict.fromkeys(path.rpartition("/")[0] for path in paths), *paths]
     noun = "dense, attention, swiglu or embedding layer"
-    found = matching(where if isinstance(where, tuple | list) else [where], names, noun)
+    found = matching(jax.tree.leaves([where]), names, noun)
     return [path for path in paths if found & {path, path.rpartition("/")[0]}]
 
 

@@ -30,7 +30,7 @@ Cache = dict[str, tuple[Array, Array]]  # by layer, each `(batch, heads, capacit
 _POSITIONS = ("nnkit.learned_positions", "nnkit.sinusoidal_positions")
 # Layers that act on each position alone, whatever their options. Others are put to the test.
 _POSITIONWISE = {
-    f"nnkit.{kind}" for kind in "embedding swiglu dropout identity residual bias scale".split()
+    f"nnkit.{kind}" for kind in "embedding swiglu dropout identity hook residual bias scale".split()
 }
 
 
@@ -79,8 +79,9 @@ class Decoder:
         """Raise unless each layer gives on single positions what it gives on `length` at once."""
         if (key := (length, jax.tree.structure(state))) in self._checked:
             return
-        ids, doubtful = jax.ShapeDtypeStruct((2, length), np.int32), {}
-        logits = jax.eval_shape(lambda *args: self.program.apply(*args, False).outputs, state, ids)
+        ids = jax.ShapeDtypeStruct((2, length), np.int32)
+        doubtful: dict[Hashable, tuple[Step, Any]] = {}
+        logits = jax.eval_shape(lambda s, x: self.program.apply(s, x, False).outputs, state, ids)
         if getattr(logits, "shape", ())[:-1] != ids.shape:
             raise BadValueError(
                 "generate needs a model that gives logits as (batch, time, vocabulary)."
@@ -133,11 +134,9 @@ class Decoder:
                 pairs = list(zip(*both(state, noise), strict=True))
         except (NNKitError, IndexError):
             return False
+        slack = 1e-4 if all(a.dtype.itemsize != 2 for a, _ in pairs) else 0.03
         return all(
-            a.shape == b.shape
-            and np.allclose(
-                wide(a), wide(b), *[1e-4 if a.dtype.itemsize > 2 else 0.03] * 2, equal_nan=True
-            )
+            a.shape == b.shape and np.allclose(wide(a), wide(b), slack, slack, equal_nan=True)
             for a, b in pairs
         )
 
@@ -166,7 +165,7 @@ class Decoder:
 
         def attend(ctx: LayerContext, layer: Attention, name: str, x: Array) -> Array:
             query, key, value = layer.heads_of(ctx, x)
-            turn = jax.vmap(lambda a, at: layer.turned(a[None], at)[0, 0])
+            turn: Any = jax.vmap(lambda a, at: layer.turned(a[None], at)[0, 0])
             keys, values = cache[name]
             keys = keys.at[rows, :, places].set(turn(key, places))
             values = values.at[rows, :, places].set(value[:, 0])

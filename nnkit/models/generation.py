@@ -124,7 +124,7 @@ def generate(
         ends = np.where(np.isin(tokens, stops), np.minimum(ends, index + 1), ends)
         if ends.max() == index + 1:
             break
-    ends = ends if form == "list" else [ends.max()] * len(ends)
+    ends = ends if form == "list" else np.full_like(ends, ends.max())
     rows = [
         np.concatenate([row.astype(np.int32), more[:end]])
         for row, more, end in zip(prompts, new, ends, strict=True)

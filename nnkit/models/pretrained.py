@@ -115,8 +115,8 @@ def from_pretrained(
     config.require(quantization_config=None, pruned_heads=None)
     with ExitStack() as stack:
         readers = {}
-        for path in _weight_files(name_or_folder, revision):
-            file = stack.enter_context(container.opened(path))
+        for shard in _weight_files(name_or_folder, revision):
+            file = stack.enter_context(container.opened(shard))
             for name in file.entries:
                 # Checkpoints that began in TensorFlow call a norm's weights gamma and beta.
                 own = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))

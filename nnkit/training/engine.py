@@ -13,6 +13,7 @@ from nnkit.compiler.state import ModelState
 from nnkit.graph.analysis import Graph
 from nnkit.graph.fingerprints import fingerprint
 from nnkit.graph.nodes import Model
+from nnkit.training.examination import Examiner
 from nnkit.training.objective import Batch, Objective, Sums
 from nnkit.training.placement import Placement, Sharding
 from nnkit.training.states import TrainState
@@ -34,10 +35,6 @@ def _pick(block: Batch, index: Any) -> Batch:
     return jax.tree.map(lambda a: jax.lax.dynamic_index_in_dim(a, index, keepdims=False), block)
 
 
-def _capacity(block: Batch) -> int:
-    return block.rows
-
-
 class Evaluator:
     """The sums of a model over blocks, in inference mode."""
 
@@ -55,7 +52,7 @@ class Evaluator:
             )
 
         zeros = Totals.zeros(jax.eval_shape(sums, jnp.int32(0)))
-        if _capacity(block) == 1:
+        if block.rows == 1:
             return zeros.plus(sums(jnp.int32(0)))
         return jax.lax.fori_loop(
             jnp.int32(0), steps, lambda index, totals: totals.plus(sums(index)), zeros
@@ -68,6 +65,7 @@ class Engine(Evaluator):
     def __init__(self, objective: Objective, optimizer: Any, placement: Placement) -> None:
         super().__init__(objective)
         self.stepper = stepper = Stepper(objective, optimizer, placement)
+        self.examine = Examiner(stepper)
         self.step = jax.jit(stepper.step, static_argnums=2)
         self.advance = jax.jit(self._advance, static_argnums=5, donate_argnums=(0, 1))
         self._counts = jax.jit(
@@ -109,7 +107,7 @@ class Engine(Evaluator):
         first = Outcome(
             state, totals, jax.tree.map(jnp.zeros_like, totals.high), start, jnp.asarray(True)
         )
-        if _capacity(block) == 1:
+        if block.rows == 1:
             return one(first)
         return jax.lax.while_loop(lambda now: (now.reached < stop) & now.sound, one, first)
 

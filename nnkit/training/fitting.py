@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from nnkit import checks
 from nnkit.callbacks import Callback, Hook
 from nnkit.compiler.state import ModelState
+from nnkit.display import plots
 from nnkit.display.progress import Progress
 from nnkit.errors import BadValueError
 from nnkit.graph.analysis import Graph
@@ -28,6 +29,9 @@ from nnkit.training.snapshots import Snapshot
 from nnkit.training.sources import source
 from nnkit.training.states import TrainState
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
@@ -41,6 +45,13 @@ class Run:
     def state(self) -> ModelState:
         """The trained state."""
         return self.train_state.model_state
+
+    def plot(self, *names: str) -> "Figure":
+        """The curves of these logs, by default all, each beside its validation curve.
+
+        It needs the `plot` extra.
+        """
+        return plots.curves(self.history, names)
 
     def __repr__(self) -> str:
         last = [
@@ -87,6 +98,7 @@ def fit(
     resume: bool = False,
     progress: bool = True,
     optimize: bool = True,
+    debug: bool = False,
 ) -> Run:
     """Train a model with any optax optimizer.
 
@@ -103,6 +115,7 @@ def fit(
         accumulate: how many batches make one step, which equals that on one large batch.
         precision: as in `build`. "float16" also scales the loss.
         optimize: as in `build`. It also slices batches on CPU, and fuses a large head with its loss.
+        debug: as in `build`. Each step is first tried under watch, so steps are several times slower.
         sharding: "data", "fsdp", or `(mesh, {glob: PartitionSpec})`, whose axis "data" splits batches.
         checkpoint_dir: a folder for checkpoints, written every `checkpoint_every` steps or else
             every epoch. One that holds a run needs `resume=True`.
@@ -123,7 +136,7 @@ def fit(
     }.items():
         checks.integer(name, count)
     seed = checks.integer("seed", seed, minimum=None)
-    checks.flags(shuffle=shuffle, resume=resume, progress=progress)
+    checks.flags(shuffle=shuffle, resume=resume, progress=progress, optimize=optimize, debug=debug)
     if checkpoint_every is not None:
         checks.integer("checkpoint_every", checkpoint_every)
     if checkpoint_dir is None and (resume or checkpoint_every):
@@ -132,7 +145,7 @@ def fit(
     hooks = [own if isinstance(own, Callback) else Callback(on_epoch=own) for own in given]
 
     engine = find_engine(
-        model, optimizer, sharding, loss, metrics, loss_weights, precision, optimize
+        model, optimizer, sharding, loss, metrics, loss_weights, precision, optimize and not debug
     )
     objective, placement = engine.objective, engine.stepper.placement
     batches = source(
@@ -179,6 +192,7 @@ def fit(
             folder,
             checkpoint_every,
             identity,
+            debug,
         )
         loop.train(epochs)
 

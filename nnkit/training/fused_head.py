@@ -6,6 +6,7 @@ and works out their share of the gradient at once, while their logits are still 
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -55,7 +56,7 @@ def deferred(node: Node) -> Node | None:
     return replace(node, layer=replace(node.layer, definition=definition, forward=forward))
 
 
-def _loop(score: Score, head: Deferred, ids: Array, weights: Array, pull: bool) -> tuple[Any, Any]:
+def _loop(pull: bool, score: Score, head: Deferred, ids: Array, weights: Array) -> tuple[Any, Any]:
     """The sums over all chunks and, with `pull`, the gradient of the first: the loss's total."""
     classes = head.kernel.shape[1]
     extra = -classes % _ALIGNMENT if head.kernel.dtype.itemsize == 2 else 0
@@ -87,9 +88,7 @@ def _backward(_: Score, gradient: Deferred, cotangents: Any) -> tuple[Deferred, 
     return scaled, None, None
 
 
-_ruled = with_reverse_rule(
-    lambda *args: _loop(*args, False)[0], lambda *args: _loop(*args, True), _backward
-)
+_ruled = with_reverse_rule(lambda *args: _loop(False, *args)[0], partial(_loop, True), _backward)
 
 
 def chunked_sums(score: Score, head: Deferred, ids: Any, weights: Array | None) -> Any:

@@ -19,7 +19,7 @@ _SQUASHES = CATEGORICAL + BINARY
 _PRESERVING = {
     f"nnkit.{kind}"
     for kind in (
-        "identity stop_gradient flatten reshape transpose index split concatenate tile pad resize "
+        "identity hook stop_gradient flatten reshape transpose index split concatenate tile pad resize "
         "broadcast_to fallback cond scan reverse_time merge_directions mean max dropout "
         "spatial_dropout drop_path avg_pool max_pool global_avg_pool global_max_pool "
         "adaptive_avg_pool adaptive_max_pool blur_pool"
@@ -68,7 +68,7 @@ def _passed_on(step: Step) -> list[Step]:
 
 
 def ending(output: Step) -> Ending | None:
-    while output.kind == "nnkit.identity" and len(output.sources) == 1:
+    while output.kind in ("nnkit.identity", "nnkit.hook") and len(output.sources) == 1:
         output = output.sources[0]
     for step in reversed(postorder([output], _passed_on)):
         if found := _squash(step.layer):

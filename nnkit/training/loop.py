@@ -42,6 +42,7 @@ class Loop:
     checkpoints: Checkpoints | None
     checkpoint_every: int | None
     identity: Mapping[str, Any]
+    debug: bool
 
     signal: int = 0  # the one that any process has received
     _steps_per_call: int = 1
@@ -74,11 +75,16 @@ class Loop:
         self.signal, stopped, fewest = self.engine.stepper.placement.anyone(*own)
         self.run.stopped, self._steps_per_call = bool(stopped), -fewest
 
+    @property
+    def _advice(self) -> str:
+        return "" if self.debug else " To find the layer that is to blame, pass debug=True."
+
     def _check_weights(self) -> None:
         if not _finite(self.run.state.model_state.params):
             raise NonFiniteError(
                 f"Step {self._step} made the weights non-finite: its gradient was NaN or too large. "
                 "Lower the learning rate or clip the gradient. No checkpoint holds these weights."
+                + self._advice
             )
 
     def _save(self) -> None:
@@ -93,6 +99,8 @@ class Loop:
                 self.engine.zero_totals(state, block.parts[0], size),
                 self.engine.stepper.placement.replicated,
             )
+        if self.debug:
+            self.engine.examine(state, block.batches(start), size)
         if len(block.parts) > 1:
             return self.engine.accumulate(state, self.run.totals, block.parts)
         return self.engine.advance(
@@ -101,8 +109,9 @@ class Loop:
 
     def _fail(self, block: Block, outcome: Outcome, start: int) -> NonFiniteError:
         index, objective = int(outcome.reached) - 1, self.engine.objective
-        rows = [jax.tree.map(lambda a: a[index], part) for part in block.host]
-        causes = "".join(explain(objective, outcome.state.model_state, batch) for batch in rows)
+        causes = "".join(
+            explain(objective, outcome.state.model_state, batch) for batch in block.batches(index)
+        )
         loss = float(objective.loss(jax.tree.map(to_host, outcome.last)))
         what = (
             "The float16 gradient is non-finite at every loss scale"
@@ -112,6 +121,7 @@ class Loop:
         return NonFiniteError(
             f"{what} at step {self._step + index - start + 1}, in epoch {self.run.position.epoch + 1}."
             + (causes or " The learning rate may be too high, or an id out of range.")
+            + self._advice
         )
 
     def _take(self, block: Block, start: int) -> int:
@@ -120,7 +130,7 @@ class Loop:
         pauses = [*periods, *([self.checkpoint_every] if self.checkpoint_every else [])]
         count = min(
             block.steps - start,
-            self._steps_per_call,
+            1 if self.debug else self._steps_per_call,
             *(every - self._step % every for every in pauses),
         )
         began = time.perf_counter()

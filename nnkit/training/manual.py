@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 import jax
 from jax import Array
+from jax.core import Tracer
 
 from nnkit import checks
 from nnkit.compiler.state import ModelState
@@ -12,7 +13,7 @@ from nnkit.graph.nodes import Model
 from nnkit.training import batches
 from nnkit.training.engine import engine
 from nnkit.training.objective import Batch
-from nnkit.training.placement import Sharding
+from nnkit.training.placement import Sharding, to_host
 from nnkit.training.states import TrainState
 
 
@@ -39,6 +40,7 @@ def train_step(
     precision: str | None = None,
     sharding: Sharding = None,
     optimize: bool = True,
+    debug: bool = False,
 ) -> tuple[InitTraining, TrainStep]:
     """A pair `(init, step)` for a training loop of your own. The options are those of `fit`.
 
@@ -52,10 +54,11 @@ def train_step(
     >>> float(logs["loss"]), int(state.step)
     (4.0, 1)
     """
-    checks.flags(donate=donate)
-    stepper = engine(
-        model, optimizer, sharding, loss, metrics, loss_weights, precision, optimize
-    ).stepper
+    checks.flags(donate=donate, optimize=optimize, debug=debug)
+    found = engine(
+        model, optimizer, sharding, loss, metrics, loss_weights, precision, optimize and not debug
+    )
+    stepper = found.stepper
     objective, placement = stepper.objective, stepper.placement
 
     def logged(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
@@ -75,9 +78,13 @@ def train_step(
                 f"step takes a TrainState, got {type(state).__name__}. Make one with init(key, start=state)."
             )
         batch = batches.gather(objective, x, y, weights)
+        if debug and not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(batch)):
+            batch = jax.tree.map(to_host, batch)  # where ids and labels are checked
         if not all(isinstance(leaf, Array) for leaf in jax.tree.leaves(batch)):
             batches.check(objective, state.model_state, batch, batch.rows)
             batch = batches.narrow(objective, batch)
+        if debug:
+            found.examine(state, [batch])
         if placement.mesh is not None:
             batch = placement.send(batch)
         return compiled(state, batch)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from nnkit import checks, losses
-from nnkit.compiler.programs import Program, named
+from nnkit.compiler.programs import Program, Result, named
 from nnkit.compiler.rows import Rows, Survey, survey
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, listing, suggestion
@@ -203,11 +203,10 @@ class Objective:
 
     def run(
         self, state: ModelState, batch: Batch, training: bool, **settings: Any
-    ) -> tuple[Sums, ModelState]:
-        """The sums of a batch, and the state with its new statistics."""
-        (outputs, logits), state, added = self.program.apply(
-            state, batch.x, training, example_mask=batch.real, **settings
-        )
+    ) -> tuple[Sums, Result]:
+        """The sums of a batch, and the model's result, whose state has the new statistics."""
+        result = self.program.apply(state, batch.x, training, example_mask=batch.real, **settings)
+        (outputs, logits), added = result.outputs, result.losses
         sums = self.head_sums(tuple(_part(outputs, head.key) for head in self.heads), logits, batch)
         if taken := added.keys() & {"loss", *sums}:
             raise BadValueError(f"A layer's loss and another log are both named {listing(taken)}.")
@@ -220,7 +219,7 @@ class Objective:
             name: (value * rows.astype(value.dtype), rows.astype(value.dtype))
             for name, value in added.items()
         }
-        return sums, state
+        return sums, result
 
     @staticmethod
     def real_rows(batch: Batch) -> Array:

@@ -39,9 +39,7 @@ def score(engine: Evaluator, state: ModelState, data: Source) -> dict[str, Any]:
         own = engine.run(state, block.parts[0], np.int32(block.steps), np.int32(done)).on_host()
         if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(own)):
             for step in range(block.steps):
-                explain(
-                    engine.objective, state, jax.tree.map(lambda a, at=step: a[at], block.host[0])
-                )
+                explain(engine.objective, state, block.batches(step)[0])
         sums, done = own if sums is None else jax.tree.map(np.add, sums, own), done + block.steps
     assert sums is not None
     return engine.objective.host_logs(sums)

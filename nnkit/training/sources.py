@@ -27,6 +27,10 @@ class Block(NamedTuple):
     host: list[Batch]  # the same on the host, to name the cause of a failure
     cursor: Any = None  # a stream's own state after this block
 
+    def batches(self, step: int) -> list[Batch]:
+        """What one step takes, on the host."""
+        return [jax.tree.map(lambda a: a[step], part) for part in self.host]
+
 
 @dataclass
 class Position:

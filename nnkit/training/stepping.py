@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from nnkit.compiler.initialization import initialize, leaf_specs
 from nnkit.compiler.keys import as_key, tag
+from nnkit.compiler.programs import Result
 from nnkit.compiler.rows import Rows
 from nnkit.compiler.state import Leaves, ModelState, all_leaves
 from nnkit.errors import BadTypeError
@@ -88,32 +89,25 @@ class Stepper:
     ) -> Gradient:
         """The gradient of a batch, or with `counts` its share in that of a larger one."""
 
-        def scaled(params: Leaves) -> tuple[Array, tuple[Sums, ModelState]]:
-            loss, rest = self._loss(state, params, batch, counts, first_row)
-            return (
-                loss
-                if state.loss_scale is None
-                else loss * state.loss_scale.factor.astype(loss.dtype)
-            ), rest
+        def scaled(params: Leaves) -> tuple[Array, Any]:
+            loss, sums, result = self.loss(state, params, batch, counts, first_row=first_row)
+            if state.loss_scale is not None:
+                loss *= state.loss_scale.factor.astype(loss.dtype)
+            return loss, (sums, result.state.buffers)
 
-        grads, (sums, new) = jax.grad(scaled, has_aux=True)(state.model_state.params)
-        return Gradient(grads, new.buffers, sums)
+        grads, (sums, buffers) = jax.grad(scaled, has_aux=True)(state.model_state.params)
+        return Gradient(grads, buffers, sums)
 
-    def _loss(
-        self,
-        state: TrainState,
-        params: Leaves,
-        batch: Batch,
-        counts: Any = None,
-        first_row: Any = None,
-    ) -> tuple[Array, tuple[Sums, ModelState]]:
+    def loss(
+        self, state: TrainState, params: Leaves, batch: Batch, counts: Any = None, **settings: Any
+    ) -> tuple[Array, Sums, Result]:
         if self.placement.mesh is not None:
             batch = jax.lax.with_sharding_constraint(batch, self.placement.rows())
         key = jax.random.fold_in(state.key, state.step)
-        sums, new = self.objective.run(
-            state.model_state.replace(params=params), batch, True, key=key, first_row=first_row
+        sums, result = self.objective.run(
+            state.model_state.replace(params=params), batch, True, key=key, **settings
         )
-        return self.objective.loss(sums, counts), (sums, new)
+        return self.objective.loss(sums, counts), sums, result
 
     def sliced_gradient(self, state: TrainState, batch: Batch, size: int) -> Gradient:
         """`gradient`, taken `size` rows at a time."""
@@ -156,7 +150,7 @@ class Stepper:
             grads = jax.tree.map(lambda g: g / scale.factor.astype(g.dtype), grads)  # type: ignore[union-attr]
         extras = {"value": self.objective.loss(gradient.sums), "grad": grads}
         if batch is not None:
-            extras["value_fn"] = lambda params: self._loss(state, params, batch)[0]
+            extras["value_fn"] = lambda params: self.loss(state, params, batch)[0]
         with lenient():
             updates, opt_state = self.optimizer.update(grads, state.opt_state, params, **extras)
             stepped = optax.apply_updates(

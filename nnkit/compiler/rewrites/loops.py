@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nnkit.compiler.evaluation import Values, absorb, run_apart, run_plan
+from nnkit.compiler.evaluation import Effects, Values, absorb, run_apart, run_plan
 from nnkit.compiler.frames import Frame
 from nnkit.compiler.planning import Plan, Region, members, plan, readers_of
 from nnkit.compiler.state import from_leaves
@@ -99,11 +99,11 @@ class Loop(Region):
             return done[rows[0][-1]], effects
 
         items = jnp.arange(len(rows), dtype=jnp.int32), stacked
-        values[rows[-1][-1]], (buffers, losses) = jax.lax.scan(body, values[self.entry], items)
+        values[rows[-1][-1]], (buffers, losses, _) = jax.lax.scan(body, values[self.entry], items)
         updated = {
             path: a[i] for first, a in buffers.items() for i, path in enumerate(leaves[first])
         }
-        absorb(frame, (updated, {name: loss.sum() for name, loss in losses.items()}))
+        absorb(frame, Effects(updated, jax.tree.map(jnp.sum, losses), {}))
 
 
 def _form(steps: list[Step], entry: Step, depth: int) -> Hashable:

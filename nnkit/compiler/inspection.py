@@ -1,0 +1,132 @@
+"""The values of layers inside a model, and the gradients with respect to them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from nnkit import checks
+from nnkit.compiler.frames import Call, Frame
+from nnkit.compiler.keys import as_key
+from nnkit.compiler.programs import Program, Result
+from nnkit.compiler.state import ModelState
+from nnkit.errors import BadValueError
+from nnkit.functional.arrays import describe, is_floating, trailing
+from nnkit.graph.analysis import Graph, Step
+from nnkit.graph.nodes import Model
+from nnkit.graph.selection import Selector, select
+
+
+class _Inspection:
+    def __init__(
+        self, model: Model, state: ModelState, x: Any, where: Selector, mode: str, key: Any
+    ) -> None:
+        self.program, self.state = Program(Graph(model)), state
+        self.x, self.key = self.program.inputs.prepare(x), None if key is None else as_key(key)
+        self.training = checks.choice("mode", mode, ("inference", "train")) == "train"
+        self.chosen = {span.name: span.last.name for span in select(self.program.graph, where)}
+        self.scans: dict[str, int] = {}  # how many there are around each step
+
+    def run(self, nudges: dict[str, Any] | None = None) -> Result:
+        """The model's result, with `nudges` added to the chosen values and those noted."""
+        wanted = set(self.chosen.values())
+
+        def observe(frame: Frame, step: Step, args: Any, named: Any, call: Call) -> Any:
+            value = call(frame, args, named)
+            if step.name in wanted:
+                if nudges is not None:
+                    value = jax.tree.map(
+                        lambda a, b: a if b is None else a + b[frame.times],
+                        value,
+                        nudges[step.name],
+                    )
+                frame.notes[step.name], self.scans[step.name] = (
+                    (value, jnp.array(True)),
+                    len(frame.times),
+                )
+            return value
+
+        return self.program.apply(self.state, self.x, self.training, key=self.key, observer=observe)
+
+    def by_name(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The values under the names asked for, with the batch axis before those of time."""
+
+        def arranged(step: str) -> Any:
+            scans = self.scans[step]
+            return jax.tree.map(
+                lambda a: jnp.moveaxis(a, scans, 0) if a.ndim > scans else a, values[step]
+            )
+
+        return {
+            name: arranged(step) if step in values else None for name, step in self.chosen.items()
+        }
+
+
+def activations(
+    model: Model,
+    state: ModelState,
+    x: Any,
+    where: Selector = "*",
+    *,
+    mode: str = "inference",
+    key: Array | int | None = None,
+) -> dict[str, Any]:
+    """The outputs of the layers or blocks that `where` matches, by name.
+
+    `where` is a name, a glob, a kind such as `nk.relu`, or a list of these. A layer inside
+    `nk.scan` gives `(batch, time, ...)`, one in a branch that was not taken gives NaN, and one
+    that an absent input switched off gives None. It is pure, so it works under `jit`.
+
+    >>> model = nk.input("x", (None, 4)) >> nk.dense(8) >> nk.relu() >> nk.dense(2)
+    >>> found = nk.activations(model, nk.build(model)[0](0), np.ones((3, 4)), "dense_*")
+    >>> {name: value.shape for name, value in found.items()}
+    {'dense_0': (3, 8), 'dense_1': (3, 2)}
+    """
+    inspection = _Inspection(model, state, x, where, mode, key)
+
+    def marked(value: Any, ran: Array) -> Any:
+        return jax.tree.map(
+            lambda a: jnp.where(trailing(ran, a.ndim), a, jnp.nan) if is_floating(a.dtype) else a,
+            value,
+        )
+
+    return inspection.by_name(
+        {step: marked(*note) for step, note in inspection.run().notes.items()}
+    )
+
+
+def activation_gradients(
+    model: Model,
+    state: ModelState,
+    x: Any,
+    where: Selector = "*",
+    *,
+    of: Callable[[Any], Array],
+    mode: str = "inference",
+    key: Array | int | None = None,
+) -> dict[str, Any]:
+    """The gradient of the scalar `of(output)` with respect to each value of `activations`.
+
+    Name an input for a saliency map. A value that is not floating has None.
+
+    >>> model = nk.input("x", (None, 2)) >> nk.fn(jnp.square)
+    >>> nk.activation_gradients(model, nk.ModelState(), [[1, 3]], "x", of=jnp.sum)["x"].tolist()
+    [[2.0, 6.0]]
+    """
+    inspection = _Inspection(model, state, x, where, mode, key)
+
+    def scalar(nudges: dict[str, Any]) -> Array:
+        value = jnp.asarray(of(inspection.run(nudges).outputs))
+        if value.ndim or not is_floating(value.dtype):
+            raise BadValueError(
+                f"of= must give one floating number, such as a sum; got {describe(value)}."
+            )
+        return value
+
+    shapes = {
+        step: note[0] for step, note in jax.eval_shape(lambda: inspection.run().notes).items()
+    }
+    zeros = jax.tree.map(lambda a: jnp.zeros_like(a) if is_floating(a.dtype) else None, shapes)
+    return inspection.by_name(jax.grad(scalar)(zeros))

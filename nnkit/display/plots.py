@@ -1,0 +1,151 @@
+"""Training curves and confusion matrices, by matplotlib."""
+
+import importlib
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from rich.console import Console
+
+from nnkit.display.tables import printable
+from nnkit.errors import BadValueError, import_extra, suggestion
+from nnkit.storage.container import StrPath, atomically
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+History = Mapping[str, Sequence[Any]]
+_COLUMNS = 3
+_MOST_NUMBERED = 20  # classes
+
+
+def _pyplot() -> Any:
+    return import_extra("matplotlib.pyplot", "plot")
+
+
+def _display(*args: Any, **options: Any) -> Any:
+    return importlib.import_module("IPython.display").display(*args, **options)
+
+
+def _figure() -> "Figure":
+    """A figure of pyplot's that a cell shows once, even as its last value."""
+    figure = _pyplot().figure(layout="constrained")
+
+    def show() -> None:
+        del figure._ipython_display_
+        _display(figure)
+        _pyplot().close(figure)
+
+    figure._ipython_display_ = show
+    return figure
+
+
+def scalars(history: History) -> dict[str, Sequence[Any]]:
+    return {name: values for name, values in history.items() if values and np.ndim(values[0]) == 0}
+
+
+def curves(history: History, names: Sequence[str], figure: "Figure | None" = None) -> "Figure":
+    logs = scalars(history)
+    names = names or [name for name in logs if not (name.startswith("val_") and name[4:] in logs)]
+    if not names:
+        raise BadValueError("There is nothing to plot: no epoch has ended.")
+    for name in names:
+        if name not in logs:
+            raise BadValueError(f"There is no curve {name!r}. {suggestion(name, logs)}")
+    figure = figure or _figure()
+    figure.clear()
+    rows, columns = -(-len(names) // _COLUMNS), min(len(names), _COLUMNS)
+    figure.set_size_inches(4 * columns, 2.8 * rows)
+    for place, name in enumerate(names, start=1):
+        axes = figure.add_subplot(rows, columns, place)
+        for label, values in (("training", logs[name]), ("validation", logs.get(f"val_{name}"))):
+            if values:
+                axes.plot(
+                    range(1, len(values) + 1),
+                    values,
+                    ".-" if len(values) < 40 else "-",
+                    label=label,
+                )
+        if len(axes.lines) > 1:
+            axes.legend(frameon=False)
+        axes.set_title(printable(name), parse_math=False)
+        axes.set_xlabel("epoch")
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+class LiveCurves:
+    """Curves that are drawn again and again, for at most a fifth of the run's time."""
+
+    def __init__(self, names: Sequence[str], path: StrPath | None) -> None:
+        _pyplot()
+        self._names, self._path = names, path
+        self.reset()
+
+    def reset(self) -> None:
+        self._figure: Any = None
+        self._cell: Any = None
+        self._due = 0.0
+
+    def draw(self, history: History, final: bool) -> None:
+        began = time.perf_counter()
+        if began < self._due and not final:
+            return
+        pyplot, in_window = _pyplot(), self._path is None and not Console().is_jupyter
+        if self._figure is None:
+            self._figure = pyplot.figure(layout="constrained")
+            if not in_window:
+                pyplot.close(self._figure)
+        curves(history, self._names, self._figure)
+        if self._path is not None:
+            with atomically(self._path) as draft:
+                self._figure.savefig(draft, format=Path(self._path).suffix[1:] or "png")
+        elif in_window:
+            if self._figure.canvas.required_interactive_framework is None:
+                raise BadValueError("There is no window for the live plot: give it a path=.")
+            pyplot.pause(0.001)
+        elif self._cell is None:
+            self._cell = _display(self._figure, display_id=True)
+        else:
+            self._cell.update(self._figure)
+        self._due = began + 5 * (time.perf_counter() - began)
+
+
+def plot_confusion_matrix(matrix: Any, labels: Sequence[object] | None = None) -> "Figure":
+    """Draw the counts of `metrics.confusion_matrix`. It needs the `plot` extra.
+
+    A cell's colour is its share of its true class, and `labels` names the classes.
+
+    >>> figure = nk.plot_confusion_matrix([[8, 2], [1, 9]], ["cat", "dog"])
+    >>> figure.savefig("confusion.png")
+    """
+    counts = np.asarray(matrix, np.float64)
+    if counts.ndim != 2 or counts.shape[0] != counts.shape[1] or not counts.size:
+        raise BadValueError(f"A confusion matrix is square, got shape {counts.shape}.")
+    classes = len(counts)
+    if labels is not None and len(labels) != classes:
+        raise BadValueError(f"There are {classes} classes, but {len(labels)} labels.")
+    figure, totals = _figure(), counts.sum(1, keepdims=True)
+    side = min(2.5 + 0.35 * classes, 10)
+    figure.set_size_inches(side, side)
+    axes, shares = figure.add_subplot(), counts / np.where(totals == 0, 1, totals)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set(xlabel="predicted", ylabel="true")
+    if labels is not None or classes <= _MOST_NUMBERED:
+        texts = [printable(str(label)) for label in (range(classes) if labels is None else labels)]
+        slant = (
+            {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+            if max(map(len, texts)) > 3
+            else {}
+        )
+        axes.set_xticks(range(classes), texts, parse_math=False, **slant)
+        axes.set_yticks(range(classes), texts, parse_math=False)
+    for row, column in np.argwhere(counts) if classes <= _MOST_NUMBERED else ():
+        color = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(
+            column, row, f"{counts[row, column]:g}", ha="center", va="center", color=color, size=9
+        )
+    return figure
