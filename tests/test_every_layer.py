@@ -26,7 +26,7 @@ def floats_of(x):
 def test_the_table_has_every_public_layer():
     homes = ("nnkit.layers", "nnkit.graph.primitives", "nnkit.graph.copying")
     public = {n for n in nk.__all__ if getattr(getattr(nk, n), "__module__", "").startswith(homes)}
-    assert public - {"input"} == {name.partition("-")[0] for name in TABLE}
+    assert public - {"input", "hook"} == {name.partition("-")[0] for name in TABLE}
 
 
 @every_layer

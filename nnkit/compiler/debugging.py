@@ -42,7 +42,7 @@ _tap = with_reverse_rule(
 
 
 def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, Array) and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended)
+    return isinstance(leaf, Array) and not jnp.issubdtype(leaf.dtype, jax.dtypes.extended)
 
 
 def _writes_mask(frame: Frame, args: Any, named: Any, call: Call) -> bool:
@@ -106,11 +106,12 @@ def probes_for(notes: Ranges) -> Ranges:
 
 @jax.jit
 def spoiled(tree: Any) -> Array:
-    """Whether any value is a NaN or an infinity."""
+    """Whether any value is a NaN or +inf, and whether any is -inf."""
     leaves = [
         leaf for leaf in jax.tree.leaves(tree) if _is_numeric(leaf) and is_floating(leaf.dtype)
     ]
-    return jnp.array([~jnp.isfinite(leaf).all() for leaf in leaves], bool).any()
+    found = [[~(leaf < jnp.inf).all(), (leaf == -jnp.inf).any()] for leaf in leaves]
+    return jnp.array(found, bool).reshape(-1, 2).any(0)
 
 
 def judged(judge: Callable[..., None], *evidence: Any) -> None:

@@ -78,7 +78,7 @@ def check_forward(graph: Graph, notes: Ranges, spoiled: Any, prefix: str = "") -
 
     A -inf, or anything in an input, does no harm where a later layer hides it.
     """
-    suspects, certain = [], bool(spoiled)
+    suspects, certain = [], bool(spoiled[0])
     for moment in _moments(graph, notes):
         given, made = moment.flaws(GIVEN), moment.flaws(MADE, MASKED)
         if moment.step.kind == INPUT:
@@ -88,13 +88,14 @@ def check_forward(graph: Graph, notes: Ranges, spoiled: Any, prefix: str = "") -
             certain = True
         elif moment.flaws(MADE) and not given:
             suspects.append(moment)
+            certain |= bool(spoiled[1])
     if suspects and certain:
         raise _error(suspects[0], prefix)
 
 
 def check_backward(graph: Graph, probes: Ranges, spoiled: Any, prefix: str = "") -> None:
     """If the gradient is `spoiled`, raise at the layer nearest the output that is to blame."""
-    if not spoiled:
+    if not np.any(spoiled):
         return
     for moment in reversed([*_moments(graph, probes)]):
         made = moment.flaws(GIVEN, WEIGHT, at=3)

@@ -136,7 +136,7 @@ def plot_confusion_matrix(matrix: Any, labels: Sequence[object] | None = None) -
     axes.set(xlabel="predicted", ylabel="true")
     if labels is not None or classes <= _MOST_NUMBERED:
         texts = [printable(str(label)) for label in (range(classes) if labels is None else labels)]
-        slant = (
+        slant: dict[str, Any] = (
             {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
             if max(map(len, texts)) > 3
             else {}

@@ -27,7 +27,10 @@ class _Listener:
     name: str
 
     def __call__(self, value: Any) -> None:
-        jax.debug.callback(lambda own: self.function(self.name, jax.tree.map(np.array, own)), value)
+        jax.debug.callback(self._tell, value)
+
+    def _tell(self, value: Any) -> None:
+        self.function(self.name, jax.tree.map(np.array, value))
 
 
 def _backward(listener: _Listener, _: None, cotangent: Any) -> tuple[Any]:

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -34,11 +33,11 @@ class Examiner:
         (value, notes), (gradient, probes) = jax.value_and_grad(loss, (0, 1), has_aux=True)(
             params, probes
         )
-        return state.step, value, notes, probes, jnp.asarray(spoiled(gradient))
+        return state.step, value, notes, probes, spoiled(gradient)
 
     def _judge(self, step: Any, loss: Any, notes: Any, probes: Any, bad_gradient: Any) -> None:
         graph, prefix = self._stepper.objective.program.graph, f"Step {int(step) + 1}: "
-        faults.check_forward(graph, notes, not np.isfinite(loss), prefix)
+        faults.check_forward(graph, notes, [not np.isfinite(loss)] * 2, prefix)
         if not np.isfinite(loss):
             raise NonFiniteError(
                 f"{prefix}The loss is {loss}, and no layer made it so. Check the targets, and "
