@@ -78,19 +78,18 @@ def check_forward(graph: Graph, notes: Ranges, spoiled: Any, prefix: str = "") -
 
     A -inf, or anything in an input, does no harm where a later layer hides it.
     """
-    suspects, certain = [], bool(spoiled[0])
+    inputs: list[_Moment] = []
+    underflows: list[_Moment] = []
     for moment in _moments(graph, notes):
         given, made = moment.flaws(GIVEN), moment.flaws(MADE, MASKED)
         if moment.step.kind == INPUT:
-            suspects += [moment] if given - {"-inf"} else []
+            inputs += [moment] if given - {"-inf"} else []
         elif made - {"-inf"} and not given - {"-inf"}:
-            suspects.append(moment)
-            certain = True
+            raise _error(underflows[0] if underflows and given else moment, prefix)
         elif moment.flaws(MADE) and not given:
-            suspects.append(moment)
-            certain |= bool(spoiled[1])
-    if suspects and certain:
-        raise _error(suspects[0], prefix)
+            underflows.append(moment)
+    for moment in (inputs if spoiled[0] else []) + (underflows if np.any(spoiled) else []):
+        raise _error(moment, prefix)
 
 
 def check_backward(graph: Graph, probes: Ranges, spoiled: Any, prefix: str = "") -> None:
