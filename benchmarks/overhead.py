@@ -39,6 +39,7 @@ def one_example():
     model = nk.input("x", (None, 64)) >> nk.repeat(8, nk.dense(64) >> nk.relu())
     init, predict = nk.build(model)
     state, x = init(0), jnp.ones((1, 64))
+    serve = nk.compile(model, state)
     weights = [(own["kernel"], own["bias"]) for own in state.params.values()]
 
     @jax.jit
@@ -49,6 +50,7 @@ def one_example():
 
     contestants = {
         "bare jax.jit": lambda: bare(weights, x).block_until_ready(),
+        "serve": lambda: serve(x).block_until_ready(),
         "predict": lambda: predict(state, x).block_until_ready(),
     }
     compare("batch-1 call of an 8-layer MLP", in_turns(contestants, rounds=11, calls=5000))
