@@ -3,10 +3,12 @@
 from collections import ChainMap, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from nnkit.compiler.evaluation import Effects, Values, absorb, run_apart, run_plan
@@ -15,6 +17,7 @@ from nnkit.compiler.planning import Plan, Region, members, plan, readers_of
 from nnkit.compiler.state import from_leaves
 from nnkit.compiler.stores import Reader
 from nnkit.functional.arrays import describe
+from nnkit.functional.derivatives import with_reverse_rule
 from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.fingerprints import fingerprint
 from nnkit.graph.primitives import INPUT
@@ -26,6 +29,22 @@ FEWEST_ITERATIONS = 16
 
 class _UnevenError(Exception):
     """An iteration changes the shape or dtype of its input."""
+
+
+def _unstacked(count: int, _: None, stacks: dict[str, Array]) -> tuple[dict[str, list[Array]]]:
+    # XLA compiles a kernel for each constant offset, and one for all offsets that it cannot know.
+    # Two flips in a loop hide them from it.
+    places = list(np.arange(count, dtype=np.uint32))
+    places = jax.lax.fori_loop(0, 2, lambda _, own: [place ^ 1 for place in own], places)
+    pick = partial(jax.lax.dynamic_index_in_dim, keepdims=False)
+    return ({path: [pick(stack, at) for at in places] for path, stack in stacks.items()},)
+
+
+def _stack(_: int, lists: dict[str, list[Array]]) -> dict[str, Array]:
+    return {path: jnp.stack(leaves) for path, leaves in lists.items()}
+
+
+_stacked = with_reverse_rule(_stack, lambda *args: (_stack(*args), None), _unstacked)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +95,12 @@ class Loop(Region):
         store, rows = frame.store, [members(own) for own in self.iterations]
         assert isinstance(store, Reader)
         twins = {own[0]: own for own in zip(*rows, strict=True)}
-        stacked = {
-            first: jnp.stack([frame.buffers.get(path, store.leaves[path][1]) for path in paths])
+        lists = {
+            first: [frame.buffers.get(path, store.leaves[path][1]) for path in paths]
             for first, paths in leaves.items()
         }
+        trained = {first: lists.pop(first) for first in leaves if store.leaves[first][0] == "params"}
+        stacked = _stacked(len(rows), trained) | _stack(len(rows), lists)
 
         def watch(step: Step, value: Any) -> None:
             for twin in twins.get(step, [step]) if frame.watch else ():
