@@ -9,7 +9,6 @@ import sys
 
 import numpy as np
 import optax
-from tensorboardX.proto.event_pb2 import Event
 
 import nnkit as nk
 from nnkit import callbacks
@@ -63,6 +62,8 @@ def test_csv_and_tensorboard_hold_the_history(tmp_path):
         header, *rows = csv.reader(file)
     assert header == ["epoch", "loss", "'=1+1", "val_loss", "val_=1+1"]
     assert [float(row[1]) for row in rows] == run.history["loss"]
+
+    from tensorboardX.proto.event_pb2 import Event
 
     records, losses = b"".join(p.read_bytes() for p in sorted((tmp_path / "board").iterdir())), []
     while records:

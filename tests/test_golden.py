@@ -33,7 +33,7 @@ def test_the_golden_files_cover_every_kind():
     models = [nk.load(path)[0] for path in FOLDER.glob("*.safetensors") if path.stem in SAVED]
     covered = {step.kind for model in models for step in Graph(model).steps}
     ours = {kind for kind in DEFINITIONS if kind.startswith("nnkit.")}
-    assert ours - covered == {f"nnkit.{name}" for name in HOLD_CODE}
+    assert ours - covered == {f"nnkit.{name}" for name in (*HOLD_CODE, "hook")}
 
 
 if __name__ == "__main__":

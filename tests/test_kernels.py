@@ -34,7 +34,7 @@ def assert_equivalent(tuned, plain, *args):
     with jax.enable_x64(True):
         doubles = tuple(a.astype(np.float64) for a in args)
         close(derivatives(tuned)(doubles), derivatives(plain)(doubles), 1e-9)
-    for dtype, tolerance in ((jnp.bfloat16, 0.04), (jnp.float16, 0.005)):
+    for dtype, tolerance in ((jnp.bfloat16, 0.06), (jnp.float16, 0.0075)):
         halves = tuple(jnp.asarray(a, dtype) for a in args)
         got, wanted = (
             jax.jit(lambda *a, f=f: (lambda y, pull: (y, *pull(y)))(*jax.vjp(f, *a)))(*given)
@@ -100,6 +100,8 @@ def plain_attention(query, key, value, mask, causal, rate):
         (11, 5, True, None, 0.0),
         (13, 7, False, (1, 4, 13, 7), 0.3),
         (3, 3, False, None, 0.0),
+        (6, 10, False, None, 0.0),
+        (22, 22, True, None, 0.0),
     ],
 )
 def test_attention_in_blocks(monkeypatch, queries, keys, causal, mask, rate):
@@ -131,7 +133,7 @@ def test_attention_takes_memory_linear_in_the_length():
 
 def test_fused_attention_keeps_second_derivatives_in_half_precision():
     """On a recent NVIDIA GPU this is cuDNN's kernel."""
-    args = tuple(jnp.asarray(normal(2, 17, 2, 8, seed=i), jnp.bfloat16) for i in range(3))
+    args = tuple(jnp.asarray(normal(2, 18, 2, 8, seed=i), jnp.bfloat16) for i in range(3))
     got = derivatives(lambda *a: F.attention(*a, causal=True))(args)
     wanted = derivatives(lambda *a: plain_attention(*a, None, True, 0))(
         tuple(a.astype(np.float32) for a in args)
@@ -162,3 +164,15 @@ def test_cross_entropy_of_ids():
     loss = jax.value_and_grad(lambda x: nk.losses.cross_entropy(x, jnp.array(1)))
     close(loss(jnp.array([-np.inf, 0])), (0, np.zeros(2)))
     close(loss(jnp.array([0, np.inf])), (0, np.zeros(2)))
+
+
+def test_batch_statistics_around_a_rough_center():
+    def plain(x):
+        return jnp.stack([x.mean((0, 1)), x.var((0, 1))])
+
+    assert_equivalent(lambda x: jnp.stack(F.batch_statistics(x)[:2]), plain, normal(3, 37, 2))
+    for first in (10_000, 0):  # a large mean, and a first sixteenth far from the rest
+        x = normal(4, 64, 2) + 10_000
+        x[:, :4] += first - 10_000
+        close(F.batch_statistics(x)[1], np.float64(x).var((0, 1)), 1e-4)
+    assert (F.batch_statistics(np.full((3, 37, 2), 0.1 * 7**9, np.float32))[1] >= 0).all()

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import nnkit as nk
+from nnkit.compiler import programs
 from nnkit.compiler.rewrites import loops
 from nnkit.training import engine, fused_head, slicing, stepping
 from tests import random_graphs
@@ -23,7 +24,8 @@ def _eager_to_rewrite(monkeypatch, x64):
     """Make every rewrite apply at small sizes, on any platform."""
     monkeypatch.setattr(loops, "FEWEST_ITERATIONS", 2)
     monkeypatch.setattr(stepping, "slice_rows", lambda *_: 3)
-    monkeypatch.setattr(stepping, "on_cpu", lambda: True)
+    for module in (programs, stepping):
+        monkeypatch.setattr(module, "on_cpu", lambda: True)
     monkeypatch.setattr(fused_head, "FEWEST_CLASSES", 2)
     monkeypatch.setattr(fused_head, "CHUNK_LOGITS", {"cpu": 20, "accelerator": 20})
     monkeypatch.setattr(engine, "_cache", type(engine._cache)())
@@ -182,22 +184,3 @@ def test_a_fused_head_never_holds_the_logits(monkeypatch):
     init, step = nk.train_step(model, loss="cross_entropy", optimizer=optax.sgd(1))
     program = jax.jit(step).lower(init(0, x), x, labels(4096, 4096)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4096 * 4096 * 4 / 4
-
-
-@pytest.mark.parametrize(
-    "front",
-    [
-        nk.conv(4, 2) >> nk.relu(),
-        nk.conv(4, 2, activation="relu"),
-        nk.depthwise_conv(2, activation="tanh"),
-        nk.scale() >> nk.relu(),
-    ],
-)
-def test_pooling_before_bias_and_relu(front):
-    data = DATA[0], DATA[1][:, :1]
-    added_loops(X >> front >> nk.max_pool(3), data=data)
-    twice = nk.shared(front)
-    added_loops(
-        nk.add(X >> twice >> nk.max_pool(3), X >> nk.negative() >> twice >> nk.max_pool(3)),
-        data=data,
-    )

@@ -14,8 +14,8 @@ from nnkit.compiler.evaluation import run_graph
 from nnkit.compiler.frames import Frame
 from nnkit.compiler.inputs import Inputs
 from nnkit.compiler.planning import plan
+from nnkit.compiler.rewrites import on_cpu
 from nnkit.compiler.rewrites.loops import rolled
-from nnkit.compiler.rewrites.pooling import pool_first
 from nnkit.compiler.specs import Spec
 from nnkit.compiler.state import ModelState, check_state
 from nnkit.compiler.stores import Collector, Reader, Store
@@ -60,13 +60,10 @@ class Program:
         checks.flags(optimize=optimize)
         self.graph, self.precision = graph, named(precision)
         self.inputs = Inputs(graph, _weightless)
-        self.plan = plan(graph)
+        self.plan = rolled(graph) if optimize and loops and on_cpu() else plan(graph)
         # `init` goes by the graph as it was written, and so do the errors that it finds.
         self.written = Program(graph, precision) if optimize else self
         self.optimize = optimize
-        if optimize:
-            self.graph = pool_first(graph)
-            self.plan = rolled(self.graph) if loops else plan(self.graph)
         self.specs: dict[Hashable, dict[str, Spec]] = {}  # the leaves needed, by input shapes
 
     def frame(self, store: Store, dtype: Any, training: bool, **settings: Any) -> Frame:

@@ -73,6 +73,8 @@ def _backward(
         return x_gradient, kernel_gradient
 
     tuned = partial(_channels_last_gradients, geometry)
+    if geometry.groups > 1 and max(geometry.input_dilation) > 1:
+        return tuned(*saved, cotangent)  # XLA hands JAX's form to cuDNN in a shape that it refuses
     return jax.lax.platform_dependent(*saved, cotangent, cpu=tuned, default=native)
 
 

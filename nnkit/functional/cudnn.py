@@ -22,7 +22,7 @@ def applies(query: Array, key: Array, value: Array, causal: bool) -> bool:
         and all(isinstance(own, int) and own > 0 for own in (*query.shape, keys))
         and size == value.shape[3] <= 128
         and size % 8 == 0
-        and queries > 1
+        and queries % 2 == keys % 2 == 0
         and (queries == keys or not causal)
         and jax.default_backend() == "gpu"
         and "cuda" in jax.devices()[0].client.platform_version

@@ -1,4 +1,4 @@
-"""Normalization. Variances take two passes: the one-pass form cancels for a large mean."""
+"""Normalization. Values are centered before they are squared, or a large mean would cancel."""
 
 import jax
 import jax.numpy as jnp
@@ -92,10 +92,21 @@ def batch_statistics(x: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Ar
     keep = jnp.ones((1,) * x.ndim, bool)
     if mask is not None:
         keep = leading_mask(mask, x, min(jnp.ndim(mask), x.ndim - 1))
-    count = keep.sum(dtype=x.dtype) * (x[..., 0].size // max(keep.size, 1))
-    mean = ratio(jnp.where(keep, x, 0).sum(axes), count)
-    deviations = jnp.where(keep, x - spread("mean", mean, x), 0)
-    return mean, ratio(jnp.square(deviations).sum(axes), count), count
+
+    def count(a: Array) -> Array:
+        return keep.sum(dtype=x.dtype) * (a[..., 0].size // max(keep.size, 1))
+
+    def mean(a: Array) -> Array:
+        return ratio(jnp.where(keep, a, 0).sum(axes), count(a))
+
+    # The mean of a sixteenth of the values lies within four standard deviations of the true one.
+    # Around it, one pass gives both moments, and little cancels.
+    part = x[:, : -(-x.shape[1] // 16)] if x.ndim > 2 and keep.shape[1] == 1 else x
+    center = jax.lax.stop_gradient(mean(part))
+    deviations = jnp.where(keep, x - spread("mean", center, x), 0)
+    offset = mean(deviations)
+    variance = mean(jnp.square(deviations)) - jnp.square(offset)
+    return center + offset, jnp.where(variance < 0, 0, variance), count(x)
 
 
 def batch_norm(

@@ -56,11 +56,6 @@ def complete_layer(definition: Definition, options: Mapping[str, Any], name: str
     return make_layer(definition, bound.arguments, name)
 
 
-def built_in(kind: str, **options: Any) -> Layer:
-    """One of nnkit's layers, for code that knows them only by kind."""
-    return complete_layer(DEFINITIONS[f"nnkit.{kind}"], options, None)
-
-
 def with_options(layer: Layer, **changes: Any) -> Layer:
     return make_layer(layer.definition, {**layer.options, **changes}, layer.name)
 

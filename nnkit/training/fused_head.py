@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnkit import functional as F
+from nnkit.compiler.rewrites import on_cpu
 from nnkit.compiler.rows import DEFERRED
 from nnkit.functional.arrays import is_floating, wide, wide_dtype
 from nnkit.functional.derivatives import with_reverse_rule
@@ -21,7 +22,6 @@ from nnkit.graph.context import Context
 from nnkit.graph.nodes import Node
 from nnkit.layers.common import channels
 from nnkit.losses.targets import element_weights
-from nnkit.training.slicing import on_cpu
 
 FEWEST_CLASSES = 2048
 CHUNK_LOGITS = {"cpu": 1 << 22, "accelerator": 1 << 28}

@@ -15,11 +15,6 @@ from nnkit.compiler.state import ModelState
 SLICE_BYTES = 24 << 20
 
 
-def on_cpu() -> bool:
-    device = jax.default_device.value or jax.default_backend()
-    return getattr(device, "platform", device) == "cpu"
-
-
 def _bytes_a_row(survey: Survey, state: ModelState) -> int:
     """An estimate: each layer's output or, if more, the products with its kernels."""
     total = 0

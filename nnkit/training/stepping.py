@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from nnkit.compiler.initialization import initialize, leaf_specs
 from nnkit.compiler.keys import as_key, tag
 from nnkit.compiler.programs import Result
+from nnkit.compiler.rewrites import on_cpu
 from nnkit.compiler.rows import Rows
 from nnkit.compiler.state import Leaves, ModelState, all_leaves
 from nnkit.errors import BadTypeError
@@ -20,7 +21,7 @@ from nnkit.functional.arrays import lenient
 from nnkit.training.objective import Batch, Objective, Sums
 from nnkit.training.placement import Placement
 from nnkit.training.scaling import LossScale, all_finite
-from nnkit.training.slicing import on_cpu, slice_rows
+from nnkit.training.slicing import slice_rows
 from nnkit.training.states import TrainState
 
 

@@ -99,7 +99,9 @@ class Loop(Region):
             first: [frame.buffers.get(path, store.leaves[path][1]) for path in paths]
             for first, paths in leaves.items()
         }
-        trained = {first: lists.pop(first) for first in leaves if store.leaves[first][0] == "params"}
+        trained = {
+            first: lists.pop(first) for first in leaves if store.leaves[first][0] == "params"
+        }
         stacked = _stacked(len(rows), trained) | _stack(len(rows), lists)
 
         def watch(step: Step, value: Any) -> None:
