@@ -1,0 +1,56 @@
+"""The examples in the README, the manual and the docstrings run, and print what they show."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import nnkit as nk
+from tests.support import ROOT
+
+# A block of Python and, if one follows at once, the block of text that it prints.
+EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+PAGES = [
+    pytest.param(path, id=path.name, marks=[pytest.mark.download] * ("from_pretrained(" in text))
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if EXAMPLE.search(text := path.read_text())
+]
+DOCSTRINGS = [
+    test
+    for module in pkgutil.walk_packages(nk.__path__, "nnkit.")
+    for test in doctest.DocTestFinder().find(importlib.import_module(module.name))
+    if test.examples
+]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page(page, capsys):
+    names = {"__name__": "page"}
+    for code, shown in EXAMPLE.findall(page.read_text()):
+        exec(compile(code, page.name, "exec"), names)
+        printed = capsys.readouterr().out
+        assert not shown or doctest.OutputChecker().check_output(shown, printed, FLAGS), printed
+
+
+@pytest.mark.parametrize("test", DOCSTRINGS, ids=lambda test: test.name)
+def test_a_docstring(test):
+    test.globs = {"nk": nk, "F": nk.functional, "jax": jax, "jnp": jnp, "np": np, "optax": optax}
+    assert not doctest.DocTestRunner(optionflags=FLAGS).run(test).failed
+
+
+def test_the_messages_that_the_manual_quotes_exist():
+    source = "".join(path.read_text() for path in ROOT.glob("nnkit/**/*.py"))
+    quoted = re.findall(r'^\| "(.*?)"', (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
+    assert quoted and [words for words in quoted if words not in source] == []
