@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-demo
@@ -16,6 +16,9 @@ lint: $(VENV)/.extra-lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/.extra-docs
+	$(VENV)/bin/mkdocs build --strict
 
 bench: $(VENV)/.extra-peers
 	$(RUN) -m benchmarks.steps $(ARGS)

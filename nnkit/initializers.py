@@ -38,6 +38,7 @@ __all__ = [
 ]
 
 Initializer = Callable[[Array, tuple[int, ...], Any], Array]
+"""A function `(key, shape, dtype)`, as in `jax.nn.initializers`."""
 InitializerLike = Initializer | str
 
 

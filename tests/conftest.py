@@ -27,7 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--everything",
         action="store_true",
-        help="also run the tests that download, and fail where the peers extra is missing",
+        help="also run the tests that download or are slow, and fail where the peers extra is missing",
     )
 
 
@@ -39,8 +39,9 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "download" in item.keywords and not config.getoption("--everything"):
-            item.add_marker(pytest.mark.skip(reason="downloads a model; pass --everything"))
+        marked = any(map(item.get_closest_marker, ("download", "slow")))
+        if marked and not config.getoption("--everything"):
+            item.add_marker(pytest.mark.skip(reason="downloads or is slow; pass --everything"))
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import optax
 import pytest
 
 import nnkit as nk
+from nnkit.functional.arrays import lenient
 from tests.support import ROOT
 
 # A block of Python and, if one follows at once, the block of text that it prints.
@@ -31,8 +32,10 @@ DOCSTRINGS = [
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
+def _as_a_user(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    with lenient():
+        yield
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -54,3 +57,8 @@ def test_the_messages_that_the_manual_quotes_exist():
     source = "".join(path.read_text() for path in ROOT.glob("nnkit/**/*.py"))
     quoted = re.findall(r'^\| "(.*?)"', (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
     assert quoted and [words for words in quoted if words not in source] == []
+
+
+def test_the_reference_has_every_public_name():
+    text = "".join(path.read_text() for path in ROOT.glob("docs/reference/*.md"))
+    assert sorted(re.findall(r"^::: nnkit\.(\w+)", text, re.MULTILINE)) == sorted(nk.__all__)

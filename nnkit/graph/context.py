@@ -46,3 +46,4 @@ class Context(Protocol):
 
 
 Forward = Callable[..., Any]
+"""What a layer's definition returns: a function `forward(ctx, *inputs, **named)` of arrays."""

@@ -65,7 +65,7 @@ def _define(function: Callable[..., Forward], kind: str | None, rowwise: bool) -
         raise BadTypeError(
             f"@layer decorates a function, got {function!r}. A kind is given as kind=."
         )
-    signature, ours = inspect.signature(function), function.__module__.startswith("nnkit.")
+    signature, ours = inspect.signature(function), str(function.__module__).startswith("nnkit.")
     if "name" not in signature.parameters:
         raise BadTypeError(
             f"{function.__name__} must have the parameter `name: str | None = None`."
