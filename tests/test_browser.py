@@ -57,7 +57,9 @@ def jupyterlab(folder):
                         "theme => jupyterapp.commands.execute('apputils:change-theme', {theme})",
                         f"JupyterLab {theme}",
                     )
-                    page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {theme}']")
+                    page.wait_for_selector(
+                        f"[data-jp-theme-name='JupyterLab {theme}'] .jp-Notebook"
+                    )
                     return page
 
                 yield show

@@ -101,7 +101,7 @@ def test_a_log_file_gets_one_plain_line_an_epoch(capsys):
     fit(epochs=2, progress=True, metrics={"[red]": "mse"})
     lines = capsys.readouterr().out.splitlines()
     assert [line[:9] for line in lines] == ["epoch 1/2", "epoch 2/2"]
-    assert lines[0].endswith("loss 10  [red] 100  val_loss 0.2  val_[red] 0.04")
+    assert lines[0].endswith("loss 10.0000  [red] 100.0000  val_loss 0.2000  val_[red] 0.0400")
 
 
 def test_a_terminal_gets_a_bar_and_its_cursor_back():

@@ -12,7 +12,7 @@ import pytest
 import nnkit as nk
 from nnkit.graph.analysis import Graph
 from nnkit.graph.definitions import DEFINITIONS
-from tests.support import close, random_state
+from tests.support import close, normal, random_state
 from tests.table import HOLD_CODE, TABLE, case
 
 FOLDER = Path(__file__).parent / "golden" / "format-1"
@@ -34,6 +34,17 @@ def test_the_golden_files_cover_every_kind():
     covered = {step.kind for model in models for step in Graph(model).steps}
     ours = {kind for kind in DEFINITIONS if kind.startswith("nnkit.")}
     assert ours - covered == {f"nnkit.{name}" for name in (*HOLD_CODE, "hook")}
+
+
+def test_a_golden_file_with_lora_and_int8():
+    model, state = nk.load(FOLDER / "adapted.safetensors")
+    own, x = state.params["dense_0"], normal(3, 4)
+    frozen, small = state.frozen["dense_0"], state.buffers["dense_1"]
+    kernel = frozen["kernel"] + 3 / 2 * own["kernel_lora_down"] @ own["kernel_lora_up"]
+    expected = (x @ kernel) @ (
+        np.float32(small["kernel"]) * np.reshape(small["kernel_step"], (1, -1))
+    )
+    close(nk.build(model)[1](state, x), expected)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The notebooks run to their ends. Each asserts that its model has learnt."""
 
+import re
+
 import nbclient
 import nbformat
 import pytest
@@ -26,4 +28,4 @@ def test_a_notebook(path, tmp_path, monkeypatch):
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
     for cell in notebook.cells:
         if "raises-exception" in cell.metadata.get("tags", ()):
-            assert cell.outputs[-1]["ename"] in ("BadValueError", "NonFiniteError")
+            assert re.search(r"Layer .*Cell In\[2\]:\d|debug=True", cell.outputs[-1]["evalue"])

@@ -11,7 +11,7 @@ from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.nodes import Model
 from nnkit.graph.primitives import INPUT
 
-_SETTINGS = '%%{init: {"flowchart": {"rankSpacing": 24, "nodeSpacing": 24, "padding": 8}}}%%'
+_SETTINGS = '%%{init: {"flowchart": {"rankSpacing": RANKS, "nodeSpacing": 24, "padding": 8}}}%%'
 
 
 class Diagram(str):
@@ -71,7 +71,9 @@ def flowchart(graph: Graph, shapes: Mapping[Step, str], depth: int | None) -> Di
         f'  n{a} -. "{_escaped(label)}" .-> n{b}' if label else f"  n{a} --> n{b}"
         for (a, b), label in edges.items()
     ]
-    return Diagram("\n".join([_SETTINGS, "flowchart TD", *lines(root, "  "), *arrows]))
+    # A frame's title needs room between two ranks.
+    settings = _SETTINGS.replace("RANKS", "50" if any(part.parts for part in numbers) else "24")
+    return Diagram("\n".join([settings, "flowchart TD", *lines(root, "  "), *arrows]))
 
 
 def diagram(model: Model, x: Any = None, *, depth: int | None = None) -> str:

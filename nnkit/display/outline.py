@@ -68,6 +68,8 @@ def _folded(part: Part, depth: int, shapes: Mapping[Step, str]) -> Part:
     def form(iteration: Part) -> Hashable:
         return tuple((fingerprint(step.layer), shapes.get(step)) for step in iteration.steps)
 
+    if part.kind == "bidirectional":  # one layer to its user, whatever it is made of
+        return replace(part, parts=[])
     if part.kind != "repeat" or not part.is_block or any(not own.is_block for own in part.parts):
         return replace(
             part, parts=[_folded(own, depth - 1, shapes) for own in part.parts if depth >= 0]

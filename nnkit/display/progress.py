@@ -20,7 +20,10 @@ _REFRESH_SECONDS = 0.1
 def _figures(logs: Mapping[str, Any]) -> str:
     """The scalar logs."""
     scalars = ((printable(name), value) for name, value in logs.items() if np.ndim(value) == 0)
-    return "  ".join(f"{name} {value:.4g}" for name, value in scalars)
+    return "  ".join(
+        f"{name} {value:{'.1e' if 0 < abs(value) < 1e-3 or abs(value) >= 1e6 else '.4f'}}"
+        for name, value in scalars
+    )
 
 
 class Progress:

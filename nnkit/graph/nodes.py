@@ -21,11 +21,14 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def user_line() -> str:
-    """The file and line from which nnkit was last entered."""
+    """The file, or the notebook's cell, and the line from which nnkit was last entered."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    file = frame.f_code.co_filename
+    if (ipython := sys.modules.get("IPython")) and (shell := ipython.get_ipython()):
+        file = " ".join(shell.compile.format_code_name(file) or [file])
+    return f"{file}:{frame.f_lineno}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
