@@ -30,7 +30,7 @@ def measure(folder, layers):
         "nnkit": lambda: jax.block_until_ready(nk.load(ours)[1]),
     }
     for action, contestants in (("saving", saving), ("loading", loading)):
-        compare(f"{action} {size / 1e6:.0f} MB", in_turns(contestants, rounds=5))
+        compare(f"{action} {size / 1e6:.0f} MB", in_turns(contestants, rounds=11))
         for name, function in contestants.items():
             print(f"  {name} holds {extra_memory(function) / size:.2f} more copies at its peak")
 

@@ -68,8 +68,10 @@ def race(workload, contestants, rounds):
         theirs.close()
         parameters, first = pipes[name].recv()
         results[name], steps[name] = {"parameters": parameters, "first": first}, 2
-        for _ in range(3 if ask(pipes[name], 1) < ROUND_SECONDS else 0):
+        for _ in range(2 if ask(pipes[name], 1) < ROUND_SECONDS else 0):
             steps[name] = max(2, round(ROUND_SECONDS / ask(pipes[name], steps[name])))
+        if "fit" in entry[1]:
+            ask(pipes[name], steps[name])  # an epoch of a new length compiles
     assert len({own["parameters"] for own in results.values()}) == 1, results
     taken = [{name: ask(pipes[name], steps[name]) for name in pipes} for _ in range(rounds)]
     for name, own in results.items():

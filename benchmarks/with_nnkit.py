@@ -91,7 +91,8 @@ def contestant(workload, fit=False):
     def epoch(steps):
         if steps not in data:
             data[steps] = tuple(np.concatenate([a] * steps) for a in workload.batch())
-        run = nk.fit(model, data[steps], batch_size=len(x), progress=False, **options(workload))
+        settings = {"state": state.model_state, "batch_size": len(x), "progress": False}
+        run = nk.fit(model, data[steps], **settings, **options(workload))
         jax.block_until_ready(run.state)
 
     return sum(
