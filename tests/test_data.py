@@ -39,6 +39,7 @@ FORMS = {
         pd.DataFrame(X).astype({0: bool, 1: "Int64"}),
         pd.Series(Y, dtype="category"),
     ),
+    "one-hot": lambda _: (X, np.eye(2)[Y]),
     "memmap": lambda path: (mapped(X, path), Y),
     "views": lambda _: (np.repeat(X, 2, axis=1)[:, ::2], Y[::-1].copy()[::-1]),
     "big-endian": lambda _: (X.astype(">f4"), Y.astype(">i8")),
@@ -49,6 +50,21 @@ FORMS = {
 def test_every_form_trains_alike(form, tmp_path):
     run, clean = fit(FORMS[form](tmp_path), metrics=["accuracy"]), fit((X, Y), metrics=["accuracy"])
     close((run.state, run.history), (clean.state, clean.history), 1e-6)
+
+
+def test_dummies_score_like_ids():
+    model, ids = nk.input("x", (None, 3)) >> nk.dense(4), np.arange(10) % 4
+    metrics = ["accuracy", "f1", "precision", "recall", "confusion_matrix"]
+    runs = [fit((X, y), model, metrics=metrics) for y in (pd.get_dummies(ids), ids)]
+    close(runs[0].history, runs[1].history, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "hint"), [((10, 5, 4), r"x\[\.\.\., None\]"), ((10, 1, 5, 4), "Channels come last")]
+)
+def test_images_in_another_layout_get_the_fix(shape, hint):
+    with refused(hint):
+        fit((np.ones(shape), Y), nk.input("x", (None, 5, 4, 1)) >> nk.flatten() >> nk.dense(2))
 
 
 def test_batches_train_like_arrays():
@@ -87,6 +103,8 @@ class Once:
         ((X, np.array(["cat", "dog"])[Y]), "holds 'cat'.*integer ids"),
         ((X, pd.Series(["cat", "dog"] * 5)), "holds 'cat'.*integer ids"),
         ((pd.DataFrame(X).astype("Float64").mask(X > 0), Y), "holds <NA>"),
+        ((pd.DataFrame(X)[::-1], pd.Series(Y)), "same index in different orders"),
+        (({"x": pd.DataFrame(X)}, Y, pd.Series(Y)[::-1]), "same index in different orders"),
         ((X, Y + 1), r"Label 2 at index"),
         ((X, Y.astype(np.int64) + 2**32), "Label 429496729"),
         ((X, Y, -np.ones(10)), "not negative"),

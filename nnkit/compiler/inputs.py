@@ -58,11 +58,15 @@ class Input:
             alone = all(
                 size in (None, got) for size, got in zip(self.shape[1:], shape, strict=True)
             )
-            hint = (
-                "For one example, add the batch axis: x[None]." if alone else "An axis is missing."
-            )
+            hint = "An axis is missing."
+            if alone:
+                hint = "For one example, add the batch axis: x[None]."
+            elif self.shape[-1] == 1:
+                hint = "For one channel, add the last axis: x[..., None]."
         elif len(shape) == len(self.shape) + 1:
             hint = "A declared shape includes the batch axis, usually as None."
+        elif len(shape) > 2 and self.shape[1:] == (*shape[2:], shape[1]):
+            hint = "Channels come last: use np.moveaxis(x, 1, -1)."
         raise BadValueError(
             f"{self.label} ({self.step.layer.origin}) expected shape {self.shape}, got {shape}. {hint}"
         )

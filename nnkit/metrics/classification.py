@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import is_floating, wide
+from nnkit.functional.arrays import wide
 from nnkit.losses.binary import binary_pair
 from nnkit.losses.targets import Classes, classes, numeric, poisoned
 from nnkit.metrics.protocol import mean, metric
@@ -42,7 +42,8 @@ def _verdicts(
     ignore_index: int | None,
 ) -> _Verdicts:
     scores, given = wide(scores), numeric(targets)
-    paired = scores.shape == given.shape and (scores.ndim < 2 or not is_floating(given.dtype))
+    # Floats and bools in the scores' shape are one-hot, as they are to the losses.
+    paired = scores.shape == given.shape and jnp.issubdtype(given.dtype, jnp.integer)
     if multilabel or paired or scores.ndim < 2 or scores.shape[-1] == 1:
         scores, targets, weights = binary_pair(scores, targets, None, weights, low=-1)
         predicted, actual = scores > (0 if from_logits else 0.5), targets >= 0.5

@@ -1,5 +1,6 @@
 """From `(x, y, weights)` as users hold them to a checked `Batch`."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,18 @@ def _arrays(label: str, given: Any) -> Any:
     if isinstance(given, tuple) and given and all(getattr(part, "ndim", 0) for part in given):
         return tuple(_arrays(f"{label}[{i}]", part) for i, part in enumerate(given))
     return None if given is None else as_array(label, given)
+
+
+def _check_row_order(*data: Any) -> None:
+    """pandas pairs rows by index and nnkit by position: raise where the two would disagree."""
+    parts = jax.tree.leaves(data, is_leaf=lambda part: isinstance(part, list))
+    indexes = [part.index for part in parts if hasattr(part, "iloc")]
+    for one, other in itertools.combinations(indexes, 2):
+        if not one.equals(other) and one.isin(other).all():
+            raise BadValueError(
+                "The pandas objects in the data have the same index in different orders. Align "
+                "them, as with y.loc[x.index], or pass y.to_numpy() to pair rows by position."
+            )
 
 
 def gather(objective: Objective, x: Any, y: Any, weights: Any = None) -> Batch:
@@ -47,6 +60,7 @@ def gather(objective: Objective, x: Any, y: Any, weights: Any = None) -> Batch:
         )
     if not batch.rows:
         raise BadValueError("The data is empty: it has no rows.")
+    _check_row_order(x, y, weights)
     for name, array in batch.x.items():
         if (shape := objective.program.inputs.specs[name].shape) and len(shape) == array.ndim:
             array = jax.ShapeDtypeStruct((shape[0] or batch.rows, *array.shape[1:]), array.dtype)
