@@ -60,6 +60,11 @@ def ask(pipe, steps):
     return pipe.recv()
 
 
+def warm(pipe, steps):
+    """The second of two timings, since an epoch of a new length compiles."""
+    return [ask(pipe, steps) for _ in range(2)][1]
+
+
 def race(workload, contestants, rounds):
     context, pipes, results, steps = multiprocessing.get_context("spawn"), {}, {}, {}
     for name, entry in contestants.items():
@@ -69,9 +74,8 @@ def race(workload, contestants, rounds):
         parameters, first = pipes[name].recv()
         results[name], steps[name] = {"parameters": parameters, "first": first}, 2
         for _ in range(2 if ask(pipes[name], 1) < ROUND_SECONDS else 0):
-            steps[name] = max(2, round(ROUND_SECONDS / ask(pipes[name], steps[name])))
-        if "fit" in entry[1]:
-            ask(pipes[name], steps[name])  # an epoch of a new length compiles
+            steps[name] = max(2, round(ROUND_SECONDS / warm(pipes[name], steps[name])))
+        warm(pipes[name], steps[name])
     assert len({own["parameters"] for own in results.values()}) == 1, results
     taken = [{name: ask(pipes[name], steps[name]) for name in pipes} for _ in range(rounds)]
     for name, own in results.items():

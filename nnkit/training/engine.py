@@ -74,10 +74,9 @@ class Engine(Evaluator):
         self._gradient = jax.jit(self._add_gradient, donate_argnums=1)
         self._finish = jax.jit(self._apply, donate_argnums=(0, 1))
 
-    def zero_totals(self, state: TrainState, block: Batch, size: int | None) -> Totals:
+    def sum_shapes(self, state: TrainState, block: Batch, size: int | None) -> Sums:
         batch = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), block)
-        shapes = self.step.eval_shape(state, batch, size)[1]
-        return Totals.zeros(shapes)
+        return self.step.eval_shape(state, batch, size)[1]
 
     def _sound(self, state: TrainState, sums: Sums) -> Array:
         finite = jnp.isfinite(self.objective.loss(sums))

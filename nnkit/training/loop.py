@@ -22,6 +22,7 @@ from nnkit.training.scaling import all_finite
 from nnkit.training.scoring import explain, score
 from nnkit.training.snapshots import Snapshot
 from nnkit.training.sources import Block, Position, Source
+from nnkit.training.totals import Totals
 
 # How long one compiled call should last: short enough for the bar and for Ctrl-C.
 CALL_SECONDS = 0.2
@@ -46,6 +47,7 @@ class Loop:
 
     signal: int = 0  # the one that any process has received
     _steps_per_call: int = 1
+    _shapes: Any = None  # of one step's sums
     _step: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -95,10 +97,9 @@ class Loop:
     def _call(self, block: Block, start: int, stop: int) -> Outcome:
         state, size = self.run.state, self.data.slice_size
         if self.run.totals is None:
-            self.run.totals = put(
-                self.engine.zero_totals(state, block.parts[0], size),
-                self.engine.stepper.placement.replicated,
-            )
+            self._shapes = self._shapes or self.engine.sum_shapes(state, block.parts[0], size)
+            replicated = self.engine.stepper.placement.replicated
+            self.run.totals = put(Totals.zeros(self._shapes), replicated)
         if self.debug:
             self.engine.examine(state, block.batches(start), size)
         if len(block.parts) > 1:
