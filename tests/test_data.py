@@ -59,6 +59,11 @@ def test_dummies_score_like_ids():
     close(runs[0].history, runs[1].history, 1e-6)
 
 
+def test_integer_dummies_are_not_taken_for_several_labels():
+    with refused("ambiguous.*float dtype.*multilabel=True"):
+        fit((X, np.eye(2, dtype=np.uint8)[Y]), loss="mse", metrics=["accuracy"])
+
+
 @pytest.mark.parametrize(
     ("shape", "hint"), [((10, 5, 4), r"x\[\.\.\., None\]"), ((10, 1, 5, 4), "Channels come last")]
 )

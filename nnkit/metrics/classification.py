@@ -42,13 +42,17 @@ def _verdicts(
     ignore_index: int | None,
 ) -> _Verdicts:
     scores, given = wide(scores), numeric(targets)
-    # Floats and bools in the scores' shape are one-hot, as they are to the losses.
-    paired = scores.shape == given.shape and jnp.issubdtype(given.dtype, jnp.integer)
-    if multilabel or paired or scores.ndim < 2 or scores.shape[-1] == 1:
+    if multilabel or scores.ndim < 2 or scores.shape[-1] == 1:
         scores, targets, weights = binary_pair(scores, targets, None, weights, low=-1)
         predicted, actual = scores > (0 if from_logits else 0.5), targets >= 0.5
         weights = poisoned(weights, ~jnp.isnan(scores + targets))
         return _Verdicts(predicted.astype(jnp.int32), actual.astype(jnp.int32), weights, 2)
+    if given.shape == scores.shape and jnp.issubdtype(given.dtype, jnp.integer):
+        raise BadValueError(
+            f"Integer targets in the scores' shape {scores.shape} are ambiguous. "
+            "If they are one-hot, give them a float dtype; "
+            "if each is a yes or no, give the metric multilabel=True."
+        )
     read = classes(scores, targets, None, weights, ignore_index)
     return _Verdicts(read.scores.argmax(-1).astype(jnp.int32), *_target_ids(read), scores.shape[-1])
 
