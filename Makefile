@@ -9,7 +9,7 @@ demo: $(VENV)/.extra-demo
 	$(RUN) -m nnkit.demo
 
 test: $(VENV)/.extra-test
-	$(RUN) -m pytest -q -n auto $(ARGS)
+	$(RUN) -m pytest -q -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(VENV)/bin/ruff check .

@@ -1,6 +1,7 @@
 """All tests run with strict dtype and rank promotion, and with eight CPU devices."""
 
 import importlib.util
+from itertools import groupby
 
 import jax
 import pytest
@@ -29,6 +30,9 @@ def pytest_addoption(parser):
         action="store_true",
         help="also run the tests that download or are slow, and fail where the peers extra is missing",
     )
+    parser.addoption(
+        "--every", type=int, default=1, metavar="N", help="run only every Nth case of each test"
+    )
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -38,6 +42,8 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
+    tests = groupby(items, lambda item: item.function)
+    items[:] = [item for _, cases in tests for item in list(cases)[:: config.getoption("--every")]]
     for item in items:
         marked = any(map(item.get_closest_marker, ("download", "slow")))
         if marked and not config.getoption("--everything"):
