@@ -1,8 +1,8 @@
 """Neural networks on JAX: pure layers, a pipeline builder, and a compiled training loop."""
 
 from nnkit import callbacks, functional, initializers, losses, metrics
-from nnkit.compiler.building import build
-from nnkit.compiler.inspection import activation_gradients, activations
+from nnkit.compiler.build import build
+from nnkit.compiler.debug.inspection import activation_gradients, activations
 from nnkit.compiler.serving import compile
 from nnkit.compiler.state import ModelState
 from nnkit.display import notebook as _notebook  # noqa: F401
@@ -52,10 +52,17 @@ from nnkit.layers.arithmetic import (
     split,
     subtract,
 )
+from nnkit.layers.attention import attention
 from nnkit.layers.combinators import block, remat, repeat, residual, shared
 from nnkit.layers.control import bidirectional, cond, scan
 from nnkit.layers.convolution import conv, conv_transpose, depthwise_conv, separable_conv
-from nnkit.layers.dot_product import attention
+from nnkit.layers.dropout import (
+    alpha_dropout,
+    drop_path,
+    dropout,
+    feature_alpha_dropout,
+    spatial_dropout,
+)
 from nnkit.layers.hooks import hook
 from nnkit.layers.linear import (
     bias,
@@ -66,13 +73,6 @@ from nnkit.layers.linear import (
     scale,
     sinusoidal_positions,
     swiglu,
-)
-from nnkit.layers.noise import (
-    alpha_dropout,
-    drop_path,
-    dropout,
-    feature_alpha_dropout,
-    spatial_dropout,
 )
 from nnkit.layers.normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from nnkit.layers.pooling import (
@@ -101,12 +101,12 @@ from nnkit.layers.shapes import (
     tile,
     transpose,
 )
+from nnkit.storage.export.stablehlo import export
 from nnkit.storage.files import load, load_weights, save, save_weights
-from nnkit.storage.stablehlo import export
-from nnkit.training.fitting import Run, fit
-from nnkit.training.manual import train_step
-from nnkit.training.scoring import evaluate
-from nnkit.training.states import TrainState
+from nnkit.training.evaluate import evaluate
+from nnkit.training.fit import Run, fit
+from nnkit.training.step.train_state import TrainState
+from nnkit.training.train_step import train_step
 
 from nnkit import models  # isort: skip (it is written with the names above)
 

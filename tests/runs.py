@@ -77,7 +77,7 @@ def main():
     run = fit(
         given.folder / "checkpoints", at_step(given.stop_at, sending(signal.SIGTERM)), **options
     )
-    state = nk.training.events.whole(run.state)
+    state = nk.training.run.events.whole(run.state)
     if not given.process:
         nk.save_weights(given.folder / "weights", state)
         (given.folder / "history").write_text(json.dumps(run.history))

@@ -12,7 +12,7 @@ import optax
 
 import nnkit as nk
 from nnkit import callbacks
-from nnkit.training.engine import engine
+from nnkit.training.step.engine import engine
 from tests.support import ROOT, close, refused
 
 # Each epoch is one step, which lowers the weight by 0.1. Validation is best at 0.7.

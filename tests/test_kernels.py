@@ -9,7 +9,7 @@ import pytest
 
 import nnkit as nk
 from nnkit import functional as F
-from nnkit.functional import blocks
+from nnkit.functional.kernels import blocked_attention as blocks
 from tests.support import KEY, close, labels, normal
 
 

@@ -9,8 +9,9 @@ import pytest
 
 import nnkit as nk
 from nnkit.compiler import programs
-from nnkit.compiler.rewrites import loops
-from nnkit.training import engine, fused_head, slicing, stepping
+from nnkit.compiler.passes import loops
+from nnkit.training.objective import fused_head
+from nnkit.training.step import engine, slicing, stepping
 from tests import random_graphs
 from tests.random_graphs import BATCH_NORM, DROPOUT, TANH, WIDTH, Part, draw
 from tests.support import KEY, close, labels, normal, random_state

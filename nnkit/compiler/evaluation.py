@@ -13,7 +13,7 @@ from jax import Array
 from nnkit.compiler.frames import Call, Frame, LayerContext
 from nnkit.compiler.planning import Plan, Region, plan
 from nnkit.errors import BadIndexError, BadTypeError, BadValueError, NNKitError
-from nnkit.functional import loops
+from nnkit.functional import scan as loops
 from nnkit.functional.arrays import describe, is_floating, leading_mask, ratio
 from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.primitives import COND, CONTROL_KINDS, INPUT, SCAN, SCAN_CARRY, SCAN_ITEM

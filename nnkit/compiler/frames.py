@@ -16,7 +16,7 @@ from nnkit.compiler.specs import Spec
 from nnkit.compiler.stores import Store
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.arrays import describe, is_floating, ratio, trailing, wide
-from nnkit.functional.bits import skip_rows
+from nnkit.functional.kernels.random_masks import skip_rows
 from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.definitions import make_layer
 from nnkit.graph.nodes import Layer, apply

@@ -13,9 +13,9 @@ from nnkit import checks
 from nnkit.compiler.evaluation import run_graph
 from nnkit.compiler.frames import Frame
 from nnkit.compiler.inputs import Inputs
+from nnkit.compiler.passes import on_cpu
+from nnkit.compiler.passes.loops import rolled
 from nnkit.compiler.planning import plan
-from nnkit.compiler.rewrites import on_cpu
-from nnkit.compiler.rewrites.loops import rolled
 from nnkit.compiler.specs import Spec
 from nnkit.compiler.state import ModelState, check_state
 from nnkit.compiler.stores import Collector, Reader, Store

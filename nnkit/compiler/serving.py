@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from nnkit import checks
-from nnkit.compiler.folding import for_inference
 from nnkit.compiler.initialization import check_fit
 from nnkit.compiler.keys import as_key
+from nnkit.compiler.passes.folding import for_inference
 from nnkit.compiler.programs import Program
 from nnkit.compiler.rows import Rows, survey
 from nnkit.compiler.state import ModelState

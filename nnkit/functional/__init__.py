@@ -25,7 +25,7 @@ from nnkit.functional.activations import (
     softsign,
     tanh,
 )
-from nnkit.functional.binning import (
+from nnkit.functional.adaptive_pooling import (
     adaptive_avg_pool,
     adaptive_lp_pool,
     adaptive_max_pool,
@@ -33,18 +33,17 @@ from nnkit.functional.binning import (
     global_lp_pool,
     global_max_pool,
 )
+from nnkit.functional.attention import attention
 from nnkit.functional.convolution import conv, conv_transpose, depthwise_conv, separable_conv
 from nnkit.functional.derivatives import elementwise
-from nnkit.functional.dot_product import attention
-from nnkit.functional.linear import bias, bilinear, dense, embedding, scale, swiglu
-from nnkit.functional.loops import scan
-from nnkit.functional.noise import (
+from nnkit.functional.dropout import (
     alpha_dropout,
     drop_path,
     dropout,
     feature_alpha_dropout,
     spatial_dropout,
 )
+from nnkit.functional.linear import bias, bilinear, dense, embedding, scale, swiglu
 from nnkit.functional.normalization import (
     batch_norm,
     batch_statistics,
@@ -55,9 +54,10 @@ from nnkit.functional.normalization import (
 )
 from nnkit.functional.pooling import avg_pool, blur_pool, lp_pool, max_pool
 from nnkit.functional.positions import learned_positions, rope, sinusoidal_positions
-from nnkit.functional.probabilities import log_softmax, softmax
 from nnkit.functional.recurrent import conv_lstm, gru, lstm, rnn
+from nnkit.functional.scan import scan
 from nnkit.functional.shapes import flatten, pad, reshape, resize
+from nnkit.functional.softmax import log_softmax, softmax
 
 __all__ = [
     "adaptive_avg_pool",

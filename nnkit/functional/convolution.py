@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
-from nnkit.functional import shifts
 from nnkit.functional.arrays import add_bias, floating, weight
-from nnkit.functional.correlation import Geometry, correlate
+from nnkit.functional.kernels import depthwise as shifts
+from nnkit.functional.kernels.correlation import Geometry, correlate
 from nnkit.functional.linear import dense
 from nnkit.functional.windows import Padding, fitted_window, per_axis, spatial_rank, window_over
 

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
-from nnkit.functional import tiles
 from nnkit.functional.arrays import floating, root, wide
 from nnkit.functional.convolution import depthwise_conv
+from nnkit.functional.kernels import tiled_max_pool as tiles
 from nnkit.functional.shapes import pad
 from nnkit.functional.windows import Padding, Window, fitted_window, per_axis, spatial_rank
 

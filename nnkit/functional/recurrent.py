@@ -17,9 +17,9 @@ from nnkit import checks
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import describe, floating, leading_mask, trailing, weight
 from nnkit.functional.convolution import conv
+from nnkit.functional.kernels.recurrence import Arrays, Cell, recur
 from nnkit.functional.linear import dense
 from nnkit.functional.positions import sequence
-from nnkit.functional.recurrence import Arrays, Cell, recur
 
 
 def _halving(x: Array) -> Array:

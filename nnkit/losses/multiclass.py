@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.functional.arrays import spread
 from nnkit.functional.derivatives import with_reverse_rule
-from nnkit.functional.probabilities import below, log_total, shifted
+from nnkit.functional.softmax import below, log_total, shifted
 from nnkit.losses.reduction import reduced, times
 from nnkit.losses.targets import Classes, classes, poisoned
 

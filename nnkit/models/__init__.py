@@ -1,9 +1,9 @@
 """Ready architectures, pretrained weights, text generation, LoRA and int8."""
 
 from nnkit.models.adapters import load_adapters, lora, merge_lora, quantize, save_adapters
-from nnkit.models.generation import generate
+from nnkit.models.generation.generate import generate
+from nnkit.models.hub.pretrained import from_pretrained
 from nnkit.models.language import bert, gpt2, llama
-from nnkit.models.pretrained import from_pretrained
 from nnkit.models.vision import mlp, resnet, vgg, vit
 
 __all__ = [

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnkit import checks
-from nnkit.compiler.folding import merge_adapters
 from nnkit.compiler.initialization import draw_leaf
 from nnkit.compiler.keys import as_key
+from nnkit.compiler.passes.folding import merge_adapters
 from nnkit.compiler.specs import DOWN, STEP, UP
 from nnkit.compiler.state import ModelState, all_leaves, check_state, from_leaves
 from nnkit.compiler.stores import Reader

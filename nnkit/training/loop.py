@@ -14,15 +14,15 @@ from nnkit.compiler.host import put
 from nnkit.display.progress import Progress
 from nnkit.errors import NonFiniteError
 from nnkit.graph.nodes import Model
-from nnkit.training.checkpoints import Checkpoints
-from nnkit.training.engine import Engine, Outcome
-from nnkit.training.events import RunEvent
+from nnkit.training.data.sources import Block, Position, Source
+from nnkit.training.evaluate import explain, score
 from nnkit.training.placement import to_host
-from nnkit.training.scaling import all_finite
-from nnkit.training.scoring import explain, score
-from nnkit.training.snapshots import Snapshot
-from nnkit.training.sources import Block, Position, Source
-from nnkit.training.totals import Totals
+from nnkit.training.run.checkpoints import Checkpoints
+from nnkit.training.run.events import RunEvent
+from nnkit.training.run.snapshots import Snapshot
+from nnkit.training.step.engine import Engine, Outcome
+from nnkit.training.step.loss_scale import all_finite
+from nnkit.training.step.totals import Totals
 
 # How long one compiled call should last: short enough for the bar and for Ctrl-C.
 CALL_SECONDS = 0.2

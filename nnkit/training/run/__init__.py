@@ -1,0 +1,1 @@
+"""What a run keeps between steps: checkpoints, events and signals."""

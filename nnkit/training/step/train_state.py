@@ -1,0 +1,43 @@
+"""All that a training step reads and writes."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array
+
+from nnkit.compiler.state import ModelState
+from nnkit.errors import BadTypeError, suggestion
+from nnkit.training.placement import like
+from nnkit.training.step.loss_scale import LossScale
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class TrainState:
+    """An immutable pytree. `lr_scale` multiplies the optimizer's updates, and each step folds
+    `step` into `key`. `loss_scale` is None unless the precision is float16.
+    """
+
+    model_state: ModelState
+    opt_state: Any
+    step: Array
+    key: Array
+    lr_scale: Array
+    loss_scale: LossScale | None = None
+
+    def replace(self, **changes: Any) -> "TrainState":
+        """A state with these fields changed. A new `lr_scale` or `step` compiles nothing."""
+        fields = [field.name for field in dataclasses.fields(self)]
+        for name, value in changes.items():
+            if name not in fields:
+                raise BadTypeError(
+                    f"A TrainState has no field {name!r}. {suggestion(name, fields)}"
+                )
+            if name in ("step", "lr_scale"):
+                changes[name] = like(getattr(self, name), value)
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        return f"TrainState(step={self.step}, lr_scale={self.lr_scale}, model_state={self.model_state})"
