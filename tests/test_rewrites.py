@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import nnkit as nk
-from nnkit.compiler import programs
+from nnkit.compiler import caching, programs
 from nnkit.compiler.passes import loops
 from nnkit.training.objective import fused_head
 from nnkit.training.step import engine, slicing, stepping
@@ -29,7 +29,9 @@ def _eager_to_rewrite(monkeypatch, x64):
         monkeypatch.setattr(module, "on_cpu", lambda: True)
     monkeypatch.setattr(fused_head, "FEWEST_CLASSES", 2)
     monkeypatch.setattr(fused_head, "CHUNK_LOGITS", {"cpu": 20, "accelerator": 20})
-    monkeypatch.setattr(engine, "_cache", type(engine._cache)())
+    caching.clear()
+    yield
+    caching.clear()
 
 
 def stepped(model, optimize, data=DATA, state=None, **options):

@@ -30,6 +30,10 @@ def forward_mode() -> Iterator[None]:
         yield
 
 
+def in_forward_mode() -> bool:
+    return bool(_forward_mode.value)
+
+
 def with_reverse_rule(
     plain: Callable[..., R],
     forward: Callable[..., tuple[R, Any]],

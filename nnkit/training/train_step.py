@@ -7,8 +7,10 @@ from jax import Array
 from jax.core import Tracer
 
 from nnkit import checks
+from nnkit.compiler.caching import jit_for
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError
+from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
 from nnkit.training.data import batches
 from nnkit.training.objective.supervised import Batch
@@ -55,9 +57,8 @@ def train_step(
     (4.0, 1)
     """
     checks.flags(donate=donate, optimize=optimize, debug=debug)
-    found = engine(
-        model, optimizer, sharding, loss, metrics, loss_weights, precision, optimize and not debug
-    )
+    scoring = (loss, metrics, loss_weights, precision, optimize and not debug)
+    found = engine(model, optimizer, sharding, *scoring)
     stepper = found.stepper
     objective, placement = stepper.objective, stepper.placement
 
@@ -65,7 +66,9 @@ def train_step(
         state, sums = stepper.step(state, batch)
         return state, objective.logs(sums)
 
-    compiled = jax.jit(logged, donate_argnums=(0,) if donate else ())
+    compiled = jit_for(
+        Graph(model), (optimizer, placement, scoring), logged, donate=(0,) if donate else ()
+    )
 
     def init(key: Array | int, x: Any = None, *, start: ModelState | None = None) -> TrainState:
         return stepper.init(key, x, start)

@@ -11,6 +11,7 @@ from jax import Array
 
 from nnkit import checks
 from nnkit import functional as F
+from nnkit.compiler.caching import cached
 from nnkit.compiler.host import as_array
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.state import ModelState, check_state
@@ -18,7 +19,6 @@ from nnkit.errors import BadValueError, NonFiniteError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
 from nnkit.models.generation.decoding import Decoder
-from nnkit.training.step.engine import cached
 
 
 @partial(jax.jit, static_argnames="top_k")
@@ -97,7 +97,7 @@ def generate(
         raise BadValueError("key= has no effect on greedy decoding. To sample, give temperature=1.")
     key = as_key(key) if sampling else None
 
-    decoder: Decoder = cached((Decoder, graph.signature), lambda: Decoder(graph))
+    decoder: Decoder = cached(graph, (Decoder,), lambda: Decoder(graph))
     prompts, form = _prompts(ids)
     lengths = np.array([len(row) for row in prompts], np.int32)
     if decoder.context and (total := lengths.max() + count) > decoder.context:

@@ -1,7 +1,5 @@
-"""Compiled calls that take many steps, and the cache that lets a second run reuse them."""
+"""Compiled calls that take many steps."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnkit.compiler.caching import cached, jit
 from nnkit.compiler.state import ModelState
 from nnkit.graph.analysis import Graph
-from nnkit.graph.fingerprints import fingerprint
 from nnkit.graph.nodes import Model
 from nnkit.training.objective.supervised import Batch, Objective, Sums
 from nnkit.training.placement import Placement, Sharding
@@ -19,8 +17,6 @@ from nnkit.training.step.examination import Examiner
 from nnkit.training.step.stepping import Gradient, Stepper
 from nnkit.training.step.totals import Totals
 from nnkit.training.step.train_state import TrainState
-
-_CACHED_ENGINES = 16
 
 
 class Outcome(NamedTuple):
@@ -40,10 +36,8 @@ class Evaluator:
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-        self._sums = jax.jit(
-            lambda state, batch, key: objective.run(state, batch, False, key=key)[0]
-        )
-        self.run = jax.jit(self._run)
+        self._sums = jit(lambda state, batch, key: objective.run(state, batch, False, key=key)[0])
+        self.run = jit(self._run)
 
     def _run(self, state: ModelState, block: Batch, steps: Array, done: Array) -> Totals:
         def sums(index: Any) -> Sums:
@@ -66,13 +60,11 @@ class Engine(Evaluator):
         super().__init__(objective)
         self.stepper = stepper = Stepper(objective, optimizer, placement)
         self.examine = Examiner(stepper)
-        self.step = jax.jit(stepper.step, static_argnums=2)
-        self.advance = jax.jit(self._advance, static_argnums=5, donate_argnums=(0, 1))
-        self._counts = jax.jit(
-            lambda state, part: objective.counts(state.model_state, _pick(part, 0))
-        )
-        self._gradient = jax.jit(self._add_gradient, donate_argnums=1)
-        self._finish = jax.jit(self._apply, donate_argnums=(0, 1))
+        self.step = jit(stepper.step, static=(2,))
+        self.advance = jit(self._advance, static=(5,), donate=(0, 1))
+        self._counts = jit(lambda state, part: objective.counts(state.model_state, _pick(part, 0)))
+        self._gradient = jit(self._add_gradient, donate=(1,))
+        self._finish = jit(self._apply, donate=(0, 1))
 
     def sum_shapes(self, state: TrainState, block: Batch, size: int | None) -> Sums:
         batch = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), block)
@@ -140,25 +132,13 @@ class Engine(Evaluator):
         return self._finish(state, totals, gradient)
 
 
-_cache: OrderedDict[Hashable, Any] = OrderedDict()
-
-
-def cached(key: Hashable, make: Callable[[], Any]) -> Any:
-    engine = _cache[key] = _cache.pop(key, None) or make()
-    while len(_cache) > _CACHED_ENGINES:
-        _cache.popitem(last=False)
-    return engine
-
-
 def evaluator(model: Model, *scoring: Any) -> Evaluator:
     """`scoring` is the arguments of `Objective` after the graph."""
     graph = Graph(model)
-    return cached(
-        (graph.signature, fingerprint(scoring)), lambda: Evaluator(Objective(graph, *scoring))
-    )
+    return cached(graph, (Evaluator, scoring), lambda: Evaluator(Objective(graph, *scoring)))
 
 
 def engine(model: Model, optimizer: Any, sharding: Sharding, *scoring: Any) -> Engine:
     graph, placement = Graph(model), Placement.of(sharding)
-    key = (graph.signature, fingerprint(scoring), fingerprint(optimizer), placement)
-    return cached(key, lambda: Engine(Objective(graph, *scoring), optimizer, placement))
+    settings = (Engine, scoring, optimizer, placement)
+    return cached(graph, settings, lambda: Engine(Objective(graph, *scoring), optimizer, placement))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from nnkit.compiler.caching import jit
 from nnkit.compiler.debug import faults
 from nnkit.compiler.debug.probes import judged, observe, probes_for, spoiled
 from nnkit.compiler.host import put
@@ -19,7 +20,7 @@ from nnkit.training.step.train_state import TrainState
 
 class Examiner:
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper, self._compiled = stepper, jax.jit(self._evidence)
+        self._stepper, self._compiled = stepper, jit(self._evidence)
 
     def _evidence(self, state: TrainState, batch: Batch, first_row: Array) -> tuple[Any, ...]:
         def loss(params: Any, probes: Any) -> tuple[Array, Any]:

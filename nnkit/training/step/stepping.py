@@ -10,6 +10,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from nnkit.compiler.caching import jit
 from nnkit.compiler.initialization import initialize, leaf_specs
 from nnkit.compiler.keys import as_key, tag
 from nnkit.compiler.passes import on_cpu
@@ -50,7 +51,7 @@ class Stepper:
             )
         self.objective, self.placement = objective, placement
         self.optimizer = optax.with_extra_args_support(optimizer)
-        self._begin = jax.jit(self._fresh)
+        self._begin = jit(self._fresh)
 
     def _placed(self, state: TrainState) -> TrainState:
         if self.placement.mesh is None:
