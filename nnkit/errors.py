@@ -2,6 +2,10 @@
 
 import difflib
 import importlib
+import os
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -49,6 +53,14 @@ class NoPermissionError(FileError, PermissionError):
 
 class MissingExtraError(NNKitError, ImportError):
     """An optional dependency is not installed."""
+
+
+def warn(message: str) -> None:
+    """Warn of something that the user may have meant, at the line that first entered nnkit."""
+    package = os.path.dirname(__file__) + os.sep
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    outermost = max(depth for depth, file in enumerate(files) if file.startswith(package))
+    warnings.warn(message, stacklevel=outermost + 2)
 
 
 @contextmanager

@@ -45,7 +45,7 @@ def pytest_collection_modifyitems(config, items):
     tests = groupby(items, lambda item: item.function)
     items[:] = [item for _, cases in tests for item in list(cases)[:: config.getoption("--every")]]
     for item in items:
-        marked = any(map(item.get_closest_marker, ("download", "slow")))
+        marked = any(map(item.get_closest_marker, ("download", "slow", "sweep")))
         if marked and not config.getoption("--everything"):
             item.add_marker(pytest.mark.skip(reason="downloads or is slow; pass --everything"))
 

@@ -28,22 +28,29 @@ def _wide(leaf):
     return np.asarray(leaf).astype(np.float64)
 
 
-def close(actual, expected, tolerance=1e-5):
-    """Equal in structure and shape, and in value to an absolute plus a relative tolerance."""
+def close(actual, expected, tolerance=1e-5, nan=False):
+    """Equal in structure and shape, and in value to an absolute plus a relative tolerance.
+
+    NaN equals nothing, unless `nan` lets it equal NaN.
+    """
     if hasattr(actual, "shape") or np.isscalar(actual):
         expected = np.asarray(expected)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(_wide(got), _wide(wanted), tolerance, tolerance, strict=True)
+        np.testing.assert_allclose(
+            _wide(got), _wide(wanted), tolerance, tolerance, equal_nan=nan, strict=True
+        )
 
 
-def same(actual, expected):
-    close(actual, expected, 0)
+def same(actual, expected, nan=False):
+    close(actual, expected, 0, nan)
 
 
 def differ(first, second):
     pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
-    return any(not np.allclose(_wide(a), _wide(b)) for a, b in pairs)
+    return any(
+        (np.abs(_wide(a) - _wide(b)) > 1e-8 + 1e-5 * np.abs(_wide(b))).any() for a, b in pairs
+    )
 
 
 @contextmanager
