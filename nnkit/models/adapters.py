@@ -109,7 +109,7 @@ def save_adapters(path: StrPath, state: ModelState) -> None:
 
 def load_adapters(path: StrPath, state: ModelState) -> ModelState:
     """`state`, as `lora` made it with the same options, with the leaves of `save_adapters`."""
-    saved, leaves = all_leaves(files.read_state(path)), all_leaves(check_state(state))
+    saved, leaves = all_leaves(files.read_state(path)[0]), all_leaves(check_state(state))
     shapes = {name: value.shape for name, (_, value) in leaves.items()}
     wrong = [name for name, (_, value) in saved.items() if shapes.get(name) != value.shape]
     missing = [name for name in _adapters(state) if name not in saved]

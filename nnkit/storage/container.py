@@ -19,12 +19,11 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from nnkit.errors import BadFileError, BadTypeError, BadValueError, DamagedFileError, file_errors
+from nnkit.paths import StrPath, local_path
 
 FORMAT = 1
 MAX_HEADER_BYTES = 32 << 20
 PARTIAL = ".nnkit-partial-"  # starts the name of the folder in which a file is written
-
-StrPath = str | os.PathLike[str]
 
 _DTYPES: dict[str, Any] = {
     "BOOL": np.bool_, "U8": np.uint8, "U16": np.uint16, "U32": np.uint32, "U64": np.uint64,
@@ -60,7 +59,7 @@ def flush(path: StrPath) -> None:
 @contextmanager
 def atomically(path: StrPath) -> Iterator[Path]:
     """Gives a draft to write, which then takes the place of `path` in one step."""
-    target = Path(path).resolve()
+    target = local_path(path).resolve()
     with (
         file_errors("write", path),
         tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as folder,
@@ -158,6 +157,7 @@ class OpenFile(NamedTuple):
 
 @contextmanager
 def opened(path: StrPath) -> Iterator[OpenFile]:
+    path = local_path(path)
     # One handle serves the whole read, so a save over the file meanwhile does no harm.
     with file_errors("read", path), open(path, "rb") as handle:
         yield OpenFile(path, handle, *_header(path, handle))

@@ -13,8 +13,8 @@ from nnkit.compiler.state import GROUPS, ModelState, all_leaves, check_state, fr
 from nnkit.errors import BadFileError, BadValueError, NNKitError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
+from nnkit.paths import StrPath
 from nnkit.storage import container, graphs
-from nnkit.storage.container import StrPath
 from nnkit.storage.values import EXTRA, Decoder, Encoder
 
 
@@ -90,8 +90,7 @@ def load(path: StrPath) -> tuple[Model, ModelState]:
 
 def save_weights(path: StrPath, state: ModelState) -> None:
     """Write a state, with its frozen marks, to one safetensors file, atomically."""
-    tensors, record = state_parts(state)
-    container.write(path, tensors, {"state": record})
+    write_state(path, state)
 
 
 def load_weights(path: StrPath, model: Model, *, x: Any = None) -> ModelState:
@@ -100,12 +99,20 @@ def load_weights(path: StrPath, model: Model, *, x: Any = None) -> ModelState:
     One error lists every missing, extra or misshapen leaf. `x` is an example input, for a model
     whose declared shapes do not settle those of its weights.
     """
-    program, state = Program(Graph(model)), read_state(path)
+    program = Program(Graph(model))
+    state, _ = read_state(path)
     require_fit(program, state, x, path)
     return state
 
 
-def read_state(path: StrPath) -> ModelState:
+def write_state(path: StrPath, state: ModelState, **entries: object) -> None:
+    """Write a state, with further `entries` of plain JSON in the file's description."""
+    tensors, record = state_parts(state)
+    container.write(path, tensors, {**entries, "state": record})
+
+
+def read_state(path: StrPath) -> tuple[ModelState, dict[str, Any]]:
+    """The state in any file of nnkit's, and the file's description."""
     tensors, description = container.read(path)
     with decoding(path):
-        return state_from(tensors, description["state"])
+        return state_from(tensors, description["state"]), description
