@@ -3,10 +3,11 @@
 import math
 import numbers
 from collections.abc import Collection, Sequence
-from typing import Any, TypeVar
+from typing import TypeGuard, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nnkit.errors import BadIndexError, BadTypeError, BadValueError, suggestion
 
@@ -15,17 +16,17 @@ Ints = int | Sequence[int]
 Axis = int | Sequence[int] | None
 
 
-def is_integer(value: object) -> bool:
+def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _is_real(value: object) -> bool:
+def _is_real(value: object) -> TypeGuard[float]:
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return value.ndim == 0 and jax.numpy.isdtype(value.dtype, ("integral", "real floating"))
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def integer(name: str, value: Any, minimum: int | None = 1) -> int:
+def integer(name: str, value: object, minimum: int | None = 1) -> int:
     wanted = "an integer" if minimum is None else f"an integer of at least {minimum}"
     if not is_integer(value):
         raise BadTypeError(f"{name} must be {wanted}, got {value!r}.")
@@ -34,14 +35,14 @@ def integer(name: str, value: Any, minimum: int | None = 1) -> int:
     return int(value)
 
 
-def integers(name: str, value: Any, minimum: int | None = 1) -> tuple[int, ...]:
+def integers(name: str, value: object, minimum: int | None = 1) -> tuple[int, ...]:
     """Check one integer or a sequence of them."""
     items = value if isinstance(value, tuple | list) else [value]
     return tuple(integer(name, item, minimum) for item in items)
 
 
 def number(
-    name: str, value: Any, low: float = -math.inf, high: float = math.inf, ends: str = "()"
+    name: str, value: object, low: float = -math.inf, high: float = math.inf, ends: str = "()"
 ) -> float:
     """Check a real number in an interval, whose `ends` are written as in mathematics."""
     if _is_real(value):
@@ -53,15 +54,15 @@ def number(
     raise BadValueError(f"{name} must be a number in {interval}, got {value!r}.")
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: object) -> float:
     return number(name, value, 0)
 
 
-def rate(value: Any, name: str = "rate") -> float:
+def rate(value: object, name: str = "rate") -> float:
     return number(name, value, 0, 1, "[)")
 
 
-def norm_order(p: Any) -> float:
+def norm_order(p: object) -> float:
     return number("p", p, 1, ends="[)")
 
 
@@ -71,7 +72,7 @@ def flags(**values: object) -> None:
             raise BadTypeError(f"{name} must be True or False, got {value!r}.")
 
 
-def choice(name: str, value: T, choices: Collection[Any]) -> T:
+def choice(name: str, value: T, choices: Collection[object]) -> T:
     if not any(isinstance(value, type(known)) and value == known for known in choices):
         raise BadValueError(f"Unknown {name} {value!r}. {suggestion(value, choices)}")
     return value
@@ -103,12 +104,12 @@ def on_host(value: object) -> bool:
     return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
 
 
-def ids_in_range(noun: str, ids: Any, count: int, keep: Any = True) -> None:
+def ids_in_range(noun: str, ids: ArrayLike, count: int, keep: ArrayLike = True) -> None:
     """Raise on the first host value outside `[0, count)`, among those that `keep` marks."""
     ids = np.asarray(ids)
     if ids.size == 0 or (ids.min() >= 0 and ids.max() < count):
         return
-    bad = ~((ids >= 0) & (ids < count)) & keep
+    bad = ~((ids >= 0) & (ids < count)) & np.asarray(keep)
     if bad.any():
         where = tuple(int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
         raise BadIndexError(

@@ -32,11 +32,15 @@ class NonFiniteError(BadValueError, FloatingPointError):
 
 
 class BadFileError(NNKitError, ValueError):
-    """A file is foreign, too new, past a limit or not what was asked for."""
+    """A file is too new, past a limit or not what was asked for."""
 
 
 class DamagedFileError(BadFileError):
     """A file is truncated or altered."""
+
+
+class ForeignFileError(BadFileError):
+    """A file is sound, but of another library, or holds what nnkit does not read."""
 
 
 class FileError(NNKitError, OSError):
@@ -71,10 +75,14 @@ def file_errors(action: str, path: object) -> Iterator[None]:
     except FileError:
         raise
     except OSError as error:
-        kinds = {FileNotFoundError: MissingFileError, PermissionError: NoPermissionError}
+        kind = FileError
+        if isinstance(error, FileNotFoundError):
+            kind = MissingFileError
+        elif isinstance(error, PermissionError):
+            kind = NoPermissionError
         message = f"Cannot {action} {path}: {error.strerror or error}"
         arguments = (message,) if error.errno is None else (error.errno, message)
-        raise kinds.get(type(error), FileError)(*arguments) from error
+        raise kind(*arguments) from error
 
 
 def listing(items: Iterable[object], limit: int = 12) -> str:

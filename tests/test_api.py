@@ -22,11 +22,9 @@ INTERNAL = {
 
 def parameters(function):
     """As they are written in a signature, with the `*` before those that go by keyword."""
-    bare = [
-        own.replace(annotation=own.empty) for own in inspect.signature(function).parameters.values()
-    ]
-    written = [str(own) for own in bare]
-    kinds = [own.kind.name for own in bare]
+    declared = inspect.signature(function).parameters.values()
+    written = [str(parameter.replace(annotation=parameter.empty)) for parameter in declared]
+    kinds = [parameter.kind.name for parameter in declared]
     if "KEYWORD_ONLY" in kinds and "VAR_POSITIONAL" not in kinds:
         written.insert(kinds.index("KEYWORD_ONLY"), "*")
     return written
@@ -41,9 +39,9 @@ def members(owner):
 
 def surface():
     """The parameters of each public name."""
-    things = {
-        f"{own.__name__}.{name}": getattr(own, name) for own in MODULES for name in own.__all__
-    }
+    things = {}
+    for module in MODULES:
+        things |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     for path, thing in list(things.items()):
         if inspect.isclass(thing) and thing.__module__.startswith("nnkit"):
             things |= {f"{path}.{name}": member for name, member in members(thing).items()}
@@ -60,12 +58,12 @@ def called(thing):
 
 def keeps(old, new):
     """Whether every call that fits the `old` parameters means the same with the `new`."""
-    star = next((i for i, own in enumerate(old) if own.startswith("*")), len(old))
+    star = next((i for i, written in enumerate(old) if written.startswith("*")), len(old))
     in_place = star + (star < len(old) and old[star] != "*")
     return (
         old[:in_place] == new[:in_place]
         and set(old) - {"*"} <= set(new)
-        and all("=" in own or own.startswith("*") for own in set(new) - set(old))
+        and all("=" in added or added.startswith("*") for added in set(new) - set(old))
     )
 
 
@@ -102,4 +100,5 @@ def test_every_public_function_and_class_has_a_docstring():
 if __name__ == "__main__":
     current = surface()
     assert not broken(current), broken(current)
-    PINS.write_text("".join(" | ".join([path, *own]) + "\n" for path, own in current.items()))
+    lines = [" | ".join([path, *written]) for path, written in current.items()]
+    PINS.write_text("\n".join(lines) + "\n")

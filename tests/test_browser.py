@@ -69,7 +69,7 @@ def jupyterlab(folder):
 
 def test_a_summary_and_a_diagram_render(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(own) for own in CELLS])
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in CELLS])
     nbformat.write(nbclient.execute(notebook), tmp_path / "model.ipynb")
     with jupyterlab(tmp_path) as show:
         for theme in ("Light", "Dark"):

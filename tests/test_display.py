@@ -31,10 +31,11 @@ def _close_figures():
 
 def cells(shown):
     """The rows of an HTML table, by their first cell."""
-    rows = [
-        [own.text or "" for own in row] for row in ElementTree.XML(shown._repr_html_()).iter("tr")
-    ]
-    return {row[0]: row[1:] for row in rows[1:]}
+    _, *rows = ElementTree.XML(shown._repr_html_()).iter("tr")
+    by_name = {}
+    for first, *rest in rows:
+        by_name[first.text] = [cell.text or "" for cell in rest]
+    return by_name
 
 
 def footer(table):
@@ -183,7 +184,7 @@ def test_a_live_plot_is_drawn_while_the_run_goes_on(tmp_path):
 def test_a_confusion_matrix_is_shaded_by_row():
     axes = nk.plot_confusion_matrix([[3, 1, 0], [0, 0, 0], [0, 0, 9]], "abc").axes[0]
     assert axes.images[0].get_array().tolist() == [[0.75, 0.25, 0], [0, 0, 0], [0, 0, 1]]
-    assert {own.get_position(): own.get_text() for own in axes.texts} == {
+    assert {text.get_position(): text.get_text() for text in axes.texts} == {
         (0, 0): "3",
         (1, 0): "1",
         (2, 2): "9",

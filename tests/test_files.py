@@ -7,7 +7,7 @@ import stat
 import subprocess
 import sys
 import time
-from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,9 @@ import pytest
 import safetensors.numpy
 
 import nnkit as nk
+from nnkit.errors import DamagedFileError
 from nnkit.graph.definitions import DEFINITIONS
-from nnkit.storage import container
+from nnkit.storage import container, files
 from tests.support import ROOT, normal, python, random_state, refused, same
 
 X = nk.input("x", (None, 3, 4))
@@ -170,7 +171,8 @@ def test_missing_files_and_folders(tmp_path):
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "altered"),
         (lambda data: data.replace(b"0.9", b"0.8"), "altered"),
         (lambda data: b"PK\x03\x04" + bytes(100), "not a safetensors file"),
-        (lambda data: safetensors.numpy.save({"a": np.ones(1)}), "not one that nnkit wrote"),
+        (lambda data: data.replace(b"nnkit.format", b"nnkit.formal"), "altered"),
+        (lambda data: data.replace(b'format":"1', b'format":"q'), "altered"),
         (lambda data: data.replace(b'format":"1', b'format":"7'), "newer nnkit"),
     ],
 )
@@ -180,8 +182,74 @@ def test_a_bad_file_is_named_for_what_it_is(path, damage, message):
         nk.load(path)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("read", [nk.load, lambda path: nk.load_weights(path, MODEL)])
+def test_a_sound_file_of_another_library_is_not_called_damaged(path, read, dtype):
+    safetensors.numpy.save_file({"a": np.ones(2, dtype)}, path, {"format": "pt"})
+    with refused("sound safetensors file, but not one that nnkit wrote") as caught:
+        read(path)
+    assert not isinstance(caught.value, DamagedFileError)
+
+
+def test_a_float8_tensor_is_named(path):
+    safetensors.numpy.save_file({"a": np.ones(2, jnp.float8_e5m2)}, path, {"nnkit.format": "1"})
+    with refused("'a' as float8") as caught:
+        nk.load(path)
+    assert not isinstance(caught.value, DamagedFileError)
+
+
+USES_OF_A_PATH = [
+    lambda path: nk.save(path, MODEL, STATE),
+    lambda path: nk.save_weights(path, STATE),
+    lambda path: nk.load_weights(path, MODEL),
+    nk.load,
+    nk.models.from_pretrained,
+]
+
+
+@pytest.mark.parametrize("use", USES_OF_A_PATH)
+def test_a_url_is_refused_by_its_scheme(use, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for url, scheme in [("gs://bucket/a", "gs"), (Path("s3://bucket/a"), "s3"), ("hf://a", "hf")]:
+        with refused(f"scheme '{scheme}://'"):
+            use(url)
+    with refused("must be a string or a Path, got NoneType", TypeError):
+        use(None)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for folder in ("home", "~"):
+        (tmp_path / folder).mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    nk.save("~/model", MODEL, STATE)
+    assert os.listdir("home") == ["model"]
+    assert_original(Path("~/model"))
+
+    nk.save("./~/old", MODEL, STATE)
+    assert_original("./~/old")
+    with pytest.warns(UserWarning, match="write './~/old'"), refused("home", FileNotFoundError):
+        nk.load("~/old")
+
+
+def test_a_name_with_a_colon_is_a_local_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    nk.save("at-12:30", MODEL, STATE)
+    assert_original("at-12:30")
+
+
+def test_further_entries_of_a_description_round_trip(path):
+    files.write_state(path, STATE, alpha={"dense_0/kernel": 2.0})
+    state, description = files.read_state(path)
+    same(state, STATE)
+    assert description["alpha"] == {"dense_0/kernel": 2.0}
+
+
 def test_an_unknown_layer_is_named_and_not_imported(path):
-    rewritten(path, lambda own: own["graph"]["nodes"][1]["layer"].update(kind="this.s"))
+    rewritten(
+        path, lambda description: description["graph"]["nodes"][1]["layer"].update(kind="this.s")
+    )
     with refused("unknown kind 'this.s'. Import its @nk.layer"):
         nk.load(path)
     assert "this" not in sys.modules and "this.s" not in DEFINITIONS
@@ -205,7 +273,7 @@ def nest(depth):
     ],
 )
 def test_a_file_past_a_limit_is_refused(path, change):
-    rewritten(path, lambda own: change(own["graph"]))
+    rewritten(path, lambda description: change(description["graph"]))
     with refused("limit"):
         nk.load(path)
 
@@ -218,9 +286,14 @@ def test_a_huge_header_is_refused_unread(path):
         nk.load(path)
 
 
-def test_mutated_bytes_give_an_error_or_the_original(path):
-    rng, data = random.Random(0), path.read_bytes()
-    for _ in range(1000):
+MUTANTS = pytest.mark.parametrize("mutants", [200, pytest.param(1000, marks=pytest.mark.sweep)])
+
+
+@MUTANTS
+def test_mutated_bytes_give_an_error_or_the_original(path, mutants):
+    rng = random.Random(0)
+    data = path.read_bytes()
+    for _ in range(mutants):
         at = rng.randrange(rng.choice([16, len(data)]))
         insert = rng.choice(
             [rng.randbytes(1), b"", b"9", b" ", b"{", data[rng.randrange(len(data)) :][:9]]
@@ -239,8 +312,12 @@ def places(tree):
             yield from places(tree[key])
 
 
-def test_a_mutated_graph_with_a_fitting_checksum_gives_an_error_or_a_model(path, monkeypatch):
-    rng, (tensors, description) = random.Random(0), container.read(path)
+@MUTANTS
+def test_a_mutated_graph_with_a_fitting_checksum_gives_an_error_or_a_model(
+    path, monkeypatch, mutants
+):
+    rng = random.Random(0)
+    tensors, description = container.read(path)
     junk = [
         None,
         -1,
@@ -258,17 +335,18 @@ def test_a_mutated_graph_with_a_fitting_checksum_gives_an_error_or_a_model(path,
         True,
     ]
     refusals = 0
-    for _ in range(1000):
+    for _ in range(mutants):
         mutant = json.loads(json.dumps(description))
         parent, key = rng.choice(list(places(mutant)))
-        rng.choice(
-            [parent.pop, partial(lambda v, k, p=parent: p.__setitem__(k, v), rng.choice(junk))]
-        )(key)
-        monkeypatch.setattr(container, "read", lambda _, own=mutant: (tensors, own))
+        if rng.random() < 0.5:
+            del parent[key]
+        else:
+            parent[key] = rng.choice(junk)
+        monkeypatch.setattr(container, "read", lambda _, mutant=mutant: (tensors, mutant))
         try:
             model, state = nk.load(path)
         except nk.NNKitError:
             refusals += 1
         else:
             assert isinstance(model, nk.Node) and isinstance(state, nk.ModelState)
-    assert refusals > 500
+    assert refusals > mutants / 2

@@ -3,8 +3,6 @@
 Their classes lie below this package, so their display methods are attached here.
 """
 
-from typing import Any
-
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import STATISTICS, ModelState, leaf_rows
 from nnkit.display.diagrams import flowchart
@@ -17,22 +15,26 @@ from nnkit.graph.nodes import Node
 _MOST_LINES = 400  # Mermaid draws up to 500 arrows
 
 
-def _model(node: Node, **_: Any) -> dict[str, str]:
+def _model(node: Node, **_: object) -> dict[str, str]:
     """The diagram. A model that cannot run still shows what it can, and `build` says why not."""
-    graph, shapes = None, {}
     try:
-        shapes = shape_texts(Program(graph := Graph(node)), None)
+        graph = Graph(node)
     except NNKitError:
-        if graph is None:
-            return {}
-    assert graph is not None
+        return {}
+    try:
+        shapes = shape_texts(Program(graph), None)
+    except NNKitError:
+        shapes = {}
     source = flowchart(graph, shapes, None)
     return {"text/vnd.mermaid": str(source)} if source.count("\n") <= _MOST_LINES else {}
 
 
 def _state(state: ModelState) -> str:
     leaves, more = leaf_rows(state)
-    rows = [Row([*cells, *(own.get(name, "") for name in STATISTICS)]) for *cells, own in leaves]
+    rows = []
+    for path, group, shape, statistics in leaves:
+        figures = [statistics.get(name, "") for name in STATISTICS]
+        rows.append(Row([path, group, shape, *figures]))
     footer = f"and {more:,} more leaves" if more else ""
     return Table(("leaf", "group", "shape", *STATISTICS), STATISTICS, rows, footer)._repr_html_()
 

@@ -2,15 +2,17 @@
 
 import math
 from collections import Counter, defaultdict
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 from rich.filesize import decimal
 
 from nnkit.compiler.initialization import check_fit, leaf_specs
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState, all_leaves
-from nnkit.display.outline import is_traceable, outline, shape_texts
+from nnkit.display.outline import Part, is_traceable, outline, shape_texts
 from nnkit.display.tables import Row, Table
 from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.nodes import Model
@@ -18,39 +20,73 @@ from nnkit.graph.nodes import Model
 _HEADINGS = ("layer", "kind", "output shape", "parameters", "bytes", "")
 
 
-def _leaves(program: Program, state: ModelState | None, x: Any) -> dict[str, tuple[str, Any]]:
-    """`{path: (group, anything with a shape and a dtype)}`."""
+class _Leaf(NamedTuple):
+    group: str
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+
+
+def _leaves(program: Program, state: ModelState | None, x: object) -> dict[str, _Leaf]:
+    """The leaves of the state, or without one those that `init` would make."""
+    leaves = {}
     if state is not None:
         check_fit(program, state, x)
-        return all_leaves(state)
-    specs = leaf_specs(program, x) if is_traceable(program, x) else {}
-    return {path: ("buffers" if spec.is_buffer else "params", spec) for path, spec in specs.items()}
+        for path, (group, array) in all_leaves(state).items():
+            leaves[path] = _Leaf(group, array.shape, array.dtype)
+    elif is_traceable(program, x):
+        for path, spec in leaf_specs(program, x).items():
+            leaves[path] = _Leaf("buffers" if spec.is_buffer else "params", spec.shape, spec.dtype)
+    return leaves
 
 
-def _sizes(graph: Graph, leaves: dict[str, tuple[str, Any]]) -> dict[Step, Counter[str]]:
-    """For each step, the values in each group and the bytes of the leaves that it is first to use."""
-    first = {step.owner: step for step in reversed(graph.steps)}
+def _sizes(graph: Graph, leaves: Mapping[str, _Leaf]) -> dict[Step, Counter[str]]:
+    """For each step, the values in each group and the bytes of the leaves that it is first to use.
+
+    The counts "shared" and "tied" are 1 for a step that uses the leaves of another.
+    """
+    first_use: dict[str | None, Step] = {step.owner: step for step in reversed(graph.steps)}
     viewers = {tie.target: graph.owner_of(view) for view, tie in graph.ties.items()}
     sizes: dict[Step, Counter[str]] = defaultdict(Counter)
-    for path, (group, leaf) in leaves.items():
+    for path, leaf in leaves.items():
         owner = graph.owner_of(path.rpartition("/")[0])
-        if step := first.get(owner or "") or first.get(viewers.get(path) or ""):
+        if step := first_use.get(owner) or first_use.get(viewers.get(path)):
+            is_int8_weight = leaf.group == "buffers" and path in graph.forms
             count = math.prod(leaf.shape)
-            # An int8 weight is kept as a buffer.
-            sizes[step]["frozen" if group == "buffers" and path in graph.forms else group] += count
+            sizes[step]["frozen" if is_int8_weight else leaf.group] += count
             sizes[step]["bytes"] += count * np.dtype(leaf.dtype).itemsize
     for step in graph.steps:
-        sizes[step]["shared"] = int(
-            first[step.owner] is not step and sizes[first[step.owner]]["bytes"] > 0
-        )
+        first = first_use[step.owner]
+        if first is not step and sizes[first]["bytes"]:
+            sizes[step]["shared"] = 1
     for view in graph.ties:
-        if step := first.get(graph.owner_of(view) or ""):
+        if step := first_use.get(graph.owner_of(view)):
             sizes[step]["tied"] = 1
     return sizes
 
 
+def _cells(part: Part, shape: str, size: Counter[str]) -> list[str]:
+    count = size["params"] + size["frozen"]
+    marks = []
+    if size["frozen"]:
+        marks.append("partly frozen" if size["params"] else "frozen")
+    if not part.parts:
+        marks += [mark for mark in ("shared", "tied") if size[mark]]
+    parameters = f"{count:,}" if count else ""
+    memory = decimal(size["bytes"]) if size["bytes"] else ""
+    return [part.name, part.kind, shape, parameters, memory, ", ".join(marks)]
+
+
+def _totals(size: Counter[str]) -> str:
+    text = f"{size['params'] + size['frozen']:,} parameters"
+    if size["frozen"]:
+        text += f" ({size['params']:,} trainable, {size['frozen']:,} frozen)"
+    if size["buffers"]:
+        text += f" and {size['buffers']:,} buffer values"
+    return f"{text} in {decimal(size['bytes'])}"
+
+
 def summary(
-    model: Model, state: ModelState | None = None, x: Any = None, *, depth: int | None = None
+    model: Model, state: ModelState | None = None, x: object = None, *, depth: int | None = None
 ) -> Table:
     """A table of layers, shapes and sizes: text when printed, and HTML in a notebook.
 
@@ -70,28 +106,18 @@ def summary(
     """
     graph = Graph(model)
     program = Program(graph)
-    sizes, shapes = _sizes(graph, _leaves(program, state, x)), shape_texts(program, x)
+    sizes = _sizes(graph, _leaves(program, state, x))
+    shapes = shape_texts(program, x)
 
     def total(steps: list[Step]) -> Counter[str]:
         return sum((sizes[step] for step in steps), Counter())
 
     rows = []
     for level, part in outline(graph, shapes, depth).walk():
-        own = total(part.steps)
-        count = own["params"] + own["frozen"]
-        marks = ["partly frozen" if own["params"] else "frozen"] if own["frozen"] else []
-        marks += [mark for mark in ("shared", "tied") if own[mark] and not part.parts]
-        figures = f"{count:,}" if count else "", decimal(own["bytes"]) if own["bytes"] else ""
-        cells = part.name, part.kind, shapes.get(part.steps[-1], ""), *figures, ", ".join(marks)
+        cells = _cells(part, shapes.get(part.steps[-1], ""), total(part.steps))
         rows.append(Row(cells, level, part.is_block))
 
-    whole = total(graph.steps)
-    footer = f"{whole['params'] + whole['frozen']:,} parameters"
-    footer += (
-        f" ({whole['params']:,} trainable, {whole['frozen']:,} frozen)" if whole["frozen"] else ""
-    )
-    footer += f" and {whole['buffers']:,} buffer values" if whole["buffers"] else ""
-    footer += f" in {decimal(whole['bytes'])}"
+    footer = _totals(total(graph.steps))
     if not is_traceable(program, x):
         footer = "" if state is None else f"{footer}. "
         footer += "An input has no declared shape: for shapes and sizes, pass an example as x=."

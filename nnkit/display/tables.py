@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 
 def printable(text: str) -> str:
     """The text with its control characters written as escapes."""
-    return "".join(own if own.isprintable() else repr(own)[1:-1] for own in text)
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 class Row(NamedTuple):
@@ -28,20 +28,20 @@ class Table:
 
     def __repr__(self) -> str:
         lines = [list(self.headings)]
-        lines += [
-            ["  " * row.indent + printable(row.cells[0]), *map(printable, row.cells[1:])]
-            for row in self.rows
-        ]
+        for row in self.rows:
+            first, *rest = map(printable, row.cells)
+            lines.append(["  " * row.indent + first, *rest])
         widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-        head, *body = (
-            "  ".join(
-                cell.rjust(width) if heading in self.numeric else set_cell_size(cell, width)
-                for heading, cell, width in zip(self.headings, line, widths, strict=True)
-            ).rstrip()
-            for line in lines
-        )
+        head, *body = [self._text_row(cells, widths) for cells in lines]
         rule = "-" * (sum(widths) + 2 * len(widths) - 2)
         return "\n".join([head, rule, *body, rule, self.footer])
+
+    def _text_row(self, cells: Sequence[str], widths: Sequence[int]) -> str:
+        padded = [
+            cell.rjust(width) if heading in self.numeric else set_cell_size(cell, width)
+            for heading, cell, width in zip(self.headings, cells, widths, strict=True)
+        ]
+        return "  ".join(padded).rstrip()
 
     def _html_row(self, row: Row, tag: str = "td") -> str:
         cells = []

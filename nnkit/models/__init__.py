@@ -1,10 +1,15 @@
 """Ready architectures, pretrained weights, text generation, LoRA and int8."""
 
 from nnkit.models.adapters import load_adapters, lora, merge_lora, quantize, save_adapters
+from nnkit.models.bert import bert
 from nnkit.models.generation.generate import generate
+from nnkit.models.gpt2 import gpt2
 from nnkit.models.hub.pretrained import from_pretrained
-from nnkit.models.language import bert, gpt2, llama
-from nnkit.models.vision import mlp, resnet, vgg, vit
+from nnkit.models.llama import llama
+from nnkit.models.mlp import mlp
+from nnkit.models.resnet import resnet
+from nnkit.models.vgg import vgg
+from nnkit.models.vit import vit
 
 __all__ = [
     "bert",

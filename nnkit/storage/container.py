@@ -2,44 +2,51 @@
 
 import hashlib
 import json
-import math
 import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+from jax.typing import ArrayLike
 from safetensors import SafetensorError
 
-from nnkit.errors import BadFileError, BadTypeError, BadValueError, DamagedFileError, file_errors
+from nnkit.errors import (
+    BadFileError,
+    BadTypeError,
+    BadValueError,
+    DamagedFileError,
+    ForeignFileError,
+    file_errors,
+)
 from nnkit.paths import StrPath, local_path
+from nnkit.storage.tensor_files import (
+    DTYPES,
+    MAX_HEADER_BYTES,
+    SIZE_BYTES,
+    TensorFile,
+    opened,
+    raw_bytes,
+)
 
 FORMAT = 1
-MAX_HEADER_BYTES = 32 << 20
 PARTIAL = ".nnkit-partial-"  # starts the name of the folder in which a file is written
-
-_DTYPES: dict[str, Any] = {
-    "BOOL": np.bool_, "U8": np.uint8, "U16": np.uint16, "U32": np.uint32, "U64": np.uint64,
-    "I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64, "BF16": jnp.bfloat16,
-    "F16": np.float16, "F32": np.float32, "F64": np.float64, "C64": np.complex64,
-}  # fmt: skip
-_UNSET = "?" * 64
+_PLACEHOLDER = "?" * 64  # as long as a checksum
 
 
-def _bytes(array: np.ndarray) -> Any:
-    return array.reshape(-1).view(np.uint8)
+def _crc(array: np.ndarray) -> int:
+    return zlib.crc32(raw_bytes(array))
 
 
-def _checksum(text: str, tensors: Mapping[str, np.ndarray], sums: Mapping[str, int]) -> str:
+def _checksum(text: str, tensors: Mapping[str, np.ndarray], crcs: Mapping[str, int]) -> str:
     table = [
-        [name, tensors[name].dtype.name, tensors[name].shape, sums[name]]
+        [name, tensors[name].dtype.name, tensors[name].shape, crcs[name]]
         for name in sorted(tensors)
     ]
     return hashlib.sha256((text + json.dumps(table)).encode()).hexdigest()
@@ -64,125 +71,86 @@ def atomically(path: StrPath) -> Iterator[Path]:
         file_errors("write", path),
         tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as folder,
     ):
-        draft, plain = Path(folder, "draft"), Path(folder, "plain")
+        draft = Path(folder, "draft")
         yield draft
-        plain.touch()
-        shutil.copymode(target if target.is_file() else plain, draft)
+        # The draft gets the permissions of the file that it replaces, or those of any new file.
+        new_file = Path(folder, "new")
+        new_file.touch()
+        shutil.copymode(target if target.is_file() else new_file, draft)
         flush(draft)
         draft.replace(target)
         flush(target.parent)
 
 
-def _host(name: str, leaf: Any) -> np.ndarray:
+def _on_host(name: str, leaf: ArrayLike) -> np.ndarray:
     # safetensors would scramble an array that is not contiguous.
     array = np.asarray(leaf, order="C")
-    if array.dtype not in _DTYPES.values():
+    if array.dtype not in DTYPES.values():
         raise BadTypeError(f"Cannot save {name!r}: files do not hold the dtype {array.dtype}.")
     return array
 
 
-def write(path: StrPath, leaves: Mapping[str, Any], description: Mapping[str, Any]) -> None:
+def _fill_in_checksum(draft: Path, checksum: str) -> None:
+    field = b'"nnkit.checksum":"'
+    with draft.open("r+b") as file:
+        size = int.from_bytes(file.read(SIZE_BYTES), "little")
+        if size > MAX_HEADER_BYTES:
+            raise BadValueError(f"The header takes {size} bytes; the limit is {MAX_HEADER_BYTES}.")
+        field_start = file.read(size).index(field + _PLACEHOLDER.encode())
+        file.seek(SIZE_BYTES + field_start + len(field))
+        file.write(checksum.encode())
+
+
+def write(
+    path: StrPath, leaves: Mapping[str, ArrayLike], description: Mapping[str, object]
+) -> None:
     """Write a file atomically: whatever goes wrong, an older one at `path` stays whole."""
-    tensors = {name: _host(name, leaf) for name, leaf in leaves.items()}
+    tensors = {name: _on_host(name, leaf) for name, leaf in leaves.items()}
     text = json.dumps(description, allow_nan=False, separators=(",", ":"))
-    metadata = {"nnkit.format": str(FORMAT), "nnkit.description": text, "nnkit.checksum": _UNSET}
+    metadata = {
+        "nnkit.format": str(FORMAT),
+        "nnkit.description": text,
+        "nnkit.checksum": _PLACEHOLDER,
+    }
+    # For speed, another thread works out the checksum while this one writes.
     with atomically(path) as draft, ThreadPoolExecutor(1) as pool:
-        sums = pool.submit(
-            lambda: {name: zlib.crc32(_bytes(array)) for name, array in tensors.items()}
-        )
+        crcs = pool.submit(lambda: {name: _crc(array) for name, array in tensors.items()})
         try:
             safetensors.numpy.save_file(tensors, draft, metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from error
-        # The checksum was worked out beside the write, and now takes its placeholder's spot.
-        with draft.open("r+b") as file:
-            size = int.from_bytes(file.read(8), "little")
-            if size > MAX_HEADER_BYTES:
-                raise BadValueError(
-                    f"The header takes {size} bytes; the limit is {MAX_HEADER_BYTES}."
-                )
-            field = b'"nnkit.checksum":"'
-            file.seek(8 + file.read(size).index(field + _UNSET.encode()) + len(field))
-            file.write(_checksum(text, tensors, sums.result()).encode())
+        _fill_in_checksum(draft, _checksum(text, tensors, crcs.result()))
 
 
-def aligned(shape: Sequence[int], dtype: Any) -> np.ndarray:
-    """An empty array that JAX's CPU backend takes over without a copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
-
-
-def _header(path: StrPath, file: BinaryIO) -> tuple[int, dict[str, Any], dict[str, str]]:
-    """Where the data starts, the tensors' entries, and the metadata."""
-    lead = file.read(9)
-    size = int.from_bytes(lead[:8], "little")
-    if len(lead) == 9 and lead[8:] != b"{":
-        raise DamagedFileError(f"{path} is not a safetensors file, or its start was altered.")
-    if len(lead) < 9 or 8 + size > os.fstat(file.fileno()).st_size:
-        raise DamagedFileError(f"{path} is truncated: it ends inside its header.")
-    if size > MAX_HEADER_BYTES:
-        raise BadFileError(f"{path} has a header of {size} bytes; the limit is {MAX_HEADER_BYTES}.")
-    try:
-        with safetensors.safe_open(path, "numpy"):  # checks every shape and offset
-            entries = json.loads(lead[8:] + file.read(size - 1))
-    except (SafetensorError, ValueError, RecursionError) as error:
-        fault = "is truncated or extended" if "incomplete" in str(error) else "was altered"
-        raise DamagedFileError(f"{path} {fault}: {error}") from None
-    return 8 + size, entries, entries.pop("__metadata__", None) or {}
-
-
-class OpenFile(NamedTuple):
-    """Any safetensors file. Tensors are read, not mapped, so each is in memory once."""
-
-    path: StrPath
-    handle: BinaryIO
-    start: int
-    entries: dict[str, Any]
-    metadata: dict[str, str]
-
-    def tensor(self, name: str) -> np.ndarray:
-        entry = self.entries[name]
-        try:
-            array = aligned(entry["shape"], _DTYPES[entry["dtype"]])
-        except (KeyError, ValueError) as error:
-            raise DamagedFileError(
-                f"{self.path} holds {name!r} in a form that nnkit cannot read: {error}"
-            ) from None
-        self.handle.seek(self.start + entry["data_offsets"][0])
-        self.handle.readinto(_bytes(array))  # type: ignore[attr-defined]
-        return array
-
-
-@contextmanager
-def opened(path: StrPath) -> Iterator[OpenFile]:
-    path = local_path(path)
-    # One handle serves the whole read, so a save over the file meanwhile does no harm.
-    with file_errors("read", path), open(path, "rb") as handle:
-        yield OpenFile(path, handle, *_header(path, handle))
+def _check_format(file: TensorFile) -> None:
+    if not any(key.startswith("nnkit.") for key in file.metadata):
+        raise ForeignFileError(
+            f"{file.path} is a sound safetensors file, but not one that nnkit wrote. For a Hugging "
+            "Face checkpoint, pass its folder to models.from_pretrained; read any other with "
+            "safetensors.numpy.load_file."
+        )
+    version = file.metadata.get("nnkit.format", "")
+    if not version.isdecimal() or version.startswith("0"):
+        raise DamagedFileError(f"{file.path} was altered: it has no format number.")
+    if version != str(FORMAT):
+        raise BadFileError(
+            f"{file.path} has format {version[:20]}, from a newer nnkit; this one reads up to "
+            f"{FORMAT}. Upgrade nnkit."
+        )
 
 
 def read(path: StrPath) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The tensors and description of a file, once its checksum has been verified."""
+    tensors = {}
+    pending_crcs = {}
     with opened(path) as file, ThreadPoolExecutor(1) as pool:
-        metadata = file.metadata
-        version = metadata.get("nnkit.format")
-        if version is None:
-            raise DamagedFileError(f"{path} is a safetensors file, but not one that nnkit wrote.")
-        if version != str(FORMAT):
-            raise BadFileError(
-                f"{path} has format {version[:20]}, from a newer nnkit; this one reads up to {FORMAT}. "
-                "Upgrade nnkit."
-            )
-        tensors, sums = {}, {}
+        _check_format(file)
         for name in file.entries:
             tensors[name] = file.tensor(name)
-            sums[name] = pool.submit(zlib.crc32, _bytes(tensors[name]))
-    text = metadata.get("nnkit.description", "")
-    if _checksum(text, tensors, {name: crc.result() for name, crc in sums.items()}) != metadata.get(
-        "nnkit.checksum"
-    ):
+            pending_crcs[name] = pool.submit(_crc, tensors[name])
+    crcs = {name: crc.result() for name, crc in pending_crcs.items()}
+    text = file.metadata.get("nnkit.description", "")
+    if _checksum(text, tensors, crcs) != file.metadata.get("nnkit.checksum"):
         raise DamagedFileError(f"{path} was altered: its checksum does not match its contents.")
     try:
         return tensors, dict(json.loads(text))

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from nnkit.compiler.initialization import check_fit, require_fit
 from nnkit.compiler.programs import Program
@@ -18,33 +19,37 @@ from nnkit.storage import container, graphs
 from nnkit.storage.values import EXTRA, Decoder, Encoder
 
 
-def state_parts(state: ModelState) -> tuple[dict[str, Any], dict[str, Any]]:
+def state_parts(state: ModelState) -> tuple[dict[str, Array], dict[str, list[str]]]:
     """A state's tensors by path, and its entry in a file's description."""
     leaves = all_leaves(check_state(state))
     if reserved := [path for path in leaves if path.startswith(EXTRA)]:
         raise BadValueError(
             f"Cannot save {reserved[0]!r}: names that start with {EXTRA} are reserved."
         )
-    record = {
-        group: [path for path, (own, _) in leaves.items() if own == group] for group in GROUPS
-    }
-    tensors = {path: value for path, (_, value) in leaves.items()}
-    return tensors, {**record, "frozen_buffers": list(state.frozen_buffers)}
+    tensors = {}
+    record: dict[str, list[str]] = {group: [] for group in GROUPS}
+    for path, (group, leaf) in leaves.items():
+        tensors[path] = leaf
+        record[group].append(path)
+    record["frozen_buffers"] = list(state.frozen_buffers)
+    return tensors, record
 
 
-def _on_device(array: Any) -> Any:
+def _on_device(array: Array | np.ndarray) -> Array | np.ndarray:
     """A 64-bit leaf stays with NumPy where JAX is not set to hold it, so that nothing is lost."""
-    whole = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-    return (
-        jax.device_put(array, may_alias=True) if whole and isinstance(array, np.ndarray) else array
-    )
+    if isinstance(array, np.ndarray) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        return jax.device_put(array, may_alias=True)
+    return array
 
 
-def state_from(tensors: Mapping[str, Any], record: Mapping[str, Any]) -> ModelState:
+def state_from(
+    tensors: Mapping[str, Array | np.ndarray], record: Mapping[str, list[str]]
+) -> ModelState:
     """The inverse of `state_parts`."""
-    leaves = {
-        path: (group, _on_device(tensors[path])) for group in GROUPS for path in record[group]
-    }
+    leaves = {}
+    for group in GROUPS:
+        for path in record[group]:
+            leaves[path] = (group, _on_device(tensors[path]))
     return from_leaves(leaves, record["frozen_buffers"])
 
 
@@ -70,7 +75,8 @@ def save(path: StrPath, model: Model, state: ModelState) -> None:
     >>> loaded == model
     True
     """
-    graph, encoder = Graph(model), Encoder()
+    graph = Graph(model)
+    encoder = Encoder()
     tensors, record = state_parts(state)
     description = {"state": record, "graph": graphs.encode(graph, encoder)}
     check_fit(Program(graph), state)
@@ -83,9 +89,8 @@ def load(path: StrPath) -> tuple[Model, ModelState]:
     if "graph" not in description:
         raise BadFileError(f"{path} holds only weights. Build the model, and use nk.load_weights.")
     with decoding(path):
-        return graphs.decode(description["graph"], Decoder(tensors)), state_from(
-            tensors, description["state"]
-        )
+        model = graphs.decode(description["graph"], Decoder(tensors))
+        return model, state_from(tensors, description["state"])
 
 
 def save_weights(path: StrPath, state: ModelState) -> None:

@@ -1,9 +1,9 @@
 """Layers and their options as JSON. Decoding looks names up in fixed tables, and imports nothing."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,14 @@ from nnkit.graph.nodes import Chain, Layer
 MAX_NESTING = 64
 EXTRA = "__nnkit__/"  # starts the names of tensors that are not leaves of the state
 
-_FUNCTIONS = {f"nnkit.{name}": getattr(functional, name) for name in functional.__all__} | {
-    f"jax.{name}": getattr(jax.nn, name)
-    for name in (
-        "celu elu gelu leaky_relu log_sigmoid log_softmax relu relu6 selu sigmoid silu softmax "
-        "softplus tanh"
-    ).split()
-}
+Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
+
+_JAX_ACTIVATIONS = """
+    celu elu gelu leaky_relu log_sigmoid log_softmax relu relu6 selu sigmoid silu softmax softplus
+    tanh
+""".split()
+_FUNCTIONS = {f"nnkit.{name}": getattr(functional, name) for name in functional.__all__}
+_FUNCTIONS |= {f"jax.{name}": getattr(jax.nn, name) for name in _JAX_ACTIVATIONS}
 
 
 @dataclass(frozen=True)
@@ -32,27 +33,26 @@ class ForeignInitializer:
 
     label: str
 
-    def __call__(self, *_: Any) -> Any:
+    def __call__(self, *_: object) -> NoReturn:
         raise BadValueError(
             f"The saved model used the initializer {self.label}, which a file cannot hold. "
             "Start from the loaded state, or build the model from its code."
         )
 
 
-def _is_dtype(value: Any) -> bool:
-    return isinstance(value, np.dtype | type(jnp.float32)) or (
-        isinstance(value, type) and issubclass(value, np.generic)
-    )
+def _is_dtype(value: object) -> bool:
+    is_numpy_type = isinstance(value, type) and issubclass(value, np.generic)
+    return is_numpy_type or isinstance(value, np.dtype | type(jnp.float32))
 
 
 class Encoder:
     """Encodes values as JSON in which every object is `{tag: content}`. Arrays go to `tensors`."""
 
     def __init__(self, prefix: str = "constant") -> None:
-        self.tensors: dict[str, Any] = {}
+        self.tensors: dict[str, jax.Array | np.ndarray] = {}
         self._prefix = EXTRA + prefix
 
-    def layer(self, layer: Layer, depth: int = 0) -> dict[str, Any]:
+    def layer(self, layer: Layer, depth: int = 0) -> dict[str, Json]:
         options = {}
         for option, value in layer.options.items():
             if option.rpartition("_")[2] in ("init", "initializer") and callable(value):
@@ -62,11 +62,11 @@ class Encoder:
             options[option] = self.value(value, depth + 1)
         return {"kind": layer.kind, "name": layer.name, "options": options}
 
-    def value(self, value: Any, depth: int = 0) -> Any:
+    def value(self, value: Any, depth: int = 0) -> Json:
         if depth > MAX_NESTING:
             raise BadValueError(f"An option is nested more than {MAX_NESTING} deep.")
 
-        def each(items: Any) -> list[Any]:
+        def each(items: Iterable[object]) -> list[Json]:
             return [self.value(item, depth + 1) for item in items]
 
         match value:
@@ -109,17 +109,16 @@ class Encoder:
 
 
 class Decoder:
-    def __init__(self, tensors: Mapping[str, Any]) -> None:
+    """The inverse of `Encoder`. What it decodes is unchecked JSON, of any form."""
+
+    def __init__(self, tensors: Mapping[str, jax.Array | np.ndarray]) -> None:
         self.tensors = tensors
 
     def layer(self, record: Mapping[str, Any], depth: int = 0) -> Layer:
         kind = record["kind"]
         if kind not in DEFINITIONS:
-            fix = (
-                "Upgrade nnkit."
-                if kind.startswith("nnkit.")
-                else "Import its @nk.layer before loading."
-            )
+            built_in = kind.startswith("nnkit.")
+            fix = "Upgrade nnkit." if built_in else "Import its @nk.layer before loading."
             raise BadFileError(f"It has a layer of the unknown kind {kind!r}. {fix}")
         definition = DEFINITIONS[kind]
         options = {
@@ -131,13 +130,13 @@ class Decoder:
             )
         return complete_layer(definition, options, record["name"])
 
-    def value(self, value: Any, depth: int = 0) -> Any:
+    def value(self, value: object, depth: int = 0) -> Any:
         if depth > MAX_NESTING:
             raise BadFileError(
                 f"It nests a value more than {MAX_NESTING} deep, which is the limit."
             )
 
-        def each(items: Any) -> list[Any]:
+        def each(items: Iterable[object]) -> list[Any]:
             return [self.value(item, depth + 1) for item in items]
 
         match value:

@@ -1,0 +1,123 @@
+"""GPT-2: a causal transformer with learned positions."""
+
+import numpy as np
+
+import nnkit as nk
+from nnkit.layers.activations import Activation
+from nnkit.models import links
+from nnkit.models.blocks import (
+    SMALL_NORMAL,
+    feed_forward,
+    pre_norm_block,
+    token_inputs,
+    token_logits,
+)
+from nnkit.models.config import Config
+from nnkit.models.family import Family, Tensors
+
+
+def gpt2(
+    *,
+    vocab_size: int = 50257,
+    max_length: int = 1024,
+    width: int = 768,
+    depth: int = 12,
+    heads: int = 12,
+    hidden: int | None = None,
+    activation: Activation = "gelu",
+    dropout: float = 0.1,
+    attention_dropout: float = 0.1,
+    embedding_dropout: float = 0.1,
+    epsilon: float = 1e-5,
+    tied: bool = True,
+) -> nk.Node:
+    """GPT-2, by default the small one. It gives each token's logits for the next."""
+    ids, mask = token_inputs()
+    attend = nk.attention(
+        heads, causal=True, dropout=attention_dropout, kernel_init=SMALL_NORMAL, name="attention"
+    )
+    mlp = feed_forward(width, hidden or 4 * width, activation)
+    x = (
+        ids
+        >> nk.embedding(vocab_size, width, name="tokens")
+        >> nk.learned_positions(max_length, name="positions")
+        >> nk.dropout(embedding_dropout)
+        >> nk.repeat(
+            depth, pre_norm_block(attend.using(mask=mask), mlp, epsilon, dropout), name="blocks"
+        )
+        >> nk.layer_norm(epsilon=epsilon, name="norm")
+    )
+    return token_logits(x, vocab_size, tied)
+
+
+OPTIONS = {
+    "vocab_size": "vocab_size",
+    "n_positions": "max_length",
+    "n_embd": "width",
+    "n_layer": "depth",
+    "n_head": "heads",
+    "n_inner": "hidden",
+    "activation_function": "activation",
+    "resid_pdrop": "dropout",
+    "attn_pdrop": "attention_dropout",
+    "embd_pdrop": "embedding_dropout",
+    "layer_norm_epsilon": "epsilon",
+    "tie_word_embeddings": "tied",
+    # Other spellings. They come last, as they win in transformers.
+    "max_position_embeddings": "max_length",
+    "hidden_size": "width",
+    "num_hidden_layers": "depth",
+    "num_attention_heads": "heads",
+}
+FIXED = {
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "add_cross_attention": False,
+    "is_causal": True,
+}
+HARMLESS = """
+    n_ctx n_special predict_special_tokens reorder_and_upcast_attn classifier_dropout hidden_dropout
+    summary_type summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout
+    summary_last_dropout
+""".split()
+
+
+def _fused(part: str, index: int) -> list[links.Link]:
+    """One tensor holds the queries, keys and values side by side."""
+
+    def third(tensor: np.ndarray) -> np.ndarray:
+        return np.split(tensor, 3, axis=-1)[index]
+
+    return links.weights(f"blocks/{{}}/attention/{part}_", kernel=third, bias=third)
+
+
+# GPT-2's blocks store their kernels as nnkit does, `(inputs, outputs)`.
+TENSORS = {
+    "wte": links.table("tokens"),
+    "wpe": links.table("positions"),
+    "h.{}.ln_1": links.norm("blocks/{}/attention_norm"),
+    "h.{}.attn.c_attn": _fused("query", 0) + _fused("key", 1) + _fused("value", 2),
+    "h.{}.attn.c_proj": links.weights("blocks/{}/attention/output_", kernel=links.unchanged),
+    "h.{}.ln_2": links.norm("blocks/{}/mlp_norm"),
+    "h.{}.mlp.c_fc": links.weights("blocks/{}/up/", kernel=links.unchanged),
+    "h.{}.mlp.c_proj": links.weights("blocks/{}/down/", kernel=links.unchanged),
+    "ln_f": links.norm("norm"),
+    "lm_head": links.weights("head/"),
+}
+
+
+def _configured(config: Config, tensors: Tensors) -> nk.Node:
+    config.architecture(["GPT2LMHeadModel"])
+    options = config.options(OPTIONS)
+    options["tied"] = options.get("tied", True) and tensors.can_tie("lm_head.weight", "wte.weight")
+    return gpt2(**options)
+
+
+GPT2 = Family(
+    _configured,
+    FIXED,
+    HARMLESS,
+    TENSORS,
+    prefix="transformer.",
+    spare=r"h\.\d+\.attn\.(masked_)?bias|lm_head\.weight",
+)
