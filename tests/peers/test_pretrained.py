@@ -1,101 +1,132 @@
-"""Real checkpoints, on real text and images."""
+"""Real checkpoints, on real text and images. The larger ones are a sweep."""
 
+import json
+import warnings
+from pathlib import Path
+
+import huggingface_hub
 import jax
 import numpy as np
 import optax
 import pytest
 import sklearn.datasets
-import torch
 import transformers
 
 import nnkit as nk
 from nnkit import models
-from tests.peers.test_configs import outputs_of
-from tests.support import close, same
+from tests.peers.test_configs import (
+    GPT,
+    RESNET,
+    TEXT,
+    VIT,
+    assert_generates,
+    assert_serves,
+    checkpoint,
+    load_peer,
+    outputs_of,
+)
 
 pytestmark = pytest.mark.download
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+GPT2 = "openai-community/gpt2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+VIT_BASE = "google/vit-base-patch16-224"
+RESNET_50 = "microsoft/resnet-50"
 SENTENCES = [
     "The capital of France is",
     "A neural network is a function with many parameters, which",
 ]
 
 
-def peer_of(name):
-    architecture = transformers.AutoConfig.from_pretrained(name).architectures[0]
-    return getattr(transformers, architecture).from_pretrained(name, dtype=torch.float32).eval()
+def sweep(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 def tokens(name, texts):
     return transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
 
 
-def assert_serves(model, state, x, expected, path):
-    close(nk.build(model)[1](state, x), expected, 1e-3)
-    close(nk.compile(model, state)(x), expected, 1e-3)
-    nk.export(path / "model.jax", model, state, x=x)
-    close(
-        jax.export.deserialize(bytearray((path / "model.jax").read_bytes())).call(x), expected, 1e-3
-    )
-    (path / "model.jax").unlink()
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        (DISTILGPT2, GPT),
+        (GPT2, GPT),
+        (SMOLLM, TEXT | {"num_key_value_heads": 2}),
+        (MINILM, TEXT),
+        ("google-bert/bert-base-uncased", TEXT),
+        ("google-bert/bert-base-multilingual-cased", TEXT),
+        ("dslim/bert-base-NER", TEXT),
+        ("cross-encoder/ms-marco-MiniLM-L6-v2", TEXT),
+        (VIT_BASE, VIT),
+        (RESNET_50, RESNET),
+    ],
+)
+def test_every_key_of_a_published_config_is_known(name, sizes, tmp_path):
+    published = Path(huggingface_hub.hf_hub_download(name, "config.json"))
+    config = json.loads(published.read_text()) | sizes
+    checkpoint(tmp_path, config["architectures"][0], config)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with warnings.catch_warnings(action="error"):
+        models.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("name", [GPT2, SMOL, "sentence-transformers/all-MiniLM-L6-v2"])
+@pytest.mark.parametrize("name", [DISTILGPT2, MINILM, sweep(GPT2), sweep(SMOLLM)])
 def test_text(name, tmp_path):
-    (model, state), peer, rows = (
-        models.from_pretrained(name),
-        peer_of(name),
-        tokens(name, SENTENCES),
-    )
-    ids = np.array([row + [0] * (len(rows[1]) - len(row)) for row in rows], np.int32)
-    x = {"ids": ids, "mask": np.arange(ids.shape[1]) < np.array([[len(row)] for row in rows])}
+    model, state = models.from_pretrained(name)
+    peer = load_peer(name)
+    rows = tokens(name, SENTENCES)
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.zeros(mask.shape, np.int32)
+    ids[mask] = np.concatenate(rows)
+    x = {"ids": ids, "mask": mask}
     assert_serves(model, state, x, outputs_of(peer, x), tmp_path)
-    if name in (GPT2, SMOL):
-        peer.generation_config.eos_token_id = None
-        expected = [
-            peer.generate(torch.tensor([row]), max_new_tokens=50, do_sample=False)[0].numpy()
-            for row in rows
-        ]
-        same(models.generate(model, state, rows, 50), expected)
+    if name != MINILM:
+        assert_generates(model, state, peer, rows, 50)
 
 
-@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "microsoft/resnet-50"])
+@pytest.mark.parametrize("name", [RESNET_50, sweep(VIT_BASE)])
 def test_images(name, tmp_path):
     photos = np.stack(sklearn.datasets.load_sample_images().images)[:, :, 106:533]
     x = np.asarray(nk.functional.resize(photos / 127.5 - 1, 224, antialias=True))
-    assert_serves(*models.from_pretrained(name), x, outputs_of(peer_of(name), x), tmp_path)
+    assert_serves(*models.from_pretrained(name), x, outputs_of(load_peer(name), x), tmp_path)
 
 
-def prose(rows, length):
+def prose(name, rows, length):
     """Next-token pairs from the descriptions of scikit-learn's data sets."""
-    loaders = ("load_iris", "load_digits", "load_wine", "load_diabetes", "load_breast_cancer")
-    text = " ".join(
-        word for name in loaders for word in getattr(sklearn.datasets, name)().DESCR.split()
-    )
-    ids = np.array(tokens(GPT2, text)[: rows * (length + 1)]).reshape(rows, -1)
+    words = []
+    for data_set in ("iris", "digits", "wine", "diabetes", "breast_cancer"):
+        words += getattr(sklearn.datasets, f"load_{data_set}")().DESCR.split()
+    ids = np.array(tokens(name, " ".join(words))[: rows * (length + 1)]).reshape(rows, -1)
     return ids[:, :-1], ids[:, 1:]
 
 
-def test_lora_lowers_the_loss_and_leaves_the_base():
-    (base, start), data = models.from_pretrained(GPT2), prose(4, 32)
+@pytest.mark.parametrize(("name", "rows"), [(DISTILGPT2, 1), sweep(GPT2, 4)])
+def test_lora_lowers_the_loss_and_leaves_the_base(name, rows):
+    base, start = models.from_pretrained(name)
+    data = prose(name, rows, 32)
     model, state = models.lora(base, start, "*/attention")
     options = {"optimizer": optax.adam(2e-3), "epochs": 6, "progress": False}
-    state = nk.fit(model, data, loss="cross_entropy", state=state, **options).state
-    before, after = (
-        nk.evaluate(*own, data, loss="cross_entropy")["loss"]
-        for own in [(base, start), (model, state)]
-    )
+    tuned = nk.fit(model, data, loss="cross_entropy", state=state, **options).state
+    before = nk.evaluate(base, start, data, loss="cross_entropy")["loss"]
+    after = nk.evaluate(model, tuned, data, loss="cross_entropy")["loss"]
     assert after < before - 0.5
-    assert jax.tree.all(jax.tree.map(np.array_equal, state.frozen, start.params))
+    assert jax.tree.all(jax.tree.map(np.array_equal, tuned.frozen, start.params))
 
 
-def test_int8_keeps_the_perplexity():
-    full, data = models.from_pretrained(GPT2), prose(8, 256)
-    small, options = (
-        models.quantize(*full),
-        {"loss": None, "metrics": ["perplexity"], "batch_size": 2},
-    )
-    before, after = (nk.evaluate(*own, data, **options)["perplexity"] for own in (full, small))
-    sizes = [sum(leaf.nbytes for leaf in jax.tree.leaves(state)) for _, state in (full, small)]
-    print(f"perplexity {before:.2f} to {after:.2f}, bytes {sizes}")
-    assert sizes[1] < sizes[0] / 3 and abs(after / before - 1) < 0.02
+def size(state):
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize(("name", "rows"), [(DISTILGPT2, 2), sweep(GPT2, 8)])
+def test_int8_keeps_the_perplexity(name, rows):
+    model, state = models.from_pretrained(name)
+    small_model, small_state = models.quantize(model, state)
+    data = prose(name, rows, 256)
+    options = {"loss": None, "metrics": ["perplexity"], "batch_size": 2}
+    before = nk.evaluate(model, state, data, **options)["perplexity"]
+    after = nk.evaluate(small_model, small_state, data, **options)["perplexity"]
+    print(f"perplexity {before:.2f} to {after:.2f}, bytes {size(state)} to {size(small_state)}")
+    assert size(small_state) < size(state) / 3
+    assert abs(after / before - 1) < 0.02
