@@ -33,6 +33,7 @@ nav:
   - Guides:
       - building.md
       - training.md
+      - losses.md
       - scaling.md
       - files.md
       - serving.md

@@ -1,0 +1,121 @@
+"""A loss or a metric of any origin, with its options."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from jax import Array
+
+from nnkit import losses, metrics
+from nnkit.errors import BadTypeError, BadValueError, suggestion
+from nnkit.functional.arrays import describe, wide
+from nnkit.losses.reduction import SUM_AND_COUNT, reduced
+from nnkit.losses.targets import element_weights
+from nnkit.metrics.protocol import Metric, mean
+
+PER_TOKEN_LOSSES = (losses.cross_entropy, losses.focal, losses.kl_divergence)
+CATEGORICAL_LOSSES = (*PER_TOKEN_LOSSES, losses.ctc)
+BINARY_LOSSES = (losses.binary_cross_entropy, losses.binary_focal)
+MARGIN_LOSSES = (losses.hinge, losses.soft_margin, losses.margin_ranking)
+BUILT_IN_LOSSES = tuple(getattr(losses, name) for name in losses.__all__)
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A loss or a metric, with its options and whether it gets the logits behind the output."""
+
+    function: Function
+    options: Mapping[str, object]
+    on_logits: bool = False
+
+    def sums(self, output: object, logits: object, targets: object, weights: Array | None) -> Any:
+        """What adds up over batches: a total and a count, or whatever a `Metric` tallies."""
+        predictions = logits if self.on_logits else output
+        if isinstance(self.function, Metric):
+            return self.function.tally(predictions, targets, weights=weights, **self.options)
+        if self.function in BUILT_IN_LOSSES:
+            options = {**self.options, "weights": weights, "reduction": SUM_AND_COUNT}
+            return self.function(predictions, targets, **options)
+        values = self.function(predictions, targets, **self.options)
+        if (
+            not hasattr(values, "shape")
+            or not values.shape
+            or (weights is not None and len(values) != len(weights))
+        ):
+            raise BadValueError(
+                f"{self.name} must return unreduced values with the batch first, got {describe(values)}. "
+                'nnkit takes their mean; from one of nk.losses, ask for reduction="none".'
+            )
+        values = wide(values)
+        return reduced(values, element_weights(values, None, weights), SUM_AND_COUNT)
+
+    def result(self, sums: Any) -> Array:
+        if isinstance(self.function, Metric):
+            return self.function.finish(sums, dict(self.options))
+        return mean(sums)
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__name__", type(self.function).__name__)).strip("<>")
+
+    @property
+    def is_ours(self) -> bool:
+        return str(getattr(self.function, "__module__", "")).startswith("nnkit.")
+
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        try:
+            return inspect.signature(self.function).parameters
+        except ValueError:  # a function written in C
+            return {}
+
+    def setting(self, option: str) -> Any:
+        """The value that an option has, given or by default, or None if there is no such option."""
+        if option in self.options:
+            return self.options[option]
+        parameter = self.parameters.get(option)
+        if parameter is None or parameter.default is parameter.empty:
+            return None
+        return parameter.default
+
+
+def _checked(built_in: Measure) -> Measure:
+    """The measure with a copy of each list and dict among its options, which must all be known."""
+    options = dict(built_in.options)
+    for option, value in built_in.options.items():
+        if option not in built_in.parameters:
+            raise BadTypeError(
+                f"{built_in.name} has no option {option!r}. {suggestion(option, built_in.parameters)}"
+            )
+        other_reduction = option == "reduction" and value not in ("mean", "none")
+        if option in ("mask", "weights") or other_reduction:
+            raise BadValueError(
+                f"In training, {built_in.name} cannot fix {option}=: nnkit takes the mean, and masks "
+                "or weights come with the data, as (x, y, weights)."
+            )
+        if isinstance(value, list | dict):
+            options[option] = copy.deepcopy(value)
+    return Measure(built_in.function, options)
+
+
+def measure(spec: object, noun: Literal["loss", "metric"]) -> Measure:
+    """A loss or metric from its name, its function, or a partial of that."""
+    module = losses if noun == "loss" else metrics
+    if isinstance(spec, str):
+        names = [name for name in module.__all__ if name != "metric"]
+        if spec not in names:
+            raise BadValueError(f"Unknown {noun} {spec!r}. {suggestion(spec, names)}")
+        spec = getattr(module, spec)
+    if not callable(spec) or (noun == "loss" and isinstance(spec, Metric)):
+        public_name = module.__name__.replace("nnkit", "nk")
+        raise BadTypeError(f"A {noun} is a name, one of {public_name} or a function; got {spec!r}.")
+    if isinstance(spec, partial) and not spec.args:
+        given = Measure(spec.func, dict(spec.keywords))
+    else:
+        given = Measure(spec, {})
+    return _checked(given) if given.is_ours else given
