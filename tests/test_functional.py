@@ -116,17 +116,6 @@ def test_transposed_convolution_is_the_adjoint(channels):
     close(jnp.vdot(there, y), jnp.vdot(x, back))
 
 
-def test_a_convolutions_gradient_in_a_loop_keeps_the_fast_layout():
-    def loss(kernel, xs):
-        return F.scan(lambda total, x: (total + F.conv(x, kernel).sum(), None), 0.0, xs)[0]
-
-    gradient = jax.jit(jax.grad(loss, (0, 1)))
-    with jax.default_device(jax.devices("cpu")[0]):
-        text = gradient.lower(normal(3, 3, 4, 8), normal(3, 2, 8, 8, 4)).compile().as_text()
-    layouts = {part.split(",")[0].split()[0] for part in text.split("dim_labels=")[1:]}
-    assert layouts == {"b01f_01io->b01f"}
-
-
 def test_average_pooling_does_not_count_padding(call):
     y = call(lambda x: F.avg_pool(x, 2, strides=1, padding="same"), line(1, 2))
     same(y.ravel(), [1.5, 2])

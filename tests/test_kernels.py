@@ -1,128 +1,370 @@
-"""Each tuned kernel equals its plain form, in every kind of derivative."""
+"""Each tuned form equals its kernel's reference, in every kind of derivative."""
 
-import itertools
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import nnkit as nk
 from nnkit import functional as F
-from nnkit.functional.kernels import blocked_attention as blocks
+from nnkit.functional.kernels import blocked_attention, cudnn_attention, resize
+from nnkit.functional.kernels.blocked_attention import IN_BLOCKS
+from nnkit.functional.kernels.convolution import AS_PLANES, AS_PRODUCT
+from nnkit.functional.kernels.convolution_gradients import (
+    CHANNELS_LAST,
+    GROUPED_TRANSPOSE,
+    THROUGH_ADJOINT,
+    WITH_TUNED_GRADIENTS,
+)
+from nnkit.functional.kernels.cudnn_attention import CUDNN
+from nnkit.functional.kernels.depthwise import SHIFTED_PRODUCTS
+from nnkit.functional.kernels.even_bins import EVEN_BINS
+from nnkit.functional.kernels.forms import KERNELS, Form, Kernel
+from nnkit.functional.kernels.max_pool import AXIS_BY_AXIS, TILES
+from nnkit.functional.kernels.normalization import ONE_PASS, PIXELS_FIRST
+from nnkit.functional.kernels.recurrence import LEAN_LOOP
+from nnkit.functional.kernels.resize import GATHERS
+from tests import cudnn
 from tests.support import KEY, close, labels, normal
 
-
-def derivatives(function):
-    """Outputs, gradients, a Hessian-vector product, a tangent, and mapped gradients."""
-
-    def scalar(args):
-        return jnp.sin(function(*args).astype(args[0].dtype)).sum()
-
-    @jax.jit
-    def everything(args):
-        gradient, curvature = jax.jvp(jax.grad(scalar), (args,), (args,))
-        with nk.forward_mode():
-            tangent = jax.jvp(function, args, args)[1]
-        mapped = jax.vmap(jax.grad(scalar))(jax.tree.map(lambda a: jnp.stack([a, -a]), args))
-        return function(*args), gradient, curvature, tangent, mapped
-
-    return everything
+IMAGES, STEPS = (3, 7, 5, 4), (3, 4, 2)
+KEPT = np.array([[1, 1, 0, 0], [1, 1, 1, 1], [0, 1, 0, 1]], bool)
+PLATFORMS = {
+    form: platform
+    for kernel in KERNELS
+    for platform, forms in kernel.forms.items()
+    for form in forms
+}
 
 
-def assert_equivalent(tuned, plain, *args):
-    with jax.enable_x64(True):
-        doubles = tuple(a.astype(np.float64) for a in args)
-        close(derivatives(tuned)(doubles), derivatives(plain)(doubles), 1e-9)
-    for dtype, tolerance in ((jnp.bfloat16, 0.06), (jnp.float16, 0.0075)):
-        halves = tuple(jnp.asarray(a, dtype) for a in args)
-        got, wanted = (
-            jax.jit(lambda *a, f=f: (lambda y, pull: (y, *pull(y)))(*jax.vjp(f, *a)))(*given)
-            for f, given in ((tuned, halves), (plain, [a.astype(np.float32) for a in halves]))
-        )
-        for a, b in zip(got, wanted, strict=True):
-            assert np.abs(np.float32(a) - b).max() <= tolerance * np.abs(b).max()
+def tied(*shape):
+    return np.round(normal(*shape))
 
 
-@pytest.mark.parametrize("window", [(2,), (2, 3), (3, 1, 2)])
-def test_max_pooling_of_tiles_with_ties(window):
-    def plain(x):
-        ends = [n - n % own for n, own in zip(x.shape[1:], window, strict=False)]
-        places = itertools.product(*map(range, window))
-        taps = jnp.stack([x[:, *map(slice, place, ends, window)] for place in places])
-        return jnp.take_along_axis(taps, taps.argmax(0)[None], 0)[0]
-
-    x = np.round(normal(2, *[7] * len(window), 3))
-    assert_equivalent(lambda x: F.max_pool(x, window), plain, x)
-    x[0, 1] = np.nan
-    assert np.isnan(F.max_pool(x, window)[0, 0]).all()
-
-
-@pytest.mark.parametrize(
-    ("kernel", "groups", "strides", "padding", "dilation"),
-    [
-        ((3, 3, 1, 4), 4, (1, 1), [(1, 1), (1, 1)], (1, 1)),
-        ((2, 3, 1, 8), 4, (3, 2), [(0, 3), (4, 0)], (2, 1)),
-        ((1, 1, 4, 3), 1, (2, 1), [(1, 0), (0, 0)], (1, 1)),
-        ((3, 2, 2, 6), 2, (2, 3), [(2, 1), (0, 1)], (1, 2)),
-    ],
-)
-@pytest.mark.parametrize("batch", [3, 4])
-def test_convolutions(batch, kernel, groups, strides, padding, dilation):
-    def plain(x, kernel):
-        layout = ("NHWC", "HWIO", "NHWC")
-        return jax.lax.conv_general_dilated(
-            x, kernel, strides, padding, None, dilation, layout, groups
-        )
-
-    def tuned(x, kernel):
-        return F.conv(x, kernel, strides=strides, padding=padding, dilation=dilation, groups=groups)
-
-    assert_equivalent(tuned, plain, normal(batch, 7, 5, 4), normal(*kernel))
-
-
-def plain_attention(query, key, value, mask, causal, rate):
-    queries, keys = query.shape[1], key.shape[1]
-    key, value = (jnp.repeat(a, query.shape[2] // a.shape[2], 2) for a in (key, value))
-    keep = np.tri(queries, keys, keys - queries if causal else keys, dtype=bool)[None, None]
-    keep = keep if mask is None else keep & mask
-    weights = F.softmax(
-        jnp.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[3] ** 0.5, where=keep
-    )
-    return jnp.einsum("bhqk,bkhd->bqhd", F.dropout(KEY, weights, rate), value)
-
-
-@pytest.mark.parametrize(
-    ("queries", "keys", "causal", "mask", "rate"),
-    [
-        (23, 23, True, None, 0.0),
-        (9, 14, True, (2, 1, 1, 14), 0.3),
-        (11, 5, True, None, 0.0),
-        (13, 7, False, (1, 4, 13, 7), 0.3),
-        (3, 3, False, None, 0.0),
-        (6, 10, False, None, 0.0),
-        (22, 22, True, None, 0.0),
-    ],
-)
-def test_attention_in_blocks(monkeypatch, queries, keys, causal, mask, rate):
-    monkeypatch.setattr(blocks, "BLOCK", 4)
+def attending(form, queries, keys, mask=None, rate=0.0, causal=False, batch=2, groups=2):
     mask = mask and labels(2, *mask).astype(bool)
-    options = {
-        "mask": mask,
-        "causal": causal,
-        "dropout": rate,
-        "dropout_key": KEY if rate else None,
+    key = KEY if rate else None
+    function = partial(F.attention, mask=mask, causal=causal, dropout=rate, dropout_key=key)
+    return form, function, (batch, queries, 4, 8), *[(batch, keys, groups, 8)] * 2
+
+
+def recurring(function, gates, *biases, **options):
+    return LEAN_LOOP, partial(function, **options), STEPS, (2, 2 * gates), (2, 2 * gates), *biases
+
+
+def row(form, function, *inputs, **options):
+    return form, partial(function, **options), *inputs
+
+
+# A row is a form, a public function that takes it, and the inputs: shapes or arrays.
+ROWS = {
+    "tiles-1d": row(TILES, F.max_pool, tied(2, 7, 3), window=2),
+    "tiles-2d": row(TILES, F.max_pool, tied(2, 7, 7, 3), window=(2, 3)),
+    "tiles-3d": row(TILES, F.max_pool, tied(2, 7, 2, 5, 3), window=(3, 1, 2)),
+    "overlapping": row(
+        AXIS_BY_AXIS, F.max_pool, tied(*IMAGES), window=2, strides=1, padding=1, dilation=(2, 1)
+    ),
+    "even-bins": row(EVEN_BINS, F.adaptive_avg_pool, (2, 6, 4, 3), size=(2, 4)),
+    "depthwise": row(SHIFTED_PRODUCTS, F.conv, IMAGES, (3, 2, 1, 4), groups=4, padding=1),
+    "depthwise-strided": row(
+        SHIFTED_PRODUCTS,
+        F.depthwise_conv,
+        (4, 7, 5, 4),
+        (2, 2, 1, 8),
+        strides=(3, 2),
+        padding=[(0, 3), (4, 0)],
+        dilation=(2, 1),
+    ),
+    "depthwise-transposed": row(
+        SHIFTED_PRODUCTS, F.conv_transpose, (2, 7, 2), (2, 1, 2), groups=2, padding=2
+    ),
+    "pointwise": row(AS_PRODUCT, F.conv, IMAGES, (1, 1, 4, 3), strides=(2, 1), padding=[(1, 0), 0]),
+    "volume": row(
+        AS_PLANES,
+        F.conv,
+        (2, 6, 4, 3, 2),
+        (2, 3, 2, 2, 3),
+        strides=(2, 1, 2),
+        padding=[(2, 1), 1, 0],
+        dilation=(2, 1, 1),
+    ),
+    "conv": row(WITH_TUNED_GRADIENTS, F.conv, STEPS, (2, 2, 3)),
+    "conv-grouped": row(
+        CHANNELS_LAST,
+        F.conv,
+        IMAGES,
+        (3, 2, 2, 6),
+        groups=2,
+        strides=(2, 3),
+        padding=[(2, 1), (0, 1)],
+        dilation=(1, 2),
+    ),
+    "conv-growing": row(
+        THROUGH_ADJOINT, F.conv, STEPS, (2, 2, 3), strides=2, padding=[(5, 4)], dilation=2
+    ),
+    "transposed": row(
+        THROUGH_ADJOINT,
+        F.conv_transpose,
+        IMAGES,
+        (3, 2, 2, 6),
+        groups=2,
+        strides=(2, 3),
+        padding=[(3, 0), 1],
+        dilation=(1, 2),
+        output_padding=1,
+    ),
+    "transposed-off-cpu": row(
+        GROUPED_TRANSPOSE, F.conv_transpose, (2, 3, 4), (3, 2, 6), groups=2, strides=2
+    ),
+    "nearest": row(GATHERS, F.resize, IMAGES, size=(3, 12), method="nearest"),
+    "linear": row(GATHERS, F.resize, IMAGES, size=(2, 8)),
+    "cubic-many-taps": row(GATHERS, F.resize, (2, 11, 2), size=4, method="cubic", antialias=True),
+    "group-norm": row(PIXELS_FIRST, F.group_norm, IMAGES, groups=2),
+    "statistics": (ONE_PASS, lambda x: F.batch_statistics(x)[:2], (3, 37, 2)),
+    "statistics-masked": (ONE_PASS, lambda x: F.batch_statistics(x, mask=KEPT)[:2], STEPS),
+    "lstm": recurring(F.lstm, 4, (8,), mask=KEPT),
+    "gru": recurring(F.gru, 3, (6,), (6,)),
+    "rnn": recurring(F.rnn, 1, (2,)),
+    "rnn-relu": recurring(F.rnn, 1, activation="relu"),
+    "blocks-causal": attending(IN_BLOCKS, 23, 23, causal=True),
+    "blocks-padded": attending(IN_BLOCKS, 6, 14, (2, 1, 1, 14), 0.3, causal=True),
+    "blocks-few-keys": attending(IN_BLOCKS, 7, 2, causal=True),
+    "blocks-masked": attending(IN_BLOCKS, 9, 7, (1, 4, 9, 7), 0.3),
+    "blocks-one": attending(IN_BLOCKS, 3, 3),
+    "cudnn-causal": attending(CUDNN, 4, 4, causal=True, groups=4),
+    "cudnn-cross": attending(CUDNN, 2, 6),
+}
+
+# The other rows of a form differ from its first in their indices, not in their rounding.
+FIRST_ROWS = {form: name for name, (form, *_) in reversed(ROWS.items())}.values()
+IN_HALVES = [
+    name if name in FIRST_ROWS else pytest.param(name, marks=pytest.mark.sweep) for name in ROWS
+]
+MASKED_BY_ROW = ("statistics-masked", "lstm", "blocks-padded")
+
+
+@pytest.fixture(autouse=True)
+def _small_programs(monkeypatch):
+    monkeypatch.setattr(blocked_attention, "BLOCK", 4)
+    monkeypatch.setattr(resize, "_MOST_TERMS", 4)
+
+
+@pytest.fixture
+def shardings(monkeypatch):
+    """The CUDA forms run: on a GPU as they are, and elsewhere on a stand-in."""
+    return [] if cudnn_attention.has_device() else cudnn.simulate(monkeypatch)
+
+
+@contextmanager
+def recording():
+    """Gives a set that gets each form that runs."""
+    taken = set()
+
+    def recorded(form):
+        return replace(form, run=lambda *args: taken.add(form) or form.run(*args))
+
+    with pytest.MonkeyPatch.context() as patch:
+        for kernel in KERNELS:
+            for platform, forms in kernel.forms.items():
+                patch.setitem(kernel.forms, platform, [recorded(form) for form in forms])
+        yield taken
+
+
+@contextmanager
+def references_only():
+    with pytest.MonkeyPatch.context() as patch:
+        for kernel in KERNELS:
+            patch.setattr(kernel, "forms", {})
+        yield
+
+
+def first_order(function, args):
+    """The outputs, and gradients for a cotangent that varies."""
+    outputs, pull = jax.vjp(function, *args)
+    return outputs, pull(jax.tree.map(jnp.cos, outputs))
+
+
+def every_order(function, args):
+    """Also a plain call, a second derivative, a tangent, and gradients mapped over one argument."""
+    first, second = jax.jvp(partial(first_order, function), (args,), (args,))
+    with nk.forward_mode():
+        tangent = jax.jvp(function, args, args)[1]
+    both_signs = jnp.stack([args[0], -args[0]])
+    mapped = jax.vmap(lambda x: first_order(function, (x, *args[1:])))(both_signs)
+    return function(*args), first, second, tangent, mapped
+
+
+def compiled(derivatives, function, args):
+    return jax.jit(lambda args: derivatives(function, args))(args)
+
+
+def near(got, wanted, share):
+    """Each leaf is within a share of its largest value."""
+    for ours, exact in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        assert ours.shape == exact.shape
+        assert np.abs(np.float32(ours) - exact).max() <= share * np.abs(exact).max()
+
+
+def arrays(inputs, dtype):
+    """Values that every floating dtype holds exactly."""
+    drawn = [normal(*x, seed=i) if isinstance(x, tuple) else x for i, x in enumerate(inputs)]
+    return tuple((np.round(32 * x) / 32).astype(dtype) for x in drawn)
+
+
+@pytest.fixture
+def taking(request, monkeypatch):
+    """Runs a row as on its form's platform, and asserts that the form ran."""
+
+    def run(form, derivatives, function, args):
+        if PLATFORMS[form] == "cuda":
+            request.getfixturevalue("shardings")
+
+        def on_platform(*arrays, default, **forms):
+            return forms.get(PLATFORMS[form], default)(*arrays)
+
+        with monkeypatch.context() as patch, recording() as taken:
+            if form is not CUDNN:
+                patch.setattr(jax.lax, "platform_dependent", on_platform)
+            result = compiled(derivatives, function, args)
+        assert form in taken
+        return result
+
+    return run
+
+
+def test_every_form_has_a_row():
+    assert set(PLATFORMS) == {form for form, *_ in ROWS.values()}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_form_equals_its_reference(name, taking):
+    form, function, *inputs = ROWS[name]
+    if form is CUDNN:
+        got = taking(form, every_order, function, arrays(inputs, jnp.bfloat16))
+        with references_only():
+            near(got, compiled(every_order, function, arrays(inputs, np.float32)), 0.06)
+        return
+    with jax.enable_x64(True):
+        got = taking(form, every_order, function, arrays(inputs, np.float64))
+        with references_only():
+            close(got, compiled(every_order, function, arrays(inputs, np.float64)), 1e-9)
+
+
+@pytest.mark.parametrize("name", IN_HALVES)
+def test_a_form_stays_near_its_reference_in_half_precision(name, taking):
+    form, function, *inputs = ROWS[name]
+
+    def in_each(function, halves):
+        return [first_order(function, args) for args in halves]
+
+    halves = [arrays(inputs, jnp.bfloat16), arrays(inputs, np.float16)]
+    brain, half = taking(form, in_each, function, halves)
+    with references_only():
+        wanted = compiled(first_order, function, arrays(inputs, np.float32))
+    near(brain, wanted, 0.06)
+    near(half, wanted, 0.0075)
+
+
+@pytest.mark.parametrize("name", [name for name in ROWS if name not in MASKED_BY_ROW])
+def test_a_form_takes_a_symbolic_batch(name):
+    _, function, *inputs = ROWS[name]
+    (batch,) = jax.export.symbolic_shape("batch")
+    shapes = [x.shape for x in arrays(inputs, np.float32)]
+    batched = 3 if name.startswith(("blocks", "cudnn")) else 1
+    shapes[:batched] = [(batch, *shape[1:]) for shape in shapes[:batched]]
+    args = tuple(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
+    assert jax.eval_shape(partial(first_order, function), args)[1] == args
+
+
+@pytest.mark.parametrize(
+    ("platform", "positive", "expected"),
+    [
+        ("cpu", True, "sine"),
+        ("cpu", False, "cosine"),
+        ("cuda", True, "tanh"),
+        ("tpu", True, "cosine"),
+    ],
+)
+def test_lowering_takes_the_platforms_first_form_that_applies(platform, positive, expected):
+    def form(function, applies=lambda *_: True):
+        return Form(lambda _, x: function(x), applies)
+
+    forms = {
+        "cpu": [form(jnp.exp, lambda *_: False), form(jnp.sin, lambda option, _: option)],
+        "cuda": [form(jnp.tanh), form(jnp.exp)],
+        "default": [form(jnp.cos)],
     }
-    assert_equivalent(
-        lambda *arrays: F.attention(*arrays, **options),
-        lambda *arrays: plain_attention(*arrays, mask, causal, rate),
-        normal(2, queries, 4, 8),
-        normal(2, keys, 2, 8, seed=1),
-        normal(2, keys, 2, 8, seed=2),
-    )
+    traced = jax.jit(partial(Kernel(lambda _, x: jnp.exp(x), forms), positive)).trace(1.0)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    operations = ("sine", "cosine", "tanh", "exponential")
+    assert [name for name in operations if f"stablehlo.{name} " in text] == [expected]
 
 
-def test_attention_takes_memory_linear_in_the_length():
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "dtype", "options"),
+    [
+        (4, 4, 8, np.float32, {}),
+        (3, 3, 8, np.float16, {}),
+        (4, 4, 12, np.float16, {}),
+        (4, 4, 136, np.float16, {}),
+        (2, 4, 8, np.float16, {"causal": True}),
+        (4, 4, 8, np.float16, {"mask": np.ones((1, 4), bool)}),
+        (4, 4, 8, np.float16, {"dropout": 0.5, "dropout_key": KEY}),
+    ],
+)
+def test_cudnn_gets_nothing_that_it_cannot_do(shardings, queries, keys, size, dtype, options):
+    query = jax.ShapeDtypeStruct((1, queries, 2, size), dtype)
+    key = jax.ShapeDtypeStruct((1, keys, 2, size), dtype)
+    with recording() as taken:
+        jax.eval_shape(partial(F.attention, **options), query, key, key)
+    assert taken == {IN_BLOCKS}
+
+
+@pytest.mark.parametrize("axes", [(0, 0, 0), (0, None, None), (None, 2, 0)], ids=str)
+def test_half_precision_attention_maps_over_any_of_its_arrays(shardings, axes):
+    inputs = [(2, 2, 2, 8) if axis is None else (2, 2, 2, 2, 8) for axis in axes]
+
+    def mapped(function, args):
+        per_example = jax.vmap(lambda *arrays: first_order(function, arrays), axes)(*args)
+        return per_example, first_order(jax.vmap(function, axes), args)
+
+    got = compiled(mapped, F.attention, arrays(inputs, np.float16))
+    with references_only():
+        near(got, compiled(mapped, F.attention, arrays(inputs, np.float32)), 0.0075)
+
+
+@pytest.mark.parametrize(
+    ("batch", "groups", "query_spec", "fused"),
+    [
+        (4, 4, P("data"), True),
+        (4, 4, P(None, "data", "model"), True),
+        (6, 4, P("data"), False),
+        (4, 1, P("data", None, "model"), False),
+    ],
+    ids=["by-rows", "by-time-and-heads", "uneven", "grouped"],
+)
+def test_cudnn_gets_equal_shares_of_rows_or_nothing(monkeypatch, batch, groups, query_spec, fused):
+    shardings = cudnn.simulate(monkeypatch)
+    devices = np.reshape(jax.devices("cpu")[:4], (2, 2))
+    mesh = Mesh(devices, ("data", "model"), axis_types=(AxisType.Auto,) * 2)
+    _, function, *inputs = attending(CUDNN, 4, 4, batch=batch, groups=groups)
+    specs = tuple(NamedSharding(mesh, spec) for spec in (query_spec, P("data"), P()))
+    got = compiled(first_order, function, jax.device_put(arrays(inputs, np.float16), specs))
+    assert bool(shardings) == fused
+    assert all(sharding.shard_shape(inputs[0]) == (1, 4, 4, 8) for sharding in shardings)
+    with references_only():
+        near(got, compiled(first_order, function, arrays(inputs, np.float32)), 0.0075)
+
+
+def test_attention_takes_memory_linear_in_the_length(monkeypatch):
+    monkeypatch.undo()
+
     def temporary(length):
         x = jax.ShapeDtypeStruct((1, length, 2, 16), np.float32)
         gradient = jax.jit(jax.grad(lambda x: F.attention(x, x, x, causal=True).sum()))
@@ -131,48 +373,50 @@ def test_attention_takes_memory_linear_in_the_length():
     assert temporary(8192) < 5 * temporary(2048)
 
 
-def test_fused_attention_keeps_second_derivatives_in_half_precision():
-    """On a recent NVIDIA GPU this is cuDNN's kernel."""
-    args = tuple(jnp.asarray(normal(2, 18, 2, 8, seed=i), jnp.bfloat16) for i in range(3))
-    got = derivatives(lambda *a: F.attention(*a, causal=True))(args)
-    wanted = derivatives(lambda *a: plain_attention(*a, None, True, 0))(
-        tuple(a.astype(np.float32) for a in args)
-    )
-    close(got, wanted, 0.15)
+def cpu_program(function, *args):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(jax.grad(function, (0, 1))).lower(*args).compile().as_text()
 
 
-def test_the_lstm_loop():
-    def plain(x, w, u, b):
-        h = c = jnp.zeros((len(x), len(u)), x.dtype)
-        for t in range(x.shape[1]):
-            i, f, g, o = jnp.split(x[:, t] @ w + h @ u + b[None], 4, axis=1)
-            c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
-            h = jax.nn.sigmoid(o) * jnp.tanh(c)
-        return h
+def test_a_convolutions_gradient_in_a_loop_keeps_the_fast_layout():
+    def loss(kernel, xs):
+        return F.scan(lambda total, x: (total + F.conv(x, kernel).sum(), None), 0.0, xs)[0]
 
-    args = normal(3, 5, 2), normal(2, 12), normal(3, 12), normal(12)
-    assert_equivalent(lambda *args: F.lstm(*args)[0][:, -1], plain, *args)
+    text = cpu_program(loss, normal(3, 3, 4, 8), normal(3, 2, 8, 8, 4))
+    layouts = {part.split(",")[0].split()[0] for part in text.split("dim_labels=")[1:]}
+    assert layouts == {"b01f_01io->b01f"}
 
 
-def test_cross_entropy_of_ids():
+def test_a_transposed_convolutions_gradient_reverses_no_window():
+    def loss(x, kernel):
+        return jnp.square(F.conv_transpose(x, kernel, strides=2, padding="same")).sum()
+
+    text = cpu_program(loss, normal(2, 8, 8, 4), normal(4, 4, 4, 8))
+    assert "convolution(" in text
+    assert "rhs_reversal" not in text
+
+
+def test_cross_entropy_of_ids(x64):
     ids = labels(7, 3, 5)
-    assert_equivalent(
-        lambda x: nk.losses.cross_entropy(x, ids, reduction="none"),
-        lambda x: -jnp.take_along_axis(jax.nn.log_softmax(x), ids[..., None], -1)[..., 0],
-        normal(3, 5, 7),
-    )
-    loss = jax.value_and_grad(lambda x: nk.losses.cross_entropy(x, jnp.array(1)))
-    close(loss(jnp.array([-np.inf, 0])), (0, np.zeros(2)))
-    close(loss(jnp.array([0, np.inf])), (0, np.zeros(2)))
+    logits = (normal(3, 5, 7, dtype=np.float64),)
+
+    def plain(x):
+        return -jnp.take_along_axis(jax.nn.log_softmax(x), ids[..., None], -1)[..., 0]
+
+    tuned = partial(nk.losses.cross_entropy, targets=ids, reduction="none")
+    close(compiled(every_order, tuned, logits), compiled(every_order, plain, logits), 1e-9)
+    wanted = compiled(first_order, plain, arrays(logits, np.float32))
+    near(compiled(first_order, tuned, arrays(logits, jnp.bfloat16)), wanted, 0.06)
+    near(compiled(first_order, tuned, arrays(logits, np.float16)), wanted, 0.0075)
+    loss = jax.jit(jax.value_and_grad(lambda x: nk.losses.cross_entropy(x, jnp.array(1))))
+    close(loss(np.array([-np.inf, 0])), (0, np.zeros(2)))
+    close(loss(np.array([0, np.inf])), (0, np.zeros(2)))
 
 
 def test_batch_statistics_around_a_rough_center():
-    def plain(x):
-        return jnp.stack([x.mean((0, 1)), x.var((0, 1))])
-
-    assert_equivalent(lambda x: jnp.stack(F.batch_statistics(x)[:2]), plain, normal(3, 37, 2))
+    variance = jax.jit(lambda x: F.batch_statistics(x)[1])
     for first in (10_000, 0):  # a large mean, and a first sixteenth far from the rest
         x = normal(4, 64, 2) + 10_000
         x[:, :4] += first - 10_000
-        close(F.batch_statistics(x)[1], np.float64(x).var((0, 1)), 1e-4)
-    assert (F.batch_statistics(np.full((3, 37, 2), 0.1 * 7**9, np.float32))[1] >= 0).all()
+        close(variance(x), np.float64(x).var((0, 1)), 1e-4)
+    assert (variance(np.full((3, 37, 2), 0.1 * 7**9, np.float32)) >= 0).all()

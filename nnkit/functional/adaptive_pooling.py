@@ -10,15 +10,21 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.functional.arrays import floating, leading_mask, ratio, root, trailing, wide
+from nnkit.functional.kernels.even_bins import EVEN_BINS
+from nnkit.functional.kernels.forms import kernel
 from nnkit.functional.windows import per_axis, spatial_rank
 
 
-def _binned(x: Array, size: Ints, pool: Callable[[Array, Array, int], Array]) -> Array:
+def _bin_counts(x: Array, size: Ints) -> tuple[int, ...]:
+    return per_axis("size", size, spatial_rank(x, size))
+
+
+def _binned(x: Array, counts: tuple[int, ...], pool: Callable[[Array, Array, int], Array]) -> Array:
     """Apply `pool(values, real, axis)` to the bins of each spatial axis, last axis first."""
-    counts = per_axis("size", size, spatial_rank(x, size))
     for axis, count in reversed(list(enumerate(counts, start=1))):
         edges = np.arange(count + 1) * x.shape[axis]
-        starts, ends = edges[:-1, None] // count, -(-edges[1:, None] // count)
+        starts = edges[:-1, None] // count
+        ends = -(-edges[1:, None] // count)
         places = starts + np.arange((ends - starts).max())
         values = jnp.take(x, np.minimum(places, ends - 1), axis)
         real = jnp.expand_dims(places < ends, range(axis))
@@ -26,10 +32,17 @@ def _binned(x: Array, size: Ints, pool: Callable[[Array, Array, int], Array]) ->
     return x
 
 
+def _mean_of_bins(counts: tuple[int, ...], x: Array) -> Array:
+    return _binned(x, counts, lambda values, real, axis: values.mean(axis, where=real))
+
+
+_bin_means = kernel(_mean_of_bins, default=[EVEN_BINS])
+
+
 def adaptive_avg_pool(x: ArrayLike, size: Ints) -> Array:
     """The mean of each of `size` bins. Bin `i` is `[floor(i n / size), ceil((i + 1) n / size))`."""
     x = floating(x)
-    return _binned(wide(x), size, lambda v, real, axis: v.mean(axis, where=real)).astype(x.dtype)
+    return _bin_means(_bin_counts(x, size), wide(x)).astype(x.dtype)
 
 
 def adaptive_max_pool(x: ArrayLike, size: Ints) -> Array:
@@ -38,13 +51,17 @@ def adaptive_max_pool(x: ArrayLike, size: Ints) -> Array:
     def first_largest(values: Array, _: Array, axis: int) -> Array:
         return jnp.take_along_axis(values, values.argmax(axis, keepdims=True), axis).squeeze(axis)
 
-    return _binned(floating(x), size, first_largest)
+    x = floating(x)
+    return _binned(x, _bin_counts(x, size), first_largest)
 
 
 def adaptive_lp_pool(x: ArrayLike, size: Ints, *, p: float = 2.0) -> Array:
     """`sum(|x| ** p) ** (1 / p)` over each bin of `adaptive_avg_pool`."""
-    x, p = floating(x), checks.norm_order(p)
-    sums = _binned(jnp.abs(wide(x)) ** p, size, lambda v, real, axis: v.sum(axis, where=real))
+    x = floating(x)
+    p = checks.norm_order(p)
+    powers = jnp.abs(wide(x)) ** p
+    counts = _bin_counts(x, size)
+    sums = _binned(powers, counts, lambda values, real, axis: values.sum(axis, where=real))
     return root(sums, p).astype(x.dtype)
 
 
@@ -73,6 +90,8 @@ def global_max_pool(x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
 
 def global_lp_pool(x: ArrayLike, *, p: float = 2.0, mask: ArrayLike | None = None) -> Array:
     """Each channel's `sum(|x| ** p) ** (1 / p)` over the positions that `mask` keeps."""
-    x, p = floating(x), checks.norm_order(p)
+    x = floating(x)
+    p = checks.norm_order(p)
     axes, keep = _space(x, mask)
-    return root((jnp.abs(jnp.where(keep, wide(x), 0)) ** p).sum(axes), p).astype(x.dtype)
+    powers = jnp.abs(jnp.where(keep, wide(x), 0)) ** p
+    return root(powers.sum(axes), p).astype(x.dtype)

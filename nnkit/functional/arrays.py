@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError
@@ -21,7 +20,7 @@ def lenient() -> Iterator[None]:
         yield
 
 
-def is_floating(dtype: Any) -> bool:
+def is_floating(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
@@ -35,7 +34,7 @@ def floating(x: ArrayLike) -> Array:
     return x.astype(x.dtype if is_floating(x.dtype) else jnp.float32)
 
 
-def wide_dtype(dtype: Any) -> np.dtype[Any]:
+def wide_dtype(dtype: DTypeLike) -> np.dtype[np.generic]:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
@@ -45,7 +44,7 @@ def wide(x: ArrayLike) -> Array:
     return x.astype(wide_dtype(x.dtype))
 
 
-def common_dtype(dtypes: Sequence[Any]) -> np.dtype[Any]:
+def common_dtype(dtypes: Sequence[DTypeLike]) -> np.dtype[np.generic]:
     """The narrowest floating dtype that holds all the floating ones given."""
     floats = {np.dtype(dtype) for dtype in dtypes if is_floating(dtype)}
     if len(floats) == 1:
@@ -118,13 +117,13 @@ def root(x: Array, degree: float) -> Array:
     return jnp.where(x == 0, 0, jnp.where(x == 0, 1, x) ** (1 / degree))
 
 
-def describe(tree: Any) -> str:
+def describe(tree: object) -> str:
     """Write the arrays of a tree as `float32[2, 3]`."""
 
     class Text(str):
         __repr__ = str.__str__
 
-    def text(leaf: Any) -> Text:
+    def text(leaf: object) -> Text:
         if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
             return Text(f"{leaf.dtype}{list(leaf.shape)}")
         return Text(repr(leaf))

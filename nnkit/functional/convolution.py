@@ -1,9 +1,5 @@
 """Convolutions over inputs of shape `(batch, *spatial, channels)`."""
 
-import math
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -12,13 +8,21 @@ from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import add_bias, floating, weight
-from nnkit.functional.kernels import depthwise as shifts
-from nnkit.functional.kernels.correlation import Geometry, correlate
-from nnkit.functional.linear import dense
+from nnkit.functional.correlation import Geometry, correlate
+from nnkit.functional.kernels import forms
+from nnkit.functional.kernels.convolution import AS_PLANES, AS_PRODUCT
+from nnkit.functional.kernels.convolution_gradients import WITH_TUNED_GRADIENTS
+from nnkit.functional.kernels.depthwise import SHIFTED_PRODUCTS
 from nnkit.functional.windows import Padding, fitted_window, per_axis, spatial_rank, window_over
 
+_correlate = forms.kernel(
+    correlate,
+    cpu=[AS_PRODUCT, SHIFTED_PRODUCTS, AS_PLANES],
+    default=[WITH_TUNED_GRADIENTS],
+)
 
-def _kernel(x: Array, kernel: ArrayLike, groups: int) -> Array:
+
+def _checked_kernel(x: Array, kernel: ArrayLike, groups: int) -> Array:
     shape = jnp.shape(kernel)
     if len(shape) < 3:
         raise BadValueError(f"Expected a kernel of shape (*spatial, in/groups, out), got {shape}.")
@@ -48,29 +52,11 @@ def conv(
     [6.0, 7.0]
     """
     x = floating(x)
-    kernel = _kernel(x, kernel, groups)
+    kernel = _checked_kernel(x, kernel, groups)
     window = fitted_window(x, kernel.shape[:-2], strides, padding, dilation)
-    geometry = Geometry(
-        window.strides, window.padding, (1,) * (x.ndim - 2), window.dilation, groups
-    )
-    general, places = partial(correlate, geometry), math.prod(window.size)
-
-    def pointwise(x: Array, kernel: Array) -> Array:
-        ((_, tap),) = window.taps(x)
-        return dense(tap, kernel.reshape(kernel.shape[-2:]))
-
-    def depthwise(x: Array, kernel: Array) -> Array:
-        return shifts.shifted_products(
-            window, jnp.repeat(x, kernel.shape[-1] // groups, -1), kernel
-        )
-
-    if places == groups == 1:
-        y = jax.lax.platform_dependent(x, kernel, cpu=pointwise, default=general)
-    elif groups == x.shape[-1] > 1 and places <= shifts.MOST_PLACES:
-        y = jax.lax.platform_dependent(x, kernel, cpu=depthwise, default=general)
-    else:
-        y = general(x, kernel)
-    return add_bias(y, bias)
+    undilated = (1,) * (x.ndim - 2)
+    geometry = Geometry(window.strides, window.padding, undilated, window.dilation, groups)
+    return add_bias(_correlate(geometry, x, kernel), bias)
 
 
 def conv_transpose(
@@ -84,13 +70,14 @@ def conv_transpose(
     groups: int = 1,
     output_padding: Ints = 0,
 ) -> Array:
-    """The adjoint of `conv`, with a `kernel` of shape `(*spatial, own in/groups, own out)`.
+    """The adjoint of `conv`, with a `kernel` of shape `(*spatial, in/groups, out)`.
 
-    As in PyTorch, `padding` crops the output and `output_padding` extends its end. "same" and
-    "causal" give `length * stride` outputs; with "causal", none depends on a later input.
+    `in` counts the channels of `x`. As in PyTorch, `padding` crops the output and `output_padding`
+    extends its end. "same" and "causal" give `length * stride` outputs; with "causal", none
+    depends on a later input.
     """
     x = floating(x)
-    kernel = _kernel(x, kernel, groups)
+    kernel = _checked_kernel(x, kernel, groups)
     rank = x.ndim - 2
     steps = per_axis("strides", strides, rank)
     extras = per_axis("output_padding", output_padding, rank, minimum=0)
@@ -110,7 +97,7 @@ def conv_transpose(
             raise BadValueError(f"padding {padding!r} crops away the whole output for {x.shape}.")
         pads.append((span - 1 - before, span - 1 - after + extras[axis]))
     geometry = Geometry((1,) * rank, tuple(pads), steps, window.dilation, groups)
-    return add_bias(correlate(geometry, x, jnp.flip(kernel, range(rank))), bias)
+    return add_bias(_correlate(geometry, x, jnp.flip(kernel, range(rank))), bias)
 
 
 def depthwise_conv(

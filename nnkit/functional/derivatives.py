@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.arrays import describe, floating
 
 R = TypeVar("R")
+T = TypeVar("T")
 
 # A user context is part of jit's cache key, so functions that are already compiled follow it.
 _forward_mode = jax.make_user_context(default_value=False)
@@ -31,13 +32,14 @@ def forward_mode() -> Iterator[None]:
 
 
 def in_forward_mode() -> bool:
+    """Whether the caller is inside `forward_mode`."""
     return bool(_forward_mode.value)
 
 
 def with_reverse_rule(
     plain: Callable[..., R],
-    forward: Callable[..., tuple[R, Any]],
-    backward: Callable[..., tuple[Any, ...]],
+    forward: Callable[..., tuple[R, object]],
+    backward: Callable[..., tuple[object, ...]],
     alone: Callable[..., R] | None = None,
 ) -> Callable[..., R]:
     """Give `plain(options, *arrays)` a reverse-mode rule, which must be its true derivative.
@@ -48,17 +50,18 @@ def with_reverse_rule(
     """
 
     # JAX traces the rules later, outside any `default_matmul_precision` around the call.
-    def at_precision(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(static: tuple[Any, Any], *args: Any) -> Any:
-            with jax.default_matmul_precision(static[0]):
-                return function(static[1], *args)
+    def at_precision(function: Callable[..., T]) -> Callable[..., T]:
+        def call(static: tuple[str | None, object], *args: object) -> T:
+            precision, options = static
+            with jax.default_matmul_precision(precision):
+                return function(options, *args)
 
         return call
 
     ruled = jax.custom_vjp(at_precision(alone or plain), nondiff_argnums=(0,))
     ruled.defvjp(at_precision(forward), at_precision(backward))
 
-    def call(options: Any, *arrays: Any) -> R:
+    def call(options: object, *arrays: object) -> R:
         if _forward_mode.value:
             return plain(options, *arrays)
         result: R = ruled((jax.default_matmul_precision.value, options), *arrays)

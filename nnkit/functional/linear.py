@@ -25,7 +25,8 @@ def dense(x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Arr
 
 def bilinear(x: ArrayLike, y: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:
     """`sum_ij x_i kernel_ijk y_j + bias_k`, with `kernel` of shape `(x features, y features, out)`."""
-    x, y = (at_least(floating(side), 1, "(..., features)") for side in (x, y))
+    x = at_least(floating(x), 1, "(..., features)")
+    y = at_least(floating(y), 1, "(..., features)")
     if x.shape[:-1] != y.shape[:-1]:
         raise BadValueError(f"The inputs may differ in their last axis only: {x.shape}, {y.shape}.")
     kernel = weight("kernel", kernel, (x.shape[-1], y.shape[-1], *jnp.shape(kernel)[-1:]), x)

@@ -1,21 +1,62 @@
 """Normalization. Values are centered before they are squared, or a large mean would cancel."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit import checks
+from nnkit.errors import warn
 from nnkit.functional.arrays import at_least, floating, leading_mask, ratio, spread, wide
+from nnkit.functional.kernels.forms import kernel
+from nnkit.functional.kernels.normalization import ONE_PASS, PIXELS_FIRST, Moments, kept_count
 from nnkit.functional.windows import spatial_rank
 
 
-def _standardize(x: Array, axes: tuple[int, ...], epsilon: float, center: bool = True) -> Array:
-    x = wide(x)
-    if center:
-        x = x - x.mean(axes, keepdims=True)
+def _warn_of_single_value(name: str, x: Array, fix: str, result: str = "its bias") -> None:
+    warn(
+        f"{name} normalizes a single value at a time in an input of shape {x.shape}, so it gives "
+        f"{result} whatever comes in. {fix}"
+    )
+
+
+def _normalized_axes(name: str, x: Array, axis: checks.Axis, result: str) -> tuple[int, ...]:
+    axes = checks.axes(axis, x.ndim)
+    # A batch of one is no fault of the model's, and `init` traces with one.
+    over_batch = 0 in axes and x.ndim > 1
+    if not over_batch and all(x.shape[index] == 1 for index in axes):
+        _warn_of_single_value(name, x, "Choose a longer axis, or leave it out.", result)
+    return axes
+
+
+def _unit_power(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
     power = jnp.square(x).mean(axes, keepdims=True)
     return x * jax.lax.rsqrt(power + checks.positive("epsilon", epsilon))
+
+
+def _standardize(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
+    return _unit_power(x - x.mean(axes, keepdims=True), axes, epsilon)
+
+
+def _standardize_groups(options: tuple[int, float], x: Array) -> Array:
+    groups, epsilon = options
+    grouped = x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
+    space_and_group = (*range(1, x.ndim - 1), x.ndim)
+    return _standardize(grouped, space_and_group, epsilon).reshape(x.shape)
+
+
+def _two_passes(_: None, x: Array, keep: Array) -> Moments:
+    axes = tuple(range(x.ndim - 1))
+    count = kept_count(x, keep)
+    mean = ratio(jnp.where(keep, x, 0).sum(axes), count)
+    deviations = jnp.where(keep, x - spread("mean", mean, x), 0)
+    return mean, ratio(jnp.square(deviations).sum(axes), count), count
+
+
+_standard_groups = kernel(_standardize_groups, default=[PIXELS_FIRST])
+_moments = kernel(_two_passes, default=[ONE_PASS])
 
 
 def _affine(
@@ -39,8 +80,8 @@ def layer_norm(
     `scale` and `bias` have the shape of the normalized axes.
     """
     x = floating(x)
-    axes = checks.axes(axis, x.ndim)
-    return _affine(_standardize(x, axes, epsilon), scale, bias, axes).astype(x.dtype)
+    axes = _normalized_axes("layer_norm", x, axis, "its bias")
+    return _affine(_standardize(wide(x), axes, epsilon), scale, bias, axes).astype(x.dtype)
 
 
 def rms_norm(
@@ -48,8 +89,15 @@ def rms_norm(
 ) -> Array:
     """`x / sqrt(mean(x ** 2) + epsilon) * scale`. PyTorch's default `epsilon` is the dtype's."""
     x = floating(x)
-    axes = checks.axes(axis, x.ndim)
-    return _affine(_standardize(x, axes, epsilon, center=False), scale, None, axes).astype(x.dtype)
+    axes = _normalized_axes("rms_norm", x, axis, "plus or minus its scale")
+    return _affine(_unit_power(wide(x), axes, epsilon), scale, None, axes).astype(x.dtype)
+
+
+def _group_norm(
+    x: Array, scale: ArrayLike | None, bias: ArrayLike | None, groups: int, epsilon: float
+) -> Array:
+    standard = _standard_groups((groups, checks.positive("epsilon", epsilon)), wide(x))
+    return _affine(standard, scale, bias).astype(x.dtype)
 
 
 def group_norm(
@@ -63,10 +111,9 @@ def group_norm(
     """Standardize each example over space and each of `groups` runs of adjacent channels."""
     x = at_least(floating(x), 2, "(batch, ..., channels)")
     checks.divides("groups", checks.integer("groups", groups), "the channels", x.shape[-1])
-    grouped = x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    axes = (*range(1, x.ndim - 1), x.ndim)
-    standard = _standardize(grouped, axes, epsilon).reshape(x.shape)
-    return _affine(standard, scale, bias).astype(x.dtype)
+    if math.prod(x.shape[1:]) == groups:
+        _warn_of_single_value("group_norm", x, "Use fewer groups, or leave it out.")
+    return _group_norm(x, scale, bias, groups, epsilon)
 
 
 def instance_norm(
@@ -79,7 +126,9 @@ def instance_norm(
     """Standardize each channel of each example over space."""
     x = floating(x)
     spatial_rank(x)
-    return group_norm(x, scale, bias, groups=x.shape[-1], epsilon=epsilon)
+    if math.prod(x.shape[1:-1]) == 1:
+        _warn_of_single_value("instance_norm", x, "Use layer_norm here, or leave it out.")
+    return _group_norm(x, scale, bias, x.shape[-1], epsilon)
 
 
 def batch_statistics(x: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Array, Array, Array]:
@@ -88,25 +137,10 @@ def batch_statistics(x: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Ar
     `mask` covers leading axes of `x`. The results are in at least float32.
     """
     x = at_least(wide(x), 2, "(batch, ..., channels)")
-    axes = tuple(range(x.ndim - 1))
     keep = jnp.ones((1,) * x.ndim, bool)
     if mask is not None:
         keep = leading_mask(mask, x, min(jnp.ndim(mask), x.ndim - 1))
-
-    def count(a: Array) -> Array:
-        return keep.sum(dtype=x.dtype) * (a[..., 0].size // max(keep.size, 1))
-
-    def mean(a: Array) -> Array:
-        return ratio(jnp.where(keep, a, 0).sum(axes), count(a))
-
-    # The mean of a sixteenth of the values lies within four standard deviations of the true one.
-    # Around it, one pass gives both moments, and little cancels.
-    part = x[:, : -(-x.shape[1] // 16)] if x.ndim > 2 and keep.shape[1] == 1 else x
-    center = jax.lax.stop_gradient(mean(part))
-    deviations = jnp.where(keep, x - spread("mean", center, x), 0)
-    offset = mean(deviations)
-    variance = mean(jnp.square(deviations)) - jnp.square(offset)
-    return center + offset, jnp.where(variance < 0, 0, variance), count(x)
+    return _moments(None, x, keep)
 
 
 def batch_norm(

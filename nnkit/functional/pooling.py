@@ -14,7 +14,8 @@ from nnkit.checks import Ints
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import floating, root, wide
 from nnkit.functional.convolution import depthwise_conv
-from nnkit.functional.kernels import tiled_max_pool as tiles
+from nnkit.functional.kernels import forms
+from nnkit.functional.kernels.max_pool import AXIS_BY_AXIS, TILES
 from nnkit.functional.shapes import pad
 from nnkit.functional.windows import Padding, Window, fitted_window, per_axis, spatial_rank
 
@@ -39,14 +40,25 @@ def _counts(x: Array, window: Window) -> list[np.ndarray]:
 
 
 def _window_sums(x: Array, window: Window) -> Array:
-    size, strides, dilation = ((1, *v, 1) for v in (window.size, window.strides, window.dilation))
-    padding = ((0, 0), *window.padding, (0, 0))
-    sums: Array = jax.lax.reduce_window(x, 0.0, jax.lax.add, size, strides, padding, None, dilation)
+    sums: Array = jax.lax.reduce_window(
+        x,
+        0.0,
+        jax.lax.add,
+        window_dimensions=(1, *window.size, 1),
+        window_strides=(1, *window.strides, 1),
+        padding=((0, 0), *window.padding, (0, 0)),
+        window_dilation=(1, *window.dilation, 1),
+    )
     return sums
 
 
-def _first_largest(best: Array, other: Array) -> Array:
-    return jnp.where(tiles.beats(other, best), other, best)
+def _first_largest(window: Window, x: Array) -> Array:
+    candidates = jnp.stack([tap for _, tap in window.taps(x, -jnp.inf)])
+    winners = candidates.argmax(axis=0, keepdims=True)
+    return jnp.take_along_axis(candidates, winners, axis=0)[0]
+
+
+_window_maxima = forms.kernel(_first_largest, default=[TILES, AXIS_BY_AXIS])
 
 
 def max_pool(
@@ -59,14 +71,7 @@ def max_pool(
 ) -> Array:
     """The largest value of each window. In a tie, the first gets the gradient, as in PyTorch."""
     x = floating(x)
-    full = _window(x, window, strides, padding, dilation)
-    apart = full.spans == full.size == full.strides and not np.any(full.padding)
-    if apart and math.prod(full.size) <= tiles.MOST_PLACES:
-        return tiles.max_of_tiles(x, full.size)
-    # Slices, because `lax.reduce_window` has no gradient with dilation and a slow one on CPU.
-    for axis in reversed(range(x.ndim - 2)):
-        x = reduce(_first_largest, (tap for _, tap in full.along(axis).taps(x, -jnp.inf)))
-    return x
+    return _window_maxima(_window(x, window, strides, padding, dilation), x)
 
 
 def avg_pool(
@@ -95,9 +100,14 @@ def lp_pool(
     dilation: Ints = 1,
 ) -> Array:
     """`sum(|x| ** p) ** (1 / p)` over each window. PyTorch leaves out the absolute value."""
-    x, p = floating(x), checks.norm_order(p)
+    x = floating(x)
+    p = checks.norm_order(p)
     full = _window(x, window, strides, padding, dilation)
     return root(_window_sums(jnp.abs(wide(x)) ** p, full), p).astype(x.dtype)
+
+
+def _binomial(size: int) -> np.ndarray:
+    return np.array([math.comb(size - 1, i) for i in range(size)]) / 2 ** (size - 1)
 
 
 def blur_pool(x: ArrayLike, window: Ints = 3, *, strides: Ints = 2) -> Array:
@@ -107,7 +117,7 @@ def blur_pool(x: ArrayLike, window: Ints = 3, *, strides: Ints = 2) -> Array:
     """
     x = floating(x)
     size = per_axis("window", window, spatial_rank(x, window))
-    rows = [np.array([math.comb(n - 1, i) / 2 ** (n - 1) for i in range(n)]) for n in size]
-    kernel = np.repeat(reduce(np.multiply.outer, rows)[..., None, None], x.shape[-1], axis=-1)
+    blur = reduce(np.multiply.outer, map(_binomial, size))
+    kernel = np.repeat(blur[..., None, None], x.shape[-1], axis=-1)
     padded = pad(x, [((n - 1) // 2, n // 2) for n in size], mode="reflect")
     return depthwise_conv(padded, kernel, strides=strides)

@@ -11,6 +11,7 @@ from nnkit.functional.arrays import floating, weight, wide, wide_dtype
 
 
 def sequence(x: ArrayLike) -> Array:
+    """`x` as a floating array of shape `(batch, time, features)`."""
     x = floating(x)
     if x.ndim != 3:
         raise BadValueError(f"Expected an input of shape (batch, time, features), got {x.shape}.")
@@ -19,7 +20,8 @@ def sequence(x: ArrayLike) -> Array:
 
 def _angles(x: Array, offset: ArrayLike, base: float) -> Array:
     """`position / base ** (2i / features)`, of shape `(time, ceil(features / 2))`."""
-    dtype, features = wide_dtype(x.dtype), x.shape[-1]
+    dtype = wide_dtype(x.dtype)
+    features = x.shape[-1]
     frequencies = checks.positive("base", base) ** (-np.arange(0, features, 2) / features)
     positions = jnp.arange(x.shape[1], dtype=dtype) + jnp.asarray(offset, dtype)
     return jnp.outer(positions, jnp.asarray(frequencies, dtype))
@@ -54,7 +56,8 @@ def rope(x: ArrayLike, *, base: float = 10_000.0, offset: ArrayLike = 0) -> Arra
     if x.ndim != 4 or x.shape[-1] % 2:
         raise BadValueError(f"RoPE needs (batch, time, heads, an even head size), got {x.shape}.")
     angles = _angles(x, offset, base)[None, :, None]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
     first, second = jnp.split(wide(x), 2, axis=-1)
     turned = [first * cos - second * sin, second * cos + first * sin]
     return jnp.concatenate(turned, axis=-1).astype(x.dtype)

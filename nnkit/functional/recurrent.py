@@ -9,7 +9,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -17,21 +16,25 @@ from nnkit import checks
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import describe, floating, leading_mask, trailing, weight
 from nnkit.functional.convolution import conv
-from nnkit.functional.kernels.recurrence import Arrays, Cell, recur
+from nnkit.functional.kernels import recurrence
+from nnkit.functional.kernels.forms import kernel
+from nnkit.functional.kernels.recurrence import Arrays, Cell
 from nnkit.functional.linear import dense
 from nnkit.functional.positions import sequence
 
 
-def _halving(x: Array) -> Array:
-    """1/2 on the sigmoid gates: with `sigmoid(x) = (tanh(x / 2) + 1) / 2`, all four are one tanh."""
-    factors = np.repeat([0.5, 0.5, 1, 0.5], x.shape[-1] // 4)
-    return jnp.asarray(np.expand_dims(factors, tuple(range(x.ndim - 1))), x.dtype)
+def _tanh_update(_: Arrays, x: Array, projected: Array) -> Arrays:
+    return (jnp.tanh(x + projected),)
 
 
-def _lstm_update(state: Arrays, squashed: Array) -> Arrays:
-    enter, forget, candidate, leave = jnp.split(squashed, 4, axis=-1)
-    cell = ((forget + 1) * state[1] + (enter + 1) * candidate) / 2
-    return (leave + 1) / 2 * jnp.tanh(cell), cell
+def _relu_update(_: Arrays, x: Array, projected: Array) -> Arrays:
+    return (jax.nn.relu(x + projected),)
+
+
+def _lstm_update(state: Arrays, x: Array, projected: Array) -> Arrays:
+    enter, forget, candidate, leave = jnp.split(x + projected, 4, axis=-1)
+    cell = jax.nn.sigmoid(forget) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
+    return jax.nn.sigmoid(leave) * jnp.tanh(cell), cell
 
 
 def _gru_update(state: Arrays, x: Array, projected: Array) -> Arrays:
@@ -41,41 +44,63 @@ def _gru_update(state: Arrays, x: Array, projected: Array) -> Arrays:
     return (candidate + jax.nn.sigmoid(x_update + h_update) * (state[0] - candidate),)
 
 
-_LSTM = Cell(
-    dense, _lstm_update, lambda x: jnp.tanh(x * _halving(x)), lambda y: (1 - y * y) * _halving(y)
-)
+_LSTM = Cell(dense, _lstm_update, recurrence.SQUASHED_LSTM)
 _CONV_LSTM = _LSTM._replace(project=partial(conv, padding="same"))
 _GRU = Cell(dense, _gru_update)
 RNN_CELLS = {
-    "tanh": Cell(dense, lambda _, y: (y,), jnp.tanh, lambda y: 1 - y * y),
-    "relu": Cell(dense, lambda _, y: (y,), jax.nn.relu, jnp.sign),
+    "tanh": Cell(dense, _tanh_update, recurrence.SQUASHED_TANH),
+    "relu": Cell(dense, _relu_update, recurrence.SQUASHED_RELU),
 }
+
+
+def _step_by_step(
+    cell: Cell, xs: Array, mask: Array | None, state: Arrays, weights: Arrays
+) -> tuple[Array, Arrays]:
+    """The outputs and the final state. Time comes first, and `xs` is projected already."""
+
+    def step(state: Arrays, item: tuple[Array, Array | None]) -> tuple[Arrays, Array]:
+        x, keep = item
+        updated = cell.update(state, x, cell.project(state[0], *weights))
+        state = recurrence.where_kept(keep, updated, state)
+        return state, state[0]
+
+    final, outputs = jax.lax.scan(step, state, (xs, mask))
+    return outputs, final
+
+
+_recur = kernel(_step_by_step, default=[recurrence.LEAN_LOOP])
 
 
 def _run(
     cell: Cell,
     gates: int,
     x: Array,
-    inputs: Sequence[ArrayLike | None],
-    recurrent: Sequence[ArrayLike | None],
+    input_weights: Sequence[ArrayLike | None],
+    recurrent_weights: Sequence[ArrayLike | None],
     mask: ArrayLike | None,
     initial: Sequence[ArrayLike | None],
 ) -> tuple[Array, Arrays]:
+    batch, steps = x.shape[:2]
     keep = None
     if mask is not None:
-        keep = leading_mask(mask, x, 2)
-        x, keep = jnp.where(keep, x, 0), keep.reshape(x.shape[:2]).T
-    flat = cell.project(jax.lax.collapse(x.swapaxes(0, 1), 0, 2), *inputs)
-    xs = flat.reshape(x.shape[1], x.shape[0], *flat.shape[1:])
+        real = leading_mask(mask, x, 2)
+        x = jnp.where(real, x, 0)
+        keep = real.reshape(batch, steps).T
+
+    # The input's product needs no state, so all steps take it at once.
+    flat = cell.project(jax.lax.collapse(x.swapaxes(0, 1), 0, 2), *input_weights)
+    xs = flat.reshape(steps, batch, *flat.shape[1:])
     checks.divides("The number of gates", gates, "the input kernel's last axis", xs.shape[-1])
-    shape = (*xs.shape[1:-1], xs.shape[-1] // gates)
+    units = xs.shape[-1] // gates
+    shape = (*xs.shape[1:-1], units)
     state = tuple(
         jnp.zeros(shape, x.dtype) if part is None else weight("initial_state", part, shape, x)
         for part in initial
     )
-    weights = tuple(jnp.asarray(leaf, x.dtype) for leaf in recurrent if leaf is not None)
-    weight("recurrent_kernel", weights[0], (*weights[0].shape[:-2], shape[-1], xs.shape[-1]), x)
-    outputs, final = recur(cell, xs, keep, state, weights)
+    weights = tuple(jnp.asarray(leaf, x.dtype) for leaf in recurrent_weights if leaf is not None)
+    weight("recurrent_kernel", weights[0], (*weights[0].shape[:-2], units, gates * units), x)
+
+    outputs, final = _recur(cell, xs, keep, state, weights)
     if keep is not None:
         outputs = jnp.where(trailing(keep, outputs.ndim), outputs, 0)
     return outputs.swapaxes(0, 1), final
@@ -118,8 +143,8 @@ def gru(
 
     As in PyTorch, the reset gate multiplies the recurrent product together with its bias.
     """
-    inputs, recurrent = (input_kernel, bias), (recurrent_kernel, recurrent_bias)
-    outputs, final = _run(_GRU, 3, sequence(x), inputs, recurrent, mask, [initial_state])
+    weights = [input_kernel, bias], [recurrent_kernel, recurrent_bias]
+    outputs, final = _run(_GRU, 3, sequence(x), *weights, mask, [initial_state])
     return outputs, final[0]
 
 
@@ -151,10 +176,11 @@ def conv_lstm(
     initial_state: Sequence[ArrayLike] | None = None,
 ) -> tuple[Array, tuple[Array, ...]]:
     """`lstm` over `(batch, time, *spatial, channels)`, with "same" convolutions for products."""
-    x, weights = floating(x), ([input_kernel], [recurrent_kernel, bias])
+    x = floating(x)
     if x.ndim < 4 or x.ndim != jnp.ndim(input_kernel) + 1:
         raise BadValueError(
             f"Expected an input of shape (batch, time, *spatial, channels) for a kernel of shape "
             f"{jnp.shape(input_kernel)}, got shape {x.shape}."
         )
+    weights = [input_kernel], [recurrent_kernel, bias]
     return _run(_CONV_LSTM, 4, x, *weights, mask, _pair(initial_state))

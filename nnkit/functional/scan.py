@@ -1,17 +1,20 @@
 """A scan that takes carries as people write them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from nnkit import checks
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import describe
 
+Carry = TypeVar("Carry")
 
-def _steps(xs: Any, length: int | None) -> int:
+
+def _steps(xs: object, length: int | None) -> int:
     sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(xs)}
     if length is not None:
         sizes.add((checks.integer("length", length, minimum=0),))
@@ -23,14 +26,28 @@ def _steps(xs: Any, length: int | None) -> int:
     return int(sizes.pop()[0])
 
 
-def _shapes(tree: Any) -> Any:
+def _shapes(tree: object) -> object:
     return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _widened(old: Array, new: jax.ShapeDtypeStruct) -> Array:
+    return old if old.dtype == new.dtype else old.astype(jnp.result_type(old, new))
+
+
+def _settled(step: Callable[..., tuple[object, object]], carry: Carry, x: object) -> Carry:
+    """`carry` in the dtypes that `step` keeps. One widened leaf can widen the next."""
+    with jax.numpy_dtype_promotion("standard"):
+        while True:
+            before = [leaf.dtype for leaf in jax.tree.leaves(carry)]
+            carry = jax.tree.map(_widened, carry, jax.eval_shape(step, carry, x)[0])
+            if before == [leaf.dtype for leaf in jax.tree.leaves(carry)]:
+                return carry
 
 
 def scan(
     step: Callable[[Any, Any], tuple[Any, Any]],
-    carry: Any,
-    xs: Any = None,
+    carry: object,
+    xs: object = None,
     *,
     length: int | None = None,
     reverse: bool = False,
@@ -47,28 +64,18 @@ def scan(
     length = _steps(xs, length)
     item = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=leaf.shape[1:]), xs)
 
-    def checked(carry: Any, x: Any) -> tuple[Any, Any]:
+    def checked(carry: object, x: object) -> tuple[object, object]:
         result = step(carry, x)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise BadValueError(f"step must return a pair (carry, y), got {describe(result)}.")
         if _shapes(result[0]) != _shapes(carry):
-            before, after = (jax.tree.map(jnp.shape, tree) for tree in (carry, result[0]))
+            before = jax.tree.map(jnp.shape, carry)
+            after = jax.tree.map(jnp.shape, result[0])
             raise BadValueError(f"step must keep the carry's shape: {before} became {after}.")
         return result[0], result[1]
 
-    def widened(old: Any, new: Any) -> Any:
-        if old.dtype == new.dtype:
-            return old
-        with jax.numpy_dtype_promotion("standard"):
-            return old.astype(jnp.result_type(old, new))
-
-    def body(carry: Any, x: Any) -> tuple[Any, Any]:
+    def body(carry: object, x: object) -> tuple[object, object]:
         new, y = checked(carry, x)
         return jax.tree.map(lambda old, leaf: jnp.asarray(leaf, old.dtype), carry, new), y
 
-    # One widened leaf can widen the next, so repeat until the dtypes have settled.
-    with jax.numpy_dtype_promotion("standard"):
-        before = None
-        while before != (before := [leaf.dtype for leaf in jax.tree.leaves(carry)]):
-            carry = jax.tree.map(widened, carry, jax.eval_shape(checked, carry, item)[0])
-    return jax.lax.scan(body, carry, xs, length=length, reverse=reverse)
+    return jax.lax.scan(body, _settled(checked, carry, item), xs, length=length, reverse=reverse)

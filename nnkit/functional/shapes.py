@@ -2,9 +2,7 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -12,17 +10,23 @@ from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import at_least, floating, wide
+from nnkit.functional.interpolation import Resizing, resize_axis
+from nnkit.functional.kernels.forms import fixed, kernel
+from nnkit.functional.kernels.resize import GATHERS
 from nnkit.functional.windows import Padding, explicit_padding, per_axis, spatial_rank
 
 PAD_MODES = ("constant", "reflect", "edge", "wrap")
 RESIZE_METHODS = ("nearest", "linear", "cubic")
+
+_resize_axis = kernel(resize_axis, default=[GATHERS])
 
 
 def reshape(x: ArrayLike, shape: Ints) -> Array:
     """Give each example the new `shape`, in which one size may be -1."""
     x = at_least(jnp.asarray(x), 1, "(batch, ...)")
     sizes = checks.integers("shape", shape, minimum=-1)
-    total, known = math.prod(x.shape[1:]), math.prod(size for size in sizes if size != -1)
+    total = math.prod(x.shape[1:])
+    known = math.prod(size for size in sizes if size != -1)
     resolved = [total // max(known, 1) if size == -1 else size for size in sizes]
     if sizes.count(-1) > 1 or math.prod(resolved) != total:
         raise BadValueError(
@@ -58,16 +62,22 @@ def resize(x: ArrayLike, size: Ints, *, method: str = "linear", antialias: bool 
     """Resample the spatial axes to `size`, by "nearest", "linear" or "cubic" interpolation.
 
     Pixels are areas, as with PyTorch's `align_corners=False` and its "nearest-exact". "cubic"
-    is Keys's kernel with `a = -0.5`, which PyTorch uses only together with `antialias`.
+    is Keys's kernel with `a = -0.5`, which PyTorch uses only together with `antialias`. A NaN
+    reaches only the pixels that give it a weight.
     """
     x = floating(x)
     sizes = per_axis("size", size, spatial_rank(x, size))
-    if checks.choice("method", method, RESIZE_METHODS) != "nearest":
-        shape = (x.shape[0], *sizes, x.shape[-1])
-        return jax.image.resize(wide(x), shape, method, antialias).astype(x.dtype)
-    if antialias:
+    if checks.choice("method", method, RESIZE_METHODS) == "nearest" and antialias:
         raise BadValueError('antialias does not apply to method="nearest".')
-    # In integers, because jax.image rounds in float32 and so misses some pixel borders.
-    for axis, new in enumerate(sizes, start=1):
-        x = jnp.take(x, (2 * np.arange(new) + 1) * x.shape[axis] // (2 * new), axis)
-    return x
+    steps = [
+        Resizing(axis, x.shape[axis], new, method, antialias)
+        for axis, new in enumerate(sizes, start=1)
+        if x.shape[axis] != new
+    ]
+    # Inner axes are the slow ones to gather along, so they go where the array is smallest.
+    shrinking = [step for step in steps if fixed(step.old) and step.new < step.old]
+    growing = [step for step in reversed(steps) if step not in shrinking]
+    y = wide(x)
+    for step in shrinking + growing:
+        y = _resize_axis(step, y)
+    return y.astype(x.dtype)

@@ -46,8 +46,8 @@ def _log_softmax(axes: Axes, x: Array) -> Array:
 
 
 def _log_softmax_backward(axes: Axes, y: Array, cotangent: Array) -> tuple[Array]:
-    g = wide(cotangent)
-    gradient = g - jnp.exp(wide(y)) * g.sum(axes, keepdims=True)
+    cotangent = wide(cotangent)
+    gradient = cotangent - jnp.exp(wide(y)) * cotangent.sum(axes, keepdims=True)
     empty = jnp.all(y == -jnp.inf, axes, keepdims=True)
     return (jnp.where(empty, 0, gradient).astype(y.dtype),)
 
@@ -65,7 +65,7 @@ def _hide(x: Array, where: ArrayLike | None) -> Array:
         return x
     where = boolean(where, "where")
     sizes = zip(where.shape[::-1], x.shape[::-1], strict=False)
-    if where.ndim > x.ndim or any(own not in (1, full) for own, full in sizes):
+    if where.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
         raise BadValueError(f"where, of shape {where.shape}, does not broadcast to {x.shape}.")
     return jnp.where(jnp.broadcast_to(where, x.shape), x, -jnp.inf)
 

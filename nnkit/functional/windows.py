@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from nnkit.errors import BadValueError
 
 Padding = str | int | Sequence[int | Sequence[int]]
 Pairs = tuple[tuple[int, int], ...]
+T = TypeVar("T")
 
 
 def spatial_rank(x: Array, size: Ints = 1) -> int:
@@ -41,7 +42,7 @@ def per_axis(name: str, value: Ints, rank: int, minimum: int = 1) -> tuple[int, 
     return sizes
 
 
-def explicit_padding(padding: Any, rank: int) -> Pairs:
+def explicit_padding(padding: Padding, rank: int) -> Pairs:
     """`(before, after)` for each axis, from one int, or an int or a pair for each axis."""
     entries = padding if isinstance(padding, tuple | list) else [padding] * rank
     pairs = [checks.integers("padding", entry, minimum=0) for entry in entries]
@@ -67,8 +68,15 @@ def check_options(padding: Padding, size: Ints = 1, **steps: Ints | None) -> dic
     return {"padding": padding, **steps}
 
 
+def spans_of(sizes: Sequence[int], gaps: Sequence[int]) -> tuple[int, ...]:
+    """For each axis, the length that `size` places cover when they lie `gap` apart."""
+    return tuple((size - 1) * gap + 1 for size, gap in zip(sizes, gaps, strict=True))
+
+
 @dataclass(frozen=True)
 class Window:
+    """A window's options, with one entry for each spatial axis."""
+
     size: tuple[int, ...]
     strides: tuple[int, ...]
     dilation: tuple[int, ...]
@@ -76,9 +84,7 @@ class Window:
 
     @property
     def spans(self) -> tuple[int, ...]:
-        return tuple(
-            (size - 1) * gap + 1 for size, gap in zip(self.size, self.dilation, strict=True)
-        )
+        return spans_of(self.size, self.dilation)
 
     def output(self, lengths: Sequence[int]) -> tuple[int, ...]:
         axes = zip(lengths, self.padding, self.spans, self.strides, strict=True)
@@ -87,7 +93,7 @@ class Window:
     def along(self, axis: int) -> "Window":
         """This window on one spatial axis, leaving the others as they are."""
 
-        def only(values: tuple[Any, ...], neutral: Any) -> tuple[Any, ...]:
+        def only(values: tuple[T, ...], neutral: T) -> tuple[T, ...]:
             return tuple(value if i == axis else neutral for i, value in enumerate(values))
 
         return Window(
@@ -103,13 +109,11 @@ class Window:
 
     def taps(self, x: Array, fill: float = 0) -> Iterator[tuple[tuple[int, ...], Array]]:
         """Each place in the window, with the values of `x` that fall on it as the window slides."""
-        padded, output = self.pad(x, fill), self.output(x.shape[1:-1])
+        padded = self.pad(x, fill)
+        reaches = spans_of(self.output(x.shape[1:-1]), self.strides)
         for place in itertools.product(*map(range, self.size)):
             starts = [offset * gap for offset, gap in zip(place, self.dilation, strict=True)]
-            ends = [
-                start + (count - 1) * stride + 1
-                for start, count, stride in zip(starts, output, self.strides, strict=True)
-            ]
+            ends = [start + reach for start, reach in zip(starts, reaches, strict=True)]
             limits = (x.shape[0], *ends, x.shape[-1])
             yield place, jax.lax.slice(padded, (0, *starts, 0), limits, (1, *self.strides, 1))
 

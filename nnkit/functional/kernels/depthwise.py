@@ -8,15 +8,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnkit.functional.arrays import wide
+from nnkit.functional.correlation import Geometry
 from nnkit.functional.derivatives import with_reverse_rule
-from nnkit.functional.windows import Window
+from nnkit.functional.kernels.forms import Form, fixed
+from nnkit.functional.windows import Window, spans_of
 
-MOST_PLACES = 49  # each place of a kernel is a term of the compiled program
+_MOST_PLACES = 49  # each place of a kernel is a term of the compiled program
 _ROWS_A_PASS = 8
 
 
-def _plain(window: Window, x: Array, kernel: Array) -> Array:
-    factors = jnp.expand_dims(wide(kernel), range(kernel.ndim - 2, 2 * kernel.ndim - 4))
+def _sum_of_taps(window: Window, x: Array, kernel: Array) -> Array:
+    """For a `kernel` of shape `(*window, 1, channels)`."""
+    rank = len(window.size)
+    factors = jnp.expand_dims(wide(kernel), range(rank, 2 * rank))
     terms = (wide(tap) * factors[place] for place, tap in window.taps(x))
     return reduce(jnp.add, terms).astype(x.dtype)
 
@@ -24,35 +28,49 @@ def _plain(window: Window, x: Array, kernel: Array) -> Array:
 def _channel_sums(products: list[Array]) -> Array:
     """Adding a few rows in the pass that multiplies them leaves less for the slow reduction."""
     batch = products[0].shape[0]
-    rows = math.gcd(batch, _ROWS_A_PASS) if isinstance(batch, int) else 1
-    grouped = [a.reshape(rows, -1, *a.shape[1:]) for a in products]
-    partial = jnp.stack([reduce(jnp.add, (a[row] for row in range(rows))) for a in grouped])
-    return partial.sum(range(1, partial.ndim - 1))
+    rows = math.gcd(batch, _ROWS_A_PASS) if fixed(batch) else 1
+
+    def add_rows(product: Array) -> Array:
+        grouped = product.reshape(rows, -1, *product.shape[1:])
+        return reduce(jnp.add, (grouped[row] for row in range(rows)))
+
+    sums = jnp.stack([add_rows(product) for product in products])
+    return sums.sum(range(1, sums.ndim - 1))
+
+
+def _input_gradient(window: Window, x: Array, kernel: Array, cotangent: Array) -> Array:
+    reaches = spans_of(cotangent.shape[1:-1], window.strides)
+    axes = zip(x.shape[1:-1], reaches, window.spans, window.strides, window.padding, strict=True)
+    widths = [
+        (span - 1 - before, length + before - reach, stride - 1)
+        for length, reach, span, stride, (before, _) in axes
+    ]
+    rank = len(widths)
+    spread = jax.lax.pad(cotangent, jnp.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
+    adjoint = Window(window.size, (1,) * rank, window.dilation, ((0, 0),) * rank)
+    return _sum_of_taps(adjoint, spread, jnp.flip(kernel, range(rank)))
 
 
 def _backward(window: Window, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    widths = [
-        (span - 1 - before, length + before - (count - 1) * stride - 1, stride - 1)
-        for length, count, span, stride, (before, _) in zip(
-            x.shape[1:-1],
-            cotangent.shape[1:-1],
-            window.spans,
-            window.strides,
-            window.padding,
-            strict=True,
-        )
-    ]
-    rank = len(widths)
-    spread = jax.lax.pad(cotangent, jnp.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
-    back = Window(window.size, (1,) * rank, window.dilation, ((0, 0),) * rank)
     sums = _channel_sums([wide(tap) * wide(cotangent) for _, tap in window.taps(x)])
-    return _plain(back, spread, jnp.flip(kernel, range(rank))), sums.reshape(kernel.shape).astype(
-        x.dtype
-    )
+    to_kernel = sums.reshape(kernel.shape).astype(x.dtype)
+    return _input_gradient(window, x, kernel, cotangent), to_kernel
 
 
-# (window, x, a kernel of shape (*window, 1, channels))
-shifted_products = with_reverse_rule(
-    _plain, lambda window, *arrays: (_plain(window, *arrays), arrays), _backward
+_ruled = with_reverse_rule(
+    _sum_of_taps, lambda window, *arrays: (_sum_of_taps(window, *arrays), arrays), _backward
 )
+
+
+def _is_depthwise(geometry: Geometry, x: Array, kernel: Array) -> bool:
+    small = math.prod(kernel.shape[:-2]) <= _MOST_PLACES
+    return geometry.groups == x.shape[-1] > 1 and small and not geometry.dilates_input
+
+
+def _shifted_products(geometry: Geometry, x: Array, kernel: Array) -> Array:
+    repeated = jnp.repeat(x, kernel.shape[-1] // geometry.groups, -1)
+    return _ruled(geometry.window(kernel), repeated, kernel)
+
+
+SHIFTED_PRODUCTS = Form(_shifted_products, _is_depthwise)

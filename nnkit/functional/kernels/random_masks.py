@@ -56,5 +56,6 @@ def keep_at(key: Array, rows: Array, columns: Array, rate: ArrayLike) -> Array:
 @partial(jax.jit, static_argnums=1)
 def keep_mask(key: Array, shape: tuple[int, ...], rate: ArrayLike) -> Array:
     """`keep_at` every place of an array."""
-    rows, columns = (jnp.arange(math.prod(own), dtype=jnp.uint32) for own in (shape[:1], shape[1:]))
+    rows = jnp.arange(math.prod(shape[:1]), dtype=jnp.uint32)
+    columns = jnp.arange(math.prod(shape[1:]), dtype=jnp.uint32)
     return keep_at(key, rows[:, None], columns[None, :], rate).reshape(shape)

@@ -1,0 +1,67 @@
+"""Which old pixels each new pixel of a resized axis reads, and with what weights."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Table = np.ndarray | Array
+
+_RADII = {"linear": 1, "cubic": 2}
+
+
+class Resizing(NamedTuple):
+    """The resizing of one axis from `old` pixels to `new`."""
+
+    axis: int
+    old: int
+    new: int
+    method: str
+    antialias: bool
+
+
+class Taps(NamedTuple):
+    """Pixel `i` is the sum over `k` of `weights[i, k]` times the old pixel `sources[i, k]`."""
+
+    sources: Table
+    weights: Table
+
+
+def taps_of(resizing: Resizing) -> Taps:
+    """NumPy tables, worked out in float64, or traced ones if the old length is symbolic."""
+    _, old, new, method, antialias = resizing
+    xp = np if isinstance(old, int) else jnp
+    length = xp.asarray(old).astype(float)
+    centers = (xp.arange(new, dtype=float)[:, None] + 0.5) * length / new
+    if method == "nearest":
+        return Taps(centers.astype(np.int32), xp.ones_like(centers))
+
+    radius = _RADII[method]
+    stretch = xp.maximum(length / new, 1) if antialias else 1
+    count = 2 * radius * (old // new + 1 if antialias else 1)
+    first = xp.floor(centers + 0.5 - radius * stretch)
+    sources = first + xp.arange(count, dtype=float)[None]
+    distance = xp.abs(sources + 0.5 - centers) / stretch
+    if method == "linear":
+        weights = 1 - distance
+    else:
+        near = (1.5 * distance - 2.5) * distance**2 + 1
+        far = ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
+        weights = xp.where(distance < 1, near, far)
+    weights = xp.where((distance < radius) & (sources >= 0) & (sources < length), weights, 0)
+    inside = xp.clip(sources, 0, length - 1).astype(np.int32)
+    return Taps(inside, weights / weights.sum(axis=1, keepdims=True))
+
+
+def weighted_taps(x: Array, axis: int, sources: Table, weights: Table) -> Array:
+    """`weights * x[sources]` along `axis`. Under a weight of zero, even NaN gives zero."""
+    values = x.at[(slice(None),) * axis + (sources,)].get(mode="promise_in_bounds")
+    shape = (1,) * axis + weights.shape + (1,) * (x.ndim - axis - 1)
+    factors = jnp.asarray(weights.reshape(shape), x.dtype)
+    return jnp.where(factors == 0, 0, values * factors)
+
+
+def resize_axis(resizing: Resizing, x: Array) -> Array:
+    """Each new pixel from its few neighbors. A matrix product would spread one NaN to all."""
+    return weighted_taps(x, resizing.axis, *taps_of(resizing)).sum(resizing.axis + 1)
