@@ -149,7 +149,7 @@ def test_convolutions(rank, data, groups, width, features):
 def test_pooling(rank, data, ties):
     size, strides, dilation, bins = (per_axis(data, rank, 1, high) for high in (3, 3, 2, 6))
     strides = data.draw(st.sampled_from([size, strides]))
-    padding = tuple(data.draw(st.integers(0, own // 2)) for own in size)
+    padding = tuple(data.draw(st.integers(0, length // 2)) for length in size)
     (x,) = doubles((2, *per_axis(data, rank, 5, 7), 2))
     x, window = np.round(x) if ties else x, {"strides": strides, "padding": padding}
 
@@ -162,7 +162,7 @@ def test_pooling(rank, data, ties):
     )
     check(nk.max_pool(size), "max_pool", size)
     check(nk.avg_pool(size, **window), "avg_pool", size, strides, padding, count_include_pad=False)
-    plain = [own[0] if rank == 1 else own for own in (size, strides)]
+    plain = [option[0] if rank == 1 else option for option in (size, strides)]
     check(nk.lp_pool(size, p=3, strides=strides), "lp_pool", 3, *plain, x=np.abs(x) + 0.1)
     check(nk.adaptive_avg_pool(bins), "adaptive_avg_pool", bins)
     check(nk.adaptive_max_pool(bins), "adaptive_max_pool", bins)
@@ -172,6 +172,7 @@ def test_pooling(rank, data, ties):
     layer_agrees(nk.global_lp_pool(p=3), lambda _, x: torch.linalg.vector_norm(x, 3, space), x)
 
 
+@pytest.mark.filterwarnings("ignore:.* normalizes a single value")
 @few
 @given(st.lists(st.integers(2, 4), min_size=1, max_size=3), sizes, sizes, st.floats(1e-6, 1e-2))
 def test_normalization(space, groups, width, epsilon):
