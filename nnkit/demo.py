@@ -42,7 +42,8 @@ def main() -> None:
     )
     print(f"\nHeld-out accuracy: {run.history['val_accuracy'][-1]:.1%} of {len(y_held)} images\n")
     _, predict = nk.build(model)
-    for row, label in zip(np.asarray(predict(run.state, x_held[:5])), y_held, strict=False):
+    probabilities = np.asarray(predict(run.state, x_held[:5]))
+    for row, label in zip(probabilities, y_held[:5], strict=True):
         print(f"predicted {row.argmax()} with probability {row.max():.2f}; the label is {label}")
 
 

@@ -1,11 +1,13 @@
 """The demo learns the digits."""
 
 import re
+import runpy
+import sys
 
-from tests.support import python
 
-
-def test_the_demo_reaches_95_percent():
-    printed = python("-m", "nnkit.demo")
+def test_the_demo_reaches_95_percent(capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "nnkit.demo", raising=False)  # as under `python -m`
+    runpy.run_module("nnkit.demo", run_name="__main__")
+    printed = capsys.readouterr().out
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", printed)[1]) >= 95
     assert printed.count("predicted") == 5

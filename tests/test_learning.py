@@ -1,6 +1,5 @@
 """Whole models learn tasks to a level that chance cannot reach."""
 
-import re
 from functools import partial
 
 import jax
@@ -13,13 +12,6 @@ from nnkit import demo
 from tests.support import KEY, labels
 
 fit = partial(nk.fit, loss="cross_entropy", metrics=["accuracy"], progress=False)
-
-
-def test_the_demo(capsys):
-    demo.main()
-    printed = capsys.readouterr().out
-    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", printed)[1]) >= 95
-    assert printed.count("predicted") == 5
 
 
 def test_a_resnet_with_batch_norm():

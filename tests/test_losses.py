@@ -1,11 +1,16 @@
 """Losses at their edges. tests/peers holds them to PyTorch."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import nnkit as nk
 from nnkit import losses
+from nnkit.graph.analysis import Graph
+from nnkit.training.objective.supervised import Objective
 from tests.support import check_gradient, close, labels, normal, refused, same
 
 SCORES = normal(4, 3)
@@ -66,26 +71,83 @@ def test_a_last_axis_of_one_is_squeezed_and_nothing_else_broadcasts(call):
 def test_masks_drop_rows_and_weights_repeat_them(name, x64):
     loss, targets, scores = getattr(losses, name), TARGETS[name], np.abs(SCORES.astype(float))
     spoiled = np.where(np.arange(4)[:, None] == 3, np.nan, scores)
-    value, gradient = jax.value_and_grad(loss)(spoiled, targets, mask=np.arange(4) < 3)
-    close(value, loss(scores[:3], targets[:3]))
-    same(gradient[3], np.zeros(3))
     rows = [0, 0, 2, 3]
-    close(loss(scores, targets, weights=np.array([2, 0, 1, 1])), loss(scores[rows], targets[rows]))
-    close(loss(scores, targets, reduction="sum"), loss(scores, targets, reduction="none").sum())
-    assert loss(jnp.asarray(scores, jnp.bfloat16), targets).dtype == np.float32
+
+    @jax.jit
+    def equal_pairs(scores, spoiled):
+        value, gradient = jax.value_and_grad(loss)(spoiled, targets, mask=np.arange(4) < 3)
+        weighted = loss(scores, targets, weights=np.array([2, 0, 1, 1]))
+        return gradient[3], [
+            (value, loss(scores[:3], targets[:3])),
+            (weighted, loss(scores[np.array(rows)], targets[rows])),
+            (loss(scores, targets, reduction="sum"), loss(scores, targets, reduction="none").sum()),
+        ]
+
+    masked_gradient, pairs = equal_pairs(scores, spoiled)
+    same(masked_gradient, np.zeros(3))
+    for actual, expected in pairs:
+        close(actual, expected)
+    assert jax.eval_shape(loss, scores.astype(jnp.bfloat16), targets).dtype == np.float32
     check_gradient(lambda scores: loss(scores, targets), scores)
 
 
 def test_losses_that_pytorch_lacks():
-    close(losses.log_cosh(SCORES, 0 * SCORES), np.log(np.cosh(SCORES)).mean())
-    close(losses.hinge(np.array([0.5, 0.5, 3]), np.array([1, 0, 1])), 2 / 3)
-    close(losses.focal(np.log([[0.25, 0.75]]), np.array([0])), -(0.75**2) * np.log(0.25))
-    close(
-        losses.binary_focal(np.log([3.0]), np.array([0]), alpha=0.2), -0.8 * 0.75**2 * np.log(0.25)
-    )
+    close(jax.jit(losses.log_cosh)(SCORES, 0 * SCORES), np.log(np.cosh(SCORES)).mean())
+    close(jax.jit(losses.hinge)(np.array([0.5, 0.5, 3]), np.array([1, 0, 1])), 2 / 3)
+    close(jax.jit(losses.focal)(np.log([[0.25, 0.75]]), np.array([0])), -(0.75**2) * np.log(0.25))
+    balanced = jax.jit(partial(losses.binary_focal, alpha=0.2))
+    close(balanced(np.log([3.0]), np.array([0])), -0.8 * 0.75**2 * np.log(0.25))
 
 
 def test_ctc_sums_over_alignments():
-    even = np.zeros((1, 2, 2))
-    close(losses.ctc(even, np.array([[1]])), -np.log(3 / 4))
-    assert losses.ctc(even, np.array([[1, 1]])) == np.inf
+    ctc = jax.jit(partial(losses.ctc, reduction="none"))
+    close(ctc(np.zeros((2, 2, 2)), np.array([[1, 0], [1, 1]])), [-np.log(3 / 4), np.inf])
+
+
+def evaluated(data, loss):
+    return nk.evaluate(nk.input("x"), nk.ModelState(), data, loss=loss)["loss"]
+
+
+def test_an_impossible_ctc_target_is_named():
+    even, targets = np.zeros((2, 3, 3), np.float32), np.array([[1, 0, 1], [1, 2, 2]])
+    with refused(r"target \[1, 2, 2\] in row 1 needs 4 steps, and the output has 3"):
+        evaluated((even, targets), "ctc")
+    with refused(r"target \[1, 1\] in row 0 needs 3 steps, and the output has 2"):
+        evaluated((even, targets, np.array([[1, 1, 0], [0, 0, 0]])), "ctc")
+    with refused(r"target \[0, 0, 0\] in row 0"):
+        evaluated((even, 0 * targets), partial(losses.ctc, blank=2))
+    close(evaluated((even, targets, np.array([1, 0])), "ctc"), np.log(27))
+
+
+@pytest.mark.parametrize("loss", [losses.cross_entropy, losses.focal, losses.kl_divergence])
+def test_float_targets_that_are_no_distributions(loss):
+    def read(targets, **options):
+        jax.eval_shape(lambda: loss(SCORES, targets, **options))
+
+    one_hot = np.eye(4, 3, dtype=np.float32)  # its last row is all zeros
+    for targets, fault in [(2 * one_hot - 1, "negative"), (1 - one_hot, "do not sum to 1")]:
+        with pytest.warns(UserWarning, match=fault):
+            read(targets)
+        with pytest.warns(UserWarning, match=fault):
+            evaluated((SCORES, targets), loss)
+    read(one_hot)
+    read(np.where(one_hot.any(1)[:, None], one_hot, -1), mask=np.arange(4) < 3)
+
+
+def test_class_weights_as_a_dict():
+    ids = np.array([0, 1, 2, 1])
+    surprise = np.log(np.exp(SCORES).sum(1)) - SCORES[np.arange(4), ids]
+    expected = np.average(surprise, weights=[0.5, 3, 1, 3])
+    loss = partial(losses.cross_entropy, class_weights={np.int64(1): 3, 0: 0.5})
+    close(jax.jit(loss)(SCORES, ids), expected)
+    close(evaluated((SCORES, ids), loss), expected)
+    for key in (3, -1, "cat"):
+        with refused(f"names the class {key!r}", IndexError):
+            jax.jit(partial(losses.focal, class_weights={key: 1.0}))(SCORES, ids)
+
+
+def test_a_data_set_in_which_nothing_counts():
+    objective = Objective(Graph(nk.input("x")), "mse", (), None, None, True)
+    objective.check_counted({"loss": (0.0, 2.0)})
+    with pytest.warns(UserWarning, match="No example counts toward 'loss'"):
+        objective.check_counted({"loss": (0.0, 0.0)})

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -23,8 +24,17 @@ def test_one_logit_an_example_is_a_yes_or_no(call):
     assert call(nk.metrics.accuracy, np.array([[5.0], [5], [-5]]), np.array([1, 1, 0])) == 1
 
 
-@pytest.mark.parametrize("batch_size", [1, 7, 100])
-@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
+@pytest.mark.parametrize(
+    ("batch_size", "weights"),
+    [
+        pytest.param(7, WEIGHTS, id="7-weighted"),
+        pytest.param(1, None, id="1-plain"),
+        pytest.param(100, None, id="100-plain", marks=pytest.mark.sweep),
+        pytest.param(7, None, id="7-plain", marks=pytest.mark.sweep),
+        pytest.param(1, WEIGHTS, id="1-weighted", marks=pytest.mark.sweep),
+        pytest.param(100, WEIGHTS, id="100-weighted", marks=pytest.mark.sweep),
+    ],
+)
 def test_multiclass(batch_size, weights):
     said, given = SCORES.argmax(1), {"sample_weight": weights}
     probabilities = np.exp(SCORES) / np.exp(SCORES).sum(1, keepdims=True)
@@ -73,7 +83,7 @@ def test_metrics_ignore_what_the_loss_ignores():
     close(accuracy, (SCORES.argmax(1) == IDS)[IDS != 0].mean())
 
 
-def test_metrics_of_ones_own():
+def test_metrics_that_the_user_wrote():
     @nk.metrics.metric(lambda sums: 1 - sums[0] / (sums[2] - sums[1] ** 2 / sums[3]))
     def r2(predictions, targets, *, weights=None):
         weights = jnp.ones_like(targets) if weights is None else weights
@@ -89,10 +99,48 @@ def test_metrics_of_ones_own():
 
 
 def test_a_nan_score_is_not_counted_as_a_class():
-    assert np.isnan(nk.metrics.accuracy(np.array([[np.nan, 0.0]]), np.array([0])))
+    assert np.isnan(jax.jit(nk.metrics.accuracy)(np.array([[np.nan, 0.0]]), np.array([0])))
 
 
 def test_counts_stay_exact_past_what_float32_holds():
     weights = np.array([2.0**24, *[1] * 9])
     logs = measured((np.eye(2)[[0] * 10], np.zeros(10, int), weights), ["confusion_matrix"], 1)
     assert logs["confusion_matrix"][0, 0] == 2**24 + 9
+
+
+@pytest.mark.parametrize("way", ["call", pytest.param("evaluate", marks=pytest.mark.sweep)])
+def test_millions_of_examples_in_one_batch(way):
+    rows = 20_000_000
+    scores, truth = np.tile(np.float32([-1, *[1] * 9]), rows // 10), np.ones(rows, bool)
+    if way == "call":
+        close(jax.jit(nk.metrics.recall)(scores, truth), 0.9, 1e-6)
+    else:
+        logs = measured((scores, truth), ["recall", "accuracy"], rows, loss=None)
+        close((logs["recall"], logs["accuracy"]), (0.9, 0.9), 1e-6)
+
+
+def test_many_small_weights_add_up():
+    weights = np.full(1_000_000, 0.1, np.float32)
+    matrix = jax.jit(nk.metrics.confusion_matrix)(weights, weights > 0, weights=weights)
+    close(matrix, [[0, 0], [0, 100_000]], 1e-4)
+
+
+def test_a_few_negatives_among_many_positives():
+    scores, truth, weights = np.array([1.0, 1, -1]), np.array([1, 0, 0]), np.array([1e9, 1, 3])
+    close(jax.jit(nk.metrics.specificity)(scores, truth, weights=weights), 0.75)
+
+
+def test_a_regression_on_zeros_and_ones_is_not_cut_at_zero_in_silence():
+    truth = labels(2, 8)
+    outputs = (0.1 + 0.8 * truth[:, None]).astype(np.float32)
+    with pytest.warns(UserWarning, match=r"accuracy, from_logits=False"):
+        measured((outputs, truth), ["accuracy"], loss="mse")
+    at_a_half = partial(nk.metrics.accuracy, from_logits=False)
+    assert measured((outputs, truth), [at_a_half], loss="mse")["accuracy"] == 1
+    signs = (2 * outputs - 1, 2 * truth - 1)
+    assert measured(signs, ["accuracy"], loss="mse")["accuracy"] == 1
+
+
+def test_several_labels_are_not_read_as_one_class_in_silence():
+    with pytest.warns(UserWarning, match="multilabel=True"):
+        measured((SCORES, labels(2, 53, 4).astype(float)), ["accuracy"], loss=None)

@@ -5,7 +5,6 @@ or examples and tokens. `reduction` is "mean", "sum" or "none". The mean divides
 the weights that count, and is 0 where none do.
 """
 
-from nnkit.losses.alignment import ctc
 from nnkit.losses.binary import (
     binary_cross_entropy,
     binary_focal,
@@ -13,6 +12,7 @@ from nnkit.losses.binary import (
     margin_ranking,
     soft_margin,
 )
+from nnkit.losses.ctc import ctc
 from nnkit.losses.multiclass import cross_entropy, focal, kl_divergence
 from nnkit.losses.regression import cosine, huber, log_cosh, mae, mse, poisson
 

@@ -8,9 +8,10 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import spread, wide
+from nnkit.losses.host_checks import check_binary
 from nnkit.losses.multiclass import focal_power, safe_log
 from nnkit.losses.reduction import reduced, times
-from nnkit.losses.targets import check_binary, numeric, poisoned, weighted_pair
+from nnkit.losses.targets import numeric, poisoned, weighted_pair
 
 
 def binary_pair(

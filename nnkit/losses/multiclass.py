@@ -6,11 +6,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit import checks
-from nnkit.functional.arrays import spread
 from nnkit.functional.derivatives import with_reverse_rule
 from nnkit.functional.softmax import below, log_total, shifted
+from nnkit.losses.classes import Classes, classes
 from nnkit.losses.reduction import reduced, times
-from nnkit.losses.targets import Classes, classes, poisoned
+from nnkit.losses.targets import ByClass, by_class, poisoned
 
 
 def safe_log(probabilities: Array) -> Array:
@@ -51,15 +51,16 @@ def _expected(
     read: Classes,
     costs: Array,
     label_smoothing: float,
-    class_weights: ArrayLike | None,
+    class_weights: ByClass | None,
     reduction: str,
 ) -> Array:
     """The target's expectation of a cost for each class."""
     smoothing = checks.number("label_smoothing", label_smoothing, 0, 1, "[]")
-    target, counts = read.one_hot(), read.weights
+    target = read.one_hot()
+    counts = read.weights
     shares = target * (1 - smoothing) + smoothing / costs.shape[-1] if smoothing else target
     if class_weights is not None:
-        factors = spread("class_weights", class_weights, costs)
+        factors = by_class("class_weights", class_weights, costs)
         shares = shares * factors
         if read.ids is not None:
             counts = counts * (target * factors).sum(-1)
@@ -74,16 +75,17 @@ def cross_entropy(
     from_logits: bool = True,
     mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
-    class_weights: ArrayLike | None = None,
+    class_weights: ByClass | None = None,
     label_smoothing: float = 0.0,
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> Array:
     """`-sum(targets * log_softmax(logits))` over the last axis.
 
-    Integer targets are class ids, and float targets distributions. With `class_weights` and
-    ids, the mean divides by the targets' weights, as in PyTorch. Unlike there, it is 0 when
-    nothing counts, and no label is ignored by default.
+    Integer targets are class ids, and float targets distributions. `class_weights` is an array,
+    or a dict in which a missing class weighs 1. With it and ids, the mean divides by the targets'
+    weights, as in PyTorch. Unlike there, it is 0 when nothing counts, no label is ignored by
+    default, and `ignore_index` also takes that class's share out of a distribution.
 
     >>> round(float(nk.losses.cross_entropy(jnp.zeros((1, 2)), jnp.array([0]))), 4)
     0.6931
@@ -111,7 +113,7 @@ def focal(
     from_logits: bool = True,
     mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
-    class_weights: ArrayLike | None = None,
+    class_weights: ByClass | None = None,
     label_smoothing: float = 0.0,
     ignore_index: int | None = None,
     reduction: str = "mean",
@@ -119,8 +121,10 @@ def focal(
     """`-sum(targets * (1 - p) ** gamma * log(p))`: `cross_entropy` that discounts easy examples."""
     read = classes(logits, targets, mask, weights, ignore_index)
     log_p = _log_probabilities(read.scores, from_logits)
-    finite = jnp.where(log_p == -jnp.inf, 0, log_p)
-    costs = jnp.where(log_p == -jnp.inf, jnp.inf, -focal_power(-jnp.expm1(finite), gamma) * finite)
+    impossible = log_p == -jnp.inf
+    finite = jnp.where(impossible, 0, log_p)
+    discount = focal_power(-jnp.expm1(finite), gamma)
+    costs = jnp.where(impossible, jnp.inf, -discount * finite)
     return _expected(read, costs, label_smoothing, class_weights, reduction)
 
 
@@ -136,7 +140,6 @@ def kl_divergence(
     """`sum(targets * (log(targets) - log_softmax(logits)))`; the mean is PyTorch's "batchmean"."""
     read = classes(logits, targets, mask, weights)
     target = read.one_hot()
-    costs = jnp.log(jnp.where(target == 0, 1, target)) - _log_probabilities(
-        read.scores, from_logits
-    )
+    log_target = jnp.log(jnp.where(target == 0, 1, target))
+    costs = log_target - _log_probabilities(read.scores, from_logits)
     return _expected(read, costs, 0.0, None, reduction)

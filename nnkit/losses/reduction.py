@@ -1,6 +1,6 @@
 """Turning a loss's elements into its result."""
 
-from typing import Any, cast
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,7 +9,7 @@ from nnkit import checks
 from nnkit.functional.arrays import ratio
 
 # Training asks for this reduction, so that it can take one mean over many batches.
-SUM_AND_COUNT: Any = object()
+SUM_AND_COUNT = cast(str, object())
 
 
 def reduced(values: Array, weights: Array, reduction: str, counts: Array | None = None) -> Array:
@@ -19,7 +19,8 @@ def reduced(values: Array, weights: Array, reduction: str, counts: Array | None 
         checks.choice("reduction", reduction, ("mean", "sum", "none"))
     if reduction == "none":
         return values
-    total, count = values.sum(), (weights if counts is None else counts).sum()
+    total = values.sum()
+    count = (weights if counts is None else counts).sum()
     if reduction is SUM_AND_COUNT:
         return cast(Array, (total, count))
     return total if reduction == "sum" else ratio(total, count)

@@ -81,8 +81,9 @@ def poisson(
     PyTorch defaults to `log_input=True`, and adds 1e-8 to a rate.
     """
     checks.flags(log_input=log_input)
-    x, targets, weights = weighted_pair(predictions, targets, mask, weights)
-    rate, log_rate = (jnp.exp(x), x) if log_input else (x, safe_log(x))
+    predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
+    rate = jnp.exp(predictions) if log_input else predictions
+    log_rate = predictions if log_input else safe_log(predictions)
     return reduced(rate - times(targets, log_rate), weights, reduction)
 
 
@@ -97,6 +98,8 @@ def cosine(
     """One minus the cosine of the angle between vectors on the last axis; 1 for a zero vector."""
     predictions, targets = paired(predictions, targets)
     weights = element_weights(at_least(predictions, 1, "(..., features)")[..., 0], mask, weights)
-    a, b = hidden(predictions, weights), hidden(targets, weights)
-    lengths = root((a * a).sum(-1), 2) * root((b * b).sum(-1), 2)
-    return reduced(1 - ratio((a * b).sum(-1), lengths), weights, reduction)
+    predictions = hidden(predictions, weights)
+    targets = hidden(targets, weights)
+    lengths = root(jnp.square(predictions).sum(-1), 2) * root(jnp.square(targets).sum(-1), 2)
+    cosines = ratio((predictions * targets).sum(-1), lengths)
+    return reduced(1 - cosines, weights, reduction)

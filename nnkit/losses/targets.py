@@ -1,6 +1,6 @@
 """How losses and metrics read targets, masks and weights. Nothing is broadcast in silence."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,12 +8,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit import checks
-from nnkit.errors import BadTypeError, BadValueError
-from nnkit.functional.arrays import at_least, boolean, is_floating, trailing, wide
+from nnkit.errors import BadIndexError, BadTypeError, BadValueError
+from nnkit.functional.arrays import boolean, spread, trailing, wide
 
-
-def _squeezes_to(given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-    return wanted in (given, (*given, 1)) or given == (*wanted, 1)
+ByClass = ArrayLike | Mapping[int, float]
 
 
 def numeric(targets: ArrayLike) -> Array:
@@ -27,12 +25,12 @@ def paired(predictions: ArrayLike, targets: ArrayLike) -> tuple[Array, Array]:
     predictions = wide(predictions)
     numeric(targets)
     targets = wide(targets).astype(predictions.dtype)
-    if not _squeezes_to(targets.shape, predictions.shape):
+    shorter, longer = sorted([predictions.shape, targets.shape], key=len)
+    if longer not in (shorter, (*shorter, 1)):
         raise BadValueError(
             f"Predictions of shape {predictions.shape} do not match targets of shape {targets.shape}."
         )
-    shape = min(predictions.shape, targets.shape, key=len)
-    return predictions.reshape(shape), targets.reshape(shape)
+    return predictions.reshape(shorter), targets.reshape(shorter)
 
 
 def element_weights(like: Array, mask: ArrayLike | None, *weights: ArrayLike | None) -> Array:
@@ -42,15 +40,30 @@ def element_weights(like: Array, mask: ArrayLike | None, *weights: ArrayLike | N
         if factor is None:
             continue
         factor = jnp.asarray(factor).astype(like.dtype)
-        if factor.shape != like.shape[: factor.ndim] and factor.shape != (*like.shape, 1):
+        if factor.shape == (*like.shape, 1):
+            factor = factor.reshape(like.shape)
+        if factor.shape != like.shape[: factor.ndim]:
             raise BadValueError(
                 f"A mask or weights of shape {factor.shape} must cover the leading axes of the "
                 f"loss's elements, of shape {like.shape}."
             )
-        total *= (
-            factor.reshape(like.shape) if factor.ndim > like.ndim else trailing(factor, like.ndim)
-        )
+        total *= trailing(factor, like.ndim)
     return total
+
+
+def by_class(option: str, given: ByClass, scores: Array) -> Array:
+    """A factor for each place on the last axis of `scores`. Those that a dict leaves out are 1."""
+    if not isinstance(given, Mapping):
+        return spread(option, given, scores)
+    count = scores.shape[-1]
+    for key in given:
+        if not checks.is_integer(key) or not 0 <= key < count:
+            raise BadIndexError(
+                f"{option} names the class {key!r}, but the classes are the integers from 0 to "
+                f"{count - 1}."
+            )
+    factors = [given.get(index, 1.0) for index in range(count)]
+    return spread(option, jnp.asarray(factors, scores.dtype), scores)
 
 
 def hidden(x: Array, weights: Array, fill: float = 0) -> Array:
@@ -70,95 +83,3 @@ def weighted_pair(
     predictions, targets = paired(predictions, targets)
     weights = element_weights(predictions, mask, weights)
     return hidden(predictions, weights, 1), hidden(targets, weights, 1), weights
-
-
-def host_keep(shape: tuple[int, ...], *factors: ArrayLike | None) -> np.ndarray | None:
-    """Where all factors are nonzero, or None if that cannot be known without the device."""
-    if not checks.on_host(factors):
-        return None
-    keep = np.ones(shape, bool)
-    for factor in (np.asarray(factor) for factor in factors if factor is not None):
-        if factor.shape[: len(shape)] == shape[: factor.ndim] and factor.size <= keep.size:
-            keep &= factor.reshape((*factor.shape, *[1] * len(shape))[: len(shape)]) != 0
-    return keep
-
-
-def check_labels(
-    labels: ArrayLike, classes: int, ignore_index: int | None, *factors: ArrayLike | None
-) -> None:
-    """Raise on a host label out of range, unless it is ignored, masked or without weight."""
-    if checks.on_host(labels):
-        labels = np.asarray(labels)
-        keep = host_keep(labels.shape, *factors)
-        if labels.dtype.kind in "iu" and keep is not None:
-            checks.ids_in_range("Label", labels, classes, keep & (labels != ignore_index))
-
-
-def check_binary(targets: ArrayLike, low: int, *factors: ArrayLike | None) -> None:
-    """Raise on a host target outside `[low, 1]`, unless it is masked or without weight."""
-    if checks.on_host(targets):
-        targets = np.asarray(targets)
-        keep = host_keep(targets.shape, *factors)
-        if keep is not None and (bad := keep & ((targets < low) | (targets > 1))).any():
-            raise BadValueError(f"Binary targets must lie in [{low}, 1], got {targets[bad][0]}.")
-
-
-class Classes(NamedTuple):
-    """Scores over a last axis of classes, with either `ids` or a `distribution` as their target."""
-
-    scores: Array
-    ids: Array | None
-    distribution: Array | None
-    weights: Array
-    valid: Array
-
-    def one_hot(self) -> Array:
-        """The target as a distribution."""
-        if self.ids is None:
-            assert self.distribution is not None
-            return self.distribution
-        classes = jnp.arange(self.scores.shape[-1], dtype=self.ids.dtype)
-        chosen = self.ids[..., None] == jnp.broadcast_to(classes, self.scores.shape)
-        return chosen.astype(self.scores.dtype)
-
-
-def classes(
-    scores: ArrayLike,
-    targets: ArrayLike,
-    mask: ArrayLike | None,
-    weights: ArrayLike | None,
-    ignore_index: int | None = None,
-) -> Classes:
-    """Read integer targets as class ids, and others as distributions."""
-    scores, given = at_least(wide(scores), 1, "(..., classes)"), numeric(targets)
-    rows, count = scores[..., 0], scores.shape[-1]
-    if count < 2:
-        raise BadValueError(
-            f"Scores of shape {scores.shape} have one class, whose probability is always 1. "
-            "For a single yes-or-no output, use a binary loss such as binary_cross_entropy."
-        )
-    if is_floating(given.dtype) or (given.dtype == bool and given.shape == scores.shape):
-        if given.shape != scores.shape or ignore_index is not None:
-            raise BadValueError(
-                f"Float targets are distributions: they need the scores' shape {scores.shape} and "
-                f"no ignore_index, got shape {given.shape}. Class ids must have an integer dtype."
-            )
-        total = element_weights(rows, mask, weights)
-        distribution = hidden(given.astype(scores.dtype), total)
-        return Classes(hidden(scores, total, 1), None, distribution, total, jnp.asarray(True))
-
-    if given.shape not in (rows.shape, (*rows.shape, 1)):
-        raise BadValueError(
-            f"Integer targets are class ids: scores of shape {scores.shape} need them in shape "
-            f"{rows.shape}, got {given.shape}. One-hot targets must have a float dtype."
-        )
-    check_labels(targets, count, ignore_index, mask, weights)
-    ids = given.reshape(rows.shape)
-    ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
-    counted = (
-        None if ignore_index is None else ids != checks.integer("ignore_index", ignore_index, None)
-    )
-    total = element_weights(rows, mask, weights, counted)
-    ids = hidden(ids, total)
-    valid = (ids >= 0) & (ids < count)
-    return Classes(hidden(scores, total, 1), jnp.where(valid, ids, 0), None, total, valid)

@@ -5,15 +5,8 @@ Call one as `(predictions, targets)`, or give it to `fit` by name, as it is, or 
 """
 
 from nnkit.metrics.averages import mae, mse, perplexity
-from nnkit.metrics.classification import (
-    accuracy,
-    confusion_matrix,
-    f1,
-    precision,
-    recall,
-    specificity,
-    top_k_accuracy,
-)
+from nnkit.metrics.classification import accuracy, confusion_matrix, top_k_accuracy
+from nnkit.metrics.per_class import f1, precision, recall, specificity
 from nnkit.metrics.protocol import metric
 
 __all__ = [

@@ -1,8 +1,8 @@
 """Metrics that follow from the mean of a loss."""
 
 import math
-from typing import Any
 
+from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit import losses
@@ -11,13 +11,13 @@ from nnkit.metrics.protocol import mean, metric
 
 
 @metric(mean)
-def mae(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Any:
+def mae(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The mean absolute error."""
     return losses.mae(predictions, targets, weights=weights, reduction=SUM_AND_COUNT)
 
 
 @metric(mean)
-def mse(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Any:
+def mse(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """The mean squared error."""
     return losses.mse(predictions, targets, weights=weights, reduction=SUM_AND_COUNT)
 
@@ -30,7 +30,7 @@ def perplexity(
     weights: ArrayLike | None = None,
     from_logits: bool = True,
     ignore_index: int | None = None,
-) -> Any:
+) -> Array:
     """The exponential of the mean cross-entropy of all tokens that count."""
     return losses.cross_entropy(
         predictions,

@@ -1,4 +1,4 @@
-"""Losses agree with PyTorch, over drawn shapes and options."""
+"""Losses agree with PyTorch, in values and gradients, over drawn shapes and options."""
 
 from functools import partial
 
@@ -17,6 +17,7 @@ reductions = st.sampled_from(["mean", "sum", "none"])
 shapes = st.lists(sizes, min_size=1, max_size=2)
 
 
+@pytest.mark.sweep
 @settings(max_examples=30)
 @given(
     shapes, st.integers(2, 5), reductions, st.sampled_from([0, 0.2]), st.booleans(), st.booleans()
@@ -62,6 +63,7 @@ ELEMENTWISE = {
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.sweep
 @settings(max_examples=5)
 @given(shape=shapes, reduction=reductions)
 def test_elementwise_losses(name, shape, reduction):
@@ -74,6 +76,7 @@ def test_elementwise_losses(name, shape, reduction):
     )
 
 
+@pytest.mark.sweep
 @settings(max_examples=5)
 @given(sizes, st.integers(2, 5))
 def test_losses_over_vectors(rows, count):
@@ -94,6 +97,7 @@ def test_losses_over_vectors(rows, count):
     )
 
 
+@pytest.mark.sweep
 @settings(max_examples=5)
 @given(st.lists(st.tuples(st.integers(6, 8), st.integers(0, 3)), min_size=1, max_size=3))
 def test_ctc(rows):
@@ -108,3 +112,19 @@ def test_ctc(rows):
         ),
         *doubles((len(rows), 8, 4)),
     )
+
+
+SAMPLES = {
+    "ids": (test_cross_entropy, [2, 3], 4, "mean", 0, False, False),
+    "weighted ids": (test_cross_entropy, [3], 4, "mean", 0.2, True, False),
+    "distributions": (test_cross_entropy, [3], 4, "none", 0.2, True, True),
+    **{name: (test_elementwise_losses, name, [2], "mean") for name in ELEMENTWISE},
+    "vectors": (test_losses_over_vectors, 2, 3),
+    "ctc": (test_ctc, [(6, 3), (8, 0), (7, 2)]),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_sample_of_each_sweep(name):
+    sweep, *draws = SAMPLES[name]
+    sweep.hypothesis.inner_test(*draws)

@@ -13,7 +13,7 @@ from nnkit.training.objective.logits import Ending
 from nnkit.training.objective.measures import CATEGORICAL_LOSSES, PER_TOKEN_LOSSES, Measure
 from nnkit.training.objective.outputs import OutputKey
 from nnkit.training.objective.suiting import suited_loss, suited_metric
-from nnkit.training.objective.target_checks import OutputShape, check_for_loss
+from nnkit.training.objective.target_checks import OutputShape, check_for_loss, check_for_metric
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,10 @@ class Head:
         return np.float64 if plain else None
 
     def check(self, shape: OutputShape, targets: object, weights: np.ndarray | None) -> None:
-        """Raise on a host target that is out of range. `shape()` gives the output's."""
-        if isinstance(targets, np.ndarray) and self.loss is not None:
+        """Raise or warn where host targets do not suit a measure. `shape()` gives the output's."""
+        if not isinstance(targets, np.ndarray):
+            return
+        if self.loss is not None:
             check_for_loss(self.loss, shape, targets, weights)
+        for metric in self.metrics.values():
+            check_for_metric(metric, shape, targets, weights)

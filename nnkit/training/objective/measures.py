@@ -11,7 +11,8 @@ from jax import Array
 
 from nnkit import losses, metrics
 from nnkit.errors import BadTypeError, BadValueError, suggestion
-from nnkit.functional.arrays import describe, wide
+from nnkit.losses.alignment import Arguments
+from nnkit.losses.calling import unreduced
 from nnkit.losses.reduction import SUM_AND_COUNT, reduced
 from nnkit.losses.targets import element_weights
 from nnkit.metrics.protocol import Metric, mean
@@ -22,7 +23,7 @@ BINARY_LOSSES = (losses.binary_cross_entropy, losses.binary_focal)
 MARGIN_LOSSES = (losses.hinge, losses.soft_margin, losses.margin_ranking)
 BUILT_IN_LOSSES = tuple(getattr(losses, name) for name in losses.__all__)
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -32,31 +33,31 @@ class Measure:
     function: Function
     options: Mapping[str, object]
     on_logits: bool = False
+    is_metric: bool = False
+    doubtful_cut: bool = False  # it cuts at 0 by default, though the loss does not train logits
 
-    def sums(self, output: object, logits: object, targets: object, weights: Array | None) -> Any:
+    def sums(
+        self, output: object, logits: object, targets: object, weights: Array | None
+    ) -> object:
         """What adds up over batches: a total and a count, or whatever a `Metric` tallies."""
         predictions = logits if self.on_logits else output
         if isinstance(self.function, Metric):
-            return self.function.tally(predictions, targets, weights=weights, **self.options)
+            return self.function.sums(predictions, targets, {**self.options, "weights": weights})
         if self.function in BUILT_IN_LOSSES:
             options = {**self.options, "weights": weights, "reduction": SUM_AND_COUNT}
             return self.function(predictions, targets, **options)
-        values = self.function(predictions, targets, **self.options)
-        if (
-            not hasattr(values, "shape")
-            or not values.shape
-            or (weights is not None and len(values) != len(weights))
-        ):
-            raise BadValueError(
-                f"{self.name} must return unreduced values with the batch first, got {describe(values)}. "
-                'nnkit takes their mean; from one of nk.losses, ask for reduction="none".'
-            )
-        values = wide(values)
+
+        def call(arguments: Arguments) -> object:
+            return self.function(arguments.predictions, arguments.targets, **self.options)
+
+        values = unreduced(
+            self.name, call, Arguments(predictions, targets, weights), self.is_metric
+        )
         return reduced(values, element_weights(values, None, weights), SUM_AND_COUNT)
 
     def result(self, sums: Any) -> Array:
         if isinstance(self.function, Metric):
-            return self.function.finish(sums, dict(self.options))
+            return self.function.finish(sums, self.options)
         return mean(sums)
 
     @property
@@ -73,6 +74,10 @@ class Measure:
             return inspect.signature(self.function).parameters
         except ValueError:  # a function written in C
             return {}
+
+    def takes(self, option: str) -> bool:
+        kinds = [parameter.kind for parameter in self.parameters.values()]
+        return option in self.parameters or inspect.Parameter.VAR_KEYWORD in kinds
 
     def setting(self, option: str) -> Any:
         """The value that an option has, given or by default, or None if there is no such option."""
@@ -118,4 +123,8 @@ def measure(spec: object, noun: Literal["loss", "metric"]) -> Measure:
         given = Measure(spec.func, dict(spec.keywords))
     else:
         given = Measure(spec, {})
+    if isinstance(given.function, Metric) and not given.takes("weights"):
+        raise BadTypeError(
+            f"The metric {given.name} must take weights=None, by which it gets masks and weights."
+        )
     return _checked(given) if given.is_ours else given

@@ -3,11 +3,18 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from nnkit import losses
-from nnkit.losses.targets import check_binary, check_labels
+from nnkit import losses, metrics
+from nnkit.errors import warn
+from nnkit.losses.ctc import check_alignable
+from nnkit.losses.host_checks import (
+    check_binary,
+    check_distributions,
+    check_labels,
+    check_one_class_a_row,
+    counted,
+)
 from nnkit.training.objective.measures import (
     BINARY_LOSSES,
     CATEGORICAL_LOSSES,
@@ -16,15 +23,61 @@ from nnkit.training.objective.measures import (
 )
 
 OutputShape = Callable[[], jax.ShapeDtypeStruct]  # called only where needed, since it traces
+_CLASS_METRICS = (
+    *(metrics.accuracy, metrics.top_k_accuracy, metrics.confusion_matrix),
+    *(metrics.precision, metrics.recall, metrics.f1, metrics.specificity),
+)
+
+
+def _row_shape(shape: OutputShape) -> tuple[int, ...]:
+    """That of one example's output, and `()` for a tree of outputs."""
+    return getattr(shape(), "shape", ())[1:]
+
+
+def _check_classes(
+    loss: Measure, row_shape: tuple[int, ...], targets: np.ndarray, weights: np.ndarray | None
+) -> None:
+    """Targets of a shape that the loss cannot take are left for it to refuse."""
+    if row_shape[-1:] < (2,):
+        return
+    if loss.function is losses.ctc:
+        if len(row_shape) == 2 and targets.ndim == 2 and targets.dtype.kind in "iu":
+            check_labels(targets, row_shape[-1], None)
+            check_alignable(targets, row_shape[0], loss.setting("blank"), weights)
+    elif targets.shape[1:] != row_shape:
+        check_labels(targets, row_shape[-1], loss.setting("ignore_index"), weights)
+    elif targets.dtype.kind not in "iu":
+        check_distributions(targets, weights)
 
 
 def check_for_loss(
     loss: Measure, shape: OutputShape, targets: np.ndarray, weights: np.ndarray | None
 ) -> None:
-    if loss.function in CATEGORICAL_LOSSES and not jnp.issubdtype(targets.dtype, jnp.floating):
-        output = shape()
-        if output.shape != targets.shape and output.shape[1:][-1:] > (1,):
-            factors = () if loss.function is losses.ctc else (weights,)
-            check_labels(targets, output.shape[-1], loss.setting("ignore_index"), *factors)
+    if loss.function in CATEGORICAL_LOSSES:
+        _check_classes(loss, _row_shape(shape), targets, weights)
     elif loss.function in BINARY_LOSSES + MARGIN_LOSSES:
         check_binary(targets, 0 if loss.function in BINARY_LOSSES else -1, weights)
+
+
+def check_for_metric(
+    metric: Measure, shape: OutputShape, targets: np.ndarray, weights: np.ndarray | None
+) -> None:
+    if metric.function not in _CLASS_METRICS:
+        return
+    if metric.setting("multilabel") or _row_shape(shape)[-1:] in ((), (1,)):
+        _check_cut(metric, targets, weights)
+    elif targets.shape[1:] == _row_shape(shape):
+        check_one_class_a_row(targets, weights)
+
+
+def _check_cut(metric: Measure, targets: np.ndarray, weights: np.ndarray | None) -> None:
+    """A regression on targets of -1 and 1 is rightly cut at 0, so only the targets can tell."""
+    if not metric.doubtful_cut:
+        return
+    labels = targets[counted(targets.shape, weights, targets != metric.setting("ignore_index"))]
+    if labels.size and 0 <= labels.min() < 0.5:
+        warn(
+            f"{metric.name} takes the output for logits and cuts it at 0, but the loss pulls it "
+            "toward targets of 0 and 1. To cut at 0.5, pass "
+            f"functools.partial(nk.metrics.{metric.name}, from_logits=False)."
+        )

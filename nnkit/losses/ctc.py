@@ -1,0 +1,92 @@
+"""Connectionist temporal classification."""
+
+from typing import TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from nnkit import checks
+from nnkit.errors import BadValueError
+from nnkit.functional.arrays import leading_mask, lenient, wide
+from nnkit.losses.host_checks import check_labels, counted
+from nnkit.losses.multiclass import safe_log
+from nnkit.losses.reduction import reduced
+from nnkit.losses.targets import element_weights, hidden, numeric, poisoned
+
+Labels = TypeVar("Labels", Array, np.ndarray)
+_IMPOSSIBLE = -1e5  # optax's stand-in for the logarithm of zero
+
+
+def ctc(
+    logits: ArrayLike,
+    targets: ArrayLike,
+    *,
+    blank: int = 0,
+    from_logits: bool = True,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """The negative log-probability of all alignments of `targets` with `logits`.
+
+    `logits` is `(batch, time, classes)`, and `mask` marks its real steps. `targets` is
+    `(batch, labels)`, padded with `blank`. `weights` is `(batch,)`; weights of shape
+    `(batch, time)`, as `fit` may pass them, act as a mask. A target too long for its steps gives
+    infinity, and `fit` and `evaluate` refuse it. The mean is over examples, where PyTorch first
+    divides each by its target's length.
+    """
+    logits = wide(logits)
+    labels = numeric(targets)
+    whole = jnp.issubdtype(labels.dtype, jnp.integer)
+    if logits.ndim != 3 or labels.ndim != 2 or len(labels) != len(logits) or not whole:
+        raise BadValueError(
+            "Expected logits of shape (batch, time, classes) and integer targets of shape "
+            f"(batch, labels), got {logits.shape} and {labels.dtype} {labels.shape}."
+        )
+    count = logits.shape[-1]
+    checks.number("blank", checks.integer("blank", blank, 0), 0, count, "[)")
+    check_labels(targets, count, None)
+    if mask is not None:
+        mask = leading_mask(mask, logits, 2)[..., 0]
+    step_weights = element_weights(logits[..., 0], mask, weights)
+    real_steps = step_weights != 0
+    logits = hidden(logits, step_weights, 1)
+    logits = jnp.maximum(logits if from_logits else safe_log(logits), _IMPOSSIBLE)
+
+    blanks_last = jnp.argsort(labels == blank, stable=True)
+    labels = jnp.take_along_axis(labels, blanks_last, axis=1)
+    step_padding = (~real_steps).astype(logits.dtype)
+    label_padding = (labels == blank).astype(logits.dtype)
+    with lenient():
+        values = optax.ctc_loss(
+            logits, step_padding, labels, label_padding, blank_id=blank, log_epsilon=_IMPOSSIBLE
+        )
+    values = jnp.where(_steps_needed(labels, blank) > real_steps.sum(1), jnp.inf, values)
+    in_range = ((labels >= 0) & (labels < count)).all(1)
+    return reduced(poisoned(values, in_range), step_weights.max(axis=1), reduction)
+
+
+def _steps_needed(labels: Labels, blank: int) -> Labels:
+    """One for each label, and one between two equal labels. The blanks must come last."""
+    real = labels != blank
+    repeats = real[:, 1:] & (labels[:, 1:] == labels[:, :-1])
+    return real.sum(1) + repeats.sum(1)
+
+
+def check_alignable(targets: np.ndarray, steps: int, blank: int, weights: ArrayLike | None) -> None:
+    """Raise on a host target that counts, and that no output of so many steps can spell."""
+    blanks_last = np.argsort(targets == blank, axis=1, kind="stable")
+    needed = _steps_needed(np.take_along_axis(targets, blanks_last, axis=1), blank)
+    available = counted((len(targets), steps), weights).sum(1)
+    impossible = (needed > available) & (available > 0)
+    if impossible.any():
+        row = impossible.argmax()
+        labels = targets[row][targets[row] != blank]
+        raise BadValueError(
+            f"The CTC target {labels.tolist()} in row {row} needs {needed[row]} steps, and the "
+            f"output has {available[row]}. Each label takes a step, and so does the blank between "
+            "two equal labels. Drop the example, or give the model's output more steps."
+        )
