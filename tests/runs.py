@@ -16,6 +16,7 @@ import numpy as np
 import optax
 
 import nnkit as nk
+from nnkit.training.placement import whole
 
 MODEL = (
     nk.input("x", (None, 8))
@@ -77,7 +78,7 @@ def main():
     run = fit(
         given.folder / "checkpoints", at_step(given.stop_at, sending(signal.SIGTERM)), **options
     )
-    state = nk.training.run.events.whole(run.state)
+    state = whole(run.state)
     if not given.process:
         nk.save_weights(given.folder / "weights", state)
         (given.folder / "history").write_text(json.dumps(run.history))

@@ -12,7 +12,7 @@ import optax
 
 import nnkit as nk
 from nnkit import callbacks
-from nnkit.training.step.engine import engine
+from nnkit.training.run.steps import Steps
 from tests.support import ROOT, close, refused
 
 # Each epoch is one step, which lowers the weight by 0.1. Validation is best at 0.7.
@@ -86,9 +86,8 @@ def test_hooks_are_called_in_order_and_can_stop_the_run():
 
 def test_an_epoch_callback_leaves_an_epoch_in_one_compiled_call(monkeypatch):
     optimizer, calls = optax.sgd(0.0), []
-    own = engine(MODEL, optimizer, None, "mae", (), None, None, True)
-    advance = own.advance
-    monkeypatch.setattr(own, "advance", lambda *args: calls.append(args) or advance(*args))
+    advance = Steps.advance
+    monkeypatch.setattr(Steps, "advance", lambda *args: calls.append(args) or advance(*args))
     counts = []
     options = {"epochs": 4, "batch_size": 1, "callbacks": [lambda _: counts.append(len(calls))]}
     nk.fit(

@@ -9,13 +9,15 @@ import optax
 import pytest
 
 import nnkit as nk
-from nnkit.training import loop
+from nnkit.training.run import epochs
 from tests.support import close, compilations, differ, labels, no_compilation, normal, refused, same
 
 X = nk.input("x", (None, 4))
 LOGITS = X >> nk.dense(8) >> nk.relu() >> nk.dropout(0.2) >> nk.dense(3)
 DATA = normal(37, 4), labels(3, 37)
 UNIT = nk.input("x", (None, 1)) >> nk.dense(1, use_bias=False, kernel_init="ones")
+SCALED = nk.input("x") >> nk.scale()
+STILL = optax.sgd(0.0)
 
 
 def fit(model=LOGITS, data=DATA, **options):
@@ -63,7 +65,7 @@ def test_train_step_takes_the_steps_of_fit():
 def test_the_result_does_not_depend_on_how_many_steps_share_a_call(monkeypatch):
     options = {"epochs": 3, "metrics": ["accuracy"], "validation": DATA}
     together = fit(**options)
-    monkeypatch.setattr(loop, "CALL_SECONDS", 0)
+    monkeypatch.setattr(epochs, "CALL_SECONDS", 0)
     apart = fit(**options)
     same((apart.state, apart.history), (together.state, together.history))
     assert list(apart.history) == ["loss", "accuracy", "val_loss", "val_accuracy"]
@@ -73,13 +75,13 @@ def test_the_result_does_not_depend_on_how_many_steps_share_a_call(monkeypatch):
 def test_each_epoch_sees_every_example_once_in_a_new_order():
     seen = []
     watch = nk.callbacks.Callback(on_step=lambda event: seen.append(event.logs["loss"]))
-    data = np.arange(9.0), np.zeros(9)
-    fit(nk.input("x"), data, loss="mae", epochs=2, batch_size=1, callbacks=[watch])
+    data = np.arange(9.0)[:, None], np.zeros(9)
+    fit(UNIT, data, loss="mae", optimizer=STILL, epochs=2, batch_size=1, callbacks=[watch])
     assert sorted(seen[:9]) == sorted(seen[9:]) == list(range(9)) and seen[:9] != seen[9:]
 
 
 def test_steps_draw_their_own_masks():
-    init, step = nk.train_step(nk.input("x") >> nk.dropout(), loss="mae", optimizer=optax.sgd(0))
+    init, step = nk.train_step(SCALED >> nk.dropout(), loss="mae", optimizer=STILL)
     x = normal(10, 10)
     first, logs = step(init(0, x), x, 0 * x)
     assert logs["loss"] != step(first, x, 0 * x)[1]["loss"]
@@ -134,17 +136,27 @@ def test_a_frozen_weight_is_not_decayed():
     assert "dense_0" not in run.train_state.opt_state[0].mu
 
 
-@pytest.mark.parametrize("batch_size", [1, 2, 3, 5])
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(
+    ("batch_size", "accumulate"),
+    [
+        (1, 2),
+        (2, 1),
+        (5, 1),
+        *(
+            pytest.param(*case, marks=pytest.mark.sweep)
+            for case in [(1, 1), (2, 2), (3, 1), (3, 2)]
+        ),
+    ],
+)
 def test_means_are_over_examples_and_tokens(batch_size, accumulate):
-    rows = np.array([0.0, 0, 9]), np.zeros(3)
+    rows = np.array([[0.0], [0], [9]]), np.zeros(3)
     tokens = np.array([[0.0, 0], [9, 5]]), np.zeros((2, 2)), np.array([[1, 1], [1, 0]], bool)
     batches = [tuple(a[:2] for a in rows), tuple(a[2:] for a in rows)]
+    options = {"loss": "mae", "batch_size": batch_size}
     for data in (rows, tokens, batches):
-        options = {"loss": "mae", "batch_size": batch_size}
-        run = fit(nk.input("x"), data, accumulate=accumulate, shuffle=False, **options)
+        run = fit(SCALED, data, optimizer=STILL, accumulate=accumulate, shuffle=False, **options)
         assert run.history["loss"] == [3]
-        assert nk.evaluate(nk.input("x"), run.state, data, **options) == {"loss": 3}
+        assert nk.evaluate(SCALED, run.state, data, **options) == {"loss": 3}
 
 
 @pytest.mark.parametrize("streamed", [False, True])

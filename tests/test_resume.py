@@ -102,7 +102,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path):
     broken(tmp_path, 8)
     newest = files(tmp_path)[-1]
     newest.write_bytes(newest.read_bytes()[:-9])
-    with pytest.warns(UserWarning, match="damaged.*step-0000000006"):
+    with pytest.warns(UserWarning, match="damaged.*step-0000000008"):
         assert_same_run(fit(tmp_path), fit())
     for path in files(tmp_path):
         path.write_bytes(b"")
@@ -140,7 +140,8 @@ def test_a_loss_that_is_not_finite_spoils_no_checkpoint(tmp_path):
     with refused("step 5", FloatingPointError):
         fit(tmp_path, data=(x, DATA[1]), shuffle=False, checkpoint_every=1)
     assert files(tmp_path)[-1].name == "step-0000000004.safetensors"
-    assert_same_run(fit(tmp_path, shuffle=False), fit(shuffle=False))
+    with pytest.warns(UserWarning, match="differs in its data"):
+        assert_same_run(fit(tmp_path, shuffle=False), fit(shuffle=False))
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path):

@@ -106,7 +106,7 @@ def test_a_batch_is_sliced_only_where_rows_are_proved_apart(fragment, sliced):
 
 def test_slices_are_even_and_only_for_large_batches():
     model = nk.input("x") >> nk.conv(32, 3, padding="same") >> nk.relu() >> nk.global_avg_pool()
-    objective = engine.evaluator(model, "mse", (), None, None, True).objective
+    objective = engine.evaluator(model, engine.Scoring("mse", (), None, None, True)).objective
     x = {"x": normal(1, 32, 32, 3)}
     state = random_state(model, x)
     survey = objective.survey(state, x, True)

@@ -1,32 +1,32 @@
 """Training curves and confusion matrices, by matplotlib."""
 
-import importlib
+import math
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 from rich.console import Console
 
+from nnkit import checks
+from nnkit.display.progress import Cell
 from nnkit.display.tables import printable
 from nnkit.errors import BadValueError, import_extra, suggestion
-from nnkit.storage.container import StrPath, atomically
+from nnkit.storage.container import atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-History = Mapping[str, Sequence[Any]]
+History = Mapping[str, Sequence[float | np.ndarray]]
 _COLUMNS = 3
 _MOST_NUMBERED = 20  # classes
 
 
-def _pyplot() -> Any:
+def _pyplot() -> ModuleType:
     return import_extra("matplotlib.pyplot", "plot")
-
-
-def _display(*args: Any, **options: Any) -> Any:
-    return importlib.import_module("IPython.display").display(*args, **options)
 
 
 def _figure() -> "Figure":
@@ -35,15 +35,17 @@ def _figure() -> "Figure":
 
     def show() -> None:
         del figure._ipython_display_
-        _display(figure)
+        Cell().show(figure)
         _pyplot().close(figure)
 
     figure._ipython_display_ = show
     return figure
 
 
-def scalars(history: History) -> dict[str, Sequence[Any]]:
-    return {name: values for name, values in history.items() if values and np.ndim(values[0]) == 0}
+def scalars(history: History) -> dict[str, Sequence[float]]:
+    """The logs that are one number an epoch."""
+    kept = {name: values for name, values in history.items() if values and not np.ndim(values[0])}
+    return cast(dict[str, Sequence[float]], kept)
 
 
 def curves(history: History, names: Sequence[str], figure: "Figure | None" = None) -> "Figure":
@@ -56,7 +58,8 @@ def curves(history: History, names: Sequence[str], figure: "Figure | None" = Non
             raise BadValueError(f"There is no curve {name!r}. {suggestion(name, logs)}")
     figure = figure or _figure()
     figure.clear()
-    rows, columns = -(-len(names) // _COLUMNS), min(len(names), _COLUMNS)
+    rows = math.ceil(len(names) / _COLUMNS)
+    columns = min(len(names), _COLUMNS)
     figure.set_size_inches(4 * columns, 2.8 * rows)
     for place, name in enumerate(names, start=1):
         axes = figure.add_subplot(rows, columns, place)
@@ -80,41 +83,40 @@ def curves(history: History, names: Sequence[str], figure: "Figure | None" = Non
 class LiveCurves:
     """Curves that are drawn again and again, for at most a fifth of the run's time."""
 
-    def __init__(self, names: Sequence[str], path: StrPath | None) -> None:
+    def __init__(self, path: Path | None) -> None:
         _pyplot()
-        self._names, self._path = names, path
-        self.reset()
+        self._path = path
+        self._format = (path and path.suffix[1:].lower()) or "png"
 
-    def reset(self) -> None:
-        self._figure: Any = None
-        self._cell: Any = None
+    def start(self) -> None:
+        """Begin a new figure, or raise if it could not be shown."""
+        self._figure: Figure = _pyplot().figure(layout="constrained")
+        self._cell = Cell() if self._path is None and Console().is_jupyter else None
         self._due = 0.0
+        canvas = self._figure.canvas
+        wants_window = self._path is None and self._cell is None
+        if not (wants_window and canvas.required_interactive_framework):
+            _pyplot().close(self._figure)
+            if wants_window:
+                raise BadValueError("There is no window for the live plot: give it a path=.")
+        checks.choice("image format", self._format, canvas.get_supported_filetypes())
 
-    def draw(self, history: History, final: bool) -> None:
+    def draw(self, history: History, names: Sequence[str], final: bool) -> None:
         began = time.perf_counter()
         if began < self._due and not final:
             return
-        pyplot, in_window = _pyplot(), self._path is None and not Console().is_jupyter
-        if self._figure is None:
-            self._figure = pyplot.figure(layout="constrained")
-            if not in_window:
-                pyplot.close(self._figure)
-        curves(history, self._names, self._figure)
+        curves(history, names, self._figure)
         if self._path is not None:
             with atomically(self._path) as draft:
-                self._figure.savefig(draft, format=Path(self._path).suffix[1:] or "png")
-        elif in_window:
-            if self._figure.canvas.required_interactive_framework is None:
-                raise BadValueError("There is no window for the live plot: give it a path=.")
-            pyplot.pause(0.001)
-        elif self._cell is None:
-            self._cell = _display(self._figure, display_id=True)
+                self._figure.savefig(draft, format=self._format)
+        elif self._cell is not None:
+            self._cell.show(self._figure)
         else:
-            self._cell.update(self._figure)
+            _pyplot().pause(0.001)
         self._due = began + 5 * (time.perf_counter() - began)
 
 
-def plot_confusion_matrix(matrix: Any, labels: Sequence[object] | None = None) -> "Figure":
+def plot_confusion_matrix(matrix: ArrayLike, labels: Sequence[object] | None = None) -> "Figure":
     """Draw the counts of `metrics.confusion_matrix`. It needs the `plot` extra.
 
     A cell's colour is its share of its true class, and `labels` names the classes.
@@ -128,20 +130,20 @@ def plot_confusion_matrix(matrix: Any, labels: Sequence[object] | None = None) -
     classes = len(counts)
     if labels is not None and len(labels) != classes:
         raise BadValueError(f"There are {classes} classes, but {len(labels)} labels.")
-    figure, totals = _figure(), counts.sum(1, keepdims=True)
+    figure = _figure()
+    totals = counts.sum(1, keepdims=True)
     side = min(2.5 + 0.35 * classes, 10)
     figure.set_size_inches(side, side)
-    axes, shares = figure.add_subplot(), counts / np.where(totals == 0, 1, totals)
+    axes = figure.add_subplot()
+    shares = counts / np.where(totals == 0, 1, totals)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set(xlabel="predicted", ylabel="true")
     if labels is not None or classes <= _MOST_NUMBERED:
         texts = [printable(str(label)) for label in (range(classes) if labels is None else labels)]
-        slant: dict[str, Any] = (
-            {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-            if max(map(len, texts)) > 3
-            else {}
-        )
-        axes.set_xticks(range(classes), texts, parse_math=False, **slant)
+        axes.set_xticks(range(classes), texts, parse_math=False)
+        if max(map(len, texts)) > 3:
+            for label in axes.get_xticklabels():
+                label.set(rotation=45, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(classes), texts, parse_math=False)
     for row, column in np.argwhere(counts) if classes <= _MOST_NUMBERED else ():
         color = "white" if shares[row, column] > 0.5 else "black"

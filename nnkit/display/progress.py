@@ -2,8 +2,7 @@
 
 import importlib
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from rich.console import Console, Group, RenderableType
@@ -17,25 +16,46 @@ from nnkit.display.tables import printable
 _REFRESH_SECONDS = 0.1
 
 
-def _figures(logs: Mapping[str, Any]) -> str:
+def _figures(logs: Mapping[str, float]) -> str:
     """The scalar logs."""
-    scalars = ((printable(name), value) for name, value in logs.items() if np.ndim(value) == 0)
-    return "  ".join(
-        f"{name} {value:{'.1e' if 0 < abs(value) < 1e-3 or abs(value) >= 1e6 else '.4f'}}"
-        for name, value in scalars
-    )
+    parts = []
+    for name, value in logs.items():
+        if np.ndim(value) == 0:
+            is_extreme = 0 < abs(value) < 1e-3 or abs(value) >= 1e6
+            parts.append(f"{printable(name)} {value:{'.1e' if is_extreme else '.4f'}}")
+    return "  ".join(parts)
+
+
+class Cell:
+    """One output of a notebook, updated in place. It needs no widgets, and is kept when saved."""
+
+    def __init__(self) -> None:
+        self._update: Callable[[object], None] | None = None
+
+    @property
+    def is_shown(self) -> bool:
+        return self._update is not None
+
+    def show(self, view: object) -> None:
+        if self._update is None:
+            handle = importlib.import_module("IPython.display").display(view, display_id=True)
+            self._update = handle and handle.update
+        else:
+            self._update(view)
 
 
 class Progress:
     """Shows nothing unless `visible`."""
 
     def __init__(self, epochs: int, steps: int | None, visible: bool) -> None:
-        self._epochs, self._steps = epochs, steps
+        self._epochs = epochs
+        self._steps = steps
         self._console = Console(highlight=False, markup=False, emoji=False) if visible else None
         self._live: Live | None = None
-        self._cell: Any = None
+        self._cell = Cell()
         self._lines: list[Text] = []
-        self._began, self._drawn = time.perf_counter(), 0.0
+        self._began = time.perf_counter()
+        self._drawn = 0.0
 
     @property
     def due(self) -> bool:
@@ -49,15 +69,11 @@ class Progress:
         return f"epoch {epoch:>{len(str(self._epochs))}}/{self._epochs}"
 
     def _show_in_cell(self, *bar: RenderableType) -> None:
-        # One output that is updated in place needs no widgets, and a saved notebook keeps it.
         view = Table.grid()
         view.add_row(Group(*self._lines, *bar))
-        if self._cell is None:
-            self._cell = importlib.import_module("IPython.display").display(view, display_id=True)
-        else:
-            self._cell.update(view)
+        self._cell.show(view)
 
-    def step(self, epoch: int, step: int, logs: Mapping[str, Any]) -> None:
+    def step(self, epoch: int, step: int, logs: Mapping[str, float]) -> None:
         """Draw the bar. Call it only when it is `due`."""
         assert self._console is not None
         self._drawn = time.perf_counter()
@@ -77,10 +93,11 @@ class Progress:
             self._live.start()
         self._live.update(bar, refresh=True)
 
-    def epoch(self, epoch: int, steps: int, logs: Mapping[str, Any]) -> None:
+    def epoch(self, epoch: int, steps: int, logs: Mapping[str, float]) -> None:
         now = time.perf_counter()
         self.say(f"{self._label(epoch)}  {now - self._began:5.1f}s  {_figures(logs)}")
-        self._began, self._steps = now, steps
+        self._began = now
+        self._steps = steps
 
     def say(self, line: str) -> None:
         if self._console is None:
@@ -96,5 +113,5 @@ class Progress:
     def close(self) -> None:
         if self._live is not None:
             self._live.stop()
-        if self._lines or self._cell is not None:
+        if self._lines or self._cell.is_shown:
             self._show_in_cell()

@@ -1,32 +1,29 @@
-"""`fit`: checking its options, and putting a run together."""
+"""`fit`: supervised training, as a client of the loop."""
 
-import signal
-import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
-import jax
+import optax
 
 from nnkit import checks
-from nnkit.callbacks import Callback, Hook
+from nnkit.callbacks.protocol import Callback, History, Hook
 from nnkit.compiler.state import ModelState
 from nnkit.display import plots
-from nnkit.display.progress import Progress
-from nnkit.errors import BadValueError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
-from nnkit.storage.container import StrPath
+from nnkit.paths import StrPath
+from nnkit.training.data.batches import Supervised
 from nnkit.training.data.sources import source
-from nnkit.training.evaluate import prepare
-from nnkit.training.loop import Loop
+from nnkit.training.loop import run_loop
 from nnkit.training.placement import Sharding
-from nnkit.training.run import snapshots
-from nnkit.training.run.checkpoints import Checkpoints
-from nnkit.training.run.signals import deferred_signals
+from nnkit.training.run.identity import Identity, digest, sketch
+from nnkit.training.run.options import checked_options
 from nnkit.training.run.snapshots import Snapshot
+from nnkit.training.step.engine import Scoring
 from nnkit.training.step.engine import engine as find_engine
+from nnkit.training.step.identity import identify
+from nnkit.training.step.task import Training
 from nnkit.training.step.train_state import TrainState
 
 if TYPE_CHECKING:
@@ -38,13 +35,14 @@ class Run:
     """What `fit` returns. `history` has one value an epoch for the loss and each metric."""
 
     train_state: TrainState
-    history: dict[str, list[Any]]
+    history: History
     interrupted: bool = False
+    _evaluated: ModelState | None = field(default=None, kw_only=True)
 
     @property
     def state(self) -> ModelState:
-        """The trained state."""
-        return self.train_state.model_state
+        """The trained state. Under lookahead or a schedule-free optimizer, the one to evaluate."""
+        return self._evaluated or self.train_state.model_state
 
     def plot(self, *names: str) -> "Figure":
         """The curves of these logs, by default all, each beside its validation curve.
@@ -59,37 +57,27 @@ class Run:
             for name, values in self.history.items()
             if isinstance(values[-1], float)
         ]
-        parts = [
-            f"epochs={len(self.history.get('loss', ()))}",
-            *last,
-            *["interrupted"] * self.interrupted,
-        ]
+        parts = [f"epochs={len(self.history.get('loss', ()))}", *last]
+        if self.interrupted:
+            parts.append("interrupted")
         return f"Run({', '.join(parts)})"
-
-
-class Terminated(SystemExit):
-    """Ends the process after SIGTERM, with the usual status. `run` is what had been reached."""
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(128 + signal.SIGTERM)
-        self.run = run
 
 
 def fit(
     model: Model,
-    data: Any,
+    data: object,
     *,
-    loss: Any,
-    optimizer: Any,
+    loss: object,
+    optimizer: optax.GradientTransformation,
     epochs: int = 1,
     batch_size: int = 32,
     shuffle: bool = True,
-    metrics: Any = (),
-    validation: Any = None,
+    metrics: object = (),
+    validation: object = None,
     state: ModelState | None = None,
     seed: int = 0,
     callbacks: Sequence[Callback | Hook] = (),
-    loss_weights: Any = None,
+    loss_weights: object = None,
     accumulate: int = 1,
     precision: str | None = None,
     sharding: Sharding = None,
@@ -112,7 +100,8 @@ def fit(
         state: leaves to start from. It is not changed, and missing leaves are made from `seed`.
         callbacks: `nk.callbacks.Callback`s, or functions to call with each epoch's event.
         loss_weights: a factor for each output's loss, 1 by default.
-        accumulate: how many batches make one step, which equals that on one large batch.
+        accumulate: how many batches make one step. That equals a step on one large batch, unless a
+            layer or the loss mixes rows, as batch norm and contrastive losses do.
         precision: as in `build`. "float16" also scales the loss.
         optimize: as in `build`. It also slices batches on CPU, and fuses a large head with its loss.
         debug: as in `build`. Each step is first tried under watch, so steps are several times slower.
@@ -121,7 +110,8 @@ def fit(
             every epoch. One that holds a run needs `resume=True`.
 
     Ctrl-C finishes the step, writes a checkpoint and returns a `Run` marked `interrupted`. SIGTERM
-    does the same but raises `SystemExit`, with that run as its `run`.
+    does the same but raises `SystemExit`, with that run as its `run`. An error on the way has a
+    `run` too, and a checkpoint keeps the steps before it.
 
     >>> model = nk.input("x", (None, 1)) >> nk.dense(1)
     >>> x = np.linspace(-1, 1, 64)[:, None]
@@ -129,76 +119,50 @@ def fit(
     >>> round(run.state.params["dense_0"]["kernel"].item(), 3)
     2.0
     """
-    for name, count in {
-        "epochs": epochs,
-        "batch_size": batch_size,
-        "accumulate": accumulate,
-    }.items():
-        checks.integer(name, count)
-    seed = checks.integer("seed", seed, minimum=None)
-    checks.flags(shuffle=shuffle, resume=resume, progress=progress, optimize=optimize, debug=debug)
-    if checkpoint_every is not None:
-        checks.integer("checkpoint_every", checkpoint_every)
-    if checkpoint_dir is None and (resume or checkpoint_every):
-        raise BadValueError("resume= and checkpoint_every= need a checkpoint_dir.")
-    given = callbacks if isinstance(callbacks, Sequence) else [callbacks]
-    hooks = [own if isinstance(own, Callback) else Callback(on_epoch=own) for own in given]
+    options = checked_options(
+        epochs=epochs,
+        seed=seed,
+        callbacks=callbacks,
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=checkpoint_every,
+        resume=resume,
+        progress=progress,
+    )
+    batch_size = checks.integer("batch_size", batch_size)
+    accumulate = checks.integer("accumulate", accumulate)
+    checks.flags(shuffle=shuffle, optimize=optimize, debug=debug)
+    scoring = Scoring(loss, metrics, loss_weights, precision, optimize and not debug)
+    engine = find_engine(model, optimizer, sharding, scoring)
+    placement = engine.stepper.placement
 
-    engine = find_engine(
-        model, optimizer, sharding, loss, metrics, loss_weights, precision, optimize and not debug
-    )
-    objective, placement = engine.objective, engine.stepper.placement
-    batches = source(
-        objective, placement, data, epochs, batch_size, accumulate, seed if shuffle else None
-    )
-    held_out = (
-        None if validation is None else source(objective, placement, validation, epochs, batch_size)
-    )
-    run = Snapshot(engine.stepper.init(seed, batches.example, state), [{} for _ in hooks])
-    prepare(engine, batches, run.state.model_state, training=True)
+    form = Supervised(engine.objective)
+    order_seed = options.seed if shuffle else None
+    batches = source(form, placement, data, epochs, batch_size, accumulate, order_seed)
+    held_out = None
+    if validation is not None:
+        held_out = source(form, placement, validation, epochs, batch_size)
+    start = engine.stepper.init(options.seed, form.input_shapes(batches), state)
+    form.prepare(batches, start.model_state, training=True)
     if held_out is not None:
-        prepare(engine, held_out, run.state.model_state, training=False)
+        form.prepare(held_out, start.model_state, training=False)
+    task = Training(
+        model, engine, start, slice_size=batches.slice_size, validation=held_out, debug=debug
+    )
 
-    with ExitStack() as stack:
-        first, folder, identity = jax.process_index() == 0, None, {}
-        bar = stack.enter_context(closing(Progress(epochs, batches.steps, progress and first)))
-        if checkpoint_dir is not None:
-            settings = {
-                **batches.identity,
-                "accumulate": accumulate,
-                "seed": seed,
-                "precision": objective.program.precision,
-                "logs": [
-                    head.log_name(own.name) for head in objective.heads for own in head.measures
-                ],
-                "validation": held_out is not None,
-                "callbacks": len(hooks),
-            }
-            identity = snapshots.identity(Graph(model), optimizer, run.state, settings)
-            folder = stack.enter_context(Checkpoints(checkpoint_dir, resume, placement))
-            if restored := folder.restore(run.state, identity):
-                run = restored
-                bar.say(f"resuming after step {run.state.step}")
-        signals = stack.enter_context(deferred_signals())
-        loop = Loop(
-            model,
-            engine,
-            run,
-            batches,
-            held_out,
-            hooks,
-            bar,
-            signals,
-            folder,
-            checkpoint_every,
-            identity,
-            debug,
-        )
-        loop.train(epochs)
+    def identity() -> Identity:
+        example = form.narrow(batches.example)
+        known = identify(Graph(model), engine, optimizer, scoring, start, example)
+        required = {**known.required, "accumulate": accumulate, "validation": held_out is not None}
+        expected = dict(known.expected)
+        for place, names in form.columns.names.items():
+            expected[f"columns of {place}"] = digest(list(map(str, names)))
+        if held_out is not None and (sample := held_out.sample()) is not None:
+            expected["validation data"] = sketch(sample)
+        return replace(known, required=required, expected=expected)
 
-    result = Run(run.state, run.history, interrupted=bool(loop.signal))
-    if loop.signal == signal.SIGTERM:
-        raise Terminated(result)
-    if loop.signal and first:
-        warnings.warn(f"Training was interrupted after step {run.state.step}.", stacklevel=2)
-    return result
+    def report(run: Snapshot[TrainState], interrupted: bool) -> Run:
+        evaluated = task.shown(run.state)
+        differs = evaluated is not run.state.model_state
+        return Run(run.state, run.history, interrupted, _evaluated=evaluated if differs else None)
+
+    return run_loop(task, start, batches, options, identify=identity, report=report)

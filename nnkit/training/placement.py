@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.compiler.host import put
@@ -17,6 +19,7 @@ from nnkit.graph.naming import matches, matching
 
 Sharding = str | Mesh | tuple[Mesh, Mapping[str, PartitionSpec]] | None
 BATCH_AXIS = "data"
+Tree = TypeVar("Tree")
 
 
 @dataclass(frozen=True)
@@ -81,16 +84,16 @@ class Placement:
                 raise BadValueError(
                     f"{path!r}, of shape {shape}, cannot be split as {spec} over {dict(self.mesh.shape)}."
                 )
-        if self.spread and (
-            even := [axis for axis, size in enumerate(shape) if size % self.mesh.size == 0]
-        ):
-            spec = PartitionSpec(*[None] * max(even, key=lambda axis: shape[axis]), BATCH_AXIS)
+        even = [axis for axis, size in enumerate(shape) if size % self.mesh.size == 0]
+        if self.spread and even:
+            largest = max(even, key=lambda axis: shape[axis])
+            spec = PartitionSpec(*[None] * largest, BATCH_AXIS)
         return NamedSharding(self.mesh, spec)
 
-    def of_tree(self, tree: Any, weights: Mapping[str, tuple[int, ...]]) -> Any:
+    def of_tree(self, tree: Tree, weights: Mapping[str, tuple[int, ...]]) -> Tree:
         """Shardings for a state or an optimizer's: what has a weight's path and shape follows it."""
 
-        def sharding(keys: tuple[Any, ...], leaf: Any) -> NamedSharding | None:
+        def sharding(keys: tuple[object, ...], leaf: Array) -> NamedSharding | None:
             path = "/".join([str(key.key) for key in keys if hasattr(key, "key")][-2:])
             return (
                 self.leaf(path, leaf.shape) if weights.get(path) == leaf.shape else self.replicated
@@ -104,7 +107,7 @@ class Placement:
             return self.replicated
         return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, BATCH_AXIS))
 
-    def send(self, batch: Any, axis: int = 0) -> Any:
+    def send(self, batch: Tree, axis: int = 0) -> Tree:
         """Put data on the devices. Rows that do not divide go whole, and the step splits them."""
         even = jax.tree.leaves(batch)[0].shape[axis] % self.batch_shards == 0
         return put(batch, self.rows(axis) if even else self.replicated)
@@ -118,24 +121,45 @@ class Placement:
         return [int(value) for value in np.max(to_host(votes), axis=0)]
 
 
-def like(old: Any, value: Any) -> Any:
+def is_key(leaf: object) -> bool:
+    return isinstance(leaf, Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def plain(leaf: Array) -> Array:
+    """An array as it is, and a key as its integers."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def typed_like(old: Array, value: Array) -> Array:
+    """The inverse of `plain`, for a value that is to replace `old`."""
+    return jax.random.wrap_key_data(value, impl=jax.random.key_impl(old)) if is_key(old) else value
+
+
+def like(old: Array, value: ArrayLike) -> Array:
     """`value` with the dtype and in the place of `old`, so that jit sees no difference."""
     if isinstance(old, jax.core.Tracer) or isinstance(value, jax.core.Tracer):
         return jnp.asarray(value, old.dtype)
-    if not isinstance(value, jax.Array) or value.dtype != old.dtype or value.weak_type:
+    if not isinstance(value, Array) or value.dtype != old.dtype or value.weak_type:
         value = np.asarray(value, old.dtype)
     return put(value, old.sharding if old.committed else None)
 
 
-def to_host(leaf: Any) -> np.ndarray:
+def to_host(leaf: ArrayLike) -> np.ndarray:
     """The whole of an array. If it spans processes, all of them must ask."""
-    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+    if isinstance(leaf, Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
         assert isinstance(leaf.sharding, NamedSharding)
         leaf = jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, PartitionSpec()))
     return np.asarray(leaf)
 
 
+def whole(tree: Tree) -> Tree:
+    """Arrays that this process can use alone. With several processes, all must ask."""
+    if jax.process_count() == 1:
+        return tree
+    return jax.tree.map(lambda leaf: typed_like(leaf, jax.device_put(to_host(plain(leaf)))), tree)
+
+
 @jax.jit
-def copied(tree: Any) -> Any:
+def copied(tree: Tree) -> Tree:
     """Fresh buffers, one for each leaf, which can be donated without harm to the originals."""
     return jax.tree.map(jnp.copy, tree)

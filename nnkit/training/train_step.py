@@ -1,8 +1,9 @@
 """`train_step`: the compiled step of `fit`, for a loop of one's own."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
+import optax
 from jax import Array
 from jax.core import Tracer
 
@@ -12,33 +13,34 @@ from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
-from nnkit.training.data import batches
+from nnkit.training.data.batches import Supervised
 from nnkit.training.objective.supervised import Batch
 from nnkit.training.placement import Sharding, to_host
-from nnkit.training.step.engine import engine
-from nnkit.training.step.train_state import TrainState
+from nnkit.training.step.engine import Scoring
+from nnkit.training.step.engine import engine as find_engine
+from nnkit.training.step.train_state import TrainState, key_of
 
 
 class InitTraining(Protocol):
     def __call__(
-        self, key: Array | int, x: Any = None, *, start: ModelState | None = None
+        self, key: Array | int, x: object = None, *, start: ModelState | None = None
     ) -> TrainState: ...
 
 
 class TrainStep(Protocol):
     def __call__(
-        self, state: TrainState, x: Any, y: Any, weights: Any = None
+        self, state: TrainState, x: object, y: object, weights: object = None
     ) -> tuple[TrainState, dict[str, Array]]: ...
 
 
 def train_step(
     model: Model,
     *,
-    loss: Any,
-    optimizer: Any,
+    loss: object,
+    optimizer: optax.GradientTransformation,
     donate: bool = False,
-    metrics: Any = (),
-    loss_weights: Any = None,
+    metrics: object = (),
+    loss_weights: object = None,
     precision: str | None = None,
     sharding: Sharding = None,
     optimize: bool = True,
@@ -57,37 +59,38 @@ def train_step(
     (4.0, 1)
     """
     checks.flags(donate=donate, optimize=optimize, debug=debug)
-    scoring = (loss, metrics, loss_weights, precision, optimize and not debug)
-    found = engine(model, optimizer, sharding, *scoring)
-    stepper = found.stepper
-    objective, placement = stepper.objective, stepper.placement
+    scoring = Scoring(loss, metrics, loss_weights, precision, optimize and not debug)
+    engine = find_engine(model, optimizer, sharding, scoring)
+    stepper = engine.stepper
+    placement = stepper.placement
+    form = Supervised(engine.objective)
 
     def logged(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
-        state, sums = stepper.step(state, batch)
-        return state, objective.logs(sums)
+        state, sums = stepper.step(state, batch, key_of(state))
+        return state, engine.objective.logs(sums)
 
     compiled = jit_for(
         Graph(model), (optimizer, placement, scoring), logged, donate=(0,) if donate else ()
     )
 
-    def init(key: Array | int, x: Any = None, *, start: ModelState | None = None) -> TrainState:
+    def init(key: Array | int, x: object = None, *, start: ModelState | None = None) -> TrainState:
         return stepper.init(key, x, start)
 
     def step(
-        state: TrainState, x: Any, y: Any, weights: Any = None
+        state: TrainState, x: object, y: object, weights: object = None
     ) -> tuple[TrainState, dict[str, Array]]:
         if not isinstance(state, TrainState):
             raise BadTypeError(
                 f"step takes a TrainState, got {type(state).__name__}. Make one with init(key, start=state)."
             )
-        batch = batches.gather(objective, x, y, weights)
+        batch = form.gather((x, y, weights))
         if debug and not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(batch)):
             batch = jax.tree.map(to_host, batch)  # where ids and labels are checked
         if not all(isinstance(leaf, Array) for leaf in jax.tree.leaves(batch)):
-            batches.check(objective, state.model_state, batch, batch.rows)
-            batch = batches.narrow(objective, batch)
+            form.check_for(state.model_state, batch, batch.rows)
+            batch = form.narrow(batch)
         if debug:
-            found.examine(state, [batch])
+            engine.examine(state, [batch])
         if placement.mesh is not None:
             batch = placement.send(batch)
         return compiled(state, batch)

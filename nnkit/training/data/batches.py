@@ -1,120 +1,174 @@
 """From `(x, y, weights)` as users hold them to a checked `Batch`."""
 
-import itertools
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from nnkit.compiler.host import as_array, narrowed
+from nnkit.compiler.rows import Rows
 from nnkit.compiler.state import ModelState
-from nnkit.errors import BadValueError, NNKitError
+from nnkit.errors import BadTypeError, BadValueError, NNKitError
+from nnkit.training.data.arrays import Arrays
+from nnkit.training.data.formats import Format
+from nnkit.training.data.frames import Columns, check_row_order
+from nnkit.training.data.sources import Source
 from nnkit.training.objective.supervised import Batch, Objective
 
 _CHECKED_BYTES = 1 << 24  # how much of a large array is checked at a time
 
-
-def _arrays(label: str, given: Any) -> Any:
-    if isinstance(given, Mapping):
-        return {key: _arrays(f"{label}[{key!r}]", part) for key, part in given.items()}
-    if isinstance(given, tuple) and given and all(getattr(part, "ndim", 0) for part in given):
-        return tuple(_arrays(f"{label}[{i}]", part) for i, part in enumerate(given))
-    return None if given is None else as_array(label, given)
+Shapes = dict[str, jax.ShapeDtypeStruct]
 
 
-def _check_row_order(*data: Any) -> None:
-    """pandas pairs rows by index and nnkit by position: raise where the two would disagree."""
-    parts = jax.tree.leaves(data, is_leaf=lambda part: isinstance(part, list))
-    indexes = [part.index for part in parts if hasattr(part, "iloc")]
-    for one, other in itertools.combinations(indexes, 2):
-        if not one.equals(other) and one.isin(other).all():
-            raise BadValueError(
-                "The pandas objects in the data have the same index in different orders. Align "
-                "them, as with y.loc[x.index], or pass y.to_numpy() to pair rows by position."
-            )
+def labelled_arrays(batch: Batch) -> list[tuple[str, np.ndarray]]:
+    """Each array of a batch, with what an error calls it."""
+    arrays = [(f"input {name!r}", array) for name, array in batch.x.items()]
+    arrays += [("y", array) for array in jax.tree.leaves(batch.targets)]
+    return arrays + [("weights", array) for array in jax.tree.leaves(batch.weights)]
 
 
-def gather(objective: Objective, x: Any, y: Any, weights: Any = None) -> Batch:
-    """Arrays of one length, in their own dtypes. A memory map is not read."""
-    targets = tuple(_arrays("y", part) for part in objective.by_head("y", y))
-    for head, part in zip(objective.heads, targets, strict=True):
-        if (part is None or isinstance(part, dict | tuple)) and all(
-            own.is_ours for own in head.measures
-        ):
-            raise BadValueError(f"y must be one array of targets, got {type(part).__name__}.")
-    factors = tuple(
-        None if part is None else as_array("weights", part)
-        for part in objective.by_head("weights", weights)
-    )
-    batch = Batch(objective.program.inputs.arrays(x), targets, factors)
-    lengths = {f"input {name!r}": [a] for name, a in batch.x.items()}
-    lengths |= {"y": jax.tree.leaves(targets), "weights": jax.tree.leaves(factors)}
-    found = [
-        (label, a.shape[0] if a.ndim else "no") for label, arrays in lengths.items() for a in arrays
-    ]
-    if len({rows for _, rows in found}) != 1 or found[0][1] == "no":
-        counts = ", ".join(f"{label} has {rows} rows" for label, rows in found)
+def _check_lengths(batch: Batch) -> None:
+    arrays = labelled_arrays(batch)
+    lengths = [array.shape[0] if array.ndim else "no" for _, array in arrays]
+    if len(set(lengths)) != 1 or "no" in lengths:
+        pairs = zip(arrays, lengths, strict=True)
+        counts = ", ".join(f"{label} has {rows} rows" for (label, _), rows in pairs)
         raise BadValueError(
             f"The data must have one length, but {counts or 'there are no arrays'}."
         )
     if not batch.rows:
         raise BadValueError("The data is empty: it has no rows.")
-    _check_row_order(x, y, weights)
-    for name, array in batch.x.items():
-        if (shape := objective.program.inputs.specs[name].shape) and len(shape) == array.ndim:
-            array = jax.ShapeDtypeStruct((shape[0] or batch.rows, *array.shape[1:]), array.dtype)
-        objective.program.inputs.specs[name].check_shape(array.shape)
-    return batch
 
 
-def _check_piece(
-    objective: Objective, state: ModelState, batch: Batch, shapes: Mapping[str, Any]
-) -> None:
-    objective.program.inputs.check_ids(batch.x)
-    for i, (head, targets, weights) in enumerate(zip(objective.heads, *batch[1:3], strict=True)):
-        if isinstance(weights, np.ndarray) and not (np.isfinite(weights) & (weights >= 0)).all():
-            raise BadValueError("weights must be finite, and not negative.")
-        head.check(lambda i=i: objective.output_shapes(state, shapes)[i], targets, weights)  # type: ignore[misc]
+def _narrowed(label: str, dtype: DTypeLike | None, tree: object) -> object:
+    """Host arrays as JAX can hold them. Those of 64 bits become `dtype`, if that is given."""
+
+    def narrow(leaf: jax.Array | np.ndarray) -> object:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        return narrowed(label, leaf, dtype if leaf.dtype.itemsize > 4 else None)
+
+    return jax.tree.map(narrow, tree)
 
 
-def check(objective: Objective, state: ModelState, batch: Batch, rows: int) -> None:
-    """Raise on a host id, label or weight out of range. `rows` is the size of one step's batch."""
-    shapes = objective.program.inputs.stand_ins(batch.x, rows)
-    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(batch))
-    length = max(1, _CHECKED_BYTES * batch.rows // max(size, 1))
-    if length >= batch.rows:
-        return _check_piece(objective, state, batch, shapes)
-    for start in range(0, batch.rows, length):
-        try:
-            _check_piece(
-                objective,
-                state,
-                jax.tree.map(lambda a, at=start: a[at : at + length], batch),
-                shapes,
+class Supervised(Format[Batch]):
+    """The format of one run's data."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        self._inputs = objective.program.inputs
+        self.columns = Columns()
+        self._state_shapes = ModelState()  # known from `prepare` on
+
+    def _arrays(self, label: str, place: str, given: object) -> object:
+        """Targets or weights as arrays. `place` tells those of two outputs apart."""
+        if isinstance(given, Mapping):
+            return {
+                key: self._arrays(f"{label}[{key!r}]", f"{place}[{key!r}]", part)
+                for key, part in given.items()
+            }
+        if isinstance(given, tuple) and given and all(getattr(part, "ndim", 0) for part in given):
+            return tuple(
+                self._arrays(f"{label}[{index}]", f"{place}[{index}]", part)
+                for index, part in enumerate(given)
             )
-        except NNKitError as error:
-            raise type(error)(f"Counting from row {start}: {error}") from None
-    return None
+        return None if given is None else as_array(label, self.columns.matched(place, given))
 
+    def _by_head(self, label: str, given: object) -> tuple[object, ...]:
+        objective = self._objective
+        arrays = []
+        for head, part in zip(objective.heads, objective.by_head(label, given), strict=True):
+            place = label if head.key is None else f"{label}[{head.key!r}]"
+            if label == "y":
+                part = self._arrays(label, place, part)
+            elif part is not None:
+                part = as_array(label, self.columns.matched(place, part))
+            arrays.append(part)
+        return tuple(arrays)
 
-def narrow(objective: Objective, batch: Batch) -> Batch:
-    """Host arrays in dtypes that reach the device unchanged."""
+    def _input_arrays(self, x: object) -> dict[str, object]:
+        named = self._inputs.named(x)
+        for name, value in named.items():
+            if getattr(self._inputs.specs[name], "columns", None) is None:
+                named[name] = self.columns.matched(f"input {name!r}", value)
+        return self._inputs.arrays(named)
 
-    def each(label: str, tree: Any, dtype: Any) -> Any:
-        def one(a: Any) -> Any:
-            wanted = dtype if a.dtype.itemsize > 4 else None
-            return narrowed(label, a, wanted) if isinstance(a, np.ndarray) else a
+    def gather(self, item: object) -> Batch:
+        if not isinstance(item, tuple | list) or len(item) not in (2, 3):
+            raise BadTypeError(
+                f"Each batch must be (x, y) or (x, y, weights), got {type(item).__name__}. "
+                "Whole arrays go in a tuple, as (x, y), not in a list."
+            )
+        x, y, weights = item if len(item) == 3 else (*item, None)
+        targets = self._by_head("y", y)
+        for head, part in zip(self._objective.heads, targets, strict=True):
+            is_array = not (part is None or isinstance(part, dict | tuple))
+            if not is_array and all(measure.is_ours for measure in head.measures):
+                raise BadValueError(f"y must be one array of targets, got {type(part).__name__}.")
+        batch = Batch(self._input_arrays(x), targets, self._by_head("weights", weights))
+        _check_lengths(batch)
+        check_row_order(x, y, weights)
+        for name, array in batch.x.items():
+            spec = self._inputs.specs[name]
+            shape = array.shape
+            if spec.shape and spec.shape[0] and len(spec.shape) == array.ndim:
+                shape = (spec.shape[0], *shape[1:])  # a declared number of rows is a batch's
+            spec.check_shape(shape)
+        return batch
 
-        return jax.tree.map(one, tree)
+    def _check_piece(self, state: ModelState, batch: Batch, shapes: Shapes) -> None:
+        def output_shape(index: int) -> jax.ShapeDtypeStruct:
+            return self._objective.output_shapes(state, shapes)[index]
 
-    targets = tuple(
-        each("y", y, head.target_dtype)
-        for head, y in zip(objective.heads, batch.targets, strict=True)
-    )
-    return Batch(
-        objective.program.inputs.narrowed(batch.x),
-        targets,
-        each("weights", batch.weights, np.float64),
-        batch.real,
-    )
+        self._inputs.check_ids(batch.x)
+        for index, head in enumerate(self._objective.heads):
+            weights = batch.weights[index]
+            if isinstance(weights, np.ndarray) and not np.all(
+                np.isfinite(weights) & (weights >= 0)
+            ):
+                raise BadValueError("weights must be finite, and not negative.")
+            head.check(partial(output_shape, index), batch.targets[index], weights)
+
+    def check(self, batch: Batch, rows: int) -> None:
+        self.check_for(self._state_shapes, batch, rows)
+
+    def check_for(self, state: ModelState, batch: Batch, rows: int) -> None:
+        """Raise on a host id, label or weight out of range."""
+        shapes = self._inputs.stand_ins(batch.x, rows)
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(batch))
+        length = max(1, _CHECKED_BYTES * batch.rows // max(size, 1))
+        if length >= batch.rows:
+            self._check_piece(state, batch, shapes)
+            return
+        for start in range(0, batch.rows, length):
+            piece = jax.tree.map(lambda leaf, at=start: leaf[at : at + length], batch)
+            try:
+                self._check_piece(state, piece, shapes)
+            except NNKitError as error:
+                raise type(error)(f"Counting from row {start}: {error}") from None
+
+    def narrow(self, batch: Batch) -> Batch:
+        pairs = zip(self._objective.heads, batch.targets, strict=True)
+        targets = tuple(_narrowed("y", head.target_dtype, y) for head, y in pairs)
+        weights = tuple(_narrowed("weights", np.float64, part) for part in batch.weights)
+        return Batch(self._inputs.narrowed(batch.x), targets, weights, batch.real)
+
+    def marked(self, batch: Batch, real: np.ndarray) -> Batch:
+        return batch._replace(real=real)
+
+    def input_shapes(self, data: Source[Batch]) -> Shapes:
+        """Those of one batch, as it reaches the model."""
+        return self._inputs.stand_ins(data.example.x)
+
+    def prepare(self, data: Source[Batch], state: ModelState, training: bool) -> None:
+        """Check the data, and have it padded where that changes no result."""
+        self._state_shapes = jax.eval_shape(lambda: state)
+        padded = False
+        if isinstance(data, Arrays) and data.steps > 1:
+            rows = self._objective.survey(state, self.input_shapes(data), training).rows
+            is_uneven = data.rows % data.step_rows > 0
+            # Where only the loss reads the marks they are free, and one program serves any length.
+            padded = rows == Rows.APART or (rows == Rows.MASKED and is_uneven)
+        data.prepare(padded)

@@ -1,1 +1,1 @@
-"""What a run keeps between steps: checkpoints, events and signals."""
+"""The parts of the loop. They serve any step on any pytree."""

@@ -6,60 +6,75 @@ the folder `step-N.orbax`; the file, which comes last, then holds the rest and m
 
 import re
 import shutil
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Generic, NamedTuple
 
 import jax
 import numpy as np
 
 from nnkit.errors import (
-    BadFileError,
     BadValueError,
     DamagedFileError,
     FileError,
     NNKitError,
     file_errors,
     import_extra,
+    warn,
 )
 from nnkit.storage import container
-from nnkit.storage.container import StrPath
 from nnkit.storage.files import decoding
-from nnkit.training.placement import Placement
+from nnkit.training.data.formats import BatchT
 from nnkit.training.run import snapshots
+from nnkit.training.run.identity import Identity
 from nnkit.training.run.snapshots import Snapshot
-from nnkit.training.step.train_state import TrainState
+from nnkit.training.run.steps import StateT
+from nnkit.training.run.tasks import Record, Task, Tensors
 
 _KEPT = 2
 
 
-class Checkpoints(ExitStack):
+def _orbax() -> ModuleType:
+    return import_extra("orbax.checkpoint", "orbax")
+
+
+class Restored(NamedTuple, Generic[StateT]):
+    snapshot: Snapshot[StateT]
+    path: Path
+    description: Record
+
+
+class Checkpoints(ExitStack, Generic[StateT, BatchT]):
     """Holds the folder's lock from its making until it is closed."""
 
-    def __init__(self, directory: StrPath, resume: bool, placement: Placement) -> None:
+    def __init__(
+        self, folder: Path, resume: bool, task: Task[StateT, BatchT], identity: Identity
+    ) -> None:
         super().__init__()
-        self.folder, self.placement = Path(directory).resolve(), placement
-        self.first = jax.process_index() == 0
+        self.folder = folder.resolve()
+        self.identity = identity
+        self._task = task
+        self._is_first = jax.process_index() == 0
         if jax.process_count() > 1:
-            import_extra("orbax.checkpoint", "orbax")
+            _orbax()
         try:
             self._by_first(lambda: self._claim(resume))
         except BaseException:
             self.close()
             raise
 
-    def _by_first(self, action: Any) -> None:
+    def _by_first(self, action: Callable[[], None]) -> None:
         """Have the first process act, and all of them wait for it and fail with it."""
         try:
-            if self.first:
+            if self._is_first:
                 with file_errors("use", self.folder):
                     action()
         except NNKitError:
-            self.placement.anyone(1)
+            self._task.placement.anyone(1)
             raise
-        if self.placement.anyone(0)[0]:
+        if self._task.placement.anyone(0)[0]:
             raise FileError(f"The first process could not use {self.folder}.")
 
     def _claim(self, resume: bool) -> None:
@@ -83,39 +98,34 @@ class Checkpoints(ExitStack):
 
     def _files(self) -> list[Path]:
         """The checkpoints, newest first."""
-        found = [
-            path
-            for path in self.folder.iterdir()
-            if re.fullmatch(r"step-\d{10}\.safetensors", path.name)
-        ]
-        return sorted(found, reverse=True)
+        pattern = re.compile(r"step-\d{10}\.safetensors")
+        paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
+        return sorted(paths, reverse=True)
 
-    def save(self, snapshot: Snapshot, step: int, identity: Mapping[str, Any]) -> None:
-        tensors, description = snapshots.pack(snapshot)
-        path = self.folder / f"step-{step:010d}.safetensors"
-        description["identity"] = identity
+    def _write_spread(self, tensors: Tensors, path: Path) -> Record:
+        """Move the tensors that span processes out of `tensors`, into a folder of Orbax's."""
+        # Orbax takes no empty array, and names go by number as it reads slashes as folders.
+        spread = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if isinstance(tensor, jax.Array) and tensor.size and not tensor.is_fully_addressable
+        }
+        earlier = self.folder.glob(f"{path.stem}.*.orbax")
+        attempts = [int(folder.name.split(".")[1]) for folder in earlier]
+        (attempt,) = self._task.placement.anyone(1 + max(attempts, default=0))
+        folder = f"{path.stem}.{attempt}.orbax"
+        by_number = {str(number): tensors.pop(name) for number, name in enumerate(spread)}
+        with _orbax().StandardCheckpointer() as orbax, file_errors("write", self.folder):
+            orbax.save(self.folder / folder, by_number)
+        table = [[name, tensor.shape, tensor.dtype.name] for name, tensor in spread.items()]
+        return {"folder": folder, "tensors": table}
+
+    def save(self, snapshot: Snapshot[StateT]) -> None:
+        tensors, description = snapshots.pack(self._task, snapshot)
+        path = self.folder / f"step-{snapshot.step:010d}.safetensors"
+        description |= self.identity.record()
         if jax.process_count() > 1:
-            # Orbax takes no empty array, and names go by number as it reads slashes as folders.
-            spread = [
-                name
-                for name, a in tensors.items()
-                if isinstance(a, jax.Array) and a.size and not a.is_fully_addressable
-            ]
-            taken = [folder.name for folder in self.folder.glob(f"{path.stem}.*.orbax")]
-            (attempt,) = self.placement.anyone(
-                1 + max((int(name.split(".")[1]) for name in taken), default=0)
-            )
-            description["orbax"] = {
-                "folder": f"{path.stem}.{attempt}.orbax",
-                "tensors": [
-                    [name, tensors[name].shape, tensors[name].dtype.name] for name in spread
-                ],
-            }
-            with _orbax() as orbax, file_errors("write", self.folder):
-                orbax.save(
-                    self.folder / description["orbax"]["folder"],
-                    {str(i): tensors.pop(name) for i, name in enumerate(spread)},
-                )
+            description["orbax"] = self._write_spread(tensors, path)
 
         def finish() -> None:
             container.write(path, tensors, description)
@@ -123,74 +133,56 @@ class Checkpoints(ExitStack):
 
         self._by_first(finish)
 
-    def _prune(self, newest: Path, own_folder: str | None) -> None:
+    def _prune(self, newest: Path, newest_folder: str | None) -> None:
         kept = [path for path in self._files() if path <= newest][:_KEPT]
         for path in self._files():
             if path not in kept:
                 path.unlink()
+        older = tuple(path.stem for path in kept[1:])
         for folder in self.folder.glob("step-*.orbax*"):
-            if folder.name != own_folder and not any(
-                folder.name.startswith(path.stem) for path in kept[1:]
-            ):
+            if folder.name != newest_folder and not folder.name.startswith(older):
                 shutil.rmtree(folder)
 
-    def _read(self, path: Path, fresh: TrainState, identity: Mapping[str, Any]) -> Snapshot:
-        tensors: dict[str, Any]
-        tensors, description = container.read(path)
-        saved = description.get("identity")
-        if not isinstance(saved, dict):
-            raise BadFileError(f"{path} is not a checkpoint.")
-        if different := [
-            name for name in identity if saved.get(name, identity[name]) != identity[name]
-        ]:
-            said = [
-                f"another {name}"
-                if name in ("model", "optimizer")
-                else f"{name}={saved[name]!r}, not {identity[name]!r}"
-                for name in different
-            ]
-            raise BadValueError(
-                f"{path} is from a different run, with {'; '.join(said)}. Use another folder."
-            )
-        if "orbax" in description:
-            tensors |= self._read_spread(description["orbax"], fresh)
-        with decoding(path):
-            return snapshots.unpack(tensors, description, fresh)
-
-    def _read_spread(self, record: Mapping[str, Any], fresh: TrainState) -> dict[str, Any]:
-        places = {name: a.sharding for name, a in snapshots.templates(fresh).items()}
-        wanted = {
-            str(i): jax.ShapeDtypeStruct(
-                shape, np.dtype(dtype), sharding=places.get(name, fresh.step.sharding)
-            )
-            for i, (name, shape, dtype) in enumerate(record["tensors"])
-        }
+    def _read_spread(self, record: Record, fresh: StateT) -> Tensors:
+        templates = self._task.pack(fresh)[0]
+        everywhere = self._task.placement.replicated or jax.tree.leaves(fresh)[0].sharding
+        names = []
+        wanted = {}
+        for number, (name, shape, dtype) in enumerate(record["tensors"]):
+            sharding = getattr(templates.get(name), "sharding", everywhere)
+            wanted[str(number)] = jax.ShapeDtypeStruct(shape, np.dtype(dtype), sharding=sharding)
+            names.append(name)
         folder = self.folder / Path(record["folder"]).name
-        with _orbax() as orbax:
+        with _orbax().StandardCheckpointer() as orbax:
             try:
                 arrays = orbax.restore(folder, wanted)
             except Exception as error:  # Orbax raises bare exceptions for damaged files
                 raise DamagedFileError(f"{folder} cannot be read: {error}") from error
-        return {name: arrays[str(i)] for i, (name, _, _) in enumerate(record["tensors"])}
+        return {name: arrays[str(number)] for number, name in enumerate(names)}
 
-    def restore(self, fresh: TrainState, identity: Mapping[str, Any]) -> Snapshot | None:
+    def _read(self, path: Path, fresh: StateT) -> Restored[StateT]:
+        stored, description = container.read(path)
+        tensors: Tensors = {**stored}
+        self.identity.require(path, description)
+        if "orbax" in description:
+            tensors |= self._read_spread(description["orbax"], fresh)
+        with decoding(path):
+            snapshot = snapshots.unpack(self._task, tensors, description, fresh)
+        return Restored(snapshot, path, description)
+
+    def restore(self, fresh: StateT) -> Restored[StateT] | None:
         """The newest checkpoint that is whole, or None in an empty folder."""
         files = self._files()
         for path in files:
             try:
-                return self._read(path, fresh, identity)
+                return self._read(path, fresh)
             except DamagedFileError as error:
                 if path == files[-1]:
                     raise DamagedFileError(
                         f"No checkpoint in {self.folder} is whole. {error}"
                     ) from None
-                if self.first:
-                    warnings.warn(
-                        f"The checkpoint is damaged, so the run resumes from the one before. {error}",
-                        stacklevel=4,
+                if self._is_first:
+                    warn(
+                        f"The checkpoint is damaged, so the run resumes from the one before. {error}"
                     )
         return None
-
-
-def _orbax() -> Any:
-    return import_extra("orbax.checkpoint", "orbax").StandardCheckpointer()

@@ -1,60 +1,133 @@
-"""The `Event` that callbacks get."""
+"""Calling callbacks, and the `Event` that they get."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Generic
 
 import jax
+import numpy as np
 
 from nnkit import checks
-from nnkit.compiler.state import ModelState, check_state
-from nnkit.errors import BadValueError
-from nnkit.graph.nodes import Model
-from nnkit.training.placement import copied, like, to_host
-from nnkit.training.run.snapshots import Snapshot
+from nnkit.callbacks.protocol import BuiltIn, Callback, Logger, Logs, Memory
+from nnkit.training.data.formats import BatchT
+from nnkit.training.placement import copied, whole
+from nnkit.training.run import history
+from nnkit.training.run.snapshots import Due, Snapshot, Stop
+from nnkit.training.run.steps import StateT
+from nnkit.training.run.tasks import Task
 
 
-def whole(state: ModelState) -> ModelState:
-    """A state that this process can use alone. With several processes, all must ask."""
-    if jax.process_count() == 1:
-        return state
-    return jax.tree.map(lambda leaf: jax.device_put(to_host(leaf)), state)
-
-
-@dataclass
-class RunEvent:
-    _run: Snapshot
-    model: Model
-    epoch: int
-    step: int
-    logs: Mapping[str, Any]
-    history: Mapping[str, list[Any]]
-    memory: dict[str, Any]
-    is_first_process: bool
+class RunEvent(Generic[StateT, BatchT]):
+    def __init__(
+        self,
+        task: Task[StateT, BatchT],
+        run: Snapshot[StateT],
+        due: Due,
+        memory: Memory,
+        stop: Stop,
+    ) -> None:
+        self._task = task
+        self._run = run
+        self._stop = stop
+        self.model = task.model
+        self.epoch = due.epoch
+        self.step = run.step
+        self.logs = dict(due.logs)
+        self.history = run.history
+        self.memory = memory
+        self.is_first_process = jax.process_index() == 0
 
     @property
-    def state(self) -> ModelState:
-        return whole(copied(self._run.state.model_state))
+    def state(self) -> object:
+        return whole(copied(self._task.shown(self._run.state)))
 
     @state.setter
-    def state(self, state: ModelState) -> None:
-        old = self._run.state.model_state
-        shapes = [jax.tree.map(lambda leaf: leaf.shape, own) for own in (old, check_state(state))]
-        if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
-            raise BadValueError("A new state must have the run's leaves, shapes and frozen marks.")
-        self._run.state = self._run.state.replace(
-            model_state=copied(jax.tree.map(like, old, state))
-        )
+    def state(self, state: object) -> None:
+        self._run.state = self._task.with_shown(self._run.state, state)
 
     @property
     def lr_scale(self) -> float:
-        return float(self._run.state.lr_scale)
+        return self._task.lr_scale(self._run.state)
 
     @lr_scale.setter
     def lr_scale(self, scale: float) -> None:
-        self._run.state = self._run.state.replace(
-            lr_scale=checks.number("lr_scale", scale, 0, ends="[)")
-        )
+        scale = checks.number("lr_scale", scale, 0, ends="[)")
+        self._run.state = self._task.with_lr_scale(self._run.state, scale)
 
     def stop(self) -> None:
-        self._run.stopped = True
+        self._run.stop = max(self._run.stop, self._stop)
+
+
+def _backup(memory: Memory) -> Memory:
+    changeable = (list, dict, np.ndarray)
+    return {
+        name: copy.copy(value) if isinstance(value, changeable) else value
+        for name, value in memory.items()
+    }
+
+
+class Dispatcher(Generic[StateT, BatchT]):
+    """Calls each callback once. If `undoes`, one that raises leaves the run as it found it."""
+
+    def __init__(
+        self,
+        task: Task[StateT, BatchT],
+        run: Snapshot[StateT],
+        callbacks: Sequence[Callback],
+        undoes: bool,
+    ) -> None:
+        self._task = task
+        self._run = run
+        self._callbacks = callbacks
+        self._undoes = undoes
+
+    def _call(self, place: int, due: Due) -> Logs:
+        """The logs as this callback leaves them."""
+        run = self._run
+        callback = self._callbacks[place]
+        hook = getattr(callback, due.hook)
+        if hook is None or (due.hook == "on_step" and run.step % callback.every):
+            return due.logs
+        stop = Stop.FOR_NOW if isinstance(callback, BuiltIn) else Stop.FOR_GOOD
+        event = RunEvent(self._task, run, due, run.memories[place], stop)
+        before = replace(run)
+        memory = _backup(event.memory) if self._undoes else event.memory
+        try:
+            hook(event)
+        except BaseException:
+            run.state = before.state
+            run.stop = before.stop
+            run.memories[place] = memory
+            raise
+        return dict(event.logs)
+
+    def _deliver(self, due: Due, resumable: bool) -> None:
+        """If `resumable`, the snapshot says at every moment who has yet to be called."""
+        run = self._run
+        is_recorded = due.hook in ("on_epoch", "on_end") and due.epoch > 0
+        last_to_add = 0
+        for place in range(due.first, len(self._callbacks)):
+            logs = self._call(place, due)
+            added = {name: value for name, value in logs.items() if due.logs.get(name) is not value}
+            if added and is_recorded:
+                history.record(run.history, due.epoch, added)
+                last_to_add = place
+            due = due._replace(logs=logs, first=place + 1)
+            if resumable:
+                run.due = due
+        for place in range(last_to_add):
+            if isinstance(self._callbacks[place], Logger):
+                self._call(place, due)
+        if is_recorded:
+            history.fill_gaps(run.history, due.epoch)
+
+    def announce(self, hook: str, logs: Logs) -> None:
+        """Call `on_start` or `on_end`, which every resume calls anew."""
+        self._deliver(Due(hook, self._run.position.epoch, logs), resumable=False)
+
+    def catch_up(self) -> None:
+        """Call the `on_step` or `on_epoch` that is due, if any."""
+        if self._run.due is not None:
+            self._deliver(self._run.due, resumable=True)
+            self._run.due = None

@@ -2,26 +2,52 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from types import FrameType
+from typing import Self
+
+Handler = Callable[[int, FrameType | None], object]
 
 
-@contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Gives a list that gets the first signal. A second Ctrl-C interrupts at once."""
-    received: list[int] = []
+class Signals(ExitStack):
+    """While it is entered, signals are only noted. A second Ctrl-C interrupts at once."""
 
-    def note(number: int, _: FrameType | None) -> None:
-        if received and number == signal.SIGINT:
+    def __init__(self) -> None:
+        super().__init__()
+        self.received = 0  # the first of them
+        self.forced = False  # whether the run was cut off at any point, by a second Ctrl-C
+        self._errors: list[Exception] = []
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if self.received and number == signal.SIGINT:
+            self.forced = True
             raise KeyboardInterrupt
-        received.append(number)
+        self.received = self.received or number
 
-    on_main = threading.current_thread() is threading.main_thread()
-    numbers = [signal.SIGINT, signal.SIGTERM] if on_main else []
-    before = {n: signal.signal(n, note) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def _hold_back(self, handler: Handler, number: int, frame: FrameType | None) -> None:
+        try:
+            handler(number, frame)
+        except Exception as error:
+            self._errors.append(error)
+
+    def _take_over(self, number: int, handler: Handler) -> None:
+        before = signal.signal(number, handler)
+        self.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                self._take_over(number, self._note)
+        # When a worker dies, PyTorch's handler raises wherever the main thread happens to be.
+        if hasattr(signal, "SIGCHLD") and callable(handler := signal.getsignal(signal.SIGCHLD)):
+            self._take_over(signal.SIGCHLD, partial(self._hold_back, handler))
+        return self
+
+    def raise_held_back(self) -> None:
+        """Raise what a child's death would have, unless the signal that ends the run killed it."""
+        if self._errors and not self.received:
+            raise self._errors.pop(0)

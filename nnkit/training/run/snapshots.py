@@ -1,175 +1,121 @@
 """All that a run has reached, and how that is written as tensors and JSON."""
 
-import hashlib
-import json
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import FunctionType
-from typing import Any
+from enum import IntEnum
+from typing import Generic, NamedTuple
 
 import jax
-import numpy as np
 
+from nnkit.callbacks.protocol import History, Logs, Memory
 from nnkit.compiler.host import put
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError
-from nnkit.graph.analysis import Graph
-from nnkit.graph.fingerprints import captured
 from nnkit.storage.files import state_from, state_parts
 from nnkit.storage.values import EXTRA, Decoder, Encoder
-from nnkit.training.data.sources import Position
+from nnkit.training.data.blocks import Position
+from nnkit.training.data.formats import BatchT
 from nnkit.training.placement import like, to_host
-from nnkit.training.step.totals import Totals
-from nnkit.training.step.train_state import TrainState
+from nnkit.training.run import history
+from nnkit.training.run.steps import StateT
+from nnkit.training.run.tasks import Record, Task, Tensors
+from nnkit.training.run.totals import Totals
+
+
+class Stop(IntEnum):
+    NO = 0
+    FOR_NOW = 1  # by a built-in callback, which decides anew on a resume
+    FOR_GOOD = 2
+    UNKNOWN = 3  # in a checkpoint of release 1, which does not say by whom
+
+
+class Due(NamedTuple):
+    """A hook that the callbacks from number `first` on have yet to get."""
+
+    hook: str
+    epoch: int
+    logs: Logs
+    first: int = 0
 
 
 @dataclass
-class Snapshot:
-    state: TrainState
-    memories: list[dict[str, Any]]  # one for each callback
+class Snapshot(Generic[StateT]):
+    state: StateT
+    memories: list[Memory]  # one for each callback
+    step: int = 0
     position: Position = field(default_factory=Position)
     totals: Totals | None = None  # of the present epoch
-    history: dict[str, list[Any]] = field(default_factory=dict)
-    stopped: bool = False
+    history: History = field(default_factory=dict)
+    stop: Stop = Stop.NO
+    due: Due | None = None
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
-
-
-def _architecture(graph: Graph) -> str:
-    """A digest of the wiring, and of the options that are data and not at their default."""
-
-    def option(value: Any) -> Any:
-        encoder = Encoder()
-        try:
-            return encoder.value(value), [
-                _digest(np.asarray(a).tolist()) for a in encoder.tensors.values()
-            ]
-        except BadTypeError:
-            return "code"
-
-    records = []
-    for step in graph.steps:
-        defaults = step.layer.definition.signature.parameters
-        options = {name: option(value) for name, value in step.layer.options.items()}
-        options = {
-            name: value
-            for name, value in options.items()
-            if value != option(defaults[name].default)
-        }
-        records.append(
-            [
-                step.name,
-                step.kind,
-                sorted(options.items()),
-                [source.name for source in step.sources],
-            ]
-        )
-    return _digest([records, sorted(graph.ties.items())])
-
-
-def _methods(optimizer: Any) -> list[str]:
-    """The names of optax's `scale_by_...` parts, which tell Adam from Adamax where states cannot."""
-    found, seen, pending = set(), set(), [optimizer]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, tuple):
-            pending.extend(item)
-        elif isinstance(item, FunctionType) and item not in seen:
-            seen.add(item)
-            found.add(item.__qualname__.partition(".")[0])
-            pending.extend(captured(item))
-    return sorted(name for name in found if name.startswith("scale_by_"))
-
-
-def _layout(tree: Any) -> list[Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return [
-        [jax.tree_util.keystr(path, simple=True, separator="/"), list(a.shape), str(a.dtype)]
-        for path, a in leaves
-    ]
-
-
-def identity(
-    graph: Graph, optimizer: Any, state: TrainState, settings: Mapping[str, Any]
-) -> dict[str, Any]:
-    """What must be the same for a checkpoint to be this run's."""
-    return {
-        "model": _digest(
-            [_architecture(graph), _layout(state.model_state), state.model_state.frozen_buffers]
-        ),
-        "optimizer": _digest([_methods(optimizer), _layout(state.opt_state)]),
-        **settings,
-    }
-
-
-def _run_leaves(state: TrainState) -> tuple[dict[str, Any], Any]:
-    """The leaves beside the model's, by their names in a file, and their tree structure."""
-    key = jax.random.key_data(state.key)
-    leaves, structure = jax.tree.flatten(
-        (state.step, key, state.lr_scale, state.loss_scale, state.opt_state)
-    )
-    return {f"{EXTRA}run/{number}": leaf for number, leaf in enumerate(leaves)}, structure
-
-
-def pack(snapshot: Snapshot) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Tensors and a description. The model's part is that of a weights file."""
-    tensors, record = state_parts(snapshot.state.model_state)
-    encoder = Encoder("progress")
-
-    def remembered(name: str, value: Any) -> Any:
+def _encoded(encoder: Encoder, memory: Memory) -> Record:
+    record = {}
+    for name, value in memory.items():
         try:
             if isinstance(value, ModelState):
-                return {"model_state": encoder.value(state_parts(value))}
-            return {"value": encoder.value(value)}
+                record[name] = {"model_state": encoder.value(state_parts(value))}
+            else:
+                record[name] = {"value": encoder.value(value)}
         except BadTypeError as error:
             raise BadValueError(
                 f"A checkpoint cannot keep a callback's memory[{name!r}]: {error}."
             ) from None
+    return record
 
+
+def _decoded(decoder: Decoder, record: Record) -> Memory:
+    memory = {}
+    for name, entry in record.items():
+        if "value" in entry:
+            memory[name] = decoder.value(entry["value"])
+        else:
+            memory[name] = state_from(*decoder.value(entry["model_state"]))
+    return memory
+
+
+def pack(task: Task[StateT, BatchT], snapshot: Snapshot[StateT]) -> tuple[Tensors, Record]:
+    """The tensors and the description of a checkpoint."""
+    tensors, description = task.pack(snapshot.state)
+    encoder = Encoder("progress")
     position = snapshot.position
+    totals = snapshot.totals and jax.tree.map(to_host, tuple(snapshot.totals))
+    columns = {name: history.stacked(column) for name, column in snapshot.history.items()}
+    due = snapshot.due and tuple(snapshot.due._replace(logs=history.figures(snapshot.due.logs)))
     run = {
+        "step": snapshot.step,
         "position": encoder.value([position.epoch, position.step, position.cursor]),
-        "totals": encoder.value(snapshot.totals and jax.tree.map(to_host, tuple(snapshot.totals))),
-        "history": encoder.value(snapshot.history),
-        "stopped": snapshot.stopped,
-        "memories": [
-            {name: remembered(name, value) for name, value in own.items()}
-            for own in snapshot.memories
-        ],
+        "totals": encoder.value(totals),
+        "columns": encoder.value(columns),
+        "stop": int(snapshot.stop),
+        "due": encoder.value(due),
+        "memories": [_encoded(encoder, memory) for memory in snapshot.memories],
     }
-    return tensors | _run_leaves(snapshot.state)[0] | encoder.tensors, {"state": record, "run": run}
-
-
-def templates(state: TrainState) -> dict[str, Any]:
-    """The arrays whose places those of a checkpoint should take, by name."""
-    return state_parts(state.model_state)[0] | _run_leaves(state)[0]
+    return tensors | encoder.tensors, description | {"run": run}
 
 
 def unpack(
-    tensors: Mapping[str, Any], description: Mapping[str, Any], fresh: TrainState
-) -> Snapshot:
+    task: Task[StateT, BatchT], tensors: Tensors, description: Record, fresh: StateT
+) -> Snapshot[StateT]:
     """The inverse of `pack`, with every array placed like its counterpart in `fresh`."""
-    placed = {name: like(old, tensors[name]) for name, old in templates(fresh).items()}
-    names, structure = _run_leaves(fresh)
-    step, key, lr_scale, loss_scale, opt_state = jax.tree.unflatten(
-        structure, [placed[name] for name in names]
+    templates = task.pack(fresh)[0]
+    placed = {name: like(old, tensors[name]) for name, old in templates.items() if name in tensors}
+    run = description["run"]
+    if "history" in run:  # as release 1 wrote it
+        stop = Stop.UNKNOWN if run["stopped"] else Stop.NO
+        step = int(tensors[f"{EXTRA}run/0"])
+        run = run | {"step": step, "columns": run["history"], "stop": stop, "due": None}
+    decoder = Decoder(tensors)
+    totals = decoder.value(run["totals"])
+    columns = decoder.value(run["columns"])
+    due = decoder.value(run["due"])
+    return Snapshot(
+        state=task.unpack(placed, description, fresh),
+        memories=[_decoded(decoder, record) for record in run["memories"]],
+        step=run["step"],
+        position=Position(*decoder.value(run["position"])),
+        totals=totals and put(Totals(*totals), task.placement.replicated),
+        history={name: history.unstacked(column) for name, column in columns.items()},
+        stop=Stop(run["stop"]),
+        due=due and Due(*due),
     )
-    key = jax.random.wrap_key_data(key, impl=jax.random.key_impl(fresh.key))
-    state = TrainState(
-        state_from(placed, description["state"]), opt_state, step, key, lr_scale, loss_scale
-    )
-    run, decode = description["run"], Decoder(tensors).value
-
-    def recalled(record: Mapping[str, Any]) -> Any:
-        return (
-            decode(record["value"])
-            if "value" in record
-            else state_from(*decode(record["model_state"]))
-        )
-
-    memories = [{name: recalled(record) for name, record in own.items()} for own in run["memories"]]
-    position, totals, history = (decode(run[part]) for part in ("position", "totals", "history"))
-    totals = totals and put(Totals(*totals), fresh.step.sharding if fresh.step.committed else None)
-    return Snapshot(state, memories, Position(*position), totals, history, run["stopped"])

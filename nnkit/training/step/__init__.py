@@ -1,1 +1,1 @@
-"""The compiled training step and its state."""
+"""The supervised step, its state, and what the loop is told of them."""

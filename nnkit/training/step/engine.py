@@ -1,34 +1,37 @@
-"""Compiled calls that take many steps."""
+"""The compiled programs of a model and its objective. Equal requests share them."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from nnkit.compiler.caching import cached, jit
-from nnkit.compiler.state import ModelState
+from nnkit.compiler.state import Leaves, ModelState
+from nnkit.errors import BadValueError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
+from nnkit.training.data.blocks import pick
 from nnkit.training.objective.supervised import Batch, Objective, Sums
 from nnkit.training.placement import Placement, Sharding
+from nnkit.training.run.steps import Outcome, Span, Steps, step_key
+from nnkit.training.run.totals import Totals
 from nnkit.training.step.examination import Examiner
-from nnkit.training.step.stepping import Gradient, Stepper
-from nnkit.training.step.totals import Totals
+from nnkit.training.step.stepping import Counts, Gradient, Slices, Stepper
 from nnkit.training.step.train_state import TrainState
 
 
-class Outcome(NamedTuple):
-    state: TrainState
-    totals: Totals
-    last: Sums  # of the last step
-    reached: Array  # the index after that of the last step
-    sound: Array  # whether the last step's loss was finite
+class Scoring(NamedTuple):
+    """The arguments of `Objective` after the graph."""
 
-
-def _pick(block: Batch, index: Any) -> Batch:
-    return jax.tree.map(lambda a: jax.lax.dynamic_index_in_dim(a, index, keepdims=False), block)
+    loss: object
+    metrics: object
+    loss_weights: object
+    precision: object
+    optimize: bool
 
 
 class Evaluator:
@@ -39,106 +42,118 @@ class Evaluator:
         self._sums = jit(lambda state, batch, key: objective.run(state, batch, False, key=key)[0])
         self.run = jit(self._run)
 
-    def _run(self, state: ModelState, block: Batch, steps: Array, done: Array) -> Totals:
-        def sums(index: Any) -> Sums:
-            return self._sums(
-                state, _pick(block, index), jax.random.fold_in(jax.random.key(0), done + index)
-            )
+    def _run(self, state: ModelState, part: Batch, steps: Array, done: Array) -> Totals:
+        def sums(index: Array) -> Sums:
+            key = jax.random.fold_in(jax.random.key(0), done + index)
+            return self._sums(state, pick(part, index), key)
 
-        zeros = Totals.zeros(jax.eval_shape(sums, jnp.int32(0)))
-        if block.rows == 1:
-            return zeros.plus(sums(jnp.int32(0)))
+        first = jnp.int32(0)
+        zeros = Totals.zeros(jax.eval_shape(sums, first))
+        if part.rows == 1:
+            return zeros.plus(sums(first))
         return jax.lax.fori_loop(
-            jnp.int32(0), steps, lambda index, totals: totals.plus(sums(index)), zeros
+            first, steps, lambda index, totals: totals.plus(sums(index)), zeros
         )
 
 
 class Engine(Evaluator):
     """Training steps over blocks. The state and totals passed in are donated."""
 
-    def __init__(self, objective: Objective, optimizer: Any, placement: Placement) -> None:
+    def __init__(
+        self, objective: Objective, optimizer: optax.GradientTransformation, placement: Placement
+    ) -> None:
         super().__init__(objective)
-        self.stepper = stepper = Stepper(objective, optimizer, placement)
-        self.examine = Examiner(stepper)
-        self.step = jit(stepper.step, static=(2,))
-        self.advance = jit(self._advance, static=(5,), donate=(0, 1))
-        self._counts = jit(lambda state, part: objective.counts(state.model_state, _pick(part, 0)))
+        self.stepper = Stepper(objective, optimizer, placement)
+        self.examine = Examiner(self.stepper)
+        self._steps: dict[int | None, Steps[TrainState, Batch]] = {}
+        self._counts = jit(lambda state, part: objective.counts(state.model_state, pick(part, 0)))
         self._gradient = jit(self._add_gradient, donate=(1,))
         self._finish = jit(self._apply, donate=(0, 1))
+        self._evaluated = jit(self.stepper.optimizer.evaluated)
 
-    def sum_shapes(self, state: TrainState, block: Batch, size: int | None) -> Sums:
-        batch = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), block)
-        return self.step.eval_shape(state, batch, size)[1]
-
-    def _sound(self, state: TrainState, sums: Sums) -> Array:
+    def _is_sound(self, state: TrainState, sums: Sums) -> Array:
         finite = jnp.isfinite(self.objective.loss(sums))
         return finite if state.loss_scale is None else finite & ~state.loss_scale.exhausted
 
-    def _advance(
-        self,
-        state: TrainState,
-        totals: Totals,
-        block: Batch,
-        start: Array,
-        stop: Array,
-        size: int | None,
-    ) -> Outcome:
-        """Steps `start` to `stop` of a block, or up to one whose loss is not finite.
+    def steps(self, size: int | None) -> Steps[TrainState, Batch]:
+        """Steps whose model sees `size` rows at a time, or else the whole batch."""
+        if size not in self._steps:
+            self._steps[size] = Steps(partial(self.stepper.step, size=size), self._is_sound)
+        return self._steps[size]
 
-        The bounds are values, not sizes: however the steps are shared out, the same code runs.
-        """
-
-        def one(now: Outcome) -> Outcome:
-            state, sums = self.step(now.state, _pick(block, now.reached), size)
-            sums = jax.tree.map(lambda new, old: new.astype(old.dtype), sums, now.last)
-            return Outcome(
-                state, now.totals.plus(sums), sums, now.reached + 1, self._sound(state, sums)
-            )
-
-        first = Outcome(
-            state, totals, jax.tree.map(jnp.zeros_like, totals.high), start, jnp.asarray(True)
-        )
-        if block.rows == 1:
-            return one(first)
-        return jax.lax.while_loop(lambda now: (now.reached < stop) & now.sound, one, first)
+    def evaluated(self, state: TrainState) -> ModelState:
+        """The state to validate and to return, which some optimizers derive from the trained one."""
+        model_state = state.model_state
+        if not self.stepper.optimizer.averages(state.opt_state):
+            return model_state
+        return model_state.replace(params=self._evaluated(model_state.params, state.opt_state))
 
     def _add_gradient(
-        self, state: TrainState, before: Gradient | None, part: Batch, counts: Any, first_row: Array
+        self,
+        state: TrainState,
+        before: Gradient | None,
+        part: Slices,
+        counts: Counts,
+        span: Array,
     ) -> Gradient:
         if before is not None:
             state = state.replace(model_state=state.model_state.replace(buffers=before.buffers))
-        own = self.stepper.gradient(state, _pick(part, 0), counts, first_row)
-        return own if before is None else before.then(own)
+        batch, first_row = pick(part, 0)
+        gradient = self.stepper.gradient(state, batch, step_key(span, 0), counts, first_row)
+        return gradient if before is None else before.then(gradient)
 
-    def _apply(self, state: TrainState, totals: Totals, gradient: Gradient) -> Outcome:
-        state = self.stepper.update(state, gradient)
+    def _apply(
+        self,
+        state: TrainState,
+        totals: Totals,
+        gradient: Gradient,
+        parts: list[Slices],
+        counts: Counts,
+        span: Array,
+    ) -> Outcome[TrainState]:
+        def loss(params: Leaves) -> Array:
+            if not parts:
+                raise BadValueError(
+                    "The optimizer calls value_fn, which nnkit cannot give it for accumulated "
+                    "batches of an iterable. Pass arrays, or larger batches and accumulate=1."
+                )
+            model_state = state.model_state.replace(params=params)
+            return self.stepper.sliced_loss(model_state, parts, step_key(span, 0), counts)
+
+        stepped = self.stepper.update(state, gradient, loss)
+        sums = gradient.sums
         return Outcome(
-            state,
-            totals.plus(gradient.sums),
-            gradient.sums,
-            jnp.int32(1),
-            self._sound(state, gradient.sums),
+            stepped, totals.plus(sums), sums, jnp.int32(1), self._is_sound(stepped, sums)
         )
 
-    def accumulate(self, state: TrainState, totals: Totals, parts: list[Batch]) -> Outcome:
-        """One step on several batches, which may differ in shape."""
-        counts = jax.tree.map(
-            lambda *each: sum(each[1:], each[0]), *(self._counts(state, part) for part in parts)
-        )
-        gradient, first_row = None, 0
-        for part in parts:
-            gradient = self._gradient(state, gradient, part, counts, np.int32(first_row))
-            first_row += jax.tree.leaves(part)[0].shape[1]
-        return self._finish(state, totals, gradient)
+    def accumulate(
+        self, state: TrainState, totals: Totals, batches: list[Batch], span: Span
+    ) -> Outcome[TrainState]:
+        """One step on several batches, which may differ in shape: each has a call of its own."""
+        shares = [self._counts(state, batch) for batch in batches]
+        counts = jax.tree.map(lambda first, *rest: sum(rest, first), *shares)
+        packed = span.packed()
+        parts = []
+        gradient = None
+        first_row = 0
+        for batch in batches:
+            parts.append(Slices(batch, np.full(1, first_row, np.int32)))
+            gradient = self._gradient(state, gradient, parts[-1], counts, packed)
+            first_row += jax.tree.leaves(batch)[0].shape[1]
+        # With the parts, the update would be compiled for each combination of their shapes.
+        revisited = parts if self.stepper.optimizer.revisits(state.opt_state) else []
+        return self._finish(state, totals, gradient, revisited, counts, packed)
 
 
-def evaluator(model: Model, *scoring: Any) -> Evaluator:
-    """`scoring` is the arguments of `Objective` after the graph."""
+def evaluator(model: Model, scoring: Scoring) -> Evaluator:
     graph = Graph(model)
     return cached(graph, (Evaluator, scoring), lambda: Evaluator(Objective(graph, *scoring)))
 
 
-def engine(model: Model, optimizer: Any, sharding: Sharding, *scoring: Any) -> Engine:
-    graph, placement = Graph(model), Placement.of(sharding)
+def engine(
+    model: Model, optimizer: optax.GradientTransformation, sharding: Sharding, scoring: Scoring
+) -> Engine:
+    graph = Graph(model)
+    placement = Placement.of(sharding)
     settings = (Engine, scoring, optimizer, placement)
     return cached(graph, settings, lambda: Engine(Objective(graph, *scoring), optimizer, placement))

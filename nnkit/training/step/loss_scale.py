@@ -1,6 +1,6 @@
 """Dynamic loss scaling, which keeps float16 gradients from flushing to zero."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,5 +30,5 @@ class LossScale(NamedTuple):
         return self.factor <= 2.0**-14
 
 
-def all_finite(tree: Any) -> Array:
+def all_finite(tree: object) -> Array:
     return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool))

@@ -1,8 +1,9 @@
 """The pure training step: gradients, over slices of a batch where asked, and the update."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +13,22 @@ from jax.typing import ArrayLike
 
 from nnkit.compiler.caching import jit
 from nnkit.compiler.initialization import initialize, leaf_specs
-from nnkit.compiler.keys import as_key, tag
+from nnkit.compiler.keys import as_key
 from nnkit.compiler.passes import on_cpu
 from nnkit.compiler.programs import Result
 from nnkit.compiler.rows import Rows
 from nnkit.compiler.state import Leaves, ModelState, all_leaves
-from nnkit.errors import BadTypeError
-from nnkit.functional.arrays import lenient
+from nnkit.errors import warn
 from nnkit.training.objective.supervised import Batch, Objective, Sums
-from nnkit.training.placement import Placement
+from nnkit.training.placement import Placement, is_key
+from nnkit.training.run.steps import training_key
 from nnkit.training.step.loss_scale import LossScale, all_finite
+from nnkit.training.step.optimizers import LossFunction, Optimizer
 from nnkit.training.step.slicing import slice_rows
 from nnkit.training.step.train_state import TrainState
+
+Tree = TypeVar("Tree")
+Counts = Mapping[str, Array]
 
 
 class Gradient(NamedTuple):
@@ -34,65 +39,107 @@ class Gradient(NamedTuple):
     sums: Sums
 
     def then(self, later: "Gradient") -> "Gradient":
-        grads, sums = jax.tree.map(jnp.add, (self.grads, self.sums), (later.grads, later.sums))
-        return Gradient(grads, later.buffers, sums)
+        grads = jax.tree.map(jnp.add, self.grads, later.grads)
+        return Gradient(grads, later.buffers, jax.tree.map(jnp.add, self.sums, later.sums))
 
 
-def _strong(tree: Any, like: Any) -> Any:
+class Slices(NamedTuple):
+    """Equal parts of a step's batch, stacked, and the row of that batch at which each starts."""
+
+    batches: Batch
+    first_rows: Array
+
+
+def _sliced(batch: Batch, size: int) -> list[Slices]:
+    """The slices of `size` rows, and then the rest, if there is any."""
+    count, rest = divmod(batch.rows, size)
+    even = jax.tree.map(lambda a: a[: count * size].reshape(count, size, *a.shape[1:]), batch)
+    stacks = [Slices(even, jnp.arange(count, dtype=jnp.int32) * size)]
+    if rest:
+        last = jax.tree.map(lambda a: a[None, -rest:], batch)
+        if rest == 1 and last.real is None:
+            last = last._replace(real=jnp.ones((1, 1), bool))
+        stacks.append(Slices(last, jnp.full(1, count * size, jnp.int32)))
+    return stacks
+
+
+def _first(slices: Slices) -> Slices:
+    return jax.tree.map(lambda a: a[0], slices)
+
+
+def _strong(tree: Tree, like: Tree) -> Tree:
     """The leaves in the dtypes of `like` and not weakly typed, so that no step compiles twice."""
-    return jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), tree, like)
+
+    def cast(new: Array, old: Array) -> Array:
+        return new if is_key(old) else jnp.asarray(new, jnp.result_type(old))
+
+    return jax.tree.map(cast, tree, like)
 
 
 class Stepper:
-    def __init__(self, objective: Objective, optimizer: Any, placement: Placement) -> None:
-        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-            raise BadTypeError(
-                f"optimizer must be one of optax's, such as optax.adam(1e-3); got {optimizer!r}."
-            )
-        self.objective, self.placement = objective, placement
-        self.optimizer = optax.with_extra_args_support(optimizer)
+    def __init__(
+        self, objective: Objective, optimizer: optax.GradientTransformation, placement: Placement
+    ) -> None:
+        self.objective = objective
+        self.optimizer = Optimizer(optimizer)
+        self.placement = placement
         self._begin = jit(self._fresh)
 
-    def _placed(self, state: TrainState) -> TrainState:
+    def placed(self, state: TrainState) -> TrainState:
         if self.placement.mesh is None:
             return state
         shapes = {path: leaf.shape for path, (_, leaf) in all_leaves(state.model_state).items()}
         return jax.lax.with_sharding_constraint(state, self.placement.of_tree(state, shapes))
 
     def _fresh(self, model_state: ModelState, key: Array) -> TrainState:
-        with lenient():
-            opt_state = self.optimizer.init(model_state.params)
-        scale = LossScale.start() if self.objective.program.precision == "float16" else None
-        own = TrainState(
-            model_state,
-            opt_state,
-            jnp.int32(0),
-            jax.random.fold_in(key, tag("train")),
-            jnp.float32(1),
-            scale,
+        state = TrainState(
+            model_state=model_state,
+            opt_state=self.optimizer.init(model_state.params),
+            step=jnp.int32(0),
+            key=training_key(key),
+            lr_scale=jnp.float32(1),
+            loss_scale=LossScale.start() if self.objective.program.precision == "float16" else None,
         )
-        return self._placed(jax.tree.map(jnp.copy, _strong(own, own)))
+        return self.placed(jax.tree.map(jnp.copy, _strong(state, state)))
 
-    def init(self, key: object, x: Any, start: ModelState | None) -> TrainState:
+    def init(self, key: object, x: object, start: ModelState | None) -> TrainState:
         """A state in buffers of its own, so that donating it harms nothing of the caller's."""
         program = self.objective.program
         specs = leaf_specs(program, x)
         self.placement.check_rules(list(specs))
         model_state = initialize(program, specs, key, start, self.placement.leaf)
-        state: TrainState = self._begin(model_state, as_key(key))
-        return state
+        if not jax.tree.leaves(model_state.params):
+            cause = "The model has no weights."
+            if model_state.frozen:
+                cause = 'All are frozen, as after merge_lora: start from state.unfreeze("*").'
+            warn(f"There is no trainable parameter, so the optimizer changes nothing. {cause}")
+        return self._begin(model_state, as_key(key))
+
+    def loss(
+        self,
+        model_state: ModelState,
+        batch: Batch,
+        key: Array,
+        counts: Counts | None = None,
+        **settings: object,
+    ) -> tuple[Array, Sums, Result]:
+        """The loss of a batch, or with `counts` its share in that of a larger one."""
+        if self.placement.mesh is not None:
+            batch = jax.lax.with_sharding_constraint(batch, self.placement.rows())
+        sums, result = self.objective.run(model_state, batch, True, key=key, **settings)
+        return self.objective.loss(sums, counts), sums, result
 
     def gradient(
         self,
         state: TrainState,
         batch: Batch,
-        counts: Mapping[str, Array] | None = None,
+        key: Array,
+        counts: Counts | None = None,
         first_row: ArrayLike | None = None,
     ) -> Gradient:
-        """The gradient of a batch, or with `counts` its share in that of a larger one."""
-
-        def scaled(params: Leaves) -> tuple[Array, Any]:
-            loss, sums, result = self.loss(state, params, batch, counts, first_row=first_row)
+        def scaled(params: Leaves) -> tuple[Array, tuple[Sums, Leaves]]:
+            model_state = state.model_state.replace(params=params)
+            loss, sums, result = self.loss(model_state, batch, key, counts, first_row=first_row)
             if state.loss_scale is not None:
                 loss *= state.loss_scale.factor.astype(loss.dtype)
             return loss, (sums, result.state.buffers)
@@ -100,87 +147,79 @@ class Stepper:
         grads, (sums, buffers) = jax.grad(scaled, has_aux=True)(state.model_state.params)
         return Gradient(grads, buffers, sums)
 
-    def loss(
-        self, state: TrainState, params: Leaves, batch: Batch, counts: Any = None, **settings: Any
-    ) -> tuple[Array, Sums, Result]:
-        if self.placement.mesh is not None:
-            batch = jax.lax.with_sharding_constraint(batch, self.placement.rows())
-        key = jax.random.fold_in(state.key, state.step)
-        sums, result = self.objective.run(
-            state.model_state.replace(params=params), batch, True, key=key, **settings
-        )
-        return self.objective.loss(sums, counts), sums, result
-
-    def sliced_gradient(self, state: TrainState, batch: Batch, size: int) -> Gradient:
+    def sliced_gradient(self, state: TrainState, batch: Batch, key: Array, size: int) -> Gradient:
         """`gradient`, taken `size` rows at a time."""
         if size >= batch.rows:
-            return self.gradient(state, batch)
+            return self.gradient(state, batch, key)
         counts = self.objective.counts(state.model_state, batch)
-        slices, rest = divmod(batch.rows, size)
 
         @jax.jit  # so that it is traced once, for its shapes and for the loop
-        def part(buffers: Leaves, rows: Batch, first_row: Array) -> Gradient:
+        def part(buffers: Leaves, piece: Slices) -> Gradient:
             now = replace(state, model_state=state.model_state.replace(buffers=buffers))
-            return self.gradient(now, rows, counts, first_row)
+            return self.gradient(now, piece.batches, key, counts, piece.first_rows)
 
-        def add(total: Gradient, item: tuple[Batch, Array]) -> tuple[Gradient, None]:
-            return total.then(part(total.buffers, *item)), None
+        def add(total: Gradient, piece: Slices) -> tuple[Gradient, None]:
+            return total.then(part(total.buffers, piece)), None
 
-        stacked = jax.tree.map(
-            lambda a: a[: slices * size].reshape(slices, size, *a.shape[1:]), batch
-        )
-        items = (stacked, jnp.arange(slices, dtype=jnp.int32) * size)
+        even, *rest = _sliced(batch, size)
         buffers = state.model_state.buffers
-        shapes = jax.eval_shape(part, buffers, *jax.tree.map(lambda a: a[0], items))
-        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)._replace(
-            buffers=buffers
-        )
-        total, _ = jax.lax.scan(add, zeros, items)
-        if rest:
-            last = jax.tree.map(lambda a: a[-rest:], batch)
-            if rest == 1 and last.real is None:
-                last = last._replace(real=jnp.ones(1, bool))
-            total, _ = add(total, (last, jnp.int32(slices * size)))
+        shapes = jax.eval_shape(part, buffers, _first(even))
+        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
+        total, _ = jax.lax.scan(add, zeros._replace(buffers=buffers), even)
+        for last in rest:
+            total, _ = add(total, _first(last))
         return total
 
-    def update(
-        self, state: TrainState, gradient: Gradient, batch: Batch | None = None
-    ) -> TrainState:
-        """One step of the optimizer. With the `batch`, it can search along a line as well."""
-        params, grads, scale = state.model_state.params, gradient.grads, state.loss_scale
-        if scale is not None:
-            grads = jax.tree.map(lambda g: g / scale.factor.astype(g.dtype), grads)  # type: ignore[union-attr]
-        extras = {"value": self.objective.loss(gradient.sums), "grad": grads}
-        if batch is not None:
-            extras["value_fn"] = lambda params: self.loss(state, params, batch)[0]
-        with lenient():
-            updates, opt_state = self.optimizer.update(grads, state.opt_state, params, **extras)
-            stepped = optax.apply_updates(
-                params, jax.tree.map(lambda u: u * state.lr_scale, updates)
-            )
-        old = (params, state.model_state.buffers, state.opt_state)
-        new = _strong((stepped, gradient.buffers, opt_state), old)
-        if scale is not None:
+    def sliced_loss(
+        self, state: ModelState, stacks: Sequence[Slices], key: Array, counts: Counts
+    ) -> Array:
+        """The loss of one step's slices. Its gradient, too, holds only one of them in memory."""
+
+        @partial(jax.checkpoint, prevent_cse=False)
+        def share(piece: Slices) -> Array:
+            return self.loss(state, piece.batches, key, counts, first_row=piece.first_rows)[0]
+
+        return jnp.concatenate([jax.lax.map(share, stack) for stack in stacks]).sum()
+
+    def update(self, state: TrainState, gradient: Gradient, loss: LossFunction) -> TrainState:
+        """One step of the optimizer, which may take the `loss` at other parameters too."""
+        model_state = state.model_state
+        grads = gradient.grads
+        if state.loss_scale is not None:
+            factor = state.loss_scale.factor
+            grads = jax.tree.map(lambda leaf: leaf / factor.astype(leaf.dtype), grads)
+        value = self.objective.loss(gradient.sums)
+        params, opt_state = self.optimizer.step(
+            model_state.params, state.opt_state, grads, value, loss, state.lr_scale
+        )
+        old = (model_state.params, model_state.buffers, state.opt_state)
+        new = _strong((params, gradient.buffers, opt_state), old)
+        if state.loss_scale is not None:
             finite = all_finite(grads)
-            new, scale = (
-                jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, old),
-                scale.adjusted(finite),
-            )
-        model_state = state.model_state.replace(params=new[0], buffers=new[1])
-        return self._placed(
-            TrainState(model_state, new[2], state.step + 1, state.key, state.lr_scale, scale)
+            new = jax.tree.map(partial(jnp.where, finite), new, old)
+            state = replace(state, loss_scale=state.loss_scale.adjusted(finite))
+        params, buffers, opt_state = new
+        model_state = model_state.replace(params=params, buffers=buffers)
+        return self.placed(
+            replace(state, model_state=model_state, opt_state=opt_state, step=state.step + 1)
         )
 
     def step(
-        self, state: TrainState, batch: Batch, size: int | None = None
+        self, state: TrainState, batch: Batch, key: Array, size: int | None = None
     ) -> tuple[TrainState, Sums]:
-        size = size or batch.rows
+        """With a `size`, the model sees that many rows at a time."""
+        asked = size = min(size or batch.rows, batch.rows)
+
+        def loss(params: Leaves) -> Array:
+            model_state = state.model_state.replace(params=params)
+            if asked == batch.rows:
+                return self.loss(model_state, batch, key)[0]
+            counts = self.objective.counts(model_state, batch)
+            return self.sliced_loss(model_state, _sliced(batch, asked), key, counts)
+
         if self.objective.program.optimize and self.placement.mesh is None and on_cpu():
             survey = self.objective.survey(state.model_state, batch.x, training=True)
-            if (
-                survey.rows == Rows.APART
-                and (rows := slice_rows(survey, state.model_state, batch.rows)) < size
-            ):
-                size = rows
-        gradient = self.sliced_gradient(state, batch, size)
-        return self.update(state, gradient, batch), gradient.sums
+            if survey.rows == Rows.APART:
+                size = min(size, slice_rows(survey, state.model_state, batch.rows))
+        gradient = self.sliced_gradient(state, batch, key, size)
+        return self.update(state, gradient, loss), gradient.sums

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import optax
 from jax import Array
 
 from nnkit.compiler.state import ModelState
@@ -21,7 +22,7 @@ class TrainState:
     """
 
     model_state: ModelState
-    opt_state: Any
+    opt_state: optax.OptState
     step: Array
     key: Array
     lr_scale: Array
@@ -41,3 +42,8 @@ class TrainState:
 
     def __repr__(self) -> str:
         return f"TrainState(step={self.step}, lr_scale={self.lr_scale}, model_state={self.model_state})"
+
+
+def key_of(state: TrainState) -> Array:
+    """The key of the next step. The loop derives the same one from its seed."""
+    return jax.random.fold_in(state.key, state.step)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnkit.functional.arrays import wide_dtype
-from nnkit.training.objective.supervised import Sums
 from nnkit.training.placement import to_host
+
+Sums = dict[str, Any]  # what a step logs: by name, pytrees of arrays that add up over steps
 
 
 class Totals(NamedTuple):
@@ -18,12 +19,10 @@ class Totals(NamedTuple):
     low: Sums
 
     @staticmethod
-    def zeros(like: Any) -> "Totals":
+    def zeros(like: Sums) -> "Totals":
         """Host zeros for sums with the shapes of `like`."""
-        high, low = (
-            jax.tree.map(lambda a: np.zeros(a.shape, wide_dtype(a.dtype)), like) for _ in range(2)
-        )
-        return Totals(high, low)
+        high = jax.tree.map(lambda leaf: np.zeros(leaf.shape, wide_dtype(leaf.dtype)), like)
+        return Totals(high, jax.tree.map(np.copy, high))
 
     def plus(self, sums: Sums) -> "Totals":
         terms = jax.tree.map(lambda new, low: new.astype(low.dtype) + low, sums, self.low)

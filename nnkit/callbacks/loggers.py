@@ -1,0 +1,143 @@
+"""Callbacks that show the history: as a CSV file, in TensorBoard, or as curves."""
+
+import csv
+import socket
+import struct
+import time
+from pathlib import Path
+
+from nnkit.callbacks.folders import make_room
+from nnkit.callbacks.protocol import Callback, Event, Logger
+from nnkit.display import plots
+from nnkit.errors import file_errors, import_extra, listing, warn
+from nnkit.paths import StrPath, local_path
+
+
+def _heading(name: str) -> str:
+    """A spreadsheet would run a name such as =1+1 as a formula."""
+    return f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name
+
+
+class _CsvFile:
+    """Writes only the newest rows, unless the columns have changed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._names: list[str] = []
+        self._last_epoch = 1
+        self._last_offset = 0  # where that epoch's row starts
+
+    def start(self, event: Event) -> None:
+        self._names = []
+        if event.is_first_process:
+            with file_errors("write", self._path):
+                if self._path.is_file():
+                    self._path.open("a").close()
+                else:
+                    make_room(self._path)
+        self.write(event)
+
+    def write(self, event: Event) -> None:
+        columns = plots.scalars(event.history)
+        if not (event.is_first_process and columns):
+            return
+        goes_on = list(columns) == self._names and self._path.is_file()
+        with (
+            file_errors("write", self._path),
+            self._path.open("r+" if goes_on else "w", newline="", encoding="utf-8") as file,
+        ):
+            writer = csv.writer(file)
+            if goes_on:
+                file.seek(self._last_offset)
+                file.truncate()
+            else:
+                writer.writerow(["epoch", *map(_heading, columns)])
+            for epoch in range(self._last_epoch if goes_on else 1, event.epoch + 1):
+                self._last_epoch = epoch
+                self._last_offset = file.tell()
+                row = [
+                    values[epoch - 1] if epoch <= len(values) else "" for values in columns.values()
+                ]
+                writer.writerow([epoch, *row])
+        self._names = list(columns)
+
+
+def csv_logger(path: StrPath) -> Callback:
+    """Keep a CSV file with a row for each epoch, also across a resume. It replaces an older file."""
+    file = _CsvFile(local_path(path))
+    return Logger(on_start=file.start, on_epoch=file.write, on_end=file.write)
+
+
+class _EventFile:
+    """Appends records itself: tensorboardX's writer has a queue, which its `flush` leaves full."""
+
+    def __init__(self, folder: Path) -> None:
+        self._library = import_extra("tensorboardX", "tensorboard")
+        self._folder = folder
+        self._path = folder
+        self._written: dict[str, tuple[int, float]] = {}  # each log's last epoch and value
+
+    def _append(self, step: int, **content: object) -> None:
+        event = self._library.proto.event_pb2.Event(wall_time=time.time(), step=step, **content)
+        record = event.SerializeToString()
+        with file_errors("write", self._path), self._path.open("ab") as file:
+            for part in (struct.pack("<Q", len(record)), record):
+                checksum = self._library.record_writer.masked_crc32c(part)
+                file.write(part + struct.pack("<I", checksum))
+
+    def start(self, event: Event) -> None:
+        if not event.is_first_process:
+            return
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        name = f"events.out.tfevents.{seconds}.{socket.gethostname()}.{nanoseconds:09d}"
+        self._path = self._folder / name
+        self._written = {}
+        make_room(self._path)
+        self._append(event.epoch + 1, file_version="brain.Event:2")
+        # This hides the later epochs of a run that was cut short.
+        self._append(event.epoch + 1, session_log={"status": "START"})
+
+    def write(self, event: Event) -> None:
+        if not event.is_first_process:
+            return
+        for name, values in plots.scalars(event.history).items():
+            point = (len(values), values[-1])
+            is_logged = name in event.logs and len(values) == event.epoch
+            if is_logged and self._written.get(name) != point:
+                self._append(event.epoch, summary=self._library.summary.scalar(name, values[-1]))
+            self._written[name] = point
+
+
+def tensorboard(directory: StrPath) -> Callback:
+    """Write each epoch's scalar logs for TensorBoard. It needs the `tensorboard` extra."""
+    file = _EventFile(local_path(directory))
+    return Logger(on_start=file.start, on_epoch=file.write, on_end=file.write)
+
+
+def live_plot(*names: str, path: StrPath | None = None) -> Callback:
+    """Redraw the curves of `run.plot(*names)` as epochs end. It needs the `plot` extra.
+
+    They appear in the notebook's cell or in a window or, given a `path`, in that image file.
+    """
+    target = None if path is None else local_path(path)
+    view = plots.LiveCurves(target)
+
+    def on_start(event: Event) -> None:
+        if event.is_first_process:
+            view.start()
+            if target is not None:
+                make_room(target)
+
+    def draw(event: Event, final: bool = False) -> None:
+        if not (event.is_first_process and event.history):
+            return
+        curves = plots.scalars(event.history)
+        present = [name for name in names if name in curves]  # a callback may yet add the others
+        if present or not names:
+            view.draw(event.history, present, final)
+        if final and len(present) < len(names):
+            warn(f"live_plot was to draw {listing(names)}, but the run logged {listing(curves)}.")
+
+    return Logger(
+        on_start=on_start, on_epoch=draw, on_end=lambda event: draw(event, final=True), reads=names
+    )

@@ -1,0 +1,152 @@
+"""Callbacks that act on whether one of the logs improves."""
+
+import math
+
+import numpy as np
+
+from nnkit import checks
+from nnkit.callbacks.folders import make_room
+from nnkit.callbacks.protocol import BuiltIn, Callback, Event, check_readable
+from nnkit.errors import BadValueError, warn
+from nnkit.graph.analysis import Graph
+from nnkit.paths import StrPath, local_path
+from nnkit.storage import files, graphs
+from nnkit.storage.values import Encoder
+
+_RISING = ("accuracy", "precision", "recall", "specificity", "f1")
+_FALLING = ("loss", "mae", "mse", "perplexity")
+
+
+class _Monitor:
+    """Follows one log. Its notes are in the event's memory, with the sign at which less is better."""
+
+    def __init__(self, name: str, mode: str | None, min_delta: float) -> None:
+        if mode is None and not str(name).endswith(_RISING + _FALLING):
+            raise BadValueError(
+                f'Say whether {name!r} should fall or rise, with mode="min" or "max".'
+            )
+        mode = mode or ("max" if name.endswith(_RISING) else "min")
+        self.name = name
+        self._sign = -1 if checks.choice("mode", mode, ("min", "max")) == "max" else 1
+        self._margin = checks.number("min_delta", min_delta, 0, ends="[)")
+
+    def start(self, event: Event) -> None:
+        """Forget what a resumed run noted while it followed another log."""
+        memory = event.memory
+        followed = [self.name, self._sign]
+        if "monitor" in memory:
+            is_same = memory["monitor"] == followed
+        else:  # release 1 noted no name, but its best value is in that log's history
+            is_same = self._sign * memory.get("best", math.inf) in event.history.get(self.name, ())
+        if not is_same:
+            memory.clear()
+        memory["monitor"] = followed
+
+    def value(self, event: Event) -> float:
+        if self.name not in event.logs:
+            check_readable(self.name, dict.fromkeys(event.logs, ()))
+        figure = event.logs[self.name]
+        check_readable(self.name, {self.name: np.shape(figure)})
+        return self._sign * float(figure)
+
+    def waited(self, event: Event) -> int:
+        """Note this epoch's value, and say for how many epochs there has been no improvement."""
+        value = self.value(event)
+        memory = event.memory
+        if math.isnan(value):
+            warn(f"The monitored {self.name!r} is NaN, which counts as no improvement.")
+        if value < memory.get("best", math.inf) - self._margin:
+            memory.update(best=value, waited=0)
+        else:
+            memory["waited"] = memory.get("waited", 0) + 1
+        return int(memory["waited"])
+
+
+def early_stopping(
+    monitor: str = "val_loss",
+    *,
+    patience: int = 3,
+    min_delta: float = 0.0,
+    mode: str | None = None,
+    restore_best: bool = True,
+) -> Callback:
+    """Stop after `patience` epochs without improvement, and end the run with the best state.
+
+    `mode` is "min" or "max". It follows from the name of a loss or a built-in metric. A gain of
+    less than `min_delta` does not renew the patience, but its state is the best one all the same.
+    """
+    watched = _Monitor(monitor, mode, min_delta)
+    patience = max(checks.integer("patience", patience, minimum=0), 1)
+    checks.flags(restore_best=restore_best)
+
+    def on_start(event: Event) -> None:
+        watched.start(event)
+        if not restore_best:
+            event.memory.pop("state", None)
+        if event.memory.get("waited", 0) >= patience:
+            event.stop()
+
+    def on_epoch(event: Event) -> None:
+        memory = event.memory
+        value = watched.value(event)
+        if value < memory.setdefault("lowest", memory.get("best", math.inf)):
+            memory["lowest"] = value
+            if restore_best:
+                memory["state"] = event.state
+        if watched.waited(event) >= patience:
+            event.stop()
+
+    def on_end(event: Event) -> None:
+        if "state" in event.memory:
+            event.state = event.memory["state"]
+
+    return BuiltIn(on_start=on_start, on_epoch=on_epoch, on_end=on_end, reads=(monitor,))
+
+
+def keep_best(
+    path: StrPath, monitor: str = "val_loss", *, mode: str | None = None, weights_only: bool = False
+) -> Callback:
+    """Save the model, or only its weights, whenever `monitor` is the best so far."""
+    target = local_path(path)
+    watched = _Monitor(monitor, mode, 0.0)
+    checks.flags(weights_only=weights_only)
+
+    def on_start(event: Event) -> None:
+        watched.start(event)
+        if not weights_only:
+            graphs.encode(Graph(event.model), Encoder())  # fail now if it cannot be saved
+        if event.is_first_process:
+            make_room(target)
+
+    def on_epoch(event: Event) -> None:
+        if watched.waited(event) == 0:
+            state = event.state  # which every process helps to gather
+            if event.is_first_process and weights_only:
+                files.save_weights(target, state)
+            elif event.is_first_process:
+                files.save(target, event.model, state)
+
+    return BuiltIn(on_start=on_start, on_epoch=on_epoch, reads=(monitor,))
+
+
+def reduce_lr_on_plateau(
+    monitor: str = "val_loss",
+    *,
+    factor: float = 0.1,
+    patience: int = 2,
+    min_delta: float = 0.0,
+    min_scale: float = 0.0,
+    mode: str | None = None,
+) -> Callback:
+    """Multiply `lr_scale` by `factor`, down to `min_scale`, after each `patience` stale epochs."""
+    watched = _Monitor(monitor, mode, min_delta)
+    checks.number("factor", factor, 0, 1)
+    checks.number("min_scale", min_scale, 0, 1, "[]")
+    patience = max(checks.integer("patience", patience, minimum=0), 1)
+
+    def on_epoch(event: Event) -> None:
+        if watched.waited(event) >= patience:
+            event.lr_scale = min(event.lr_scale, max(event.lr_scale * factor, min_scale))
+            event.memory["waited"] = 0
+
+    return BuiltIn(on_start=watched.start, on_epoch=on_epoch, reads=(monitor,))

@@ -1,0 +1,107 @@
+"""What a callback is, and what it sees of a run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from nnkit import checks
+from nnkit.compiler.state import ModelState
+from nnkit.errors import BadTypeError, BadValueError, suggestion
+from nnkit.graph.nodes import Model
+
+Logs = dict[str, Any]  # floats and arrays, and whatever callbacks add
+History = dict[str, list[Any]]
+Memory = dict[str, Any]
+LogShapes = Mapping[str, tuple[int, ...]]
+
+
+class Event(Protocol):
+    """A callback's view of the run."""
+
+    model: Model
+    epoch: int
+    """The epoch that is running or has just ended, counted from 1; at the start, those done."""
+    step: int
+    """How many steps have been taken."""
+    logs: Logs
+    """The loss and metrics of the step or epoch that has just ended. Later callbacks see what you
+    add. After an epoch, numbers that you add reach the history and the loggers too."""
+    history: History
+    memory: Memory
+    """This callback's own notes, which checkpoints keep: plain data, arrays and `ModelState`s."""
+    state: ModelState
+    """A copy of the model's state, to keep. Assign to it to replace the run's."""
+    lr_scale: float
+    """The factor on the optimizer's updates. Assign to it to change the learning rate."""
+    is_first_process: bool
+    """Whether this is the one process of a run that should write files."""
+
+    def stop(self) -> None:
+        """End the run once this step's or epoch's callbacks have been called."""
+
+
+Hook = Callable[[Event], object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Callback:
+    """Functions to call at the start, after `every` steps, after each epoch, and at the end.
+
+    Only `on_step` makes `fit` leave its compiled loop early.
+
+    >>> halve = nk.callbacks.Callback(on_epoch=lambda event: setattr(event, "lr_scale", 0.5**event.epoch))
+    """
+
+    on_start: Hook | None = None
+    on_step: Hook | None = None
+    on_epoch: Hook | None = None
+    on_end: Hook | None = None
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        checks.integer("every", self.every)
+        for hook in (self.on_start, self.on_step, self.on_epoch, self.on_end):
+            if hook is not None and not callable(hook):
+                raise BadTypeError(
+                    f"A callback's hook must be a function of the event, got {hook!r}."
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltIn(Callback):
+    """One of nnkit's, which adds no logs. If it stops a run, it decides anew on a resume."""
+
+    reads: tuple[str, ...] = ()  # the logs that it needs, each of them one number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logger(BuiltIn):
+    """Its hook is called a second time if a later callback adds to the logs."""
+
+
+def as_callbacks(given: Sequence[Callback | Hook] | Callback | Hook) -> list[Callback]:
+    items = given if isinstance(given, Sequence) else [given]
+    return [item if isinstance(item, Callback) else Callback(on_epoch=item) for item in items]
+
+
+def check_readable(name: str, shapes: LogShapes) -> None:
+    """Raise unless the log `name` is one number."""
+    if name not in shapes:
+        advice = suggestion(name, shapes)
+        if name.startswith("val_") and not any(known.startswith("val_") for known in shapes):
+            advice = f"The run has no validation data: pass validation=. {advice}"
+        raise BadValueError(f"Cannot monitor {name!r}. {advice}")
+    if shapes[name]:
+        raise BadValueError(f"Cannot monitor {name!r}, which is not one number.")
+
+
+def check_reads(callbacks: Sequence[Callback], shapes: LogShapes) -> None:
+    """Raise if a callback reads a log that the run lacks, and that no user's callback may add."""
+    for place, callback in enumerate(callbacks):
+        if not isinstance(callback, BuiltIn):
+            continue
+        sources = callbacks if isinstance(callback, Logger) else callbacks[:place]
+        may_grow = any(other.on_epoch and not isinstance(other, BuiltIn) for other in sources)
+        for name in callback.reads:
+            if not may_grow:
+                check_readable(name, shapes)

@@ -1,0 +1,107 @@
+"""Data that is all there, in memory or mapped, as a source of blocks."""
+
+import math
+from collections.abc import Generator, Iterator
+from typing import Generic
+
+import jax
+import numpy as np
+
+from nnkit.storage.tensor_files import aligned
+from nnkit.training.data.blocks import Block, Position, prefetched
+from nnkit.training.data.formats import BatchT, Format, row_count
+from nnkit.training.placement import Placement, to_host
+
+# A block has room for one of these sizes, so that more rows seldom need another program.
+_BLOCK_BYTES = (1 << 18, 1 << 20, 1 << 22, 1 << 24)
+
+
+def _with_room(steps: np.ndarray, capacity: int) -> np.ndarray:
+    """A longer array that starts with `steps`. The rest is never read, so it is not written."""
+    if len(steps) == capacity:
+        return steps
+    block = aligned((capacity, *steps.shape[1:]), steps.dtype)
+    block[: len(steps)] = steps
+    return block
+
+
+class Arrays(Generic[BatchT]):
+    """A step takes `size * group` rows. With a `seed`, each epoch has its own order."""
+
+    is_repeatable = True  # reading it changes nothing
+
+    def __init__(
+        self,
+        form: Format[BatchT],
+        placement: Placement,
+        data: object,
+        size: int,
+        group: int = 1,
+        seed: int | None = None,
+    ) -> None:
+        self._form = form
+        self._placement = placement
+        self._seed = seed
+        self._padded = False
+        self.data: BatchT = jax.tree.map(to_host, form.gather(data))
+        self.rows = row_count(self.data)
+        self.step_rows = min(size * group, self.rows)
+        self.steps = math.ceil(self.rows / self.step_rows)
+        self.slice_size = size if group > 1 else None
+        self.identity = {"rows": self.rows, "batch_size": size, "shuffle": seed is not None}
+        self.example: BatchT = jax.tree.map(lambda leaf: leaf[:size], self.data)
+
+    def prepare(self, padded: bool = False) -> None:
+        """Check all the data. If `padded`, a short last batch is filled up, and all are marked."""
+        self._form.check(self.data, row_count(self.example))
+        self._padded = padded
+
+    def sample(self) -> object:
+        """Arrays that tell this data from other data."""
+        return self.data
+
+    def _capacity(self) -> int:
+        """For how many steps a block has room."""
+        if self.steps == 1:
+            return 1
+        row_bytes = sum(leaf[:1].nbytes for leaf in jax.tree.leaves(self.data))
+        step_bytes = max(row_bytes, 1) * self.step_rows
+        roomy = [size for size in _BLOCK_BYTES if size >= step_bytes * self.steps]
+        return max(1, min(roomy, default=_BLOCK_BYTES[-1]) // step_bytes)
+
+    def _block(self, order: np.ndarray, size: int, capacity: int) -> Block[BatchT]:
+        """The rows of `order`, `size` to a step, in a block that has room for `capacity` steps."""
+        starts = np.arange(0, len(order), size)[:, None]
+        counts = np.minimum(len(order) - starts, size)
+        # Padding repeats rows of its own batch, so it is as sound as they are.
+        rows = order[starts + np.arange(size) % counts]
+        part = jax.tree.map(lambda leaf: leaf[rows], self.data)
+        if self._padded or size == 1 < self.step_rows:
+            part = self._form.marked(part, np.arange(size) < counts)
+        part = jax.tree.map(lambda leaf: _with_room(leaf, capacity), self._form.narrow(part))
+        return Block([self._placement.send(part, 1)], len(starts), [part])
+
+    def _blocks(self, position: Position) -> Iterator[Block[BatchT]]:
+        order = np.arange(self.rows)
+        if self._seed is not None:
+            # The one generator whose stream NumPy promises never to change.
+            generator = np.random.RandomState([self._seed % 2**32, position.epoch])
+            order = generator.permutation(self.rows)
+        size = self.step_rows
+        left_over = 0 if self._padded else self.rows % size
+        even = order[: self.rows - left_over]
+        capacity = self._capacity()
+        for start in range(position.step * size, len(even), capacity * size):
+            yield self._block(even[start : start + capacity * size], size, capacity)
+        if left_over and position.step < self.steps:
+            yield self._block(order[-left_over:], left_over, 1)
+
+    def blocks(
+        self, position: Position, resumable: bool = False
+    ) -> Generator[Block[BatchT], None, None]:
+        """The rest of an epoch."""
+        return prefetched(self._blocks(position))
+
+    def first_block(self) -> Block[BatchT]:
+        """A block with the shapes of an epoch's first."""
+        return self._block(np.arange(self.step_rows), self.step_rows, self._capacity())
