@@ -208,6 +208,22 @@ def test_an_optax_loss_learns_from_flat_targets():
     close((run.history["flat_error"][-1], run.history["lambda"][-1]), (0, 0), 1e-3)
 
 
+def test_the_targets_of_an_optax_loss_are_checked():
+    def evaluate(loss, targets):
+        nk.evaluate(PASS_ON, nk.ModelState(), (TABLE, targets), loss=loss)
+
+    with pytest.warns(UserWarning, match="are no distributions"):
+        evaluate(optax.softmax_cross_entropy, np.sign(TABLE))
+    with pytest.warns(
+        UserWarning, match=r"output of shape \(6,\) against its target of shape \(1,\)"
+    ):
+        evaluate(optax.huber_loss, T[:, None])
+    with refused("must lie in"):
+        evaluate(optax.sigmoid_binary_cross_entropy, np.sign(TABLE))
+    with refused("Label -1", IndexError):
+        evaluate(optax.softmax_cross_entropy_with_integer_labels, np.arange(6) - 1)
+
+
 def test_a_loss_may_compare_the_rows_of_a_batch():
     logs = nk.evaluate(PASS_ON, nk.ModelState(), (P, T), loss=lambda p, t: (p - t) ** 2 / t.var())
     close(logs["loss"], SQUARES.mean() / T.var())

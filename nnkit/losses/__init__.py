@@ -12,9 +12,9 @@ from nnkit.losses.binary import (
     margin_ranking,
     soft_margin,
 )
-from nnkit.losses.ctc import ctc
 from nnkit.losses.multiclass import cross_entropy, focal, kl_divergence
 from nnkit.losses.regression import cosine, huber, log_cosh, mae, mse, poisson
+from nnkit.losses.sequences import ctc
 
 __all__ = [
     "binary_cross_entropy",

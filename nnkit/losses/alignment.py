@@ -59,7 +59,7 @@ class _Leaves:
 
     def reshaped(self, shapes: list[Shape]) -> Arguments:
         pairs = zip(self._arrays, shapes, strict=True)
-        return self._structure.unflatten([array.reshape(shape) for array, shape in pairs])
+        return jax.tree.unflatten(self._structure, [array.reshape(shape) for array, shape in pairs])
 
     def trial_sizes(self) -> list[int]:
         """A batch size that no axis has, and then the real one, for a function that needs it."""
@@ -72,7 +72,7 @@ class _Leaves:
         """The function on these shapes with another batch size, or None if it fails there."""
 
         def call(*arrays: jax.Array) -> object:
-            return self._function(self._structure.unflatten(arrays))
+            return self._function(jax.tree.unflatten(self._structure, arrays))
 
         stand_ins = []
         for array, shape in zip(self._arrays, shapes, strict=True):

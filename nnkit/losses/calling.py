@@ -25,7 +25,7 @@ def unreduced(name: str, function: Scoring, arguments: Arguments, is_metric: boo
     values = function(arguments)
     shape = getattr(values, "shape", ())
     follows = _follows_the_batch(trial, values, arguments)
-    weighed_rows = np.shape(arguments.weights)[:1]
+    weighed_rows = getattr(arguments.weights, "shape", ())[:1]
     lost_the_rows = shape[:1] != weighed_rows or (follows is False and weighed_rows > (1,))
     if not shape or (weighed_rows and lost_the_rows):
         raise BadValueError(

@@ -90,8 +90,9 @@ class RowFlow:
 def _bodies(equation: JaxprEqn) -> Iterator[Jaxpr]:
     for parameter in equation.params.values():
         for item in parameter if isinstance(parameter, tuple) else [parameter]:
-            if isinstance(item, Jaxpr | ClosedJaxpr):
-                yield getattr(item, "jaxpr", item)
+            body = getattr(item, "jaxpr", item)
+            if isinstance(body, Jaxpr):
+                yield body
 
 
 def _broadcasts(operands: Sequence[_Value], result: _Value) -> bool:

@@ -38,6 +38,7 @@ def _averaged(
     fraction: Fraction, counts: _Counts, average: str | None, ignore_index: int | None
 ) -> Array:
     part, whole = fraction(counts)
+    occurring: Array | np.ndarray
     if part.ndim == 2:
         part = part[:, 1]
         whole = whole[:, 1]

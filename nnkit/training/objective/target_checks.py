@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+import optax
 
 from nnkit import losses, metrics
 from nnkit.errors import warn
-from nnkit.losses.ctc import check_alignable
 from nnkit.losses.host_checks import (
     check_binary,
     check_distributions,
@@ -15,6 +15,7 @@ from nnkit.losses.host_checks import (
     check_one_class_a_row,
     counted,
 )
+from nnkit.losses.sequences import check_alignable
 from nnkit.training.objective.measures import (
     BINARY_LOSSES,
     CATEGORICAL_LOSSES,
@@ -23,6 +24,13 @@ from nnkit.training.objective.measures import (
 )
 
 OutputShape = Callable[[], jax.ShapeDtypeStruct]  # called only where needed, since it traces
+_OPTAX_CATEGORICAL = (
+    optax.softmax_cross_entropy,
+    optax.safe_softmax_cross_entropy,
+    optax.softmax_cross_entropy_with_integer_labels,
+)
+_OPTAX_BINARY = (optax.sigmoid_binary_cross_entropy, optax.sigmoid_focal_loss)
+_OPTAX_ELEMENTWISE = (*_OPTAX_BINARY, optax.huber_loss, optax.log_cosh, optax.hinge_loss)
 _CLASS_METRICS = (
     *(metrics.accuracy, metrics.top_k_accuracy, metrics.confusion_matrix),
     *(metrics.precision, metrics.recall, metrics.f1, metrics.specificity),
@@ -53,10 +61,24 @@ def _check_classes(
 def check_for_loss(
     loss: Measure, shape: OutputShape, targets: np.ndarray, weights: np.ndarray | None
 ) -> None:
-    if loss.function in CATEGORICAL_LOSSES:
+    on_the_last_axis = not loss.options.keys() & {"axis", "where"}
+    if loss.function in CATEGORICAL_LOSSES + _OPTAX_CATEGORICAL and on_the_last_axis:
         _check_classes(loss, _row_shape(shape), targets, weights)
-    elif loss.function in BINARY_LOSSES + MARGIN_LOSSES:
-        check_binary(targets, 0 if loss.function in BINARY_LOSSES else -1, weights)
+    elif loss.function in BINARY_LOSSES + _OPTAX_BINARY:
+        check_binary(targets, 0, weights)
+    elif loss.function in MARGIN_LOSSES:
+        check_binary(targets, -1, weights)
+    if loss.function in _OPTAX_ELEMENTWISE:
+        _check_sizes(loss, _row_shape(shape), targets.shape[1:])
+
+
+def _check_sizes(loss: Measure, row_shape: tuple[int, ...], target_shape: tuple[int, ...]) -> None:
+    if len(row_shape) == len(target_shape) and row_shape != target_shape:
+        warn(
+            f"{loss.name} would broadcast each example's output of shape {row_shape} against its "
+            f"target of shape {target_shape}. Give the model one output for each target, or repeat "
+            "the targets."
+        )
 
 
 def check_for_metric(

@@ -1,4 +1,4 @@
-"""Connectionist temporal classification."""
+"""The loss for sequences without an alignment: connectionist temporal classification."""
 
 from typing import TypeVar
 
