@@ -9,8 +9,6 @@ import pytest
 
 import nnkit as nk
 from nnkit import losses
-from nnkit.graph.analysis import Graph
-from nnkit.training.objective.supervised import Objective
 from tests.support import check_gradient, close, labels, normal, refused, same
 
 SCORES = normal(4, 3)
@@ -128,8 +126,9 @@ def test_float_targets_that_are_no_distributions(loss):
     for targets, fault in [(2 * one_hot - 1, "negative"), (1 - one_hot, "do not sum to 1")]:
         with pytest.warns(UserWarning, match=fault):
             read(targets)
-        with pytest.warns(UserWarning, match=fault):
+        with pytest.warns(UserWarning) as caught:  # a divergence is then not finite, too
             evaluated((SCORES, targets), loss)
+        assert fault in str(caught[0].message)
     read(one_hot)
     read(np.where(one_hot.any(1)[:, None], one_hot, -1), mask=np.arange(4) < 3)
 
@@ -147,7 +146,10 @@ def test_class_weights_as_a_dict():
 
 
 def test_a_data_set_in_which_nothing_counts():
-    objective = Objective(Graph(nk.input("x")), "mse", (), None, None, True)
-    objective.check_counted({"loss": (0.0, 2.0)})
-    with pytest.warns(UserWarning, match="No example counts toward 'loss'"):
-        objective.check_counted({"loss": (0.0, 0.0)})
+    ids, ignoring = labels(3, 4), partial(losses.cross_entropy, ignore_index=-100)
+    for data in [(SCORES, ids, np.zeros(4)), (SCORES, np.full(4, -100), np.ones(4))]:
+        with pytest.warns(UserWarning, match="No example counts toward 'loss'"):
+            evaluated(data, ignoring)
+    batches = [(SCORES, ids, np.zeros(4)), (SCORES, ids, np.ones(4))]
+    surprise = np.log(np.exp(SCORES).sum(1)) - SCORES[np.arange(4), ids]
+    close(evaluated(batches, ignoring), surprise.mean())
