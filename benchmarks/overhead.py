@@ -40,7 +40,7 @@ def one_example():
     init, predict = nk.build(model)
     state, x = init(0), jnp.ones((1, 64))
     serve = nk.compile(model, state)
-    weights = [(own["kernel"], own["bias"]) for own in state.params.values()]
+    weights = [(layer["kernel"], layer["bias"]) for layer in state.params.values()]
 
     @jax.jit
     def bare(weights, x):

@@ -7,13 +7,13 @@ from benchmarks.timing import Timing
 from benchmarks.workloads import GROWTH, MAIN
 
 
-def _step(own, first):
-    ratio = "" if own is first else f" ({own['median'] / first['median']:.2f}x)"
-    return f"{Timing(own['median'], own['spread'])}{ratio}"
+def _step(result, first):
+    ratio = "" if result is first else f" ({result['median'] / first['median']:.2f}x)"
+    return f"{Timing(result['median'], result['spread'])}{ratio}"
 
 
 def cells(row):
-    return [f"{name}: {_step(own, next(iter(row.values())))}" for name, own in row.items()]
+    return [f"{name}: {_step(result, next(iter(row.values())))}" for name, result in row.items()]
 
 
 def _table(title, names, rows):
@@ -27,7 +27,7 @@ def tables(results):
 
     def each(write):
         return {
-            label: {name: write(own, row[names[0]]) for name, own in row.items()}
+            label: {name: write(result, row[names[0]]) for name, result in row.items()}
             for label, row in results.items()
         }
 
@@ -38,22 +38,22 @@ def tables(results):
     if results.keys() >= set(MAIN):
         pairs = [(results[label], results[label][names[0]]) for label in MAIN]
         steps[f"geometric mean of the first {len(MAIN)}"] = {
-            name: f"{statistics.geometric_mean(found):.2f}x"
+            name: f"{statistics.geometric_mean(slowdowns):.2f}x"
             for name in names[1:]
-            if (found := ratios(name, pairs))
+            if (slowdowns := ratios(name, pairs))
         }
     growth = {
         label: {
-            name: f"{own['median'] / results[small][name]['median']:.1f}x"
-            for name, own in results[large].items()
+            name: f"{result['median'] / results[small][name]['median']:.1f}x"
+            for name, result in results[large].items()
         }
         for label, (small, large) in GROWTH.items()
         if small in results and large in results
     }
     parts = {
         "step (time over nnkit's)": steps,
-        "first step": each(lambda own, _: f"{own['first']:.1f} s"),
-        "peak memory": each(lambda own, _: f"{own['peak'] / 1e6:,.0f} MB"),
+        "first step": each(lambda result, _: f"{result['first']:.1f} s"),
+        "peak memory": each(lambda result, _: f"{result['peak'] / 1e6:,.0f} MB"),
         "time at ten times the": growth,
     }
     return "\n".join(_table(title, names, rows) for title, rows in parts.items())
@@ -67,9 +67,9 @@ def plot(results, path):
     shown = [label for label in results if label in MAIN] or list(results)
     figure = Figure((2 * len(shown), 2.8), layout="constrained")
     for axes, label in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
-        row = {name: own for name, own in results[label].items() if name != "nnkit fit"}
-        times = [own["median"] * 1e3 for own in row.values()]
-        errors = [own["median"] * own["spread"] * 1e3 for own in row.values()]
+        row = {name: result for name, result in results[label].items() if name != "nnkit fit"}
+        times = [result["median"] * 1e3 for result in row.values()]
+        errors = [result["median"] * result["spread"] * 1e3 for result in row.values()]
         colors = ["tab:blue" if name == "nnkit" else "silver" for name in row]
         axes.bar(list(row), times, yerr=errors, color=colors)
         axes.set_title(label)

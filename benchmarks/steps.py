@@ -76,10 +76,10 @@ def race(workload, contestants, rounds):
         for _ in range(2 if ask(pipes[name], 1) < ROUND_SECONDS else 0):
             steps[name] = max(2, round(ROUND_SECONDS / warm(pipes[name], steps[name])))
         warm(pipes[name], steps[name])
-    assert len({own["parameters"] for own in results.values()}) == 1, results
+    assert len({result["parameters"] for result in results.values()}) == 1, results
     taken = [{name: ask(pipes[name], steps[name]) for name in pipes} for _ in range(rounds)]
-    for name, own in results.items():
-        own.update(Timing.of([row[name] for row in taken])._asdict(), peak=ask(pipes[name], 0))
+    for name, result in results.items():
+        result.update(Timing.of([row[name] for row in taken])._asdict(), peak=ask(pipes[name], 0))
     return results
 
 
@@ -94,7 +94,9 @@ def main():
     given = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # contestants share the GPU
     results, hardware = {}, machine()
-    for name in given.workloads or [name for name, own in WORKLOADS.items() if not own.half]:
+    for name in given.workloads or [
+        name for name, workload in WORKLOADS.items() if not workload.half
+    ]:
         workload = WORKLOADS[name]
         contestants = {
             label: entry

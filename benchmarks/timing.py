@@ -38,8 +38,11 @@ def seconds(function, calls=1):
 
 def in_turns(contestants, rounds=7, calls=1):
     """The `Timing` of each function in a dict, after one round to warm up."""
-    taken = [[seconds(own, calls) for own in contestants.values()] for _ in range(rounds + 1)]
-    return dict(zip(contestants, map(Timing.of, zip(*taken[1:], strict=True)), strict=True))
+    taken = {name: [] for name in contestants}
+    for _ in range(rounds + 1):
+        for name, function in contestants.items():
+            taken[name].append(seconds(function, calls))
+    return {name: Timing.of(times[1:]) for name, times in taken.items()}
 
 
 def compare(title, timings):
@@ -65,7 +68,7 @@ def extra_memory(function):
 
 def machine():
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    installed = {own.name.lower(): own.version for own in metadata.distributions()}
+    installed = {package.name.lower(): package.version for package in metadata.distributions()}
     libraries = ("jax", "flax", "keras", "torch", "transformers")
     versions = ", ".join(f"{name} {installed[name]}" for name in libraries if name in installed)
     cores = len(os.sched_getaffinity(0))

@@ -99,11 +99,13 @@ def contestant(workload, cudnn=False):
     @partial(jax.jit, donate_argnums=0)
     def step(state, x, y):
         params, others, moments, key = state
-        key, own = jax.random.split(key)
+        key, dropout_key = jax.random.split(key)
 
         def loss(params):
             variables = {"params": params, **others}
-            logits, new = model.apply(variables, x, rngs={"dropout": own}, mutable=list(others))
+            logits, new = model.apply(
+                variables, x, rngs={"dropout": dropout_key}, mutable=list(others)
+            )
             costs = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), y)
             return costs.mean(), new
 

@@ -10,7 +10,9 @@ from keras import layers as L
 
 
 def mlp():
-    hidden = [own for _ in range(2) for own in (L.Dense(512, "relu"), L.Dropout(0.2))]
+    hidden = []
+    for _ in range(2):
+        hidden += [L.Dense(512, "relu"), L.Dropout(0.2)]
     return keras.Sequential([keras.Input((784,)), *hidden, L.Dense(10)])
 
 
@@ -62,4 +64,4 @@ def contestant(workload):
     def take(steps):
         model.fit((batch for _ in range(steps)), steps_per_epoch=steps, shuffle=False, verbose=0)
 
-    return sum(int(np.prod(own.shape)) for own in model.trainable_weights), take
+    return sum(int(np.prod(weight.shape)) for weight in model.trainable_weights), take

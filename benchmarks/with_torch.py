@@ -19,9 +19,9 @@ class Apply(nn.Module):
 
 
 def mlp():
-    hidden = [
-        own for n in (784, 512) for own in (nn.Linear(n, 512), nn.ReLU(True), nn.Dropout(0.2))
-    ]
+    hidden = []
+    for features in (784, 512):
+        hidden += [nn.Linear(features, 512), nn.ReLU(True), nn.Dropout(0.2)]
     return [*hidden, nn.Linear(512, 10)]
 
 
@@ -62,8 +62,10 @@ def blocks(depth, width, heads, rate):
         branch = nn.Sequential(nn.LayerNorm(width), first, middle, last, nn.Dropout(rate))
         return Apply(lambda x, branch: x + branch(x), branch)
 
-    pairs = [(sublayer(3, Apply(attend), 1), sublayer(4, nn.GELU("tanh"), 4)) for _ in range(depth)]
-    return [*(own for pair in pairs for own in pair), nn.LayerNorm(width)]
+    layers = []
+    for _ in range(depth):
+        layers += [sublayer(3, Apply(attend), 1), sublayer(4, nn.GELU("tanh"), 4)]
+    return [*layers, nn.LayerNorm(width)]
 
 
 def gpt(depth, classes):
@@ -73,7 +75,7 @@ def gpt(depth, classes):
 def gpt2():
     table, head = nn.Embedding(50257, 768), nn.Linear(768, 50257, bias=False)
     table.weight = head.weight
-    positions = Apply(lambda x, own: x + own.weight, nn.Embedding(1024, 768))
+    positions = Apply(lambda x, learned: x + learned.weight, nn.Embedding(1024, 768))
     return [table, positions, *blocks(12, 768, 12, 0.0), head]
 
 
@@ -101,7 +103,7 @@ def contestant(workload, compiled=False):
     model = model.to(device, memory_format=torch.channels_last)
     x, y = (torch.from_numpy(a).to(device) for a in workload.batch())
     x, y = x.movedim(-1, 1) if x.ndim == 4 else x, y.long().flatten()
-    params = [own for own in model.parameters() if own.requires_grad]
+    params = [param for param in model.parameters() if param.requires_grad]
     optimizer = (torch.optim.AdamW if workload.half else torch.optim.Adam)(params, 1e-3, fused=True)
 
     def loss(x, y):
@@ -118,4 +120,4 @@ def contestant(workload, compiled=False):
         if workload.half:
             torch.cuda.synchronize()
 
-    return sum(own.numel() for own in params), take
+    return sum(param.numel() for param in params), take
