@@ -143,8 +143,12 @@ def test_outputs(tmp_path, architecture, options):
         close(nk.build(model)[1](state, x), outputs_of(peer, x), 2e-4)
 
 
-def test_a_llama_serves_and_generates(tmp_path):
-    peer = checkpoint(tmp_path, "LlamaForCausalLM", TEXT | {"num_key_value_heads": 2})
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [("GPT2LMHeadModel", GPT), ("LlamaForCausalLM", TEXT | {"num_key_value_heads": 2})],
+)
+def test_a_language_model_serves_and_generates(tmp_path, architecture, options):
+    peer = checkpoint(tmp_path, architecture, options)
     model, state = from_pretrained(tmp_path)
     assert_serves(model, state, PADDED, outputs_of(peer, PADDED), tmp_path)
     assert_generates(model, state, peer, [[3, 4, 5], [6, 7, 8, 9, 10]], 12)

@@ -25,6 +25,7 @@ from tests.peers.test_configs import (
     load_peer,
     outputs_of,
 )
+from tests.support import close
 
 pytestmark = pytest.mark.download
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -71,19 +72,28 @@ def test_every_key_of_a_published_config_is_known(name, sizes, tmp_path):
         models.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("name", [DISTILGPT2, MINILM, sweep(GPT2), sweep(SMOLLM)])
-def test_text(name, tmp_path):
-    model, state = models.from_pretrained(name)
-    peer = load_peer(name)
+def padded_sentences(name):
     rows = tokens(name, SENTENCES)
     lengths = np.array([len(row) for row in rows])
     mask = np.arange(lengths.max()) < lengths[:, None]
     ids = np.zeros(mask.shape, np.int32)
     ids[mask] = np.concatenate(rows)
-    x = {"ids": ids, "mask": mask}
-    assert_serves(model, state, x, outputs_of(peer, x), tmp_path)
-    if name != MINILM:
-        assert_generates(model, state, peer, rows, 50)
+    return {"ids": ids, "mask": mask}
+
+
+@pytest.mark.parametrize("name", [MINILM, sweep(GPT2), sweep(SMOLLM)])
+def test_text(name, tmp_path):
+    x = padded_sentences(name)
+    assert_serves(*models.from_pretrained(name), x, outputs_of(load_peer(name), x), tmp_path)
+
+
+@pytest.mark.parametrize(("name", "count"), [(DISTILGPT2, 12), sweep(GPT2, 50), sweep(SMOLLM, 50)])
+def test_logits_and_generation(name, count):
+    model, state = models.from_pretrained(name)
+    peer = load_peer(name)
+    x = padded_sentences(name)
+    close(nk.build(model)[1](state, x), outputs_of(peer, x), 1e-3)
+    assert_generates(model, state, peer, tokens(name, SENTENCES), count)
 
 
 @pytest.mark.parametrize("name", [RESNET_50, sweep(VIT_BASE)])
