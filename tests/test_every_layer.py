@@ -1,5 +1,7 @@
 """What must hold of each row of the layer table."""
 
+from functools import cache
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ import pytest
 
 import nnkit as nk
 from nnkit.graph.analysis import Graph
-from tests.support import KEY, check_gradient, close, no_compilation, random_state, refused, same
+from tests.support import KEY, close, no_compilation, random_like, random_state, refused, same
 from tests.table import HOLD_CODE, TABLE, case
 
 every_layer = pytest.mark.parametrize("name", TABLE)
@@ -23,74 +25,113 @@ def floats_of(x):
     return {name: a for name, a in x.items() if jnp.issubdtype(a.dtype, jnp.floating)}
 
 
+def floats_as(dtype, tree):
+    return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, tree)
+
+
+def stacked(*trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def entry(index, tree):
+    return jax.tree.map(lambda a: np.asarray(a)[index], tree)
+
+
+def inner_product(first, second):
+    return sum(jax.tree.leaves(jax.tree.map(np.vdot, first, second)))
+
+
+@cache
+def prepared(name):
+    """A row's model, state and data."""
+    model, x = case(name)
+    return model, random_state(model), x
+
+
 def test_the_table_has_every_public_layer():
     homes = ("nnkit.layers", "nnkit.graph.primitives", "nnkit.graph.copying")
     public = {n for n in nk.__all__ if getattr(getattr(nk, n), "__module__", "").startswith(homes)}
     assert public - {"input", "hook"} == {name.partition("-")[0] for name in TABLE}
 
 
-@every_layer
-def test_eager_equals_jit_and_vmap_and_nothing_compiles_twice(name):
-    model, x = case(name)
-    predict, state = in_training(model), jax.device_put(random_state(model))
-    result = predict(state, x)
+def check_eager_and_second_call(predict, state, x):
+    result = predict(jax.device_put(state), x)
     with no_compilation():
         predict(result[1], x)
     with jax.disable_jit():
         close(predict(state, x), result)
 
-    other = random_state(model, seed=1), x | {key: -a for key, a in floats_of(x).items()}
-    stacked = jax.tree.map(lambda *each: np.stack(each), (state, x), other)
-    expected = jax.tree.map(lambda *each: np.stack(each), result, predict(*other))
-    close(jax.jit(jax.vmap(predict))(*stacked), expected)
+
+def check_half_precision(model, state, x, full):
+    # A model without weights has no dtype to follow, so a weight of one gives it one.
+    anchored = in_training((model, nk.constant([1.0]) >> nk.scale(name="unit")))
+    state = state.replace(params=state.params | {"unit": {"scale": np.ones(1)}})
+    for dtype, tolerance in ((jnp.bfloat16, 0.15), (jnp.float16, 0.02)):
+        y, _ = anchored(*floats_as(dtype, (state, x)))
+        chex.assert_type(jax.tree.leaves(y), dtype)
+        close(y[0], full, tolerance)
 
 
-@pytest.mark.parametrize("name", [name for name in TABLE if name != "stop_gradient"])
-def test_gradient_matches_finite_differences(name, x64):
-    model, x = case(name, np.float64)
-    predict, state = in_training(model), random_state(model, dtype=np.float64)
+def check_vmap_and_gradient(predict, first, second, differentiable):
+    """One mapped program gives the results for two `(state, x)`, and then central differences."""
+    results = [predict(*example) for example in (first, second)]
+    cotangent = random_like(results[0][0], seed=9, dtype=np.float64)
 
-    def output(params, floats):
-        return predict(state.replace(params=params), x | floats)[0]
+    @jax.jit
+    @jax.vmap
+    def mapped(state, x):
+        def output(params, floats):
+            return predict(state.replace(params=params), x | floats)
 
-    check_gradient(output, state.params, floats_of(x))
+        y, pull, updated = jax.vjp(output, state.params, floats_of(x), has_aux=True)
+        return (y, updated), pull(cotangent)
+
+    state, x = floats_as(np.float64, first)
+    variables = (state.params, floats_of(x))
+    direction = random_like(variables, seed=7)
+
+    def moved(step):
+        params, floats = jax.tree.map(lambda a, d: a + step * d, variables, direction)
+        return state.replace(params=params), x | floats
+
+    with jax.enable_x64(True):
+        mapped_results, gradients = mapped(*floats_as(np.float64, stacked(first, second)))
+        (outputs, _), _ = mapped(*stacked(moved(1e-6), moved(-1e-6)))
+    close(mapped_results, stacked(*results))
+    gradient = entry(0, gradients)
+    chex.assert_trees_all_equal_shapes_and_dtypes(gradient, variables)
+    ahead, behind = (inner_product(entry(side, outputs), cotangent) for side in (0, 1))
+    slope = (ahead - behind) / 2e-6 if differentiable else 0
+    close(np.float64(inner_product(gradient, direction)), slope, 1e-6)
 
 
 @every_layer
-def test_half_precision_keeps_its_dtype_and_stays_near(name):
-    model, x = case(name)
-    predict, state = in_training(model), random_state(model)
+def test_every_way_to_run_agrees_with_jit(name):
+    """Eagerly, in half precision, mapped and differentiated: one test, to share what it compiles."""
+    model, state, x = prepared(name)
+    predict = in_training(model)
+    check_eager_and_second_call(predict, state, x)
 
-    @jax.jit
-    def outputs(state, x):
-        results = []
-        for dtype in (jnp.float32, jnp.bfloat16, jnp.float16):
-            weights, floats = jax.tree.map(lambda a, d=dtype: a.astype(d), (state, floats_of(x)))
-            # A model without weights has no dtype to follow, so a weight of one gives it one.
-            unit = {"unit": {"scale": jnp.ones(1, dtype)}}
-            anchored = (model, nk.constant([1.0]) >> nk.scale(name="unit"))
-            y, _ = in_training(anchored)(weights.replace(params=weights.params | unit), x | floats)
-            chex.assert_type(jax.tree.leaves(y), dtype)
-            results.append(y[0])
-        return results
+    y, _ = predict(state, x)
+    chex.assert_type(jax.tree.leaves(y), np.float32)
+    check_half_precision(model, state, x, y)
 
-    full, brain, half = outputs(state, x)
-    close(full, predict(state, x)[0])
-    close(brain, full, 0.15)
-    close(half, full, 0.02)
+    other = random_state(model, seed=1), x | {key: -a for key, a in floats_of(x).items()}
+    check_vmap_and_gradient(predict, (state, x), other, differentiable=name != "stop_gradient")
 
 
 @every_layer
 def test_both_directions_lower_for_every_platform(name):
-    model, x = case(name)
-    predict, state = in_training(model), random_state(model)
+    model, state, x = prepared(name)
+    predict = in_training(model)
 
+    @jax.jit
     def both(params, floats):
         y, pull = jax.vjp(lambda p, f: predict(state.replace(params=p), x | f)[0], params, floats)
         return y, pull(y)
 
     platforms = ("cpu", "cuda", "tpu")
-    exported = jax.export.export(jax.jit(both), platforms=platforms)(state.params, floats_of(x))
+    exported = jax.export.export(both, platforms=platforms)(state.params, floats_of(x))
     assert exported.platforms == platforms
     with nk.forward_mode():
         arguments = (state.params, floats_of(x))
@@ -100,8 +141,7 @@ def test_both_directions_lower_for_every_platform(name):
 
 @every_layer
 def test_a_file_gives_the_same_model_back(name, tmp_path):
-    model, _ = case(name)
-    state = random_state(model)
+    model, state, _ = prepared(name)
     if name in HOLD_CODE:
         with refused(f"{name}_0.*@nk.layer.*save_weights", TypeError):
             nk.save(tmp_path / "model", model, state)

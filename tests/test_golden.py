@@ -25,8 +25,8 @@ def test_a_golden_file_gives_its_outputs(name):
     with np.load(FOLDER / f"{name}.npz") as saved:
         x = {key: a for key, a in saved.items() if key.startswith("x")}
         outputs = [a for key, a in saved.items() if key not in x]
-    for own in (model, case(name)[0]):
-        close(jax.tree.leaves(nk.build(own)[1](state, x)), outputs)
+    for loaded_or_new in (model, case(name)[0]):
+        close(jax.tree.leaves(nk.build(loaded_or_new)[1](state, x)), outputs)
 
 
 def test_the_golden_files_cover_every_kind():
@@ -38,9 +38,9 @@ def test_the_golden_files_cover_every_kind():
 
 def test_a_golden_file_with_lora_and_int8():
     model, state = nk.load(FOLDER / "adapted.safetensors")
-    own, x = state.params["dense_0"], normal(3, 4)
+    adapter, x = state.params["dense_0"], normal(3, 4)
     frozen, small = state.frozen["dense_0"], state.buffers["dense_1"]
-    kernel = frozen["kernel"] + 3 / 2 * own["kernel_lora_down"] @ own["kernel_lora_up"]
+    kernel = frozen["kernel"] + 3 / 2 * adapter["kernel_lora_down"] @ adapter["kernel_lora_up"]
     expected = (x @ kernel) @ (
         np.float32(small["kernel"]) * np.reshape(small["kernel_step"], (1, -1))
     )

@@ -1,6 +1,6 @@
 """Each tuned form equals its kernel's reference, in every kind of derivative."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -132,8 +132,9 @@ ROWS = {
     "gru": recurring(F.gru, 3, (6,), (6,)),
     "rnn": recurring(F.rnn, 1, (2,)),
     "rnn-relu": recurring(F.rnn, 1, activation="relu"),
+    "blocks-padded": attending(IN_BLOCKS, 8, 14, (2, 1, 1, 14), 0.3),
     "blocks-causal": attending(IN_BLOCKS, 23, 23, causal=True),
-    "blocks-padded": attending(IN_BLOCKS, 6, 14, (2, 1, 1, 14), 0.3, causal=True),
+    "blocks-many-keys": attending(IN_BLOCKS, 6, 14, (1, 1, 1, 14), 0.3, causal=True),
     "blocks-few-keys": attending(IN_BLOCKS, 7, 2, causal=True),
     "blocks-masked": attending(IN_BLOCKS, 9, 7, (1, 4, 9, 7), 0.3),
     "blocks-one": attending(IN_BLOCKS, 3, 3),
@@ -141,11 +142,8 @@ ROWS = {
     "cudnn-cross": attending(CUDNN, 2, 6),
 }
 
-# The other rows of a form differ from its first in their indices, not in their rounding.
+# The other rows of a form differ from its first in their indices, not in their derivative rules.
 FIRST_ROWS = {form: name for name, (form, *_) in reversed(ROWS.items())}.values()
-IN_HALVES = [
-    name if name in FIRST_ROWS else pytest.param(name, marks=pytest.mark.sweep) for name in ROWS
-]
 MASKED_BY_ROW = ("statistics-masked", "lstm", "blocks-padded")
 
 
@@ -156,9 +154,10 @@ def _small_programs(monkeypatch):
 
 
 @pytest.fixture
-def shardings(monkeypatch):
-    """The CUDA forms run: on a GPU as they are, and elsewhere on a stand-in."""
-    return [] if cudnn_attention.has_device() else cudnn.simulate(monkeypatch)
+def with_cudnn(monkeypatch):
+    """cuDNN's form runs: on a GPU as it is, and elsewhere on a stand-in."""
+    if not cudnn_attention.has_device():
+        cudnn.simulate(monkeypatch)
 
 
 @contextmanager
@@ -190,25 +189,43 @@ def first_order(function, args):
     return outputs, pull(jax.tree.map(jnp.cos, outputs))
 
 
-def every_order(function, args):
-    """Also a plain call, a second derivative, a tangent, and gradients mapped over one argument."""
+def compiled(derivatives, function, args):
+    return jax.jit(lambda args: derivatives(function, args))(args)
+
+
+def reference_of(function, args):
+    """`first_order` without any tuned form. Only its results matter, so it compiles the quick way."""
+    with references_only():
+        lowered = jax.jit(partial(first_order, function)).lower(args)
+    program = lowered.compile({"xla_backend_optimization_level": 0})
+    return lambda args: jax.device_get(program(args))
+
+
+def every_order(function, args, halves):
+    """Also a plain call, a second derivative, a tangent, a mapped gradient, and half precision."""
     first, second = jax.jvp(partial(first_order, function), (args,), (args,))
     with nk.forward_mode():
         tangent = jax.jvp(function, args, args)[1]
     both_signs = jnp.stack([args[0], -args[0]])
     mapped = jax.vmap(lambda x: first_order(function, (x, *args[1:])))(both_signs)
-    return function(*args), first, second, tangent, mapped
+    in_halves = [first_order(function, half) for half in halves]
+    return (function(*args), first, second, tangent, mapped), in_halves
 
 
-def compiled(derivatives, function, args):
-    return jax.jit(lambda args: derivatives(function, args))(args)
+def every_order_from(reference, args):
+    """What `every_order` should give. Scaling the arguments keeps their ties."""
+    first = reference(args)
+    ahead, behind = (reference(tuple(a * factor for a in args)) for factor in (1 + 1e-6, 1 - 1e-6))
+    second = jax.tree.map(lambda a, b: (a - b) / 2e-6, ahead, behind)
+    mapped = jax.tree.map(lambda *a: np.stack(a), first, reference((-args[0], *args[1:])))
+    return first[0], first, second, second[0], mapped
 
 
 def near(got, wanted, share):
     """Each leaf is within a share of its largest value."""
     for ours, exact in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
         assert ours.shape == exact.shape
-        assert np.abs(np.float32(ours) - exact).max() <= share * np.abs(exact).max()
+        assert np.abs(np.float64(ours) - exact).max() <= share * np.abs(exact).max() + 1e-8
 
 
 def arrays(inputs, dtype):
@@ -218,57 +235,57 @@ def arrays(inputs, dtype):
 
 
 @pytest.fixture
-def taking(request, monkeypatch):
-    """Runs a row as on its form's platform, and asserts that the form ran."""
+def taking(request):
+    """A context that runs as on a form's platform, and asserts that the form ran."""
 
-    def run(form, derivatives, function, args):
-        if PLATFORMS[form] == "cuda":
-            request.getfixturevalue("shardings")
-
+    @contextmanager
+    def context(form):
         def on_platform(*arrays, default, **forms):
             return forms.get(PLATFORMS[form], default)(*arrays)
 
-        with monkeypatch.context() as patch, recording() as taken:
+        if form is CUDNN:
+            request.getfixturevalue("with_cudnn")
+        with pytest.MonkeyPatch.context() as patch, recording() as taken:
             if form is not CUDNN:
                 patch.setattr(jax.lax, "platform_dependent", on_platform)
-            result = compiled(derivatives, function, args)
+            yield
         assert form in taken
-        return result
 
-    return run
+    return context
+
+
+def check_every_order(function, inputs, dtype, reference, context):
+    doubles = arrays(inputs, np.float64)
+    halves = [arrays(inputs, jnp.bfloat16), arrays(inputs, np.float16)]
+    with context:
+        got, (brain, half) = jax.jit(partial(every_order, function))(arrays(inputs, dtype), halves)
+    wanted = every_order_from(reference, doubles)
+    near(got, wanted, 1e-7 if dtype == np.float64 else 0.02)
+    near(brain, wanted[1], 0.06)
+    near(half, wanted[1], 0.0075)
 
 
 def test_every_form_has_a_row():
     assert set(PLATFORMS) == {form for form, *_ in ROWS.values()}
 
 
-@pytest.mark.parametrize("name", ROWS)
-def test_a_form_equals_its_reference(name, taking):
+@pytest.mark.parametrize(
+    ("name", "thorough"),
+    [(name, name in FIRST_ROWS) for name in ROWS]
+    + [
+        pytest.param(name, True, marks=pytest.mark.sweep) for name in ROWS if name not in FIRST_ROWS
+    ],
+)
+def test_a_form_equals_its_reference(name, thorough, taking, x64):
     form, function, *inputs = ROWS[name]
-    if form is CUDNN:
-        got = taking(form, every_order, function, arrays(inputs, jnp.bfloat16))
-        with references_only():
-            near(got, compiled(every_order, function, arrays(inputs, np.float32)), 0.06)
+    dtype, share = (np.float16, 0.0075) if form is CUDNN else (np.float64, 1e-9)
+    doubles = arrays(inputs, np.float64)
+    reference = reference_of(function, doubles)
+    if thorough:
+        check_every_order(function, inputs, dtype, reference, taking(form))
         return
-    with jax.enable_x64(True):
-        got = taking(form, every_order, function, arrays(inputs, np.float64))
-        with references_only():
-            close(got, compiled(every_order, function, arrays(inputs, np.float64)), 1e-9)
-
-
-@pytest.mark.parametrize("name", IN_HALVES)
-def test_a_form_stays_near_its_reference_in_half_precision(name, taking):
-    form, function, *inputs = ROWS[name]
-
-    def in_each(function, halves):
-        return [first_order(function, args) for args in halves]
-
-    halves = [arrays(inputs, jnp.bfloat16), arrays(inputs, np.float16)]
-    brain, half = taking(form, in_each, function, halves)
-    with references_only():
-        wanted = compiled(first_order, function, arrays(inputs, np.float32))
-    near(brain, wanted, 0.06)
-    near(half, wanted, 0.0075)
+    with taking(form):
+        near(compiled(first_order, function, arrays(inputs, dtype)), reference(doubles), share)
 
 
 @pytest.mark.parametrize("name", [name for name in ROWS if name not in MASKED_BY_ROW])
@@ -318,7 +335,7 @@ def test_lowering_takes_the_platforms_first_form_that_applies(platform, positive
         (4, 4, 8, np.float16, {"dropout": 0.5, "dropout_key": KEY}),
     ],
 )
-def test_cudnn_gets_nothing_that_it_cannot_do(shardings, queries, keys, size, dtype, options):
+def test_cudnn_gets_nothing_that_it_cannot_do(with_cudnn, queries, keys, size, dtype, options):
     query = jax.ShapeDtypeStruct((1, queries, 2, size), dtype)
     key = jax.ShapeDtypeStruct((1, keys, 2, size), dtype)
     with recording() as taken:
@@ -327,16 +344,13 @@ def test_cudnn_gets_nothing_that_it_cannot_do(shardings, queries, keys, size, dt
 
 
 @pytest.mark.parametrize("axes", [(0, 0, 0), (0, None, None), (None, 2, 0)], ids=str)
-def test_half_precision_attention_maps_over_any_of_its_arrays(shardings, axes):
+def test_half_precision_attention_maps_over_any_of_its_arrays(with_cudnn, axes):
     inputs = [(2, 2, 2, 8) if axis is None else (2, 2, 2, 2, 8) for axis in axes]
 
-    def mapped(function, args):
-        per_example = jax.vmap(lambda *arrays: first_order(function, arrays), axes)(*args)
-        return per_example, first_order(jax.vmap(function, axes), args)
-
-    got = compiled(mapped, F.attention, arrays(inputs, np.float16))
-    with references_only():
-        near(got, compiled(mapped, F.attention, arrays(inputs, np.float32)), 0.0075)
+    mapped = jax.vmap(F.attention, axes)
+    singles = arrays(inputs, np.float32)
+    got = compiled(first_order, mapped, arrays(inputs, np.float16))
+    near(got, reference_of(mapped, singles)(singles), 0.0075)
 
 
 @pytest.mark.parametrize(
@@ -358,8 +372,8 @@ def test_cudnn_gets_equal_shares_of_rows_or_nothing(monkeypatch, batch, groups, 
     got = compiled(first_order, function, jax.device_put(arrays(inputs, np.float16), specs))
     assert bool(shardings) == fused
     assert all(sharding.shard_shape(inputs[0]) == (1, 4, 4, 8) for sharding in shardings)
-    with references_only():
-        near(got, compiled(first_order, function, arrays(inputs, np.float32)), 0.0075)
+    singles = arrays(inputs, np.float32)
+    near(got, reference_of(function, singles)(singles), 0.0075)
 
 
 def test_attention_takes_memory_linear_in_the_length(monkeypatch):
@@ -404,10 +418,7 @@ def test_cross_entropy_of_ids(x64):
         return -jnp.take_along_axis(jax.nn.log_softmax(x), ids[..., None], -1)[..., 0]
 
     tuned = partial(nk.losses.cross_entropy, targets=ids, reduction="none")
-    close(compiled(every_order, tuned, logits), compiled(every_order, plain, logits), 1e-9)
-    wanted = compiled(first_order, plain, arrays(logits, np.float32))
-    near(compiled(first_order, tuned, arrays(logits, jnp.bfloat16)), wanted, 0.06)
-    near(compiled(first_order, tuned, arrays(logits, np.float16)), wanted, 0.0075)
+    check_every_order(tuned, logits, np.float64, reference_of(plain, logits), nullcontext())
     loss = jax.jit(jax.value_and_grad(lambda x: nk.losses.cross_entropy(x, jnp.array(1))))
     close(loss(np.array([-np.inf, 0])), (0, np.zeros(2)))
     close(loss(np.array([0, np.inf])), (0, np.zeros(2)))
