@@ -9,7 +9,7 @@ import pytest
 
 import nnkit as nk
 from nnkit import functional as F
-from tests.support import KEY, close, no_compilation, normal, refused, run, same
+from tests.support import KEY, close, no_compilation, normal, random_state, refused, run, same
 from tests.table import DROPOUTS
 
 BAD_RATES = [1.0, -0.5, 1.5, float("nan"), True, "0.5"]
@@ -17,12 +17,12 @@ EMPTY = nk.ModelState()
 
 
 def trained(model, x, key=KEY):
-    init, predict = nk.build(model, mode="train")
-    return predict(init(0, x), x, key=key)[0]
+    _, predict = nk.build(model, mode="train")
+    return jax.device_get(predict(random_state(model, x), x, key=key)[0])
 
 
 def kept(key, shape, rate=0.5):
-    return np.asarray(F.dropout(key, jnp.ones(shape), rate)) != 0
+    return np.asarray(jax.jit(F.dropout)(key, np.ones(shape, np.float32), rate)) != 0
 
 
 def assert_independent(first, second):
@@ -48,7 +48,7 @@ def test_every_kind_refuses_a_bad_rate(rate):
 @pytest.mark.parametrize("name", DROPOUTS)
 def test_rate_zero_and_inference_change_nothing(name):
     x = normal(4, 3, 2)
-    same(getattr(F, name)(KEY, x, 0.0), x)
+    same(jax.jit(getattr(F, name), static_argnums=2)(KEY, x, 0.0), x)
     same(run(nk.input("x") >> getattr(nk, name)(0.5), x), x)
 
 
@@ -127,11 +127,11 @@ def test_a_missing_key_names_the_layer():
     [(F.spatial_dropout, (1, 2)), (F.feature_alpha_dropout, (1, 2)), (F.drop_path, (1, 2, 3))],
 )
 def test_whole_channels_or_examples_go_together(function, tied):
-    y = np.asarray(function(KEY, np.ones((64, 3, 2, 8)), 0.5))
+    y = np.asarray(jax.jit(function)(KEY, np.ones((64, 3, 2, 8)), 0.5))
     assert (np.ptp(y, tied) == 0).all()
     assert len(np.unique(y)) == 2
 
 
 def test_alpha_dropout_keeps_mean_and_variance():
-    y = np.asarray(F.alpha_dropout(KEY, normal(1000, 1000), 0.3))
+    y = np.asarray(jax.jit(F.alpha_dropout)(KEY, normal(1000, 1000), 0.3))
     close(np.array([y.mean(), y.var()]), [0, 1], 0.01)

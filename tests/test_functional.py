@@ -12,7 +12,7 @@ from tests.support import KEY, check_gradient, close, normal, refused, run, same
 
 def line(*values):
     """One example of one channel."""
-    return jnp.array(values, jnp.float32).reshape(1, -1, 1)
+    return np.float32(values).reshape(1, -1, 1)
 
 
 def add_five(start):
@@ -66,7 +66,8 @@ def test_causal_attention_aligns_the_last_query_with_the_last_key(call):
 def test_attention_ignores_whatever_padding_holds():
     q, k, v = (normal(1, 3, 2, 4, seed=i) for i in range(3))
     spoiled = [np.concatenate([a, np.full_like(a, np.nan)], 1) for a in (k, v)]
-    close(F.attention(q, *spoiled, mask=np.arange(6)[None] < 3), F.attention(q, k, v))
+    attend = jax.jit(F.attention)
+    close(attend(q, *spoiled, mask=np.arange(6)[None] < 3), attend(q, k, v))
     with refused(r"\(batch, keys\)"):
         F.attention(q, k, v, mask=np.ones((1, 3, 3), bool))
 
@@ -128,15 +129,15 @@ def test_a_window_longer_than_the_input(pool):
 
 
 def test_blur_pool_is_a_binomial_filter_with_reflected_borders():
-    close(F.blur_pool(line(0, 4, 8, 20, 0)).ravel(), [2, 10, 10])
+    close(jax.jit(F.blur_pool)(line(0, 4, 8, 20, 0)), line(2, 10, 10))
 
 
 def test_global_pools_leave_out_what_is_masked():
-    x, mask = jnp.concatenate([line(-3, -4, np.nan)] * 2), np.array([[1, 1, 0], [0, 0, 0]])
-    close(F.global_avg_pool(x, mask=mask), [[-3.5], [0]])
-    close(F.global_max_pool(x, mask=mask), [[-3], [0]])
-    close(F.global_lp_pool(x, mask=mask), [[5], [0]])
-    close(F.adaptive_lp_pool(line(3, 4, 5, 12), 2).ravel(), [5, 13])
+    x, mask = np.concatenate([line(-3, -4, np.nan)] * 2), np.array([[1, 1, 0], [0, 0, 0]])
+    close(jax.jit(F.global_avg_pool)(x, mask=mask), [[-3.5], [0]])
+    close(jax.jit(F.global_max_pool)(x, mask=mask), [[-3], [0]])
+    close(jax.jit(F.global_lp_pool)(x, mask=mask), [[5], [0]])
+    close(jax.jit(lambda x: F.adaptive_lp_pool(x, 2))(line(3, 4, 5, 12)), line(5, 13))
 
 
 def test_an_image_without_its_channel_axis():
@@ -235,13 +236,14 @@ def test_stop_gradient():
     ],
 )
 def test_initializers_have_their_variance(name, variance):
-    values = np.asarray(getattr(nk.initializers, name)()(KEY, (3, 3, 40, 80), jnp.float32))
+    key = jax.random.key(0, impl="rbg")  # threefry takes seconds to compile for four axes
+    values = np.asarray(getattr(nk.initializers, name)()(key, (3, 3, 40, 80), jnp.float32))
     assert abs(values.var() / variance - 1) < 0.04
     assert abs(values.mean()) < 0.03 * variance**0.5
 
 
 def test_structured_initializers():
-    matrix = nk.initializers.orthogonal(2.0)(KEY, (6, 4), jnp.float32)
+    matrix = np.asarray(nk.initializers.orthogonal(2.0)(KEY, (6, 4), jnp.float32))
     close(matrix.T @ matrix, 4 * np.eye(4))
     x = normal(1, 5, 5, 3)
     close(run(nk.input("x") >> nk.conv(3, 3, padding="same", kernel_init="identity"), x), x)

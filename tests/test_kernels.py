@@ -35,6 +35,7 @@ from tests.support import KEY, close, labels, normal
 
 IMAGES, STEPS = (3, 7, 5, 4), (3, 4, 2)
 KEPT = np.array([[1, 1, 0, 0], [1, 1, 1, 1], [0, 1, 0, 1]], bool)
+QUICKLY = {"xla_backend_optimization_level": 0}  # for programs whose machine code is not on trial
 PLATFORMS = {
     form: platform
     for kernel in KERNELS
@@ -132,9 +133,9 @@ ROWS = {
     "gru": recurring(F.gru, 3, (6,), (6,)),
     "rnn": recurring(F.rnn, 1, (2,)),
     "rnn-relu": recurring(F.rnn, 1, activation="relu"),
-    "blocks-padded": attending(IN_BLOCKS, 8, 14, (2, 1, 1, 14), 0.3),
+    "blocks-loop": attending(IN_BLOCKS, 8, 10),
     "blocks-causal": attending(IN_BLOCKS, 23, 23, causal=True),
-    "blocks-many-keys": attending(IN_BLOCKS, 6, 14, (1, 1, 1, 14), 0.3, causal=True),
+    "blocks-padded": attending(IN_BLOCKS, 6, 14, (2, 1, 1, 14), 0.3, causal=True),
     "blocks-few-keys": attending(IN_BLOCKS, 7, 2, causal=True),
     "blocks-masked": attending(IN_BLOCKS, 9, 7, (1, 4, 9, 7), 0.3),
     "blocks-one": attending(IN_BLOCKS, 3, 3),
@@ -194,10 +195,10 @@ def compiled(derivatives, function, args):
 
 
 def reference_of(function, args):
-    """`first_order` without any tuned form. Only its results matter, so it compiles the quick way."""
+    """`first_order` without any tuned form."""
     with references_only():
         lowered = jax.jit(partial(first_order, function)).lower(args)
-    program = lowered.compile({"xla_backend_optimization_level": 0})
+    program = lowered.compile(QUICKLY)
     return lambda args: jax.device_get(program(args))
 
 
@@ -382,14 +383,14 @@ def test_attention_takes_memory_linear_in_the_length(monkeypatch):
     def temporary(length):
         x = jax.ShapeDtypeStruct((1, length, 2, 16), np.float32)
         gradient = jax.jit(jax.grad(lambda x: F.attention(x, x, x, causal=True).sum()))
-        return gradient.lower(x).compile().memory_analysis().temp_size_in_bytes
+        return gradient.lower(x).compile(QUICKLY).memory_analysis().temp_size_in_bytes
 
     assert temporary(8192) < 5 * temporary(2048)
 
 
 def cpu_program(function, *args):
     with jax.default_device(jax.devices("cpu")[0]):
-        return jax.jit(jax.grad(function, (0, 1))).lower(*args).compile().as_text()
+        return jax.jit(jax.grad(function, (0, 1))).lower(*args).compile(QUICKLY).as_text()
 
 
 def test_a_convolutions_gradient_in_a_loop_keeps_the_fast_layout():

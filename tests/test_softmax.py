@@ -79,8 +79,8 @@ def test_a_hidden_value_reaches_no_gradient(call, hidden):
 def test_values_on_any_axes(axis):
     x = normal(2, 3, 4)
     expected = np.exp(x) / np.exp(x).sum(axis, keepdims=True)
-    close(F.softmax(x, axis), expected)
-    close(F.log_softmax(x, axis), np.log(expected))
+    both = jax.jit(lambda x: (F.softmax(x, axis), F.log_softmax(x, axis)))
+    close(both(x), (expected, np.log(expected)))
 
 
 def test_integers_and_scalars_become_float32():

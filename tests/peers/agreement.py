@@ -1,13 +1,42 @@
 """Comparing a function with its PyTorch counterpart, in outputs and gradients."""
 
+import inspect
+
 import jax
 import numpy as np
+import pytest
 import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import close, normal
 
 sizes = st.integers(1, 4)
+
+
+def drawn(sample, sweep, **strategies):
+    """As `given`, with `sample` examples in every run and `sweep` of them under `--everything`."""
+
+    def decorate(test):
+        def run(examples, **parameters):
+            @settings(max_examples=examples)
+            @given(**strategies)
+            def check(**values):
+                test(**parameters, **values)
+
+            check()
+
+        names = [name for name in inspect.signature(test).parameters if name not in strategies]
+        run.__signature__ = inspect.Signature(
+            [
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+                for name in ("examples", *names)
+            ]
+        )
+        counts = [sample, pytest.param(sweep, marks=pytest.mark.sweep)]
+        return pytest.mark.parametrize("examples", counts)(run)
+
+    return decorate
 
 
 def doubles(*shapes):

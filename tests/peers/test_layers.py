@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import nnkit as nk
 from nnkit import functional as F
-from tests.peers.agreement import agree, channels_first, doubles, sizes
+from tests.peers.agreement import agree, channels_first, doubles, drawn, sizes
 from tests.support import KEY, close, labels, random_state, same
 
 few = settings(max_examples=4)
@@ -63,10 +63,8 @@ ACTIVATIONS = [
 
 
 @pytest.mark.parametrize(("layer", "theirs"), ACTIVATIONS, ids=[repr(a) for a, _ in ACTIVATIONS])
-@few
-@given(shape=st.lists(sizes, min_size=1, max_size=3))
-def test_activations_and_their_kinks(layer, theirs, shape):
-    x = np.append(4 * doubles(shape)[0], [-6, -3, -1, 0, 1, 3, 6])
+def test_activations_and_their_kinks(layer, theirs):
+    x = np.append(4 * doubles((64,))[0], [-6, -3, -1, 0, 1, 3, 6])
     layer_agrees(layer, lambda _, x: theirs(x), x)
 
 
@@ -98,9 +96,9 @@ def test_linear_layers(batch, width, units, use_bias):
 
 
 @ranks
-@settings(max_examples=15)
-@given(data=st.data(), groups=st.integers(1, 3), width=sizes, features=sizes)
-def test_convolutions(rank, data, groups, width, features):
+@pytest.mark.parametrize("kind", ["plain", "transposed", "depthwise", "separable"])
+@drawn(2, 12, data=st.data(), groups=st.integers(1, 3), width=sizes, features=sizes)
+def test_convolutions(rank, kind, data, groups, width, features):
     size, strides, dilation = (per_axis(data, rank, 1, high) for high in (3, 3, 2))
     padding = per_axis(data, rank, 0, 2)
     (x,) = doubles((2, *per_axis(data, rank, 5, 7), groups * width))
@@ -122,30 +120,22 @@ def test_convolutions(rank, data, groups, width, features):
         return spread @ p["pointwise_kernel"].flatten(0, -2) + p["bias"]
 
     extra = tuple(data.draw(st.integers(0, stride - 1)) for stride in strides)
-    layer, theirs = data.draw(
-        st.sampled_from(
-            [
-                (nk.conv(groups * features, size, groups=groups, **window), plain),
-                (
-                    nk.conv_transpose(
-                        groups * features, size, groups=groups, output_padding=extra, **window
-                    ),
-                    adjoint,
-                ),
-                (
-                    nk.depthwise_conv(size, multiplier=groups, **window),
-                    partial(plain, groups=x.shape[-1]),
-                ),
-                (nk.separable_conv(features, size, multiplier=groups, **window), separable),
-            ]
-        )
-    )
-    layer_agrees(layer, theirs, x)
+    grouped = {"groups": groups, **window}
+    multiplied = {"multiplier": groups, **window}
+    pairs = {
+        "plain": (nk.conv(groups * features, size, **grouped), plain),
+        "transposed": (
+            nk.conv_transpose(groups * features, size, output_padding=extra, **grouped),
+            adjoint,
+        ),
+        "depthwise": (nk.depthwise_conv(size, **multiplied), partial(plain, groups=x.shape[-1])),
+        "separable": (nk.separable_conv(features, size, **multiplied), separable),
+    }
+    layer_agrees(*pairs[kind], x)
 
 
 @ranks
-@few
-@given(data=st.data(), ties=st.booleans())
+@drawn(2, 6, data=st.data(), ties=st.booleans())
 def test_pooling(rank, data, ties):
     size, strides, dilation, bins = (per_axis(data, rank, 1, high) for high in (3, 3, 2, 6))
     strides = data.draw(st.sampled_from([size, strides]))
@@ -221,8 +211,7 @@ def test_batch_norm_and_its_statistics(mode, shape, decay):
 
 
 @pytest.mark.parametrize("kind", ["rnn", "gru", "lstm"])
-@few
-@given(lengths=st.lists(sizes, min_size=1, max_size=3), width=sizes, units=sizes)
+@drawn(2, 6, lengths=st.lists(sizes, min_size=1, max_size=3), width=sizes, units=sizes)
 def test_masked_bidirectional_recurrent_layers(kind, lengths, width, units):
     x, start = doubles((len(lengths), 4, width), (2, 2, len(lengths), units))
     module = getattr(torch.nn, kind.upper())(width, units, batch_first=True, bidirectional=True)
@@ -295,20 +284,17 @@ def test_the_attention_layer(heads, size, length, cross):
     layer_agrees(nk.attention(heads), theirs, *[x, context][: 1 + cross], mask=mask)
 
 
-@settings(max_examples=15)
-@given(
-    st.tuples(*[st.integers(2, 9)] * 4),
-    st.sampled_from(
-        [
-            ("nearest", "nearest-exact", False),
-            ("linear", "bilinear", False),
-            ("linear", "bilinear", True),
-            ("cubic", "bicubic", True),
-        ]
-    ),
+@pytest.mark.parametrize(
+    ("ours", "mode", "antialias"),
+    [
+        ("nearest", "nearest-exact", False),
+        ("linear", "bilinear", False),
+        ("linear", "bilinear", True),
+        ("cubic", "bicubic", True),
+    ],
 )
-def test_resize(lengths, methods):
-    ours, mode, antialias = methods
+@drawn(3, 15, lengths=st.tuples(*[st.integers(2, 9)] * 4))
+def test_resize(ours, mode, antialias, lengths):
     theirs = channels_first(
         partial(T.interpolate, size=lengths[2:], mode=mode, antialias=antialias)
     )

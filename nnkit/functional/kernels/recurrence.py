@@ -86,7 +86,7 @@ def _forward(
     ) -> tuple[Arrays, tuple[Arrays, Arrays]]:
         x, keep = item
         projected = cell.project(state[0], *weights)
-        terms = (cell.squashed.squash(x + projected),) if cell.squashed else (x, projected)
+        terms: Arrays = (cell.squashed.squash(x + projected),) if cell.squashed else (x, projected)
         return _advance(cell, keep, state, terms), (state, terms)
 
     final, (states, terms) = jax.lax.scan(step, state, (xs, mask))
