@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import signal
+from functools import cache
 from pathlib import Path
 
 import jax
@@ -17,6 +18,7 @@ import optax
 
 import nnkit as nk
 from nnkit.training.placement import whole
+from tests.support import same
 
 MODEL = (
     nk.input("x", (None, 8))
@@ -48,6 +50,24 @@ def fit(folder=None, *hooks, model=MODEL, data=DATA, **options):
     if folder is not None:
         defaults |= {"checkpoint_dir": folder, "checkpoint_every": 3, "resume": True}
     return nk.fit(model, data, callbacks=watchers, **defaults | options)
+
+
+@cache
+def unbroken():
+    return fit()
+
+
+class Crash(Exception):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+def assert_same_run(run, expected):
+    same((run.state, run.train_state.opt_state), (expected.state, expected.train_state.opt_state))
+    assert run.history == expected.history
 
 
 def at_step(step, action):

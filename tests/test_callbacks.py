@@ -3,20 +3,25 @@
 import csv
 import os
 import pty
+import shutil
 import struct
-import subprocess
 import sys
+from math import nan
+from pathlib import Path
 
 import numpy as np
 import optax
+import pytest
 
 import nnkit as nk
 from nnkit import callbacks
+from nnkit.storage import container
 from nnkit.training.run.steps import Steps
-from tests.support import ROOT, close, refused
+from tests.support import close, refused
 
 # Each epoch is one step, which lowers the weight by 0.1. Validation is best at 0.7.
 MODEL = nk.input("x", (None, 1)) >> nk.dense(1, use_bias=False, kernel_init="ones")
+STOPPED = Path(__file__).parent / "golden" / "format-1" / "stopped"
 
 
 def fit(*hooks, epochs=8, **options):
@@ -25,6 +30,10 @@ def fit(*hooks, epochs=8, **options):
     return nk.fit(
         MODEL, data, loss="mae", optimizer=optimizer, epochs=epochs, callbacks=hooks, **options
     )
+
+
+def resumed(folder, *hooks, **options):
+    return fit(*hooks, checkpoint_dir=folder / "run", resume=True, **options)
 
 
 def weight(state):
@@ -36,8 +45,6 @@ def test_early_stopping_restores_the_best_state():
     close(np.array(run.history["val_loss"]), [0.2, 0.1, 0, 0.1, 0.2])
     close(weight(run.state), 0.7)
     close(weight(fit(callbacks.early_stopping(patience=2, restore_best=False)).state), 0.5)
-    with refused("Did you mean 'val_loss'"):
-        fit(callbacks.early_stopping("valid_loss"))
 
 
 def test_a_callback_can_serve_two_runs():
@@ -46,8 +53,8 @@ def test_a_callback_can_serve_two_runs():
 
 
 def test_keep_best(tmp_path):
-    fit(callbacks.keep_best(tmp_path / "best"))
-    close(weight(nk.load(tmp_path / "best")[1]), 0.7)
+    fit(callbacks.keep_best(tmp_path / "new" / "best"))
+    close(weight(nk.load(tmp_path / "new" / "best")[1]), 0.7)
 
 
 def test_the_rate_falls_on_a_plateau():
@@ -55,22 +62,150 @@ def test_the_rate_falls_on_a_plateau():
     close(weight(run.state), 0.6 - 0.05 - 0.025 - 0.025)
 
 
-def test_csv_and_tensorboard_hold_the_history(tmp_path):
-    hooks = callbacks.csv_logger(tmp_path / "log.csv"), callbacks.tensorboard(tmp_path / "board")
-    run = fit(*hooks, epochs=3, metrics={"=1+1": "mse"})
-    with open(tmp_path / "log.csv", newline="") as file:
-        header, *rows = csv.reader(file)
-    assert header == ["epoch", "loss", "'=1+1", "val_loss", "val_=1+1"]
-    assert [float(row[1]) for row in rows] == run.history["loss"]
+def rows_of(path):
+    with open(path, newline="") as file:
+        return list(csv.reader(file))
 
+
+def board(folder, tag):
+    """The value of a tag at each step."""
     from tensorboardX.proto.event_pb2 import Event
 
-    records, losses = b"".join(p.read_bytes() for p in sorted((tmp_path / "board").iterdir())), []
+    records = b"".join(path.read_bytes() for path in sorted(folder.iterdir()))
+    points = []
     while records:
         (size,) = struct.unpack("<Q", records[:8])
-        event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
-        losses += [own.simple_value for own in event.summary.value if own.tag == "loss"]
-    close(losses, run.history["loss"])
+        event = Event.FromString(records[12 : 12 + size])
+        records = records[16 + size :]
+        points += [(event.step, v.simple_value) for v in event.summary.value if v.tag == tag]
+    return points
+
+
+def test_csv_and_tensorboard_hold_each_epoch_as_it_ends_and_across_a_resume(tmp_path):
+    log = tmp_path / "new" / "log.csv"
+    counts = []
+
+    def count(_):
+        counts.append((len(rows_of(log)) - 1, len(board(tmp_path / "board", "loss"))))
+
+    hooks = callbacks.csv_logger(log), callbacks.tensorboard(tmp_path / "board"), count
+    for epochs in (2, 3):
+        run = resumed(tmp_path, *hooks, epochs=epochs, metrics={"=1+1": "mse"})
+    assert counts == [(1, 1), (2, 2), (3, 3)]
+    header, *rows = rows_of(log)
+    assert header == ["epoch", "loss", "'=1+1", "val_loss", "val_=1+1"]
+    assert [float(row[1]) for row in rows] == run.history["loss"]
+    close(board(tmp_path / "board", "loss"), [(1, 10), (2, 9.9), (3, 9.8)])
+
+
+def test_a_callbacks_figures_reach_the_history_the_loggers_and_later_monitors(tmp_path):
+    def add(event):
+        event.logs["distance"] = np.float32(abs(event.epoch - 2))
+        event.logs["note"] = object()
+        if event.epoch == 2:
+            event.logs["rare"] = 7
+
+    loggers = callbacks.csv_logger(tmp_path / "log.csv"), callbacks.tensorboard(tmp_path / "board")
+    hooks = *loggers, add, callbacks.early_stopping("distance", mode="min", patience=1)
+    resumed(tmp_path, *hooks, epochs=2)
+    run = resumed(tmp_path, *hooks)
+    assert list(run.history) == ["loss", "val_loss", "distance", "rare"]
+    assert (run.history["distance"], run.history["rare"]) == ([1, 0, 1], [nan, 7, nan])
+    assert [row[3] for row in rows_of(tmp_path / "log.csv")] == ["distance", "1.0", "0.0", "1.0"]
+    assert board(tmp_path / "board", "distance") == [(1, 1), (2, 0), (3, 1)]
+    assert board(tmp_path / "board", "rare") == [(2, 7)]
+    close(weight(run.state), 0.8)
+
+
+def test_an_epoch_writes_no_more_as_the_history_grows(tmp_path):
+    log = tmp_path / "log.csv"
+
+    def mark(event):
+        event.logs["matrix"] = np.eye(2)
+        if event.epoch == 2:
+            log.write_bytes(log.read_bytes().replace(b"epoch", b"EPOCH"))
+
+    resumed(tmp_path, callbacks.csv_logger(log), mark, epochs=6)
+    assert [row[0] for row in rows_of(log)] == ["EPOCH", *"123456"]
+    older, newer = (container.read(path)[0] for path in sorted(tmp_path.glob("run/step-*")))
+    assert len(older) == len(newer)
+    history = resumed(tmp_path, callbacks.csv_logger(log), mark, epochs=6).history
+    close(history["matrix"], [np.eye(2)] * 6)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda _: callbacks.early_stopping("valid_loss"), {}, "Did you mean 'val_loss'"),
+        (lambda _: callbacks.reduce_lr_on_plateau(), {"validation": None}, "pass validation="),
+        (lambda folder: callbacks.keep_best(folder / "best", "los", mode="min"), {}, "'loss'"),
+        (lambda folder: callbacks.live_plot("lose", path=folder / "a.png"), {}, "'loss'"),
+        (lambda folder: callbacks.live_plot(path=folder / "a.doc"), {}, "image format"),
+        (lambda _: callbacks.live_plot(), {}, "path="),
+        (callbacks.keep_best, {}, "is a folder"),
+        (callbacks.csv_logger, {}, "is a folder"),
+        (lambda _: callbacks.csv_logger(f"{__file__}/log.csv"), {}, "Cannot write"),
+        (lambda _: callbacks.Callback(), {"validation": ([[1.0]], [[1.0, 2]])}, "shape"),
+        (
+            lambda _: callbacks.Callback(),
+            {"validation": [([[1.0]], [1.0]), ([[1.0]], [[1.0, 2]])]},
+            "shape",
+        ),
+    ],
+)
+def test_what_can_be_known_is_refused_before_the_first_step(tmp_path, make, options, message):
+    steps = []
+    with refused(message, Exception):
+        fit(callbacks.Callback(on_step=steps.append), make(tmp_path), **options)
+    assert steps == []
+
+
+def test_a_monitor_that_no_callback_added_after_all_costs_no_work(tmp_path):
+    with refused("Cannot monitor 'val_auc'") as caught:
+        resumed(tmp_path, lambda _: None, callbacks.early_stopping("val_auc", mode="max"))
+    assert caught.value.run.history["loss"] == [10]
+    run = resumed(tmp_path, lambda _: None, callbacks.early_stopping())
+    assert run.history == fit(callbacks.early_stopping()).history
+
+
+def test_a_small_gain_renews_no_patience_but_is_restored():
+    run = fit(callbacks.early_stopping("loss", min_delta=0.5, patience=2))
+    assert len(run.history["loss"]) == 3
+    close(weight(run.state), 0.7)
+
+
+def test_a_stopped_run_goes_on_with_more_patience(tmp_path):
+    for patience, epochs in [(1, 4), (1, 4), (3, 6), (2, 6)]:
+        run = resumed(tmp_path, callbacks.early_stopping(patience=patience))
+        assert len(run.history["loss"]) == epochs
+        close(weight(run.state), 0.7)
+    assert run.history == fit(callbacks.early_stopping(patience=3)).history
+
+
+def test_another_monitor_forgets_the_old_best(tmp_path):
+    resumed(tmp_path, callbacks.early_stopping(patience=1))
+    close(weight(resumed(tmp_path, callbacks.early_stopping("loss", patience=1)).state), 0.2)
+
+
+@pytest.mark.parametrize(("monitor", "best"), [("val_loss", 0.7), ("loss", 0.2)])
+def test_a_run_that_release_1_stopped_goes_on(tmp_path, monitor, best):
+    shutil.copytree(STOPPED, tmp_path / "run")
+    stopper = callbacks.early_stopping(patience=1)
+    assert len(resumed(tmp_path, stopper).history["loss"]) == 4
+    close(weight(resumed(tmp_path, callbacks.early_stopping(monitor, patience=3)).state), best)
+
+
+def test_a_users_stop_holds_across_a_resume(tmp_path):
+    resumed(tmp_path, lambda event: event.epoch == 2 and event.stop())
+    assert len(resumed(tmp_path, lambda _: None).history["loss"]) == 2
+
+
+def test_a_monitor_that_is_nan_is_said():
+    with pytest.warns(UserWarning, match="'score' is NaN"):
+        fit(
+            lambda event: event.logs.update(score=nan),
+            callbacks.early_stopping("score", mode="max"),
+        )
 
 
 def test_hooks_are_called_in_order_and_can_stop_the_run():
@@ -103,13 +238,14 @@ def test_a_log_file_gets_one_plain_line_an_epoch(capsys):
     assert lines[0].endswith("loss 10.0000  [red] 100.0000  val_loss 0.2000  val_[red] 0.0400")
 
 
-def test_a_terminal_gets_a_bar_and_its_cursor_back():
+def test_a_terminal_gets_a_bar_and_its_cursor_back(monkeypatch):
     reader, writer = pty.openpty()
-    code = "from tests.test_callbacks import fit; fit(epochs=2, progress=True)"
-    environment = {**os.environ, "TERM": "xterm"}
-    subprocess.run(
-        [sys.executable, "-c", code], stdout=writer, cwd=ROOT, env=environment, check=True
-    )
-    screen = os.read(reader, 1 << 16).decode()
+    monkeypatch.setenv("TERM", "xterm")
+    with open(writer, "w", encoding="utf-8") as terminal, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", terminal)
+        fit(epochs=2, progress=True)
+        terminal.flush()
+        screen = os.read(reader, 1 << 16).decode()
+    os.close(reader)
     assert "━" in screen and "epoch 2/2" in screen
     assert screen.rindex("\x1b[?25h") > screen.rindex("\x1b[?25l")

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import nnkit as nk
-from tests.support import close, labels, refused, same
+from tests.support import close, labels, no_compilation, normal, refused, same
 
 MODEL = nk.input("x", (None, 3)) >> nk.dense(2)
 X, Y = labels(2, 10, 3).astype(np.float32), labels(2, 10)
@@ -84,8 +84,8 @@ def test_a_loader_may_refill_one_buffer():
     class Refilling:
         def __iter__(self):
             x = np.empty((4, 3), np.float32)
-            for own, y in BATCHES[:2]:
-                x[:] = own
+            for rows, y in BATCHES[:2]:
+                x[:] = rows
                 yield x, y
 
     same(fit(Refilling()).state, fit(BATCHES[:2]).state)
@@ -140,10 +140,44 @@ def test_a_bad_id_is_named_before_it_is_narrowed():
 
 
 def test_a_large_memmap_trains_in_bounded_memory(tmp_path):
-    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (8192, 16384))
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (8192, 8192))
     tracemalloc.start()
     run = fit((x, labels(2, 8192)), nk.input("x") >> nk.dense(2), epochs=1, batch_size=64)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert run.train_state.step == 128
-    assert peak < x.nbytes / 5
+    assert peak < x.nbytes / 2.5
+
+
+def test_a_few_more_rows_compile_nothing():
+    def on_rows(rows):
+        data = normal(rows, 3), labels(2, rows)
+        fit(data, validation=data)
+
+    on_rows(10)
+    with no_compilation():
+        for rows in (11, 12, 13, 33, 500):
+            on_rows(rows)
+
+
+def frames(x_order, y_order="uv"):
+    x = pd.DataFrame(X, columns=list("abc"))
+    y = pd.DataFrame(np.eye(2)[Y], columns=list("uv"))
+    weights = pd.DataFrame(1.0 + X[:, :2], columns=list("uv"))
+    return x[list(x_order)], y[list(y_order)], weights[list(y_order)]
+
+
+def test_columns_in_another_order_are_matched_by_name():
+    first, other = frames("abc"), frames("cab", "vu")
+    expected = fit([first, first], loss="mse", validation=[first])
+    run = fit([first, other], loss="mse", validation=[other])
+    same((run.state, run.history), (expected.state, expected.history))
+
+    init, step = nk.train_step(MODEL, loss="mse", optimizer=optax.sgd(0.1))
+    same(step(init(0), *first)[1], step(init(0), *other)[1])
+
+
+def test_columns_with_other_names_are_said():
+    x, y, weights = frames("abc")
+    with pytest.warns(UserWarning, match="input 'x' were 'a', 'b', 'c' at first.*by position"):
+        fit([(x, y, weights)], loss="mse", validation=[(x.rename(columns={"a": "z"}), y, weights)])

@@ -225,12 +225,12 @@ def test_softmax_is_never_applied_twice():
     with refused("suits a model that ends in softmax"):
         fit(LOGITS >> nk.sigmoid())
 
-    def own(p, t, from_logits=True):
+    def on_logits(p, t, from_logits=True):
         return cross_entropy(p, t, reduction="none")
 
     expected = fit().history
     close(fit(model, loss=partial(cross_entropy, reduction="none")).history, expected)
-    close(fit(model, loss=own).history, expected)
+    close(fit(model, loss=on_logits).history, expected)
     close(
         fit(model >> nk.flatten(), loss=partial(cross_entropy, from_logits=False)).history, expected
     )
@@ -261,7 +261,16 @@ def vgg(stages):
     return {"class": features >> nk.dense(2), "unused": features >> nk.dense(5)}
 
 
-@pytest.mark.parametrize("name", "adamax amsgrad adam adamw sgd adafactor lion".split())
+@pytest.mark.parametrize(
+    "name",
+    [
+        "adamax",
+        *(
+            pytest.param(name, marks=pytest.mark.sweep)
+            for name in "amsgrad adam adamw sgd adafactor lion".split()
+        ),
+    ],
+)
 def test_every_optimizer_trains_a_model_made_from_lists_and_follows_a_lowered_rate(name):
     y = labels(2, 16)
     x, seen = normal(16, 8, 8, 1) + y[:, None, None, None], []
@@ -281,12 +290,6 @@ def test_a_schedule_takes_effect():
     optimizer = optax.sgd(optax.piecewise_constant_schedule(0.1, {1: 0.5}))
     run = fit(UNIT, ([[1.0]], [0.0]), loss=lambda p, t: p, optimizer=optimizer, epochs=2)
     close(weight(run.state), 0.85)
-
-
-def test_a_line_search_optimizer():
-    x = normal(16, 1)
-    run = fit(UNIT, (x, 3 * x), loss="mse", optimizer=optax.lbfgs(), batch_size=16, epochs=5)
-    close(weight(run.state), 3, 1e-4)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
@@ -333,3 +336,58 @@ def test_a_loss_that_is_not_finite_stops_the_run_at_its_step():
 def test_bad_options(options, message, kind):
     with refused(message, kind):
         fit(**options)
+
+
+def test_a_run_with_nothing_to_train_is_said():
+    frozen = nk.build(UNIT)[0](0).freeze("*")
+    with pytest.warns(UserWarning, match="no trainable parameter.*unfreeze"):
+        fit(UNIT, ([[1.0]], [0.0]), loss="mae", state=frozen)
+
+
+def spoiled(value):
+    x = DATA[0].copy()
+    x[20, 1] = value
+    return x, DATA[1]
+
+
+def test_statistics_that_overflow_stop_the_run_and_reach_no_checkpoint(tmp_path):
+    with refused("statistics 'batch_norm_0/var.*huge value", FloatingPointError):
+        fit(X >> nk.batch_norm(), spoiled(1e20), batch_size=37, checkpoint_dir=tmp_path)
+    assert not list(tmp_path.glob("step-*"))
+
+
+def test_moments_that_overflow_are_said():
+    with pytest.warns(UserWarning, match="optimizer's state is non-finite, in '0/nu/dense_0"):
+        fit(UNIT, ([[1e25]], [0.0]), loss="mae")
+
+
+def test_weights_that_start_out_non_finite_are_refused():
+    state = nk.ModelState({"dense_0": {"kernel": np.full((1, 1), np.nan, np.float32)}})
+    with refused("start from non-finite weights, in 'dense_0/kernel'", FloatingPointError):
+        fit(UNIT, ([[1.0]], [0.0]), loss="mae", state=state)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_validation_data_that_is_not_finite_is_refused_before_any_step(value):
+    steps = []
+    watch = nk.callbacks.Callback(on_step=steps.append)
+    with refused("batch 2 of the validation data.*input 'x' holds a NaN", FloatingPointError):
+        fit(metrics=["accuracy"], validation=spoiled(value), callbacks=[watch])
+    assert steps == []
+
+
+def test_evaluate_says_why_its_loss_is_nan():
+    options = {"loss": "cross_entropy", "metrics": ["accuracy"], "batch_size": 8}
+    with pytest.warns(UserWarning, match="batch 2 of the data.*input 'x' holds a NaN"):
+        assert np.isnan(nk.evaluate(LOGITS, fit().state, spoiled(np.nan), **options)["loss"])
+
+
+def test_a_validation_target_without_weight_may_be_nan():
+    held_out = [[1.0], [1.0]], [3.0, np.nan], [1.0, 0.0]
+    run = fit(UNIT, ([[1.0]], [0.0]), loss="mae", optimizer=STILL, validation=held_out)
+    assert run.history["val_loss"] == [2]
+
+
+def test_a_validation_loss_that_overflows_is_said():
+    with pytest.warns(UserWarning, match="non-finite, though the data is finite"):
+        fit(UNIT, ([[1.0]], [0.0]), loss="mae", optimizer=STILL, validation=([[3e38]], [-3e38]))

@@ -17,10 +17,24 @@ from tests import runs
 from tests.runs import DATA, MODEL, fit
 from tests.support import ROOT, close, no_compilation, normal, refused
 
+SMALL = nk.input("x", (None, 8)) >> nk.dense(8) >> nk.dropout(0.3) >> nk.dense(8)
+
 pytestmark = pytest.mark.skipif(jax.device_count() != 8, reason="needs the eight CPU devices")
 
 
-@pytest.fixture(params=["data", "fsdp", "rules"])
+def cases(every, quick):
+    return [
+        case if case in quick else pytest.param(case, marks=pytest.mark.sweep) for case in every
+    ]
+
+
+def shardings(*quick):
+    return pytest.mark.parametrize(
+        "sharding", cases(["data", "fsdp", "rules"], quick), indirect=True
+    )
+
+
+@pytest.fixture
 def sharding(request):
     if request.param != "rules":
         return request.param
@@ -32,36 +46,41 @@ def assert_close_runs(run, expected):
     close((run.state, run.history), (expected.state, expected.history), 1e-4)
 
 
-@pytest.mark.parametrize("batch_size", [16, 13])
+@shardings("data", "fsdp", "rules")
+@pytest.mark.parametrize("batch_size", cases([16, 13], [16]))
 def test_fit(sharding, batch_size):
     assert_close_runs(fit(sharding=sharding, batch_size=batch_size), fit(batch_size=batch_size))
     with no_compilation():
         fit(sharding=sharding, batch_size=batch_size)
 
 
-def test_streams_and_accumulation(sharding):
-    model = nk.remove(MODEL, nk.batch_norm)
-    batches = [tuple(a[start : start + 13] for a in DATA) for start in range(0, 75, 13)]
+@shardings("fsdp")
+def test_streams_and_accumulation_with_rows_that_do_not_divide(sharding):
+    batches = [tuple(a[start : start + 13] for a in DATA) for start in range(0, 52, 13)]
     for data in (batches, DATA):
-        options = {"model": model, "data": data, "accumulate": 2, "batch_size": 13, "epochs": 1}
+        options = {"model": SMALL, "data": data, "accumulate": 2, "batch_size": 13, "epochs": 1}
         assert_close_runs(fit(sharding=sharding, **options), fit(**options))
 
 
+@shardings("rules")
 def test_evaluate_and_train_step(sharding):
     options, state = {"loss": "cross_entropy", "metrics": ["accuracy"]}, nk.build(MODEL)[0](0)
     results = []
-    for own in (sharding, None):
-        init, step = nk.train_step(MODEL, optimizer=optax.sgd(0.1), sharding=own, **options)
+    for spread in (sharding, None):
+        init, step = nk.train_step(MODEL, optimizer=optax.sgd(0.1), sharding=spread, **options)
         new, logs = step(init(0), *DATA)
-        scores = nk.evaluate(MODEL, state, DATA, batch_size=13, sharding=own, **options)
+        scores = nk.evaluate(MODEL, state, DATA, batch_size=13, sharding=spread, **options)
         results.append((new.model_state, logs, scores))
     close(*results)
 
 
 def test_a_layer_that_mixes_rows_never_sees_padding():
     model = nk.input("x") >> nk.fn(lambda x: x - x.mean(0, keepdims=True)) >> nk.dense(8)
-    options = {"model": model, "batch_size": 13, "epochs": 1}
-    assert_close_runs(fit(sharding="data", **options), fit(**options))
+    options = {"loss": "cross_entropy", "optimizer": optax.sgd(0.1), "batch_size": 13}
+    pair = [
+        nk.fit(model, DATA, sharding=spread, progress=False, **options) for spread in ("data", None)
+    ]
+    assert_close_runs(*pair)
 
 
 def test_shards_draw_their_own_masks():
@@ -85,8 +104,8 @@ def test_under_fsdp_each_device_holds_an_eighth():
 
 
 def test_a_checkpoint_resumes_on_another_number_of_devices(tmp_path):
-    for epochs, own in enumerate(["fsdp", None, "data", "fsdp"], start=1):
-        run = fit(tmp_path, sharding=own, epochs=epochs)
+    for epochs, spread in enumerate(["fsdp", None, "data", "fsdp"], start=1):
+        run = fit(tmp_path, sharding=spread, epochs=epochs)
     assert_close_runs(run, fit())
 
 

@@ -1,6 +1,7 @@
 """Callbacks that show the history: as a CSV file, in TensorBoard, or as curves."""
 
 import csv
+import math
 import socket
 import struct
 import time
@@ -102,16 +103,21 @@ class _EventFile:
             return
         for name, values in plots.scalars(event.history).items():
             point = (len(values), values[-1])
-            is_logged = name in event.logs and len(values) == event.epoch
-            if is_logged and self._written.get(name) != point:
-                self._append(event.epoch, summary=self._library.summary.scalar(name, values[-1]))
-            self._written[name] = point
+            if len(values) == event.epoch and self._written.get(name) != point:
+                self._written[name] = point
+                if values[-1] is not math.nan:  # which marks an epoch without a value
+                    summary = self._library.summary.scalar(name, values[-1])
+                    self._append(event.epoch, summary=summary)
+
+    def end(self, event: Event) -> None:
+        if self._written:  # else the last epoch is in the file of an earlier run
+            self.write(event)
 
 
 def tensorboard(directory: StrPath) -> Callback:
     """Write each epoch's scalar logs for TensorBoard. It needs the `tensorboard` extra."""
     file = _EventFile(local_path(directory))
-    return Logger(on_start=file.start, on_epoch=file.write, on_end=file.write)
+    return Logger(on_start=file.start, on_epoch=file.write, on_end=file.end)
 
 
 def live_plot(*names: str, path: StrPath | None = None) -> Callback:

@@ -7,6 +7,7 @@ import numpy as np
 from nnkit import checks
 from nnkit.callbacks.folders import make_room
 from nnkit.callbacks.protocol import BuiltIn, Callback, Event, check_readable
+from nnkit.display import plots
 from nnkit.errors import BadValueError, warn
 from nnkit.graph.analysis import Graph
 from nnkit.paths import StrPath, local_path
@@ -36,8 +37,13 @@ class _Monitor:
         followed = [self.name, self._sign]
         if "monitor" in memory:
             is_same = memory["monitor"] == followed
-        else:  # release 1 noted no name, but its best value is in that log's history
-            is_same = self._sign * memory.get("best", math.inf) in event.history.get(self.name, ())
+        else:  # release 1 noted no name, but its best value shows in which column it was
+            best = memory.get("best", math.inf)
+            columns = plots.scalars(event.history)
+            if self.name in columns:
+                is_same = self._sign * best in columns[self.name]
+            else:
+                is_same = not any(best in column or -best in column for column in columns.values())
         if not is_same:
             memory.clear()
         memory["monitor"] = followed
@@ -89,7 +95,9 @@ def early_stopping(
     def on_epoch(event: Event) -> None:
         memory = event.memory
         value = watched.value(event)
-        if value < memory.setdefault("lowest", memory.get("best", math.inf)):
+        if "lowest" not in memory:  # release 1 kept the state of its "best"
+            memory["lowest"] = memory.get("best", math.inf)
+        if value < memory["lowest"]:
             memory["lowest"] = value
             if restore_best:
                 memory["state"] = event.state

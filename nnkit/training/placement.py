@@ -122,7 +122,7 @@ class Placement:
 
 
 def is_key(leaf: object) -> bool:
-    return isinstance(leaf, Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def plain(leaf: Array) -> Array:
@@ -139,7 +139,7 @@ def like(old: Array, value: ArrayLike) -> Array:
     """`value` with the dtype and in the place of `old`, so that jit sees no difference."""
     if isinstance(old, jax.core.Tracer) or isinstance(value, jax.core.Tracer):
         return jnp.asarray(value, old.dtype)
-    if not isinstance(value, Array) or value.dtype != old.dtype or value.weak_type:
+    if not isinstance(value, Array) or value.dtype != old.dtype or jax.typeof(value).weak_type:
         value = np.asarray(value, old.dtype)
     return put(value, old.sharding if old.committed else None)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -162,7 +162,7 @@ class Checkpoints(ExitStack, Generic[StateT, BatchT]):
 
     def _read(self, path: Path, fresh: StateT) -> Restored[StateT]:
         stored, description = container.read(path)
-        tensors: Tensors = {**stored}
+        tensors = cast(Tensors, stored)
         self.identity.require(path, description)
         if "orbax" in description:
             tensors |= self._read_spread(description["orbax"], fresh)
@@ -172,17 +172,18 @@ class Checkpoints(ExitStack, Generic[StateT, BatchT]):
 
     def restore(self, fresh: StateT) -> Restored[StateT] | None:
         """The newest checkpoint that is whole, or None in an empty folder."""
-        files = self._files()
-        for path in files:
+        damage = []
+        for path in self._files():
             try:
-                return self._read(path, fresh)
+                restored = self._read(path, fresh)
             except DamagedFileError as error:
-                if path == files[-1]:
-                    raise DamagedFileError(
-                        f"No checkpoint in {self.folder} is whole. {error}"
-                    ) from None
-                if self._is_first:
-                    warn(
-                        f"The checkpoint is damaged, so the run resumes from the one before. {error}"
-                    )
+                damage.append(str(error))
+                continue
+            if damage and self._is_first:
+                warn(
+                    f"The checkpoint is damaged, so the run resumes from the one before. {damage[0]}"
+                )
+            return restored
+        if damage:
+            raise DamagedFileError(f"No checkpoint in {self.folder} is whole. {damage[-1]}")
         return None

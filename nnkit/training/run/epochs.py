@@ -56,7 +56,9 @@ class Epochs(Generic[StateT, BatchT]):
         self._sum_shapes = task.steps.sum_shapes(run.state, data.first_block().parts[0])
         self._steps_per_call = 1
         self._checked: StateT | None = None
-        self._is_cut_short = run.stop != Stop.NO and run.totals is not None
+        # Such a run has yet to end the epoch in which a callback stops it.
+        self._was_amid_callbacks = run.stop != Stop.NO or run.due is not None
+        self._loader_is_gone = False
         self.signal = 0  # the one that any process has received
         self.has_unsaved_work = False
 
@@ -81,6 +83,12 @@ class Epochs(Generic[StateT, BatchT]):
             if not self._signals.received or jax.process_count() > 1:
                 raise
             self.signal = self._signals.received
+            self._loader_is_gone = True
+
+    def _next_block(self, blocks: Iterator[Block[BatchT]]) -> Block[BatchT] | None:
+        with self._reading_data():
+            return next(blocks, None)
+        return None
 
     def _check(self) -> None:
         if self._checked is not self._run.state:
@@ -136,26 +144,21 @@ class Epochs(Generic[StateT, BatchT]):
         """Take the rest of an epoch's steps, and tell whether nothing cut it short."""
         blocks = self._data.blocks(self._run.position, resumable=self._checkpoints is not None)
         with closing(blocks):
-            while True:
-                block = None
-                with self._reading_data():
-                    block = next(blocks, None)
-                    if block is None:
-                        return True
+            while block := self._next_block(blocks):
                 done = 0
-                while block and done < block.steps and not self._is_ending:
+                while done < block.steps:
+                    if self._is_ending:
+                        return False
                     done = self._take(block, done)
-                if block is None or done < block.steps:
-                    return False
+        return not self._loader_is_gone
 
     def _end_epoch(self) -> None:
         run = self._run
         assert run.totals is not None
         self._check()
-        logs = None
         with self._reading_data():
             logs = self._task.epoch_logs(run.state, run.totals.on_host())
-        if logs is None:
+        if self._loader_is_gone:
             return
         epoch = run.position.epoch + 1
         steps = run.position.step
@@ -193,11 +196,9 @@ class Epochs(Generic[StateT, BatchT]):
         run = self._run
         if run.due is not None:
             self.has_unsaved_work = True
-            is_going = not run.stop
             self._callbacks.catch_up()
-            self._is_cut_short |= is_going and bool(run.stop) and run.totals is not None
             self._agree(1)
-        if self._is_cut_short:
+        if self._was_amid_callbacks and run.stop and run.totals is not None:
             self._end_epoch()
         while run.position.epoch < self._options.epochs and not self._is_ending:
             if self._take_epoch() or not self.signal:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping
 
-import jax
 import numpy as np
 
 from nnkit.callbacks.protocol import History
+from nnkit.functional.arrays import is_floating
 
 Figure = float | np.ndarray
 
@@ -19,7 +19,7 @@ def figures(logs: Mapping[str, object]) -> dict[str, Figure]:
             kept[str(name)] = float(value)
         elif hasattr(value, "__array__"):
             array = np.array(np.asarray(value.detach() if hasattr(value, "detach") else value))
-            if array.dtype.kind in "biu" or jax.dtypes.issubdtype(array.dtype, np.floating):
+            if array.dtype.kind in "biu" or is_floating(array.dtype):
                 kept[str(name)] = array if array.ndim else float(array)
     return kept
 

@@ -90,7 +90,8 @@ class Identity:
         ]
         if said:
             raise BadValueError(
-                f"{path} is from a different run, with {'; '.join(said)}. Use another folder."
+                f"{path} is from a different run, with {'; '.join(said)}. Go back to that, or use "
+                "another folder."
             )
 
     def review(self, path: Path, description: Record, restored: object, finished: bool) -> None:

@@ -1,10 +1,8 @@
 """What the loop runs: a step, and whatever else its client knows of the state."""
 
-from collections.abc import Mapping
 from typing import Any, Generic
 
 import jax
-import numpy as np
 
 from nnkit.callbacks.protocol import Logs, LogShapes
 from nnkit.errors import BadValueError, NonFiniteError
@@ -16,7 +14,7 @@ from nnkit.training.placement import Placement, copied, like, plain, typed_like
 from nnkit.training.run.steps import Outcome, Span, StateT, Steps
 from nnkit.training.run.totals import Sums, Totals
 
-Tensors = dict[str, jax.Array | np.ndarray]
+Tensors = dict[str, jax.Array]
 Record = dict[str, Any]  # JSON
 
 
@@ -26,11 +24,11 @@ def numbered(tree: object) -> Tensors:
     return {f"{EXTRA}run/{number}": plain(leaf) for number, leaf in enumerate(leaves)}
 
 
-def unnumbered(tensors: Mapping[str, object], example: StateT) -> StateT:
+def unnumbered(tensors: Tensors, example: StateT) -> StateT:
     """The inverse of `numbered`, for a tree like `example`."""
     leaves, structure = jax.tree.flatten(example)
     pairs = zip(leaves, numbered(example), strict=True)
-    return structure.unflatten([typed_like(leaf, tensors[name]) for leaf, name in pairs])
+    return jax.tree.unflatten(structure, [typed_like(leaf, tensors[name]) for leaf, name in pairs])
 
 
 class Task(Generic[StateT, BatchT]):

@@ -10,7 +10,8 @@ from jax import Array
 
 from nnkit.compiler.caching import jit
 from nnkit.compiler.debug import faults
-from nnkit.compiler.debug.probes import Ranges, judged, observe, probes_for, spoiled
+from nnkit.compiler.debug.faults import Ranges
+from nnkit.compiler.debug.probes import judged, observe, probes_for, spoiled
 from nnkit.compiler.host import put
 from nnkit.compiler.state import Leaves
 from nnkit.errors import NonFiniteError

@@ -119,7 +119,7 @@ def _traced_update(optimizer: Optimizer, state: TrainState) -> ClosedJaxpr:
 
 
 def _described(given: object) -> object:
-    """A `loss=` as JSON. A name and the function of that name are alike."""
+    """A `loss=` or `metrics=` as JSON. A name and the function of that name are alike."""
     if isinstance(given, tuple | list):
         return _described(dict(enumerate(given)))
     if isinstance(given, Mapping):
@@ -167,6 +167,7 @@ def identify(
     scalars = [f"{float(a):.4e}" for a in leaves if not a.shape and is_floating(a.dtype)]
     expected = {
         "loss": digest(_described(scoring.loss)),
+        "metrics": digest(_described(scoring.metrics or ())),
         "loss_weights": [repr(head.weight) for head in objective.heads],
         f"optimizer | {libraries}": _operations(update),
         "optimizer's initial state, such as a rate under optax.inject_hyperparams": digest(scalars),

@@ -4,7 +4,7 @@ An optimizer is known by the types in its state, which wrappers such as `chain` 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from nnkit.errors import BadTypeError, BadValueError, NNKitError
 from nnkit.functional.arrays import lenient
 
 T = TypeVar("T")
-OptState = optax.OptState
+OptState: TypeAlias = optax.OptState
 LossFunction = Callable[[Leaves], Array]
 
 
@@ -93,15 +93,11 @@ def _scaled(scale: Array, updates: Leaves, params: Leaves, old: OptState, new: O
     scaled = jax.tree.map(lambda update: update * scale, updates)
     pairs = zip(_parts(old, contrib.SAMState), _parts(new, contrib.SAMState), strict=True)
     for before, after in pairs:
-        if jax.tree.structure(before.cache) == jax.tree.structure(params):
+        if isinstance(before.cache, dict):
             returns = (before.steps_since_sync > 0) & (after.steps_since_sync == 0)
             rest = jnp.where(returns, 1 - scale, 0)
-            scaled = jax.tree.map(
-                lambda update, origin, leaf, rest=rest: update + rest * (origin - leaf),
-                scaled,
-                before.cache,
-                params,
-            )
+            way_back = optax.tree.sub(_over_covered(lambda a, _: a, before.cache, params), params)
+            scaled = optax.tree.add_scale(scaled, rest, way_back)
     return scaled
 
 

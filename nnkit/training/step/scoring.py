@@ -19,13 +19,15 @@ def _is_finite(tree: object) -> bool:
     return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
 
 
-def _block_sums(
-    engine: Evaluator, state: ModelState, block: Block[Batch], done: int, strict: bool
-) -> Sums:
+def _block_sums(engine: Evaluator, state: ModelState, block: Block[Batch], done: int) -> Sums:
     """The host sums of a block that follows `done` batches."""
-    sums = engine.run(state, block.parts[0], np.int32(block.steps), np.int32(done)).on_host()
-    if _is_finite(sums):
-        return sums
+    return engine.run(state, block.parts[0], np.int32(block.steps), np.int32(done)).on_host()
+
+
+def _explain(
+    engine: Evaluator, state: ModelState, block: Block[Batch], done: int, strict: bool
+) -> str:
+    """Why the sums of a block are not finite. If `strict` and the data is to blame, it raises."""
     for step in range(block.steps):
         if cause := causes(engine.objective, state, block.batches(step)[0]):
             data = "validation data" if strict else "data"
@@ -35,13 +37,11 @@ def _block_sums(
             )
             if strict:
                 raise NonFiniteError(message)
-            warn(message)
-            return sums
-    warn(
+            return message
+    return (
         "In inference mode the loss or a metric is non-finite, though the data is finite. The "
         "weights or statistics may be too large, or a value in the data."
     )
-    return sums
 
 
 def score(engine: Evaluator, state: ModelState, data: Source[Batch], strict: bool = False) -> Logs:
@@ -50,7 +50,9 @@ def score(engine: Evaluator, state: ModelState, data: Source[Batch], strict: boo
     done = 0
     with closing(data.blocks(Position())) as blocks:
         for block in blocks:
-            sums = _block_sums(engine, state, block, done, strict)
+            sums = _block_sums(engine, state, block, done)
+            if not _is_finite(sums) and _is_finite(totals):
+                warn(_explain(engine, state, block, done, strict))
             totals = sums if totals is None else jax.tree.map(np.add, totals, sums)
             done += block.steps
     assert totals is not None
@@ -64,6 +66,7 @@ def rehearse(engine: Evaluator, state: ModelState, data: Source[Batch], thorough
     done = 0
     for block in blocks:
         engine.run.eval_shape(state, block.parts[0], np.int32(0), np.int32(0))
-        if not _is_finite(block.batches(slice(block.steps))):
-            _block_sums(engine, state, block, done, strict=True)
+        is_suspect = not _is_finite(block.batches(slice(block.steps)))
+        if is_suspect and not _is_finite(_block_sums(engine, state, block, done)):
+            _explain(engine, state, block, done, strict=True)
         done += block.steps

@@ -47,7 +47,7 @@ class Slices(NamedTuple):
     """Equal parts of a step's batch, stacked, and the row of that batch at which each starts."""
 
     batches: Batch
-    first_rows: Array
+    first_rows: ArrayLike
 
 
 def _sliced(batch: Batch, size: int) -> list[Slices]:

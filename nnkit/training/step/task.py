@@ -7,7 +7,7 @@ import numpy as np
 
 from nnkit.callbacks.protocol import Logs, LogShapes
 from nnkit.compiler.state import ModelState, check_state, flat, nested
-from nnkit.errors import BadValueError, NonFiniteError
+from nnkit.errors import BadValueError, NonFiniteError, listing
 from nnkit.graph.nodes import Model
 from nnkit.storage.files import state_from, state_parts
 from nnkit.storage.values import EXTRA
@@ -92,6 +92,9 @@ class Training(Task[TrainState, Batch]):
         model_state = outcome.state.model_state
         batches = block.batches(int(outcome.reached) - 1)
         cause = "".join(causes(self._objective, model_state, batch) for batch in batches)
+        frozen = flat(model_state.frozen)
+        if spoiled := [path for path, leaf in frozen.items() if np.isnan(to_host(leaf)).any()]:
+            cause += f" The frozen weights {listing(spoiled)} hold a NaN."
         cause = cause or " The learning rate may be too high, or an id out of range."
         loss = float(self._objective.loss(jax.tree.map(to_host, outcome.last)))
         what = f"The loss is non-finite ({loss})"
