@@ -4,6 +4,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -61,4 +62,13 @@ def test_the_messages_that_the_manual_quotes_exist():
 
 def test_the_reference_has_every_public_name():
     text = "".join(path.read_text() for path in ROOT.glob("docs/reference/*.md"))
-    assert sorted(re.findall(r"^::: nnkit\.(\w+)", text, re.MULTILINE)) == sorted(nk.__all__)
+    assert sorted(re.findall(r"^::: nnkit\.(\w+)$", text, re.MULTILINE)) == sorted(nk.__all__)
+
+
+def test_the_reference_lists_each_function_that_has_the_name_of_its_file():
+    """mkdocstrings takes such a name for the module, and leaves it out of the package's page."""
+    for package in (nk.callbacks, nk.functional, nk.initializers, nk.losses, nk.metrics, nk.models):
+        page = ROOT / "docs/reference" / f"{package.__name__.removeprefix('nnkit.')}.md"
+        for name in package.__all__:
+            if f"{package.__name__}.{name}" in sys.modules:
+                assert f"::: {getattr(package, name).__module__}.{name}\n" in page.read_text()
