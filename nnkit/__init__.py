@@ -27,16 +27,12 @@ from nnkit.layers.activations import (
     hard_silu,
     hard_tanh,
     leaky_relu,
-    log_sigmoid,
-    log_softmax,
     mish,
     prelu,
     relu,
     relu6,
     selu,
-    sigmoid,
     silu,
-    softmax,
     softplus,
     softsign,
     tanh,
@@ -69,9 +65,7 @@ from nnkit.layers.linear import (
     bilinear,
     dense,
     embedding,
-    learned_positions,
     scale,
-    sinusoidal_positions,
     swiglu,
 )
 from nnkit.layers.normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
@@ -87,6 +81,7 @@ from nnkit.layers.pooling import (
     lp_pool,
     max_pool,
 )
+from nnkit.layers.positions import learned_positions, sinusoidal_positions
 from nnkit.layers.recurrent import conv_lstm, gru, lstm, rnn
 from nnkit.layers.reductions import max, mean, std, sum
 from nnkit.layers.shapes import (
@@ -101,6 +96,7 @@ from nnkit.layers.shapes import (
     tile,
     transpose,
 )
+from nnkit.layers.softmax import log_sigmoid, log_softmax, sigmoid, softmax
 from nnkit.storage.export.stablehlo import export
 from nnkit.storage.files import load, load_weights, save, save_weights
 from nnkit.training.evaluate import evaluate

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.nn import initializers as jax_initializers
+from jax.typing import DTypeLike
 
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError, suggestion
@@ -47,32 +48,31 @@ class Recipe:
     """A call of one of this module's functions, as data."""
 
     kind: str
-    arguments: tuple[Any, ...]
+    arguments: tuple[float | str, ...]
 
-    def __call__(self, key: Array, shape: Sequence[int], dtype: Any = jnp.float32) -> Array:
+    def __call__(self, key: Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> Array:
         if self.kind in ("identity", "orthogonal") and len(shape) < 2:
             raise BadValueError(f"{self} needs at least two axes, got shape {tuple(shape)}.")
         if self.kind == "full" or not math.prod(shape):
-            return jnp.full(shape, self.arguments[0], dtype)
-        return _SAMPLERS[self.kind](key, tuple(shape), wide_dtype(dtype), *self.arguments).astype(
-            dtype
-        )
+            return jnp.full(shape, float(self.arguments[0]), dtype)
+        sample = _SAMPLERS[self.kind](key, tuple(shape), wide_dtype(dtype), *self.arguments)
+        return sample.astype(dtype)
 
     def __repr__(self) -> str:
         return f"{self.kind}({', '.join(map(repr, self.arguments))})"
 
 
-def _variance_scaling(key: Array, shape: tuple[int, ...], dtype: Any, *options: Any) -> Array:
+def _variance_scaling(key: Array, shape: tuple[int, ...], dtype: DTypeLike, *options: Any) -> Array:
     matrix = shape if len(shape) > 1 else (1, math.prod(shape))
     return jax_initializers.variance_scaling(*options)(key, matrix, dtype).reshape(shape)
 
 
-def _identity(_: Array, shape: tuple[int, ...], dtype: Any, gain: float) -> Array:
+def _identity(_: Array, shape: tuple[int, ...], dtype: DTypeLike, gain: float) -> Array:
     center = tuple(size // 2 for size in shape[:-2])
     return jnp.zeros(shape, dtype).at[center].set(gain * jnp.eye(shape[-2], shape[-1], dtype=dtype))
 
 
-def _orthogonal(key: Array, shape: tuple[int, ...], dtype: Any, gain: float) -> Array:
+def _orthogonal(key: Array, shape: tuple[int, ...], dtype: DTypeLike, gain: float) -> Array:
     return jax_initializers.orthogonal(gain)(key, shape, dtype)
 
 
@@ -176,6 +176,27 @@ def orthogonal(gain: float = 1.0) -> Initializer:
 
 
 FACTORIES: dict[str, Callable[..., Initializer]] = {name: globals()[name] for name in __all__[1:]}
+
+
+@dataclass(frozen=True)
+class _ByGroup:
+    recipe: Recipe
+    groups: int
+
+    def __call__(self, key: Array, shape: Sequence[int], dtype: DTypeLike) -> Array:
+        one = (*shape[:-1], shape[-1] // self.groups)
+        keys = jax.random.split(key, self.groups)
+        return jax.vmap(lambda key: self.recipe(key, one, dtype), out_axes=-2)(keys).reshape(shape)
+
+
+def by_group(initializer: Initializer, groups: int) -> Initializer:
+    """For a kernel whose outputs come in groups. A user's function gets the whole shape."""
+    if groups == 1 or not isinstance(initializer, Recipe):
+        return initializer
+    counts_outputs = initializer.kind in ("identity", "orthogonal") or any(
+        mode in initializer.arguments for mode in ("fan_out", "fan_avg")
+    )
+    return _ByGroup(initializer, groups) if counts_outputs else initializer
 
 
 def resolve(initializer: InitializerLike) -> Initializer:

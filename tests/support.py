@@ -16,6 +16,11 @@ ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
 
 
+def swept(cases, kept):
+    """Cases for `parametrize`, of which all but those `kept` run only with --everything."""
+    return [pytest.param(case, marks=[] if case in kept else pytest.mark.sweep) for case in cases]
+
+
 def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
 

@@ -70,7 +70,9 @@ def test_a_frozen_batch_norm_uses_and_keeps_its_statistics():
 def test_freezing_moves_leaves_and_leaves_no_empty_entry():
     state = INIT(0)
     frozen = state.freeze("dense_0/*", "*/scale")
-    assert {layer: list(own) for layer, own in frozen.params.items()}["batch_norm_0"] == ["bias"]
+    assert {layer: list(leaves) for layer, leaves in frozen.params.items()}["batch_norm_0"] == [
+        "bias"
+    ]
     assert "dense_0" not in frozen.params
     same(PREDICT(frozen, DATA), PREDICT(state, DATA))
     same(frozen.unfreeze("*"), state)
@@ -238,3 +240,31 @@ def test_remat_recomputes_and_changes_nothing():
         saved.append([leaf.shape for leaf in jax.tree.leaves(pull)])
     close(*gradients)
     assert (6, 8) in saved[0] and (6, 8) not in saved[1]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nk.depthwise_conv(3, padding="same", kernel_init="identity"),
+        nk.conv(4, 3, padding="same", groups=2, kernel_init="identity"),
+        nk.conv_transpose(4, 3, padding="same", groups=4, kernel_init="identity"),
+        nk.separable_conv(4, 3, padding="same", kernel_init="identity"),
+    ],
+    ids=lambda layer: layer.short_kind,
+)
+def test_each_group_starts_as_the_identity(layer):
+    x = normal(1, 5, 4)
+    close(run(nk.input("x") >> layer, x), x)
+
+
+def test_each_group_starts_as_a_layer_of_its_own():
+    def kernel(**options):
+        model = nk.input("x", (None, 3, 3, 64)) >> nk.conv(64, 3, **options)
+        return np.asarray(nk.build(model)[0](0).params["conv_0"]["kernel"])
+
+    close(kernel(groups=64).var(), 2 / (9 + 9), 0.015)
+    groups = kernel(groups=16, kernel_init="orthogonal").reshape(36, 16, 4)
+    close(np.einsum("igo,igp->gop", groups, groups), np.tile(np.eye(4), (16, 1, 1)))
+    assert differ(groups[:, 0], groups[:, 1])
+    whole = normal(3, 3, 1, 64)
+    same(kernel(groups=64, kernel_init=lambda *_: whole), whole)

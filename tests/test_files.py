@@ -348,5 +348,6 @@ def test_a_mutated_graph_with_a_fitting_checksum_gives_an_error_or_a_model(
         except nk.NNKitError:
             refusals += 1
         else:
-            assert isinstance(model, nk.Node) and isinstance(state, nk.ModelState)
+            assert {type(node) for node in jax.tree.leaves(model)} == {nk.Node}
+            assert isinstance(state, nk.ModelState)
     assert refusals > mutants / 2

@@ -1,5 +1,8 @@
 """Decoding with a cache equals running the whole model again for each token."""
 
+from functools import cache
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,13 +10,13 @@ import pytest
 import nnkit as nk
 from nnkit import models
 from nnkit.models import generate
-from tests.support import close, no_compilation, random_state, refused, same
+from tests.support import close, differ, no_compilation, random_state, refused, same
 
 SMALL = {"vocab_size": 31, "width": 16, "depth": 2, "heads": 4, "hidden": 16, "max_length": 40}
 GPT = models.gpt2(**SMALL)
 STATE = random_state(GPT)
 EMBEDDED = nk.input("tokens") >> nk.embedding(31, 16)
-OWN = (
+CUSTOM = (
     EMBEDDED
     >> nk.fn(lambda x: x * 4)
     >> nk.sinusoidal_positions()
@@ -22,11 +25,46 @@ OWN = (
     >> nk.dense(31)
     >> nk.softmax()
 )
+
+
+@nk.layer
+def penalized(*, name=None):
+    def forward(ctx, x):
+        ctx.add_loss("size", jnp.square(x).sum())
+        return x * jnp.broadcast_to(ctx.param("gain", x.shape[-1:], "ones"), x.shape)
+
+    return forward
+
+
+def by_host(x):
+    return jax.pure_callback(np.tanh, x, x)
+
+
+@nk.layer(positionwise=True)
+def promised(*, name=None):
+    return lambda ctx, x: by_host(x)
+
+
+RECURRENT = (
+    EMBEDDED
+    >> nk.conv(8, 3, padding="causal", dilation=2, activation="tanh")
+    >> nk.residual(nk.depthwise_conv(2, padding="causal"))
+    >> nk.residual(nk.lstm(8) >> nk.gru(8))
+    >> penalized()
+    >> promised()
+    >> nk.layer_norm()
+    >> nk.dense(31)
+)
 PROMPTS = [[3, 1, 4, 1, 5], [9], [2, 6, 5]]
 
 
+@cache
+def predict_of(model):
+    return nk.build(model)[1]
+
+
 def uncached(model, state, prompt, count):
-    predict, ids = nk.build(model)[1], np.zeros((1, 16), int)
+    predict, ids = predict_of(model), np.zeros((1, 16), int)
     ids[0, : len(prompt)] = prompt
     for at in range(len(prompt), len(prompt) + count):
         ids[0, at] = np.asarray(predict(state, ids))[0, at - 1].argmax()
@@ -34,7 +72,9 @@ def uncached(model, state, prompt, count):
 
 
 @pytest.mark.parametrize(
-    "model", [GPT, models.llama(kv_heads=2, **SMALL), OWN], ids=["gpt2", "llama", "own"]
+    "model",
+    [GPT, models.llama(kv_heads=2, **SMALL), CUSTOM, RECURRENT],
+    ids=["gpt2", "llama", "custom", "recurrent"],
 )
 def test_cached_equals_uncached_for_unequal_prompts(model):
     state = random_state(model, np.zeros((1, 2), int))
@@ -67,6 +107,8 @@ def test_forms_stopping_and_streaming():
         ({"top_k": 2}, [4, 3, 0, 0]),
         ({"top_p": 0.75}, [4, 3, 2, 0]),
         ({"temperature": 0}, [1, 0, 0, 0]),
+        ({"temperature": 1e-40}, [1, 0, 0, 0]),
+        ({"temperature": 1e60}, [1, 1, 1, 1]),
     ],
 )
 def test_sampling_follows_its_distribution(options, weights):
@@ -81,26 +123,60 @@ def test_sampling_follows_its_distribution(options, weights):
     assert (np.bincount(drawn.ravel(), minlength=4) > 0).tolist() == [w > 0 for w in weights]
 
 
+def test_weights_that_start_at_zero_decide_nothing():
+    model = EMBEDDED >> nk.residual(nk.conv(16, 2, padding="causal")) >> nk.dense(31)
+    trained = random_state(model, np.zeros((1, 2), int))
+    zeros = jax.tree.map(np.zeros_like, trained.params["conv_0"])
+    fresh = trained.replace(params=trained.params | {"conv_0": zeros})
+    tokens = [generate(model, state, PROMPTS[0], 6) for state in (fresh, trained)]
+    same(tokens, [uncached(model, state, PROMPTS[0], 6) for state in (fresh, trained)])
+    assert differ(*tokens)
+
+
+SEQUENCE = nk.input("tokens") >> nk.embedding(5, 4)
+
+
 @pytest.mark.parametrize(
     ("fragment", "message"),
     [
-        (nk.attention(2), "not causal"),
-        (lambda x: nk.attention(2, causal=True)(x, context=x >> nk.relu()), "has a context"),
-        (nk.lstm(4), "lstm_0.*mixes positions"),
-        (nk.conv(4, 2, padding="causal"), "conv_0.*mixes positions"),
-        (nk.group_norm(2), "mixes positions"),
-        (nk.fn(lambda x: jnp.cumsum(x, 1)), "fn_0.*mixes positions"),
-        (
-            nk.fn(lambda x: x + jnp.arange(x.shape[1], dtype=x.dtype)[None, :, None]),
-            "depends on them",
-        ),
-        (nk.scan(lambda h, x: nk.add(h, x)), "loop or branch"),
-        (nk.global_avg_pool(), r"\(batch, time, vocabulary\)"),
+        (nk.attention(2), "attention_0.*mix positions"),
+        (lambda x: nk.attention(2, causal=True)(x, context=x >> nk.relu()), "second input"),
+        (nk.conv(4, 3, padding="same"), "conv_0.*mix positions"),
+        (nk.conv(4, 2, padding="causal", activation=lambda x: x.cumsum(1)), "conv_0"),
+        (nk.group_norm(2), "group_norm_0"),
+        (nk.fn(by_host), "fn_0.*positionwise=True"),
+        (nk.fn(lambda x: x / x.shape[1]), "fn_0.*depend on them"),
+        (nk.scan(lambda h, x: nk.add(h, x)), "scan_0"),
     ],
 )
-def test_a_graph_that_cannot_be_decoded_is_refused(fragment, message):
-    model = EMBEDDED >> fragment >> nk.dense(31)
-    with refused(message):
+def test_a_layer_without_a_cache_is_named(fragment, message):
+    model = SEQUENCE >> fragment
+    with pytest.warns(UserWarning, match=message):
+        same(generate(model, random_state(model, np.zeros((1, 4), int)), [1, 2], 0), [1, 2])
+
+
+def test_without_a_cache_the_tokens_are_those_of_a_plain_loop():
+    model = SEQUENCE >> nk.fn(lambda x: x - 2 * x.mean(1, keepdims=True))
+    state = random_state(model, np.zeros((1, 4), int))
+    table = state.params["embedding_0"]["table"]
+    rows = [[1, 4], [0, 3, 2], [2, 2]]
+    with pytest.warns(UserWarning, match="fn_0"):
+        generated = generate(model, state, rows, 3)
+    for row in rows * 3:
+        row.append((table[row[-1]] - 2 * table[row].mean(0)).argmax())
+    same(generated, list(map(np.array, rows)))
+
+
+def test_a_declared_length_does_not_bind_the_cache():
+    body = nk.embedding(31, 16) >> nk.learned_positions(16) >> nk.attention(2, causal=True)
+    model = nk.input("ids", (None, 16)) >> body >> nk.dense(31)
+    state = random_state(model)
+    same(generate(model, state, [3, 1], 5), uncached(model, state, [3, 1], 5))
+
+
+def test_a_model_without_logits_for_each_position_is_refused():
+    model = SEQUENCE >> nk.global_avg_pool()
+    with refused(r"\(batch, time, vocabulary\)"):
         generate(model, random_state(model, np.zeros((1, 4), int)), [1, 2])
 
 

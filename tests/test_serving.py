@@ -9,13 +9,24 @@ import pytest
 
 import nnkit as nk
 from nnkit import models
-from tests.support import close, labels, no_compilation, normal, python, random_state, refused
+from tests import random_graphs
+from tests.support import (
+    close,
+    labels,
+    no_compilation,
+    normal,
+    python,
+    random_state,
+    refused,
+    same,
+    swept,
+)
 from tests.table import TABLE, case
 
 X = nk.input("x", (None, 4))
 MODEL = X >> nk.dense(8) >> nk.batch_norm() >> nk.relu() >> nk.dropout() >> nk.dense(2)
 STATE, PREDICT = random_state(MODEL), nk.build(MODEL)[1]
-SMALL = {"width": 8, "depth": 2, "heads": 2, "hidden": 16}
+SMALL = {"width": 8, "depth": 1, "heads": 2, "hidden": 16}
 TEXT = {"ids": labels(11, 3, 5), "mask": np.arange(5) < np.array([[5], [2], [4]])}
 READY = {
     "mlp": (models.mlp(4, [8], 3), normal(3, 4)),
@@ -150,3 +161,43 @@ def test_bad_input_gets_the_errors_of_predict():
         serve(np.zeros((3, 3), np.int32))
     with refused("does not know"):
         nk.compile(model, STATE)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [np.s_[..., ::-1, :], np.s_[::-1], np.s_[..., [2, 0, 1], :], np.s_[np.newaxis, ..., ::-1, 0]],
+    ids=str,
+)
+def test_an_index_that_reaches_the_batch_axis_gets_the_whole_batch(key):
+    x = np.float32([[1], [2], [3]])
+    same(nk.compile(nk.input("x", (None, 1))[key], nk.ModelState())(x), x[key])
+
+
+def test_an_input_that_a_pass_makes_needless_is_still_taken(tmp_path):
+    mask = nk.input("mask", (None,))
+    model = X >> nk.dense(3) >> nk.batch_norm().using(mask=mask)
+    state, x = random_state(model), {"x": normal(3, 4), "mask": np.array([True, False, True])}
+    expected = nk.build(model)[1](state, x)
+    serve = nk.compile(model, state)
+    assert "rsqrt" not in str(jax.make_jaxpr(serve)(x))
+    close(serve(x), expected)
+    close(exported(tmp_path, model, state).call(x), expected)
+    with refused("Missing input 'mask'"):
+        serve({"x": x["x"]})
+
+
+@pytest.mark.parametrize("seed", swept(range(40), kept=range(3)))
+def test_compile_and_export_equal_predict_on_random_graphs(seed, tmp_path):
+    parts = [
+        nk.dense(random_graphs.WIDTH) >> nk.batch_norm(),
+        nk.softmax(0),
+        nk.layer_norm(),
+        nk.fn(lambda x: x[::-1]),
+        nk.fn(jnp.sin),
+    ]
+    leaves = [random_graphs.Part(part, None) for part in parts[: 3 + seed % 3]]
+    model = random_graphs.draw(seed, [leaves[0], *leaves[seed % 3 :]], 2)[0]
+    state, x = random_state(model), normal(3 + seed % 4, 4, random_graphs.WIDTH)
+    expected = nk.build(model)[1](state, x)
+    close(nk.compile(model, state, batch_sizes=(4,))(x), expected, 1e-4)
+    close(exported(tmp_path, model, state, x).call(x), expected, 1e-4)

@@ -2,15 +2,16 @@
 
 from typing import Any, Protocol
 
-import jax
 from jax import Array
 
 from nnkit import checks
+from nnkit.compiler.caching import jit_for
 from nnkit.compiler.debug.probes import debugged
 from nnkit.compiler.frames import Observer
-from nnkit.compiler.initialization import initialize, leaf_specs
+from nnkit.compiler.initialization import initialize
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.programs import Program
+from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import ModelState, check_state
 from nnkit.errors import BadValueError, listing
 from nnkit.graph.analysis import Graph
@@ -19,13 +20,13 @@ from nnkit.graph.nodes import Model
 
 class Init(Protocol):
     def __call__(
-        self, key: Array | int, x: Any = None, *, start: ModelState | None = None
+        self, key: Array | int, x: object = None, *, start: ModelState | None = None
     ) -> ModelState: ...
 
 
 class Predict(Protocol):
     def __call__(
-        self, state: ModelState, x: Any = None, *, key: Array | int | None = None
+        self, state: ModelState, x: object = None, *, key: Array | int | None = None
     ) -> Any: ...
 
 
@@ -63,10 +64,10 @@ def build(
     program = Program(Graph(model), precision, optimize and not debug)
     prepare = program.inputs.prepare
 
-    def init(key: Array | int, x: Any = None, *, start: ModelState | None = None) -> ModelState:
+    def init(key: Array | int, x: object = None, *, start: ModelState | None = None) -> ModelState:
         return initialize(program, leaf_specs(program, x), key, start)
 
-    def apply(state: ModelState, x: Any, key: Any, observer: Observer | None = None) -> Any:
+    def apply(state: ModelState, x: object, key: object, observer: Observer | None = None) -> Any:
         outputs, new, losses, notes = program.apply(
             state, x, training, key=None if key is None else as_key(key), observer=observer
         )
@@ -78,9 +79,10 @@ def build(
         result = outputs, new.buffers if training else None, losses if aux else None
         return result if observer is None else (result, notes)
 
-    forward = debugged(program.graph, apply) if debug else jax.jit(apply)
+    settings = (training, program.precision, aux, program.graph is program.written)
+    forward = debugged(program.graph, apply) if debug else jit_for(program.written, settings, apply)
 
-    def predict(state: ModelState, x: Any = None, *, key: Array | int | None = None) -> Any:
+    def predict(state: ModelState, x: object = None, *, key: Array | int | None = None) -> Any:
         if type(state) is not ModelState:
             check_state(state)
         if key is not None and not isinstance(key, Array):

@@ -82,7 +82,8 @@ class Jitted(Generic[T]):
         arrays = [None if i in self._static else arg for i, arg in enumerate(args)]
         leaves, structure = jax.tree.flatten(arrays)
         # Under a transformation, derivative rules matter too, and they cannot be compared.
-        if jax.config.jax_disable_jit or any(isinstance(a, jax.core.Tracer) for a in leaves):
+        eager = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        if eager or any(isinstance(a, jax.core.Tracer) for a in leaves):
             return self._plain(*args)
         signature = (
             structure,

@@ -1,14 +1,49 @@
 """Data as users hold it, turned into arrays without changing a value."""
 
-from collections.abc import Mapping
-from typing import Any
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from nnkit import checks
-from nnkit.errors import BadTypeError, BadValueError
+from nnkit.errors import BadTypeError, BadValueError, listing, warn
+
+AnyArray = np.ndarray | jax.Array
+T = TypeVar("T")
+
+
+def is_at_hand(value: object) -> bool:
+    """Whether it is an array whose values this process can read."""
+    if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+        return not value.is_deleted() and value.is_fully_addressable
+    return isinstance(value, np.ndarray)
+
+
+def with_columns(label: str, value: Any, columns: Sequence[str | int] | None) -> object:
+    """These columns of a data frame, in this order. Other data has no names to pick by."""
+    if columns is None or not hasattr(value, "columns"):
+        return value
+    held = list(value.columns)
+    if missing := [name for name in columns if name not in held]:
+        raise BadValueError(f"{label} needs the column {listing(missing)}; got {listing(held)}.")
+    if repeated := [name for name in columns if held.count(name) > 1]:
+        raise BadValueError(f"{label} got more than one column named {listing(repeated)}.")
+    return value[list(columns)]
+
+
+def check_row_order(data: Mapping[str, Any]) -> None:
+    """pandas pairs rows by index and nnkit by position: warn where the two would disagree."""
+    indexes = {name: value.index for name, value in data.items() if hasattr(value, "iloc")}
+    for (first, one), (second, other) in itertools.combinations(indexes.items(), 2):
+        if len(one) == len(other) and not one.equals(other) and one.isin(other).all():
+            warn(
+                f"The inputs {first!r} and {second!r} have the same index in different orders, and "
+                "rows are paired by position. Align them, as with b.loc[a.index], or pass to_numpy()."
+            )
 
 
 def as_array(label: str, value: Any) -> Any:
@@ -45,7 +80,7 @@ def as_array(label: str, value: Any) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def narrowed(label: str, array: np.ndarray, dtype: Any = None) -> np.ndarray:
+def narrowed(label: str, array: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
     """`array` in the dtype that JAX has for `dtype` or its own. Integers must come through whole."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype if dtype is None else dtype)
     if array.dtype == dtype:
@@ -62,12 +97,12 @@ def narrowed(label: str, array: np.ndarray, dtype: Any = None) -> np.ndarray:
     return result
 
 
-def put(tree: Any, sharding: jax.sharding.Sharding | None) -> Any:
+def put(tree: T, sharding: jax.sharding.Sharding | None) -> T:
     """Send to the devices host arrays that every process holds whole."""
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(tree, sharding)
 
-    def share(leaf: Any) -> jax.Array:
+    def share(leaf: AnyArray) -> jax.Array:
         if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
             return jax.device_put(leaf, sharding)
         return jax.make_array_from_callback(leaf.shape, sharding, np.asarray(leaf).__getitem__)

@@ -1,51 +1,72 @@
 """A model's inputs: matching data to them, checking it, and giving it its dtype."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from nnkit import checks
-from nnkit.compiler.host import as_array, narrowed
-from nnkit.errors import BadIndexError, BadTypeError, BadValueError, listing, suggestion
+from nnkit.compiler.feeds import Feeds, feeds_of, is_picked, picked_values
+from nnkit.compiler.host import (
+    AnyArray,
+    as_array,
+    check_row_order,
+    is_at_hand,
+    narrowed,
+    with_columns,
+)
+from nnkit.errors import BadIndexError, BadTypeError, BadValueError, listing, suggestion, warn
 from nnkit.functional.arrays import is_floating
 from nnkit.graph.analysis import Graph, Step
-from nnkit.graph.primitives import INPUT
-from nnkit.graph.traversal import postorder
 
-# Layers that move values about without changing them; the second kind may leave some out.
-_KEEPING = {
-    f"nnkit.{kind}"
-    for kind in (
-        (
-            "reshape flatten transpose tile pad concatenate broadcast_to identity fallback "
-            "hook scan_item reverse_time"
-        ).split()
-    )
-}
-_PICKING = {"nnkit.index", "nnkit.split"}
+Shapes = dict[str, jax.ShapeDtypeStruct]
 
 
-def _feeders(step: Step) -> list[Step]:
-    """The steps whose values reach `step` unchanged, and `step` itself."""
-    return postorder([step], lambda s: s.sources if s.kind in _KEEPING | _PICKING else ())
+class Shaped(Protocol):
+    """An array, or what stands for one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[np.generic]: ...
 
 
 @dataclass(frozen=True)
 class Input:
     step: Step
     shape: tuple[int | None, ...] | None
-    dtype: np.dtype[Any] | None  # None where it follows the compute dtype
+    dtype: np.dtype[np.generic] | None  # None where it follows the compute dtype
     optional: bool
-    embeddings: tuple[Step, ...]
+    columns: tuple[str | int, ...] | None
+    feeds: Feeds
+
+    @staticmethod
+    def of(step: Step, feeds: Feeds) -> "Input":
+        options = step.layer.options
+        name = options["dtype"] or ("int32" if feeds.tables else "bool" if feeds.mask else None)
+        dtype = None if name is None else np.dtype(name)
+        return Input(step, options["shape"], dtype, options["optional"], options["columns"], feeds)
 
     @property
     def label(self) -> str:
         return f"Input {self.step.name!r}"
+
+    @property
+    def may_be_bool(self) -> bool:
+        """Whether it is a mask of a user's layer, which gets bools as bools and floats as floats."""
+        return self.dtype is None and self.feeds.named_mask
+
+    def has_free_batch(self, array: Shaped) -> bool:
+        return bool(array.shape) and (self.shape or (None,))[0] is None
+
+    def stand_in(self, shape: list[int], bool_masks: bool = False) -> jax.ShapeDtypeStruct:
+        dtype = self.dtype or (np.bool_ if bool_masks and self.may_be_bool else np.float32)
+        return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         if self.shape is None:
@@ -71,14 +92,16 @@ class Input:
             f"{self.label} ({self.step.layer.origin}) expected shape {self.shape}, got {shape}. {hint}"
         )
 
-    def host_dtype(self, array: np.ndarray) -> Any:
+    def host_dtype(self, array: np.ndarray) -> DTypeLike:
         """The dtype in which host data is sent. Small integers, such as pixels, go as they are."""
-        own = np.float64 if array.dtype.itemsize > 4 else array.dtype
-        return jax.dtypes.canonicalize_dtype(own if self.dtype is None else self.dtype)
+        given = np.float64 if array.dtype.itemsize > 4 else array.dtype
+        return jax.dtypes.canonicalize_dtype(given if self.dtype is None else self.dtype)
 
-    def cast(self, x: Array, compute: Any, forced: bool) -> Array:
+    def cast(self, x: Array, compute: DTypeLike, forced: bool) -> Array:
         """`x` in its dtype. `compute` overrides a declared floating dtype only where `forced`."""
         self.check_shape(x.shape)
+        if self.may_be_bool and x.dtype == bool:
+            return x
         if self.dtype is None or (forced and is_floating(self.dtype)):
             return x.astype(compute)
         dtype = jax.dtypes.canonicalize_dtype(self.dtype)
@@ -91,41 +114,33 @@ class Input:
             x = jnp.clip(x, max(np.iinfo(dtype).min, np.iinfo(x.dtype).min), np.iinfo(dtype).max)
         return x.astype(dtype)
 
+    def check_padding(self, mask: AnyArray) -> None:
+        """Warn if a mask shows padding before a sequence whose positions are counted."""
+        if self.feeds.counter is None or mask.ndim != 2 or not is_at_hand(mask):
+            return
+        keep = np.asarray(mask, bool)
+        if (keep.any(1) & ~keep[:, :1].all(1)).any():
+            warn(
+                f"{self.label} shows padding at the start of a row, which layer "
+                f"{self.feeds.counter} counts as positions: the row's result is not that of its "
+                "tokens alone. With such positions, pad at the end."
+            )
+
 
 class Inputs:
-    """All the inputs of a graph. `compute(step, data)` evaluates a step that has no weights."""
+    """All the inputs of a graph."""
 
-    def __init__(self, graph: Graph, compute: Callable[[Step, dict[str, Any]], Any]) -> None:
-        self._compute = compute
-        embeddings: dict[Step, list[Step]] = {step: [] for step in graph.inputs.values()}
-        masks: set[Step] = set()
-        for step in graph.steps:
-            if step.kind == "nnkit.embedding":
-                for feeder in _feeders(step.sources[0]):
-                    embeddings.get(feeder, []).append(step)
-            if step.kind.startswith("nnkit.") and step.kind != "nnkit.fn" and len(step.sources) > 1:
-                named = step.arguments[1]
-                for mask in jax.tree.leaves([named.get("mask"), named.get("where")]):
-                    masks.update(_feeders(mask))
-        self.specs: dict[str, Input] = {}
-        for name, step in graph.inputs.items():
-            options = step.layer.options
-            dtype = options["dtype"] or (
-                "int32" if embeddings[step] else "bool" if step in masks else None
-            )
-            self.specs[name] = Input(
-                step,
-                options["shape"],
-                None if dtype is None else np.dtype(dtype),
-                options["optional"],
-                tuple(embeddings[step]),
-            )
+    def __init__(self, graph: Graph) -> None:
+        feeds = feeds_of(graph)
+        self.specs = {name: Input.of(step, feeds[step]) for name, step in graph.inputs.items()}
         self.required = [name for name, spec in self.specs.items() if not spec.optional]
 
-    def named(self, x: Any) -> dict[str, Any]:
+    def named(self, x: object) -> dict[str, AnyArray]:
         """The data by input name, without the optional inputs that are absent."""
         if not isinstance(x, Mapping):
             names = self.required or list(self.specs)
+            if hasattr(x, "columns") and all(self.specs[name].columns for name in names):
+                return dict.fromkeys(names, cast(AnyArray, x))  # each picks from the one frame
             if x is not None and len(names) != 1:
                 raise BadTypeError(
                     f"This model takes a dict with the inputs {listing(self.specs)}."
@@ -136,15 +151,19 @@ class Inputs:
                 raise BadValueError(f"Unknown input {name!r}. {suggestion(name, self.specs)}")
         if missing := [name for name in self.required if x.get(name) is None]:
             raise BadValueError(f"Missing input {listing(missing)}; got {listing(x)}.")
-        return {name: value for name, value in x.items() if value is not None}
+        return {name: cast(AnyArray, value) for name, value in x.items() if value is not None}
 
-    def arrays(self, x: Any) -> dict[str, Any]:
+    def arrays(self, x: object) -> dict[str, AnyArray]:
         """The data by input name, as arrays in their own dtypes."""
-        return {
-            name: as_array(self.specs[name].label, value) for name, value in self.named(x).items()
-        }
+        data = self.named(x)
+        check_row_order(data)
+        arrays = {}
+        for name, value in data.items():
+            spec = self.specs[name]
+            arrays[name] = as_array(spec.label, with_columns(spec.label, value, spec.columns))
+        return arrays
 
-    def narrowed(self, data: Mapping[str, Any]) -> dict[str, Any]:
+    def narrowed(self, data: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
         """Host arrays in dtypes that reach the device unchanged."""
         result = dict(data)
         for name, value in data.items():
@@ -153,53 +172,39 @@ class Inputs:
                 result[name] = narrowed(spec.label, value, spec.host_dtype(value))
         return result
 
-    def stand_ins(
-        self, data: Mapping[str, Any], rows: int | None = None
-    ) -> dict[str, jax.ShapeDtypeStruct]:
+    def stand_ins(self, data: Mapping[str, Shaped], rows: int | None = None) -> Shapes:
         """The shapes and dtypes in which the data, or `rows` rows of it, would reach the device."""
-        return {
-            name: jax.ShapeDtypeStruct(
-                array.shape if rows is None else (rows, *array.shape[1:]),
-                self.specs[name].host_dtype(array)
-                if isinstance(array, np.ndarray)
-                else array.dtype,
-            )
-            for name, array in data.items()
-        }
-
-    def declared(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """An example of the required inputs, with one row where the batch size is free."""
         shapes = {}
-        for name in self.required:
-            spec = self.specs[name]
-            if spec.shape is None or None in spec.shape[1:]:
-                raise BadValueError(f"{spec.label} has free sizes: pass an example, as x=.")
-            dtype = jax.dtypes.canonicalize_dtype(spec.dtype or np.float32)
-            shapes[name] = jax.ShapeDtypeStruct([1 if n is None else n for n in spec.shape], dtype)
+        for name, array in data.items():
+            shape = array.shape if rows is None else (rows, *array.shape[1:])
+            on_host = isinstance(array, np.ndarray)
+            dtype = self.specs[name].host_dtype(np.asarray(array)) if on_host else array.dtype
+            shapes[name] = jax.ShapeDtypeStruct(shape, dtype)
         return shapes
 
-    def check_ids(self, data: Mapping[str, Any]) -> None:
-        """Raise on a host id that an embedding has no row for."""
-        for name, value in data.items():
-            for embedding in self.specs[name].embeddings if isinstance(value, np.ndarray) else ():
-                rows, source = embedding.layer.options["vocab_size"], embedding.sources[0]
-                try:
-                    try:
-                        checks.ids_in_range("id", value, rows)
-                    except BadIndexError:
-                        feeders = _feeders(source)
-                        plain = all(s.kind in _KEEPING | _PICKING | {INPUT} for s in feeders)
-                        if not any(s.kind in _PICKING for s in feeders):
-                            raise
-                        if plain and not any(s.kind == "nnkit.scan_item" for s in feeders):
-                            checks.ids_in_range(
-                                "id", self._compute(source, self.narrowed(data)), rows
-                            )
-                except BadIndexError as error:
-                    raise BadIndexError(f"Input {name!r}, for layer {embedding}: {error}") from None
+    def _check_table(self, name: str, table: Step, data: Mapping[str, AnyArray]) -> None:
+        count, source = table.traits.ids or 0, table.sources[0]
+        try:
+            checks.ids_in_range("id", data[name], count)
+        except BadIndexError:
+            if not is_picked(source):
+                raise
+            if (ids := picked_values(source, self.narrowed(data))) is not None:
+                checks.ids_in_range("id", ids, count)
 
-    def prepare(self, x: Any) -> Any:
-        """What `predict` does before it enters compiled code. Nothing here waits for a device."""
+    def check_ids(self, data: Mapping[str, AnyArray]) -> None:
+        """Raise on a host id that a table has no row for, and warn of padding in a wrong place."""
+        for name, value in data.items():
+            spec = self.specs[name]
+            spec.check_padding(value)
+            for table in spec.feeds.tables if isinstance(value, np.ndarray) else ():
+                try:
+                    self._check_table(name, table, data)
+                except BadIndexError as error:
+                    raise BadIndexError(f"Input {name!r}, for layer {table}: {error}") from None
+
+    def prepare(self, x: object) -> Array | dict[str, AnyArray]:
+        """What `predict` does before it enters compiled code."""
         if isinstance(x, Array):
             return x
         data = self.arrays(x)

@@ -23,13 +23,13 @@ def body_of(equation: JaxprEqn) -> Jaxpr | None:
 
 
 def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
-    return getattr(program, "jaxpr", program)
+    return program.jaxpr if isinstance(program, ClosedJaxpr) else program
 
 
 def _value_key(value: object) -> Hashable:
     if isinstance(value, jax.Array) and (
         isinstance(value, jax.core.Tracer)
-        or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
+        or jax.numpy.issubdtype(value.dtype, jax.dtypes.extended)
         or not value.is_fully_addressable
     ):
         return Same(value)
@@ -65,7 +65,9 @@ class _Keys:
         if id(program) in self._seen:
             return self._seen[id(program)]
         jaxpr = opened(program)
-        places = {var: place for place, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+        places: dict[Var, Hashable] = {
+            var: place for place, var in enumerate([*jaxpr.constvars, *jaxpr.invars])
+        }
 
         def operand(atom: Var | Literal) -> Hashable:
             return (atom.aval, _value_key(atom.val)) if isinstance(atom, Literal) else places[atom]

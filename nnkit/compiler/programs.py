@@ -1,27 +1,28 @@
 """A graph with its options fixed, ready to be traced."""
 
 from collections.abc import Hashable, Mapping
-from contextlib import nullcontext
-from typing import Any, NamedTuple
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from nnkit import checks
-from nnkit.compiler.evaluation import run_graph
-from nnkit.compiler.frames import Frame
+from nnkit.compiler import broadcasts, passes
+from nnkit.compiler.evaluation import run_graph, run_plan
+from nnkit.compiler.frames import Arguments, Call, Frame, Notes, Settings
 from nnkit.compiler.inputs import Inputs
-from nnkit.compiler.passes import on_cpu
-from nnkit.compiler.passes.loops import rolled
 from nnkit.compiler.planning import plan
-from nnkit.compiler.specs import Spec
 from nnkit.compiler.state import ModelState, check_state
 from nnkit.compiler.stores import Collector, Reader, Store
-from nnkit.errors import BadValueError, listing
+from nnkit.errors import BadValueError, NNKitError, listing, warn
 from nnkit.functional.arrays import is_floating
 from nnkit.graph.analysis import Graph, Step
+from nnkit.weights.leaves import Spec
+from nnkit.weights.weight import Deferred
 
 PRECISIONS = (None, "float32", "bfloat16", "float16")
 
@@ -30,72 +31,120 @@ class Result(NamedTuple):
     outputs: Any
     state: ModelState
     losses: dict[str, Array]
-    notes: dict[str, Any]
+    notes: Notes
 
 
-def named(precision: Any) -> str | None:
+def named(precision: object) -> str | None:
     """A precision by name, which may also be given as a dtype."""
-    if precision is not None and not isinstance(precision, str):
-        precision = getattr(precision, "__name__", str(precision))
-    return checks.choice("precision", precision, PRECISIONS)
+    name = None if precision is None else str(getattr(precision, "__name__", precision))
+    return checks.choice("precision", name, PRECISIONS)
 
 
-def _widened(y: Any) -> Any:
-    """A floating output in float32. What a loss has yet to turn into logits stays as it is."""
+def _widened(y: object) -> object:
     return y.astype(np.float32) if isinstance(y, Array) and is_floating(y.dtype) else y
 
 
-def _weightless(step: Step, data: Mapping[str, Any]) -> Any:
-    graph = Graph(step.node)
-    with jax.ensure_compile_time_eval():
-        return run_graph(
-            Frame(Collector(graph, np.float32), run_graph, np.float32, False), graph, data
-        )
-
-
 class Program:
+    """`written` is the graph as the user wrote it, where passes have made `graph` of that."""
+
     def __init__(
-        self, graph: Graph, precision: Any = None, optimize: bool = False, loops: bool = True
+        self,
+        graph: Graph,
+        precision: object = None,
+        optimize: bool = False,
+        written: Graph | None = None,
     ) -> None:
         checks.flags(optimize=optimize)
-        self.graph, self.precision = graph, named(precision)
-        self.inputs = Inputs(graph, _weightless)
-        self.plan = rolled(graph) if optimize and loops and on_cpu() else plan(graph)
-        # `init` goes by the graph as it was written, and so do the errors that it finds.
-        self.written = Program(graph, precision) if optimize else self
+        self.written = written or graph
+        self.graph = passes.for_speed(graph) if optimize else graph
+        self.precision = named(precision)
         self.optimize = optimize
+        self.inputs = Inputs(self.written)
+        self.plan = plan(self.graph)
         self.specs: dict[Hashable, dict[str, Spec]] = {}  # the leaves needed, by input shapes
 
-    def frame(self, store: Store, dtype: Any, training: bool, **settings: Any) -> Frame:
-        return Frame(store, run_graph, dtype, training, **settings)
+    def _run(self, frame: Frame, data: Mapping[str, Array]) -> Any:
+        exact = self.precision == "float32"
+        with jax.default_matmul_precision("highest") if exact else nullcontext():
+            return run_graph(frame, self.graph, self.plan, data)
 
-    def trace(self, store: Store, x: Any, training: bool, **settings: Any) -> tuple[Any, Frame]:
+    def _misalignment(self, data: Mapping[str, Array], dtype: DTypeLike) -> str | None:
+        """What a trace at another batch size says of a batch axis that meets another axis."""
+
+        def trace(data: Mapping[str, Array]) -> None:
+            store = Collector(self.graph, dtype)
+            observer = broadcasts.refuse_misaligned
+            self._run(
+                Frame(store, run_plan, dtype, False, jax.random.key(0), observer=observer), data
+            )
+
+        resized = {
+            name: jax.ShapeDtypeStruct((broadcasts.PROBE_ROWS, *a.shape[1:]), a.dtype)
+            if self.inputs.specs[name].has_free_batch(a)
+            else a
+            for name, a in data.items()
+        }
+        try:
+            with suppress(NNKitError):
+                jax.eval_shape(trace, resized)
+        except broadcasts.MisalignedError as error:
+            return str(error)
+        return None
+
+    def _run_checked(
+        self,
+        store: Store,
+        data: Mapping[str, Array],
+        dtype: DTypeLike,
+        training: bool,
+        settings: Settings,
+    ) -> tuple[Any, Frame]:
+        """Run the graph, and speak up if a batch axis is broadcast against another axis."""
+        sizes = {
+            a.shape[0] for name, a in data.items() if self.inputs.specs[name].has_free_batch(a)
+        }
+        observer = settings.get("observer")
+        suspects: list[Step] = []
+
+        def watch(frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
+            if len(sizes) == 1 and broadcasts.is_suspect(step, arguments, *sizes):
+                suspects.append(step)
+            return observer(frame, step, arguments, call) if observer else call(frame, arguments)
+
+        frame = Frame(store, run_plan, dtype, training, **settings | {"observer": watch})
+        try:
+            outputs = self._run(frame, data)
+        except NNKitError:
+            if suspects and (problem := self._misalignment(data, dtype)):
+                raise BadValueError(problem) from None
+            raise
+        if suspects and (problem := self._misalignment(data, dtype)):
+            warn(problem)
+        return outputs, frame
+
+    def trace(
+        self, store: Store, x: object, training: bool, **settings: Unpack[Settings]
+    ) -> tuple[Any, Frame]:
         """Run the graph on the leaves of `store`."""
         data = {name: jnp.asarray(value) for name, value in self.inputs.named(x).items()}
         doubles = any(value.dtype == np.float64 for value in data.values())
         dtype = self.precision or store.dtype or (np.float64 if doubles else np.float32)
         forced = self.precision is not None
-        data = {
-            name: self.inputs.specs[name].cast(value, dtype, forced) for name, value in data.items()
-        }
-        frame = self.frame(store, dtype, training, **settings)
-        with (
-            jax.default_matmul_precision("highest")
-            if self.precision == "float32"
-            else nullcontext()
-        ):
-            outputs = run_graph(frame, self.graph, data, self.plan)
+        data = {name: self.inputs.specs[name].cast(a, dtype, forced) for name, a in data.items()}
+        outputs, frame = self._run_checked(store, data, dtype, training, settings)
         if outputs is None:
             absent = listing(self.inputs.specs.keys() - data.keys())
             raise BadValueError(
                 f"The output needs the optional input {absent}. Pass it, or use nk.fallback."
             )
         if forced:
-            outputs = jax.tree.map(_widened, outputs, is_leaf=lambda y: hasattr(y, "logits"))
+            outputs = jax.tree.map(_widened, outputs, is_leaf=lambda y: isinstance(y, Deferred))
         return outputs, frame
 
-    def apply(self, state: ModelState, x: Any, training: bool, **settings: Any) -> Result:
-        """Run the graph on a state. `settings` are further fields of `Frame`."""
+    def apply(
+        self, state: ModelState, x: object, training: bool, **settings: Unpack[Settings]
+    ) -> Result:
+        """Run the graph on a state."""
         store = Reader(self.graph, check_state(state))
         store.check_layers()
         outputs, frame = self.trace(store, x, training, **settings)

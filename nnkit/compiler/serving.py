@@ -8,11 +8,14 @@ import numpy as np
 from jax import Array
 
 from nnkit import checks
+from nnkit.compiler import passes
+from nnkit.compiler.caching import jit_for
+from nnkit.compiler.host import AnyArray
+from nnkit.compiler.independence.rows import Rows, survey
 from nnkit.compiler.initialization import check_fit
 from nnkit.compiler.keys import as_key
-from nnkit.compiler.passes.folding import for_inference
-from nnkit.compiler.programs import Program
-from nnkit.compiler.rows import Rows, survey
+from nnkit.compiler.programs import Program, named
+from nnkit.compiler.shapes import example_shapes
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError
 from nnkit.graph.analysis import Graph
@@ -23,16 +26,19 @@ class Server:
     """What `compile` returns. Its caches only ever gain entries, so threads need no lock."""
 
     def __init__(self, program: Program, state: ModelState, sizes: Sequence[int]) -> None:
-        self._program, self._sizes = program, sorted(set(sizes))
+        self._program = program
+        self._sizes = sorted(set(sizes))
         self._state = jax.device_put(state)
         self._leaves, structure = jax.tree.flatten(self._state)
         self._apart: dict[Hashable, bool] = {}
-        self._direct: set[Any] = set()  # arrays like these need no check and no padding
+        self._direct: set[tuple[object, ...]] = (
+            set()
+        )  # arrays like these need no check and no padding
 
-        def forward(leaves: list[Array], x: Any, key: Array | None = None) -> Any:
+        def forward(leaves: list[Array], x: object, key: Array | None = None) -> object:
             return program.apply(jax.tree.unflatten(structure, leaves), x, False, key=key).outputs
 
-        self._forward = jax.jit(forward)
+        self._forward = jit_for(program.written, (program.precision, structure), forward)
 
     def __call__(self, x: Any = None, *, key: Array | int | None = None) -> Any:
         """The model's output, for data as `predict` takes it."""
@@ -53,50 +59,59 @@ class Server:
         if rows and rows not in self._sizes:
             return self._in_pieces(data, rows)
         result = self._run(data)
-        if len(data) == 1 and not any(spec.embeddings for spec in inputs.specs.values()):
-            self._direct.update((type(x), x.shape, x.dtype) for own in data.values() if own is x)
+        unchecked = not any(spec.feeds.tables for spec in inputs.specs.values())
+        if unchecked and [array is x for array in data.values()] == [True]:
+            self._direct.add((type(x), x.shape, x.dtype))
         return result
 
-    def _run(self, data: Mapping[str, Any]) -> Any:
+    def _run(self, data: Mapping[str, AnyArray]) -> object:
         # One array goes bare, as in a direct call, so that both use one compiled program.
         bare = list(data) == self._program.inputs.required and len(data) == 1
         return self._forward(self._leaves, next(iter(data.values())) if bare else data)
 
-    def _rows(self, data: Mapping[str, Any]) -> int:
+    def _rows(self, data: Mapping[str, AnyArray]) -> int:
         """The batch size, or 0 where the batch can be neither padded nor split."""
         lengths = {a.shape[:1] for a in data.values()}
-        if (
-            len(lengths) != 1
-            or () in lengths
-            or any(isinstance(a, jax.core.Tracer) for a in data.values())
-        ):
+        traced = any(isinstance(a, jax.core.Tracer) for a in data.values())
+        if len(lengths) != 1 or () in lengths or traced:
             return 0
         form = tuple((name, a.shape[1:], a.dtype) for name, a in data.items())
         if form not in self._apart:
-            found = survey(self._program, self._state, data, training=False)
-            batched = found.batched.issuperset(self._program.graph.outputs)
-            self._apart[form] = found.rows == Rows.APART and batched
+            rows, shapes = survey(self._program, self._state, data, False, with_losses=False)
+            batched = all(step in shapes for step in self._program.graph.outputs)
+            self._apart[form] = rows == Rows.APART and batched
         return lengths.pop()[0] if self._apart[form] else 0
 
-    def _in_pieces(self, data: Mapping[str, Any], rows: int) -> Any:
+    def _in_pieces(self, data: Mapping[str, AnyArray], rows: int) -> object:
         """Padding and cutting happen on the host: on the device, each new size would compile."""
-        host, most, outputs = jax.tree.map(np.asarray, data), self._sizes[-1], []
+        host = jax.tree.map(np.asarray, data)
+        most = self._sizes[-1]
+        outputs = []
         for start in range(0, rows, most):
-            size = next(own for own in self._sizes if own >= min(rows - start, most))
+            size = next(size for size in self._sizes if size >= min(rows - start, most))
             places = np.minimum(np.arange(start, start + size), rows - 1)
             outputs.append(self._run({name: a[places] for name, a in host.items()}))
             if len(outputs) > 1:  # the piece before leaves the device while this one runs
                 outputs[-2] = jax.tree.map(np.asarray, outputs[-2])
         return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts)[:rows], *outputs))
 
-    def warm_up(self, *sizes: int, x: Any = None) -> None:
+    def warm_up(self, *sizes: int, x: object = None) -> None:
         """Compile now for these batch sizes, by default all. `x` is an example, of any batch size."""
-        inputs = self._program.inputs
-        example = inputs.declared() if x is None else inputs.stand_ins(inputs.arrays(x))
+        example = example_shapes(self._program, x)
         for size in checks.integers("A batch size", sizes) or self._sizes:
             zeros = {name: np.zeros((size, *a.shape[1:]), a.dtype) for name, a in example.items()}
             for data in (zeros, jax.device_put(zeros)):
                 jax.block_until_ready(self(data))
+
+
+def inference_program(
+    model: Model, state: ModelState, precision: object, x: object = None
+) -> tuple[Program, ModelState]:
+    """A program and its state, after the passes for inference. It takes the model's inputs."""
+    written = Graph(model)
+    check_fit(Program(written), state, x)
+    graph, state = passes.for_inference(written, state, named(precision))
+    return Program(graph, precision, written=written), state
 
 
 def compile(
@@ -119,7 +134,4 @@ def compile(
     """
     if not (sizes := checks.integers("batch_sizes", batch_sizes)):
         raise BadValueError("batch_sizes must hold at least one size.")
-    graph = Graph(model)
-    check_fit(Program(graph), state)
-    graph, state = for_inference(graph, state)
-    return Server(Program(graph, precision, optimize=True, loops=False), state, sizes)
+    return Server(*inference_program(model, state, precision), sizes)

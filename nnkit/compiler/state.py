@@ -1,33 +1,36 @@
 """The weights and statistics of a model."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
 
+from nnkit.compiler.host import is_at_hand
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.arrays import describe
 from nnkit.graph.naming import matching
 
 Leaves = dict[str, dict[str, Array]]
+Leaf = tuple[str, Array]  # its group and its value
+T = TypeVar("T")
 GROUPS = ("params", "frozen", "buffers")
 STATISTICS = ("mean", "std", "min", "max")
 
 
-def flat(leaves: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def flat(leaves: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
     """`{layer: {leaf: value}}` as `{"layer/leaf": value}`."""
-    return {
-        f"{layer}/{leaf}": value for layer, own in leaves.items() for leaf, value in own.items()
-    }
+    paths = {}
+    for layer, values in leaves.items():
+        paths.update({f"{layer}/{leaf}": value for leaf, value in values.items()})
+    return paths
 
 
-def nested(paths: Iterable[tuple[str, Any]]) -> Leaves:
+def nested(paths: Iterable[tuple[str, T]]) -> dict[str, dict[str, T]]:
     """The inverse of `flat`. A leaf's own name holds no slash."""
-    leaves: Leaves = {}
+    leaves: dict[str, dict[str, T]] = {}
     for path, value in paths:
         layer, _, leaf = path.rpartition("/")
         leaves.setdefault(layer, {})[leaf] = value
@@ -56,9 +59,12 @@ class ModelState:
         buffers: Leaves | None = None,
     ) -> "ModelState":
         """A state with the given dicts in place of this one's."""
-        given = zip(GROUPS, (params, frozen, buffers), strict=True)
-        changes: dict[str, Any] = {group: leaves for group, leaves in given if leaves is not None}
-        return dataclasses.replace(self, **changes)
+        return ModelState(
+            self.params if params is None else params,
+            self.frozen if frozen is None else frozen,
+            self.buffers if buffers is None else buffers,
+            self.frozen_buffers,
+        )
 
     def freeze(self, *globs: str, statistics: bool = True) -> "ModelState":
         """Freeze the leaves whose `layer/leaf` path a glob matches. `*` crosses slashes.
@@ -79,7 +85,8 @@ class ModelState:
     def _marked(self, globs: tuple[str, ...], statistics: bool, freeze: bool) -> "ModelState":
         if not globs:
             raise BadValueError('Give at least one glob; "*" matches every leaf.')
-        weights, buffers = flat(self.params) | flat(self.frozen), flat(self.buffers)
+        weights = flat(self.params) | flat(self.frozen)
+        buffers = flat(self.buffers)
         chosen = matching(globs, [*weights, *(buffers if statistics else ())], "layer/leaf path")
         before = {*flat(self.frozen), *self.frozen_buffers}
         marks = before | chosen if freeze else before - chosen
@@ -94,27 +101,29 @@ class ModelState:
         rows, more = leaf_rows(self)
         lines = [
             f"  {group} {path}: {shape}"
-            + "".join(f"  {name} {value}" for name, value in own.items())
-            for path, group, shape, own in rows
+            + "".join(f"  {name} {value}" for name, value in figures.items())
+            for path, group, shape, figures in rows
         ]
         lines += [f"  ... {more} more"] if more else []
         return "\n".join(["ModelState(", *lines, ")"]) if lines else "ModelState()"
 
 
-def _statistics(leaf: Any) -> dict[str, str]:
-    """Nothing for a leaf whose values are not at hand."""
-    on_device = isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer)
-    if not (
-        isinstance(leaf, np.ndarray)
-        or (on_device and not leaf.is_deleted() and leaf.is_fully_addressable)
-    ):
+class LeafRow(NamedTuple):
+    path: str
+    group: str
+    shape: str
+    statistics: dict[str, str]
+
+
+def _statistics(leaf: object) -> dict[str, str]:
+    if not is_at_hand(leaf):
         return {}
     values = np.asarray(leaf).astype(np.float32, copy=False)
     with np.errstate(all="ignore"):
         return {name: f"{getattr(values, name)():.3g}" for name in STATISTICS if values.size}
 
 
-def leaf_rows(state: ModelState) -> tuple[list[tuple[str, str, str, dict[str, str]]], int]:
+def leaf_rows(state: ModelState) -> tuple[list[LeafRow], int]:
     """The path, group, shape and statistics of the first leaves, and how many more there are."""
     leaves = [
         (path, group, leaf)
@@ -122,7 +131,7 @@ def leaf_rows(state: ModelState) -> tuple[list[tuple[str, str, str, dict[str, st
         for path, leaf in flat(getattr(state, group)).items()
     ]
     shown = leaves if len(leaves) <= 40 else leaves[:30]
-    rows = [(path, group, describe(leaf), _statistics(leaf)) for path, group, leaf in shown]
+    rows = [LeafRow(path, group, describe(leaf), _statistics(leaf)) for path, group, leaf in shown]
     return rows, len(leaves) - len(shown)
 
 
@@ -137,9 +146,9 @@ def check_state(state: object, name: str = "state") -> ModelState:
     return state
 
 
-def all_leaves(state: ModelState) -> dict[str, tuple[str, Any]]:
+def all_leaves(state: ModelState) -> dict[str, Leaf]:
     """`{path: (group, value)}` for the whole state."""
-    leaves: dict[str, tuple[str, Any]] = {}
+    leaves: dict[str, Leaf] = {}
     for group in GROUPS:
         for path, value in flat(getattr(state, group)).items():
             if path in leaves:
@@ -150,10 +159,10 @@ def all_leaves(state: ModelState) -> dict[str, tuple[str, Any]]:
     return leaves
 
 
-def from_leaves(leaves: Mapping[str, tuple[str, Any]], frozen_buffers: Iterable[str]) -> ModelState:
+def from_leaves(leaves: Mapping[str, Leaf], frozen_buffers: Iterable[str]) -> ModelState:
     """The inverse of `all_leaves`."""
     params, frozen, buffers = (
-        nested((path, value) for path, (own, value) in leaves.items() if own == group)
+        nested((path, value) for path, (home, value) in leaves.items() if home == group)
         for group in GROUPS
     )
     return ModelState(params, frozen, buffers, tuple(sorted(leaves.keys() & set(frozen_buffers))))

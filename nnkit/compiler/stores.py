@@ -3,16 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from nnkit.compiler.specs import Spec, assembled
-from nnkit.compiler.state import ModelState, all_leaves
+from nnkit.compiler.state import Leaf, ModelState, all_leaves, flat, nested
 from nnkit.errors import BadValueError, listing
 from nnkit.functional.arrays import common_dtype
-from nnkit.graph.analysis import Graph, Step
+from nnkit.graph.analysis import Graph
+from nnkit.graph.pins import Form
+from nnkit.weights.leaves import Spec, assembled
+from nnkit.weights.weight import Weight
 
 OTHER_MODEL = (
     "The state may be from another model. To run part of a model with the whole model's state, "
@@ -23,13 +25,13 @@ OTHER_MODEL = (
 class Store:
     """Hands out leaves by path, following ties, and notes which were asked for."""
 
-    def __init__(self, graph: Graph, dtype: Any) -> None:
-        self.graph, self.dtype = graph, dtype
+    def __init__(self, graph: Graph, dtype: DTypeLike | None) -> None:
+        self.graph = graph
+        self.dtype = dtype
         self.asked: set[str] = set()
         self.skipped: set[str] = set()  # layers that an absent optional input switched off
-        self.random: set[Step] = set()  # steps that drew a key
 
-    def get(self, path: str, spec: Spec) -> Array:
+    def weight(self, path: str, spec: Spec) -> Weight:
         self.asked.add(path)
         tie = self.graph.ties.get(path)
         if tie is None:
@@ -38,13 +40,12 @@ class Store:
             raise BadValueError(f"Only parameters can be tied, and {path!r} is a buffer.")
         if tie.transpose:
             turned = replace(spec, shape=spec.shape[::-1], transposed=True)
-            return self._weight(tie.target, turned, view=path).T
+            return self._weight(tie.target, turned, view=path).transposed()
         return self._weight(tie.target, spec, view=path)
 
-    def _weight(self, path: str, spec: Spec, view: str | None) -> Array:
-        if (form := self.graph.forms.get(path)) is None:
-            return self._leaf(path, spec, view)
-        return assembled(form, spec, lambda suffix, own: self._leaf(path + suffix, own, view))
+    def _weight(self, path: str, spec: Spec, view: str | None) -> Weight:
+        form = self.graph.forms.get(path, Form())
+        return assembled(form, spec, lambda end, part: self._leaf(path + end, part, view))
 
     def _leaf(self, path: str, spec: Spec, view: str | None) -> Array:
         raise NotImplementedError
@@ -66,9 +67,9 @@ class Store:
             for path in (view, tie.target):
                 if path not in self.asked and self.runs(path):
                     layer = path.rpartition("/")[0]
-                    own = sorted(other for other in self.asked if other.startswith(f"{layer}/"))
+                    leaves = sorted(other for other in self.asked if other.startswith(f"{layer}/"))
                     raise BadValueError(
-                        f"The tied weight {path!r} does not exist; there are: {listing(own)}."
+                        f"The tied weight {path!r} does not exist; there are: {listing(leaves)}."
                     )
 
 
@@ -85,7 +86,7 @@ def _shape_error(
 class Collector(Store):
     """Gives zeros, and keeps the spec of every leaf."""
 
-    def __init__(self, graph: Graph, dtype: Any) -> None:
+    def __init__(self, graph: Graph, dtype: DTypeLike) -> None:
         super().__init__(graph, dtype)
         self.specs: dict[str, Spec] = {}
         self._borrowed: dict[str, str] = {}  # leaves so far seen only through a view
@@ -108,7 +109,7 @@ class Reader(Store):
     """Gives the leaves of a state."""
 
     def __init__(self, graph: Graph, state: ModelState) -> None:
-        self.leaves: MutableMapping[str, tuple[str, Any]] = all_leaves(state)
+        self.leaves: MutableMapping[str, Leaf] = all_leaves(state)
         weights = [value.dtype for group, value in self.leaves.values() if group != "buffers"]
         super().__init__(graph, common_dtype(weights) if weights else None)
         self.state = state
@@ -147,7 +148,6 @@ class Reader(Store):
         """Note what was asked of `inner`, whose leaves and layers each stood for several."""
         self._read.update(path for first in inner._read for path in paths[first])
         self.skipped.update(owner for first in inner.skipped for owner in owners.get(first, ()))
-        self.random |= inner.random
 
     def check_layers(self) -> None:
         """Before a trace: refuse leaves of layers that the model does not have."""
@@ -165,8 +165,5 @@ class Reader(Store):
             )
 
     def updated(self, buffers: Mapping[str, Array]) -> ModelState:
-        new = {
-            layer: {leaf: buffers.get(f"{layer}/{leaf}", value) for leaf, value in own.items()}
-            for layer, own in self.state.buffers.items()
-        }
-        return self.state.replace(buffers=new)
+        stored = flat(self.state.buffers)
+        return self.state.replace(buffers=nested((stored | dict(buffers)).items()))

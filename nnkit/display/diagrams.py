@@ -2,14 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from nnkit.compiler.programs import Program
 from nnkit.display.outline import Part, outline, shape_texts
 from nnkit.display.tables import printable
 from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.nodes import Model
-from nnkit.graph.primitives import INPUT
 
 _SETTINGS = '%%{init: {"flowchart": {"rankSpacing": RANKS, "nodeSpacing": 24, "padding": 8}}}%%'
 
@@ -17,14 +15,14 @@ _SETTINGS = '%%{init: {"flowchart": {"rankSpacing": RANKS, "nodeSpacing": 24, "p
 class Diagram(str):
     """Mermaid source, which a notebook draws."""
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return {"text/vnd.mermaid": str(self), "text/plain": str(self)}
 
 
 def _escaped(text: str) -> str:
     """Entity codes for all that Mermaid, Markdown or HTML could act on."""
     return re.sub(
-        r"[^\w ,()/]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"#{ord(found[0])};", printable(text)
+        r"[^\w ,()/]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"#{ord(match[0])};", printable(text)
     )
 
 
@@ -46,14 +44,12 @@ def flowchart(graph: Graph, shapes: Mapping[Step, str], depth: int | None) -> Di
                 yield from lines(part, indent + "  ")
                 yield f"{indent}end"
                 continue
-            label = "<br>".join(_escaped(own) for own in (title, shapes.get(part.steps[-1])) if own)
-            left, right = (
-                ("[[", "]]")
-                if part.is_block
-                else ("([", "])")
-                if part.steps[0].kind == INPUT
-                else "[]"
+            label = "<br>".join(
+                _escaped(text) for text in (title, shapes.get(part.steps[-1])) if text
             )
+            left, right = ("([", "])") if part.steps[0].is_input else ("[", "]")
+            if part.is_block:
+                left, right = "[[", "]]"
             yield f'{indent}n{numbers[part]}{left}"{label}"{right}'
 
     edges: dict[tuple[int, int], str] = {}
@@ -76,7 +72,7 @@ def flowchart(graph: Graph, shapes: Mapping[Step, str], depth: int | None) -> Di
     return Diagram("\n".join([settings, "flowchart TD", *lines(root, "  "), *arrows]))
 
 
-def diagram(model: Model, x: Any = None, *, depth: int | None = None) -> str:
+def diagram(model: Model, x: object = None, *, depth: int | None = None) -> str:
     """The model's graph as Mermaid source, which JupyterLab and GitHub draw.
 
     Blocks are frames, and named arguments such as `mask=` are dotted arrows. `x` and `depth` are

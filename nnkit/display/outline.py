@@ -3,15 +3,13 @@
 import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from nnkit import checks
-from nnkit.compiler.initialization import value_shapes
 from nnkit.compiler.programs import Program
+from nnkit.compiler.shapes import value_shapes
 from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.fingerprints import fingerprint
-from nnkit.graph.primitives import INPUT
-from nnkit.graph.scopes import UNNAMED_KINDS, Scope, lineage
+from nnkit.graph.scopes import Construct, Scope, lineage
 
 _MOST_PARTS = 40  # where no depth is asked for
 
@@ -24,7 +22,11 @@ class Part:
     kind: str
     steps: list[Step] = field(default_factory=list)
     parts: list["Part"] = field(default_factory=list)
-    is_block: bool = False
+    construct: Construct | None = None
+
+    @property
+    def is_block(self) -> bool:
+        return self.construct is not None
 
     def walk(self, level: int = 0) -> Iterator[tuple[int, "Part"]]:
         for part in self.parts:
@@ -32,29 +34,29 @@ class Part:
             yield from part.walk(level + 1)
 
 
-def is_traceable(program: Program, x: Any) -> bool:
+def is_traceable(program: Program, x: object) -> bool:
     return x is not None or all(
         program.inputs.specs[name].shape is not None for name in program.inputs.required
     )
 
 
-def shape_texts(program: Program, x: Any) -> dict[Step, str]:
+def shape_texts(program: Program, x: object) -> dict[Step, str]:
     shapes = value_shapes(program, x) if is_traceable(program, x) else {}
     return {step: repr(shape) for step, shape in shapes.items() if shape is not None}
 
 
 def _tree(graph: Graph) -> Part:
     blocks: dict[Scope | None, Part] = {None: Part("", "")}
-    for step in sorted(graph.steps, key=lambda step: step.kind != INPUT):
+    for step in sorted(graph.steps, key=lambda step: not step.is_input):
         parent = blocks[None]
         for scope in lineage(step.node.scope):
-            if scope.kind in UNNAMED_KINDS:
+            if not scope.construct.is_named:
                 continue
             if scope not in blocks:
-                own = graph.scope_names.get(scope) or scope.name or scope.kind
-                blocks[scope] = Part(
-                    f"{parent.name}/{own}" if parent.name else own, scope.kind, is_block=True
-                )
+                kind = scope.construct.value
+                name = graph.scope_names.get(scope) or scope.name or kind
+                path = f"{parent.name}/{name}" if parent.name else name
+                blocks[scope] = Part(path, kind, construct=scope.construct)
                 parent.parts.append(blocks[scope])
             parent = blocks[scope]
             parent.steps.append(step)
@@ -68,11 +70,11 @@ def _folded(part: Part, depth: int, shapes: Mapping[Step, str]) -> Part:
     def form(iteration: Part) -> Hashable:
         return tuple((fingerprint(step.layer), shapes.get(step)) for step in iteration.steps)
 
-    if part.kind == "bidirectional":  # one layer to its user, whatever it is made of
+    if part.construct is Construct.BIDIRECTIONAL:  # one layer to its user, whatever it is made of
         return replace(part, parts=[])
-    if part.kind != "repeat" or not part.is_block or any(not own.is_block for own in part.parts):
+    if part.construct is not Construct.REPEAT or not all(inner.is_block for inner in part.parts):
         return replace(
-            part, parts=[_folded(own, depth - 1, shapes) for own in part.parts if depth >= 0]
+            part, parts=[_folded(inner, depth - 1, shapes) for inner in part.parts if depth >= 0]
         )
     parts = []
     for _, group in itertools.groupby(part.parts if depth >= 0 else [], form):
@@ -80,8 +82,12 @@ def _folded(part: Part, depth: int, shapes: Mapping[Step, str]) -> Part:
         parts.append(_folded(first, depth, shapes))
         if rest:
             last = f" to {rest[-1].name.rpartition('/')[2]}" if rest[1:] else ""
-            steps = [step for own in rest for step in own.steps]
-            parts.append(Part(rest[0].name + last, f"{len(rest)} more alike", steps, is_block=True))
+            steps = [step for iteration in rest for step in iteration.steps]
+            parts.append(
+                Part(
+                    rest[0].name + last, f"{len(rest)} more alike", steps, construct=first.construct
+                )
+            )
     return replace(part, kind=f"repeat of {len(part.parts)}", parts=parts)
 
 

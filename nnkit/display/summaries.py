@@ -9,8 +9,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from rich.filesize import decimal
 
-from nnkit.compiler.initialization import check_fit, leaf_specs
+from nnkit.compiler.initialization import check_fit
 from nnkit.compiler.programs import Program
+from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import ModelState, all_leaves
 from nnkit.display.outline import Part, is_traceable, outline, shape_texts
 from nnkit.display.tables import Row, Table

@@ -1,38 +1,21 @@
 """A model laid out as named steps in graph order: the form that everything else works on."""
 
-from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
-from nnkit.errors import BadValueError
-from nnkit.graph.fingerprints import fingerprint
-from nnkit.graph.naming import Namer, prefixes
+from nnkit.graph.layout import Layout, Name, label
+from nnkit.graph.naming import prefixes
 from nnkit.graph.nodes import Layer, Model, Node, nodes_of
-from nnkit.graph.primitives import INPUT
-from nnkit.graph.scopes import Scope, Slot, lineage
-from nnkit.graph.traversal import postorder
-
-
-class Tie(NamedTuple):
-    target: str
-    transpose: bool
-
-
-class Form(NamedTuple):
-    """How a weight is stored: with a LoRA adapter unless `rank` is 0, and perhaps as int8."""
-
-    rank: int = 0
-    alpha: float = 0.0
-    int8: bool = False
+from nnkit.graph.traits import Role, Traits
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Step:
-    """A node within one model. Later uses of a shared layer `dense_0` are `dense_0@1`, ..."""
+    """A node within one model."""
 
     node: Node
     owner: str  # the name under which its weights are stored
@@ -41,7 +24,7 @@ class Step:
 
     @property
     def name(self) -> str:
-        return f"{self.owner}@{self.use}" if self.use else self.owner
+        return str(Name(self.owner, self.use))
 
     @property
     def layer(self) -> Layer:
@@ -52,54 +35,48 @@ class Step:
         return self.node.layer.kind
 
     @property
+    def traits(self) -> Traits:
+        return self.node.layer.traits
+
+    @property
+    def is_input(self) -> bool:
+        return self.traits.role is Role.INPUT
+
+    @property
+    def is_control(self) -> bool:
+        """Whether it starts or ends a loop or a branch."""
+        return self.traits.role not in (Role.LAYER, Role.INPUT)
+
+    @property
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The sources, arranged as the layer was given them."""
         args, named = jax.tree.unflatten(self.node.wiring, self.sources)
         return args, named
 
     def __str__(self) -> str:
-        made, applied = self.layer.origin, self.node.origin
-        place = made if applied in ("", made) else f"{made}, applied at {applied}"
-        return f"{self.name!r} ({self.layer.short_kind}, {place})"
+        return label(self.name, self.node)
 
 
 class Graph:
     """The steps, names, inputs and outputs of a model."""
 
     def __init__(self, model: Model) -> None:
-        roots = nodes_of(model)
-        nodes = postorder(roots, lambda node: node.sources)
-        namer = Namer(nodes)
-        self.by_name: dict[str, Step] = {}
+        self.model = model
+        self._layout = layout = Layout(nodes_of(model))
         self._by_node: dict[int, Step] = {}
-        uses: dict[Slot, set[int]] = defaultdict(set)
-        for node in nodes:
-            taken = uses[node.slot]
-            use = node.use if node.use not in taken else max(taken) + 1
-            taken.add(use)
-            step = Step(node, namer.name(node), use, tuple(map(self.step, node.sources)))
-            self._by_node[id(node)] = step
-            if (other := self.by_name.setdefault(step.name, step)) is not step:
-                raise BadValueError(
-                    f"Two layers have one name: {other} and {step}. Rename one or put it in an "
-                    "nk.block; to use one layer twice with the same weights, use nk.shared."
-                )
-        self.steps = list(self.by_name.values())
-        self.inputs = {step.name: step for step in self.steps if step.kind == INPUT}
-        self.outputs: list[Step] = [self.step(node) for node in roots]
-        self.structure: Any = jax.tree.structure(model)
-        self.scope_names = namer.scope_names
-
-        self.owners = {step.owner for step in self.steps}
-        self.retired: set[str] = set()  # layers of the model that this one was cut from
-        self.ties: dict[str, Tie] = {}
-        self.forms: dict[str, Form] = {}
-        for home, prefix in namer.homes.items():
-            self.retired.update(prefix + name for name in home.options["known"])
-            for view, target, transpose in home.options["ties"]:
-                self.ties[prefix + view] = Tie(prefix + target, transpose)
-            self.forms |= {prefix + path: Form(*form) for path, *form in home.options["forms"]}
-        self.retired -= self.owners
+        for node in layout.nodes:
+            sources = tuple(map(self.step, node.sources))
+            self._by_node[id(node)] = Step(node, *layout.name(node), sources)
+        self.steps = list(self._by_node.values())
+        self.by_name = {step.name: step for step in self.steps}
+        self.inputs = {step.name: step for step in self.steps if step.is_input}
+        self.outputs = [self.step(node) for node in layout.roots]
+        self.structure = jax.tree.structure(model)
+        self.scope_names = layout.scope_names
+        self.owners = layout.owners
+        self.retired = layout.retired
+        self.ties = layout.ties
+        self.forms = layout.forms
 
     def step(self, node: Node) -> Step:
         return self._by_node[id(node)]
@@ -113,25 +90,17 @@ class Graph:
         return next((name for name in names if name in self.owners or name in self.retired), None)
 
     @cached_property
+    def readers(self) -> dict[Step, list[Step | None]]:
+        """The steps that read each step. None stands for the model's output."""
+        readers: dict[Step, list[Step | None]] = {step: [] for step in self.steps}
+        for step in self.steps:
+            for source in step.sources:
+                readers[source].append(step)
+        for step in self.outputs:
+            readers[step].append(None)
+        return readers
+
+    @cached_property
     def signature(self) -> Hashable:
-        """Equal for graphs that compile to the same program over the same state."""
-        numbers: dict[Scope, int] = {}
-        steps = tuple(
-            (
-                step.name,
-                fingerprint(step.layer),
-                step.node.wiring,
-                tuple(source.name for source in step.sources),
-                tuple(
-                    (s.kind, numbers.setdefault(s, len(numbers))) for s in lineage(step.node.scope)
-                ),
-            )
-            for step in self.steps
-        )
-        outputs = tuple(step.name for step in self.outputs)
-        return (
-            steps,
-            outputs,
-            self.structure,
-            *map(frozenset, (self.retired, self.ties.items(), self.forms.items())),
-        )
+        """Equal for graphs with the same layers, names, wiring and outputs."""
+        return self._layout.signature(), self.structure

@@ -41,7 +41,9 @@ class Context(Protocol):
     def add_loss(self, name: str, value: ArrayLike) -> None:
         """Add to the training loss a scalar, or the mean of values with the batch first."""
 
-    def call(self, fragment: Callable[..., Any], *args: Any, name: str, **named: Any) -> Any:
+    def call(
+        self, fragment: Callable[..., object], *args: object, name: str, **named: object
+    ) -> Any:
         """Run a layer or fragment on arrays. Calls with one `name` use one set of weights."""
 
 

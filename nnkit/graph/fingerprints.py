@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from enum import Enum
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -11,6 +11,7 @@ from typing import Protocol, runtime_checkable
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, PartitionSpec
 
 _PLAIN = (
     *(type(None), type(...), bool, int, float, complex, str, bytes, slice),
@@ -38,6 +39,9 @@ class Same:
 
     def __hash__(self) -> int:
         return id(self.value)
+
+
+_COMPARABLE = (Same, CodeType, frozenset, jax.tree_util.PyTreeDef, Mesh, PartitionSpec)
 
 
 def _global_names(code: CodeType) -> set[str]:
@@ -74,7 +78,7 @@ def _is_record(value: object) -> bool:
     return callable(value) and not _from_library(type(value).__module__)
 
 
-def fingerprint(value: object, _open: tuple[int, ...] = ()) -> Hashable:
+def fingerprint(value: object, _open: tuple[int, ...] = ()) -> object:
     """Equal for values that are equal now: data by value, a function by its code and what it reads.
 
     It can be the key of a cache only where `is_constant` holds.
@@ -114,7 +118,7 @@ def fingerprint(value: object, _open: tuple[int, ...] = ()) -> Hashable:
         return type(value), inner(vars(value))
     if callable(value) and hasattr(value, "__wrapped__"):  # such as a jitted function
         return type(value), inner(value.__wrapped__), inner(getattr(value, "__dict__", None))
-    return value if isinstance(value, Same) else Same(value)
+    return value if isinstance(value, _COMPARABLE) else Same(value)
 
 
 def _is_library_object(value: object) -> bool:
@@ -158,4 +162,4 @@ def is_constant(value: object, _kept: bool = False, _open: tuple[int, ...] = ())
         return not _kept and all_constant(*value.keys(), *value.values())
     if getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False):
         return all_constant(*vars(value).values())
-    return isinstance(value, jax.sharding.Mesh | jax.sharding.PartitionSpec)
+    return isinstance(value, Mesh | PartitionSpec)

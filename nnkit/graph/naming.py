@@ -3,10 +3,43 @@
 import fnmatch
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Protocol, Self, runtime_checkable
+
+from jax.tree_util import PyTreeDef
 
 from nnkit.errors import BadTypeError, BadValueError, suggestion
-from nnkit.graph.nodes import Node
-from nnkit.graph.scopes import UNNAMED_KINDS, Scope, Slot, lineage
+from nnkit.graph.scopes import Scope, Slot, lineage
+
+
+class Described(Protocol):
+    """A layer, as far as names need it."""
+
+    @property
+    def name(self) -> str | None: ...
+    @property
+    def short_kind(self) -> str: ...
+    @property
+    def origin(self) -> str: ...
+
+
+@runtime_checkable
+class Wired(Protocol):
+    """A node, as far as names need it."""
+
+    @property
+    def layer(self) -> Described: ...
+    @property
+    def sources(self) -> tuple[Self, ...]: ...
+    @property
+    def wiring(self) -> PyTreeDef: ...
+    @property
+    def scope(self) -> Scope | None: ...
+    @property
+    def slot(self) -> Slot: ...
+    @property
+    def use(self) -> int: ...
+    @property
+    def origin(self) -> str: ...
 
 
 def prefixes(name: str) -> list[str]:
@@ -21,21 +54,21 @@ def matches(glob: str, name: str) -> bool:
 
 def matching(globs: Iterable[str], names: Sequence[str], noun: str) -> set[str]:
     """The names that any glob matches. Each glob must match one."""
-    found: set[str] = set()
+    matched: set[str] = set()
     for glob in globs:
         if not isinstance(glob, str):
             raise BadTypeError(f"A glob must be a string, got {glob!r}.")
-        own = {name for name in names if matches(glob, name)}
-        if not own:
+        hits = {name for name in names if matches(glob, name)}
+        if not hits:
             inside = any(matches(f"{glob}/*", name) for name in names)
             hint = f"Did you mean '{glob}/*'?" if inside else suggestion(glob, names)
             raise BadValueError(f"{glob!r} matches no {noun}. {hint}")
-        found |= own
-    return found
+        matched |= hits
+    return matched
 
 
 def _namespace(scope: Scope | None) -> Scope | None:
-    while scope is not None and scope.kind in UNNAMED_KINDS:
+    while scope is not None and not scope.construct.is_named:
         scope = scope.parent
     return scope
 
@@ -43,7 +76,7 @@ def _namespace(scope: Scope | None) -> Scope | None:
 class Namer:
     """Names the slots of a graph, when asked in graph order."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[Wired]) -> None:
         self.scope_names: dict[Scope, str] = {}
         self.homes: dict[Scope, str] = {}  # the pinned scopes, with the prefix of each
         self._prefixes: dict[Scope | None, str] = {}
@@ -59,7 +92,7 @@ class Namer:
                 self._given[_namespace(node.scope)].add(node.layer.name)
             scopes.update(lineage(node.scope), lineage(node.slot.home))
         for scope in scopes:
-            names = scope.options.get("known", ()) if scope.name is None else [scope.name]
+            names = scope.pins.known if scope.name is None else [scope.name]
             self._given[_namespace(scope.parent)].update(*map(prefixes, names))
 
     def _counted(self, prefix: str, kind: str) -> str:
@@ -75,7 +108,7 @@ class Namer:
             prefix = ""
             if scope is not None:
                 outer = self._prefix(scope.parent)
-                self.scope_names[scope] = scope.name or self._counted(outer, scope.kind)
+                self.scope_names[scope] = scope.name or self._counted(outer, scope.construct.value)
                 prefix = f"{outer}{self.scope_names[scope]}/"
                 if self._opened.setdefault(prefix, scope) is not scope:
                     raise BadValueError(
@@ -86,13 +119,13 @@ class Namer:
             self._taken.update(prefix + name for name in self._given[scope])
         return self._prefixes[scope]
 
-    def name(self, node: Node) -> str:
+    def name(self, node: Wired) -> str:
         """The name of the node's weights."""
         slot = node.slot
         if slot not in self._slots:
             prefix = self._prefix(slot.home or node.scope)
             if slot.home is not None:
                 self.homes[slot.home] = prefix
-            own = slot.name or node.layer.name or self._counted(prefix, node.layer.short_kind)
-            self._slots[slot] = prefix + own
+            name = slot.name or node.layer.name or self._counted(prefix, node.layer.short_kind)
+            self._slots[slot] = prefix + name
         return self._slots[slot]

@@ -3,16 +3,25 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
 
 from nnkit.errors import BadTypeError, NNKitError
+from nnkit.graph import pickling
 from nnkit.graph.context import Forward
 from nnkit.graph.fingerprints import fingerprint
-from nnkit.graph.scopes import Scope, Slot, current_scope, shared_slot
+from nnkit.graph.indexing import INDEX
+from nnkit.graph.kinds import Definition, is_ours
+from nnkit.graph.layout import Layout
+from nnkit.graph.scopes import Scope, Slot, check_name, current_scope, shared_slot
+from nnkit.graph.traits import Declared, Traits
 
 Model = Any  # a Node, or dicts and tuples of them
 FragmentLike = Callable[..., Any]
@@ -41,7 +50,7 @@ class Node:
 
     layer: "Layer"
     sources: tuple["Node", ...]
-    wiring: Any  # the tree structure of `(args, named)`, whose leaves are the sources
+    wiring: PyTreeDef  # the tree structure of `(args, named)`, whose leaves are the sources
     scope: Scope | None
     slot: Slot
     use: int = 0
@@ -56,10 +65,8 @@ class Node:
     def __rshift__(self, fragment: FragmentLike) -> Any:
         return apply(fragment, self)
 
-    def __getitem__(self, key: Any) -> "Node":
-        from nnkit.graph.primitives import index  # noqa: PLC0415 (it is made of this module)
-
-        return index(key)(self)
+    def __getitem__(self, key: object) -> "Node":
+        return make_layer(INDEX, {"key": key}, None)(self)
 
     def __iter__(self) -> Iterator["Node"]:
         raise BadTypeError("A node cannot be unpacked. Pick its parts with node[0], node[1], ...")
@@ -73,15 +80,13 @@ class Node:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _no_arithmetic
     __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __pow__ = __rpow__ = _no_arithmetic
 
-    def _graph(self) -> Any:
-        from nnkit.graph.analysis import Graph  # noqa: PLC0415
-
-        return Graph(self)
+    def _identity(self) -> Hashable:
+        return Layout([self]).signature()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Node) or self._hash != other._hash:
             return False
-        return self is other or bool(self._graph().signature == other._graph().signature)
+        return self is other or self._identity() == other._identity()
 
     def __hash__(self) -> int:
         return self._hash
@@ -89,32 +94,41 @@ class Node:
     def __deepcopy__(self, _: object) -> "Node":
         return self
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickling.reduced(self)
+
     def __repr__(self) -> str:
         try:
-            names = [step.name for step in self._graph().steps]
+            layout = Layout([self])
         except NNKitError as error:
             return f"<Node of an invalid model: {error}>"
-        shown = (
-            names if len(names) <= 8 else [*names[:4], f"... {len(names) - 7} more", *names[-3:]]
-        )
-        return f"<Node: {', '.join(shown)}>"
+        names = [str(layout.name(node)) for node in layout.nodes]
+        if len(names) > 8:
+            names[4:-3] = [f"... {len(names) - 7} more"]
+        return f"<Node: {', '.join(names)}>"
 
 
 class Fragment:
     """A reusable piece of model. Each application to nodes makes fresh weights."""
 
-    def __call__(self, *args: Any, **named: Any) -> Any:
+    def __call__(self, *args: object, **named: object) -> Any:
         raise NotImplementedError
 
-    def using(self, **named: Any) -> "Fragment":
+    def using(self, **named: object) -> "Fragment":
         """This fragment with further arguments filled in, as in `x >> nk.lstm(8).using(mask=m)`."""
-        return Combinator(f"{self}.using", lambda *args, **more: self(*args, **named, **more))
+        return Combinator(f"{self}.using", partial(_with_arguments, self, named))
 
     def __rshift__(self, other: FragmentLike) -> "Fragment":
         return Chain((*_links(self), *_links(other)))
 
-    def __rrshift__(self, other: Any) -> Any:
+    def __rrshift__(self, other: object) -> Any:
         return Chain((*_links(other), *_links(self))) if callable(other) else self(other)
+
+
+def _with_arguments(
+    fragment: Fragment, named: Mapping[str, object], /, *args: object, **more: object
+) -> Model:
+    return fragment(*args, **named, **more)
 
 
 @dataclass(frozen=True, repr=False)
@@ -123,7 +137,7 @@ class Chain(Fragment):
 
     links: tuple[FragmentLike, ...]
 
-    def __call__(self, *args: Any, **named: Any) -> Any:
+    def __call__(self, *args: object, **named: object) -> Any:
         result = apply(self.links[0], *args, **named)
         for link in self.links[1:]:
             result = apply(link, result)
@@ -133,29 +147,28 @@ class Chain(Fragment):
         return " >> ".join(map(repr, self.links))
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Combinator(Fragment):
-    """A function from nodes to nodes that takes part in `>>`."""
+    """A function from nodes to nodes that takes part in `>>`.
+
+    `expand` is a partial of a module's function, and not a closure, so that it pickles.
+    """
 
     label: str
     expand: FragmentLike
 
-    def __call__(self, *args: Any, **named: Any) -> Any:
+    def __call__(self, *args: object, **named: object) -> Any:
         _bind(self, self.expand, *args, **named)
         return self.expand(*args, **named)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Combinator) and fingerprint(self) == fingerprint(other)
+
+    def __hash__(self) -> int:
+        return hash(self.label)
+
     def __repr__(self) -> str:
         return f"{self.label}(...)"
-
-
-@dataclass(frozen=True, eq=False)
-class Definition:
-    """What `@layer` was given."""
-
-    kind: str
-    function: Callable[..., Forward]
-    signature: inspect.Signature
-    rowwise: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -166,6 +179,7 @@ class Layer(Fragment):
     options: Mapping[str, Any]
     name: str | None
     forward: Forward
+    traits: Traits
     origin: str
 
     @property
@@ -174,9 +188,9 @@ class Layer(Fragment):
 
     @property
     def short_kind(self) -> str:
-        return self.kind.rpartition(".")[2]
+        return self.definition.short_kind
 
-    def __call__(self, *args: Any, **named: Any) -> Node:
+    def __call__(self, *args: object, **named: object) -> Node:
         sources, wiring = jax.tree.flatten((args, named))
         for source in sources:
             if not isinstance(source, Node):
@@ -188,9 +202,16 @@ class Layer(Fragment):
         slot = shared_slot(self.kind, Slot())
         return Node(self, tuple(sources), wiring, current_scope(), slot, origin=user_line())
 
-    def _identity(self) -> tuple[Any, ...]:
-        ours = self.kind.startswith("nnkit.")
-        return self.kind, None if ours else self.definition.function, self.options
+    def _identity(self) -> tuple[object, ...]:
+        function = self.definition.function
+        return self.kind, None if is_ours(function) else function, dict(self.options)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        options = {option: pickling.portable(value) for option, value in self.options.items()}
+        return make_layer, (self.definition, options, self.name, self.origin)
+
+    def __deepcopy__(self, _: object) -> "Layer":
+        return self
 
     def __eq__(self, other: object) -> bool:
         same_name = isinstance(other, Layer) and self.name == other.name
@@ -209,7 +230,44 @@ class Layer(Fragment):
         return f"{self.short_kind}({', '.join(shown)})"
 
 
-def _bind(fragment: Fragment, function: FragmentLike, /, *args: Any, **named: Any) -> None:
+def _snapshot(value: object) -> object:
+    """A copy that later changes to the caller's lists and arrays do not reach."""
+    if type(value) is list or type(value) is tuple:
+        return type(value)(map(_snapshot, value))
+    if type(value) is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        value = np.array(value)
+        value.flags.writeable = False
+    return value
+
+
+def make_layer(
+    definition: Definition, options: Mapping[str, object], name: str | None, origin: str = ""
+) -> Layer:
+    """A layer from all its options, by name."""
+    origin = origin or user_line()
+    options = {option: _snapshot(value) for option, value in options.items()}
+    bound = definition.signature.bind_partial()
+    bound.arguments.update(options, name=name)
+    try:
+        check_name(name)
+        forward = definition.function(*bound.args, **bound.kwargs)
+    except NNKitError as error:
+        label = definition.short_kind + (f" {name!r}" if name else "")
+        raise type(error)(f"{label} ({origin}): {error}") from None
+    if not callable(forward):
+        raise BadTypeError(f"{definition.kind} must return its forward function, got {forward!r}.")
+    declared = forward if isinstance(forward, Declared) else Declared(forward, Traits())
+    traits = replace(
+        declared.traits,
+        rowwise=definition.rowwise or declared.traits.rowwise,
+        positionwise=definition.positionwise or declared.traits.positionwise,
+    )
+    return Layer(definition, MappingProxyType(options), name, declared.forward, traits, origin)
+
+
+def _bind(fragment: Fragment, function: FragmentLike, /, *args: object, **named: object) -> None:
     try:
         inspect.signature(function).bind(*args, **named)
     except TypeError as error:
@@ -244,7 +302,7 @@ def nodes_of(model: Model, what: str = "A model must be") -> list[Node]:
     return nodes
 
 
-def apply(fragment: FragmentLike, /, *args: Any, **named: Any) -> Any:
+def apply(fragment: FragmentLike, /, *args: object, **named: object) -> Any:
     """Apply a fragment, or a plain function of nodes, and check that nodes come out."""
     check_fragment(fragment)
     label = getattr(fragment, "__name__", "A fragment")

@@ -1,32 +1,23 @@
 """The layers that the graph itself is made of: inputs, constants and picking."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from nnkit import checks
-from nnkit.errors import BadIndexError, BadTypeError, BadValueError, suggestion
-from nnkit.graph.context import Context, Forward
-from nnkit.graph.definitions import layer
+from nnkit.errors import BadTypeError, BadValueError
+from nnkit.functional.arrays import is_floating
+from nnkit.graph.context import Forward
+from nnkit.graph.definitions import layer, register
+from nnkit.graph.indexing import INDEX
 from nnkit.graph.nodes import Node
 from nnkit.graph.scopes import only_within
-
-INPUT = "nnkit.input"
-# The compiler gives these their meaning, together with the scope around them.
-SCAN, SCAN_ITEM, SCAN_CARRY, COND = (
-    "nnkit.scan",
-    "nnkit.scan_item",
-    "nnkit.scan_carry",
-    "nnkit.cond",
-)
-CONTROL_KINDS = (SCAN, SCAN_ITEM, SCAN_CARRY, COND)
+from nnkit.graph.traits import Declared, Role, Traits
 
 
-def _numeric_dtype(dtype: Any) -> np.dtype[Any]:
+def _numeric_dtype(dtype: DTypeLike) -> np.dtype[np.generic]:
     try:
         if jnp.isdtype(np.dtype(dtype), ("bool", "integral", "real floating")):
             return np.dtype(dtype)
@@ -35,8 +26,21 @@ def _numeric_dtype(dtype: Any) -> np.dtype[Any]:
     raise BadTypeError(f"Expected a bool, integer or floating dtype, got {dtype!r}.")
 
 
-@layer(rowwise=True)
-def _input(shape: Any, dtype: str | None, optional: bool, *, name: str) -> Forward:
+def _check_columns(columns: object, shape: tuple[int | None, ...] | None) -> None:
+    if not isinstance(columns, tuple) or not all(isinstance(name, str | int) for name in columns):
+        raise BadTypeError(f"columns must be a list of names, got {columns!r}.")
+    if not columns or len(set(columns)) < len(columns):
+        raise BadValueError(f"columns must name one or more columns, each once; got {columns}.")
+    if shape is not None and shape[1:] not in [(None,), (len(columns),)]:
+        raise BadValueError(
+            f"{len(columns)} columns need the shape (None, {len(columns)}), got {shape}."
+        )
+
+
+@layer(rowwise=True, positionwise=True)
+def _input(
+    shape: object, dtype: str | None, optional: bool, columns: object = None, *, name: str
+) -> Forward:
     if not isinstance(name, str):
         raise BadTypeError(f"An input's first argument is its name, got {name!r}.")
     if shape is not None and not isinstance(shape, tuple):
@@ -47,13 +51,16 @@ def _input(shape: Any, dtype: str | None, optional: bool, *, name: str) -> Forwa
     if dtype is not None:
         _numeric_dtype(dtype)
     checks.flags(optional=optional)
-    return lambda ctx: None
+    if columns is not None:
+        _check_columns(columns, shape)
+    return Declared(lambda ctx: None, Traits(role=Role.INPUT))
 
 
 def input(
     name: str,
     shape: Sequence[int | None] | None = None,
     dtype: DTypeLike | None = None,
+    columns: Iterable[str | int] | None = None,
     *,
     optional: bool = False,
 ) -> Node:
@@ -62,12 +69,17 @@ def input(
     Without a `dtype` it is float32, or int32 where it feeds an embedding, or bool where it is a
     `mask=`. An `optional` input that is left out is None: as a named argument, such as `mask=`, a
     layer does without it, and a layer that has it as a positional one gives None in turn.
+
+    With `columns`, a data frame gives those columns in that order, whatever else it holds.
     """
     sizes = tuple(shape) if isinstance(shape, list) else shape
+    dtype_name = None if dtype is None else _numeric_dtype(dtype).name
+    names: object = columns
+    if isinstance(columns, Iterable) and not isinstance(columns, str | set | frozenset):
+        names = tuple(name.item() if isinstance(name, np.generic) else name for name in columns)
+        sizes = (None, len(names)) if sizes is None else sizes
     with only_within(None):
-        return _input(
-            sizes, None if dtype is None else _numeric_dtype(dtype).name, optional, name=name
-        )()
+        return _input(sizes, dtype_name, optional, names, name=name)()
 
 
 @layer(rowwise=True)
@@ -75,48 +87,13 @@ def _constant(value: np.ndarray, *, name: str | None = None) -> Forward:
     if not isinstance(value, np.ndarray):
         raise BadTypeError(f"Expected an array, got {type(value).__name__}.")
     _numeric_dtype(value.dtype)
-    return lambda ctx: jnp.asarray(value)
+    floating = is_floating(value.dtype)
+    return lambda ctx: jnp.asarray(value).astype(ctx.dtype) if floating else jnp.asarray(value)
 
 
-def constant(value: ArrayLike | Sequence[Any], *, name: str | None = None) -> Node:
+def constant(value: ArrayLike | Sequence[object], *, name: str | None = None) -> Node:
     """A node with a fixed value, which is part of the model and not of its state."""
     return _constant(np.asarray(value), name=name)()
 
 
-def _check_bounds(key: Any, x: jax.Array) -> None:
-    """Let NumPy judge the index, since JAX would clamp it."""
-    try:
-        # A free batch size, as in an export, counts as large.
-        shape = [size if isinstance(size, int) else 1 << 20 for size in x.shape]
-        np.broadcast_to(np.empty((), "V0"), shape)[key]
-    except (IndexError, TypeError, ValueError) as error:
-        raise BadIndexError(f"Cannot index shape {x.shape} with {key!r}: {error}.") from None
-
-
-@layer(rowwise=True)
-def index(key: Any, *, name: str | None = None) -> Forward:
-    """`x[key]`: part of a tuple or dict, or of an array with its batch axis. Also `node[key]`."""
-    parts = key if isinstance(key, tuple) else (key,)
-    if any(isinstance(part, Node) for part in parts):
-        raise BadTypeError(
-            "An index is fixed. To index by a node, use nk.fn(lambda x, i: x[i])(x, i)."
-        )
-    arrays = tuple(
-        np.asarray(part) if isinstance(part, list | jax.Array) else part for part in parts
-    )
-
-    def forward(ctx: Context, x: Any) -> Any:
-        if isinstance(x, Mapping):
-            if not isinstance(key, str | int) or key not in x:
-                raise BadValueError(f"There is no entry {key!r}. {suggestion(key, x)}")
-            return x[key]
-        if isinstance(x, tuple | list):
-            if not isinstance(key, slice) and not (
-                checks.is_integer(key) and -len(x) <= key < len(x)
-            ):
-                raise BadIndexError(f"Cannot pick {key!r} from a tuple of {len(x)}.")
-            return x[key]
-        _check_bounds(arrays, x)
-        return x[arrays]
-
-    return forward
+index = register(INDEX)

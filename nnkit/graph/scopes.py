@@ -4,38 +4,59 @@ A model is one flat graph. Blocks, loops and branches are marks on the nodes mad
 so naming, surgery and saving treat all of them alike.
 """
 
+import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import TypeVar
 
 from nnkit.errors import BadTypeError, BadValueError
+from nnkit.graph.pins import Pins
 
-# Scopes of these kinds add no part to the names inside them.
-UNNAMED_KINDS = ("remat", "pinned")
+T = TypeVar("T")
+
+
+class Construct(Enum):
+    """What a scope stands for. The values are part of layers' names and of the file format."""
+
+    BLOCK = "block"
+    REPEAT = "repeat"
+    ITERATION = "iteration"
+    BIDIRECTIONAL = "bidirectional"
+    REMAT = "remat"
+    COND = "cond"
+    BRANCH = "branch"
+    SCAN = "scan"
+    LOOP = "loop"  # a repeat that a pass has rolled up
+    PINNED = "pinned"  # holds no nodes: it is the home of pinned slots
+
+    @property
+    def is_named(self) -> bool:
+        """Whether it adds a part to the names inside it."""
+        return self not in (Construct.REMAT, Construct.PINNED)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scope:
     parent: "Scope | None"
-    kind: str
+    construct: Construct
     name: str | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
+    pins: Pins = field(default_factory=Pins)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Slot:
     """One set of weights: nodes with the same slot share them.
 
-    A pinned slot has a `name` that is final within `home`, a scope of kind "pinned". That scope's
-    options list the `known` names, never to be given again, the `ties` between leaves, and
-    the `forms` of leaves that are not stored plainly.
+    A pinned slot has a `name` that is final within its `home`, and may be a copy of an `original`.
     """
 
     name: str | None = None
     home: Scope | None = None
+    original: "Slot | None" = None
 
 
 def lineage(scope: Scope | None) -> list[Scope]:
@@ -54,7 +75,16 @@ def check_name(name: object) -> None:
         raise BadValueError("name must not be empty.")
 
 
-Shares = dict[tuple[str, int], Slot]
+class Shares:
+    """The slots of a shared fragment, by each node's kind and its number among that kind."""
+
+    def __init__(self) -> None:
+        self.slots: dict[tuple[str, int], Slot] = {}
+        self._token = uuid.uuid4().bytes
+
+    def _identity(self) -> bytes:
+        return self._token
+
 
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 _sharing: ContextVar[tuple[tuple[Shares, Counter[str]], ...]] = ContextVar("sharing", default=())
@@ -65,7 +95,7 @@ def current_scope() -> Scope | None:
 
 
 @contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -74,9 +104,9 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def opened(kind: str, name: str | None = None) -> Iterator[None]:
+def opened(construct: Construct, name: str | None = None) -> Iterator[None]:
     """Put the nodes made meanwhile in a new scope, within the current one."""
-    with _setting(_scope, Scope(current_scope(), kind, name)):
+    with _setting(_scope, Scope(current_scope(), construct, name)):
         yield
 
 
@@ -98,9 +128,9 @@ def shared_slot(kind: str, fresh: Slot) -> Slot:
     """The slot for a new node: `fresh`, unless a shared fragment has made this node before."""
     places = []
     for shares, counts in _sharing.get():
-        places.append((shares, (kind, counts[kind])))
+        places.append((shares.slots, (kind, counts[kind])))
         counts[kind] += 1
-    slot = next((shares[key] for shares, key in places if key in shares), fresh)
-    for shares, key in places:
-        shares.setdefault(key, slot)
+    slot = next((slots[key] for slots, key in places if key in slots), fresh)
+    for slots, key in places:
+        slots.setdefault(key, slot)
     return slot

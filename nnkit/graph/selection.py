@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
 from nnkit.graph.analysis import Graph, Step
+from nnkit.graph.kinds import BUILT_IN
+from nnkit.graph.layout import Name
 from nnkit.graph.naming import matching, prefixes
 from nnkit.graph.nodes import Node
-from nnkit.graph.primitives import CONTROL_KINDS, INPUT
 
-Selector = str | Node | Callable[..., Any] | Sequence[str | Node | Callable[..., Any]]
+Selector = str | Node | Callable[..., object] | Sequence[str | Node | Callable[..., object]]
 
 
 class Span(NamedTuple):
@@ -22,8 +23,7 @@ class Span(NamedTuple):
 
     @property
     def name(self) -> str:
-        own = prefixes(self.last.owner)[-1 - self.depth]
-        return f"{own}@{self.last.use}" if self.last.use else own
+        return str(Name(prefixes(self.last.owner)[-1 - self.depth], self.last.use))
 
 
 def _block_spans(graph: Graph, name: str) -> list[Span]:
@@ -76,7 +76,7 @@ def select(graph: Graph, selector: Selector) -> list[Span]:
     """
     if isinstance(selector, tuple | list):
         return [span for part in selector for span in select(graph, part)]
-    layers = [step for step in graph.steps if step.kind not in (INPUT, *CONTROL_KINDS)]
+    layers = [step for step in graph.steps if not (step.is_input or step.is_control)]
     if isinstance(selector, Node):
         steps = [_of_node(graph, selector)]
     elif isinstance(selector, str):
@@ -88,7 +88,11 @@ def select(graph: Graph, selector: Selector) -> list[Span]:
             steps = [step for step in layers if step.owner in owners]
     else:
         definition = getattr(selector, "definition", None)
-        kind = definition.kind if definition else f"nnkit.{getattr(selector, '__name__', selector)}"
+        kind = (
+            definition.kind
+            if definition
+            else f"{BUILT_IN}{getattr(selector, '__name__', selector)}"
+        )
         steps = [step for step in layers if step.kind == kind]
         if not steps:
             kinds = listing(dict.fromkeys(step.layer.short_kind for step in layers))

@@ -3,23 +3,23 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace as changed
-from typing import Any
 
 import jax
 
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
-from nnkit.graph.analysis import Graph, Step, Tie
+from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.copying import pinned, pinned_nodes
 from nnkit.graph.nodes import FragmentLike, Model, Node, apply, check_fragment
-from nnkit.graph.primitives import CONTROL_KINDS, INPUT, input
-from nnkit.graph.scopes import UNNAMED_KINDS, Scope, Shares, only_within, sharing
+from nnkit.graph.pins import Tie
+from nnkit.graph.primitives import input
+from nnkit.graph.scopes import Scope, Shares, only_within, sharing
 from nnkit.graph.selection import Selector, Span, find, select
 
 
 def extract(
     model: Model,
-    outputs: Any = None,
+    outputs: object = None,
     inputs: str | Node | Sequence[str | Node] | Mapping[str, str | Node] | None = None,
 ) -> Model:
     """The part of a model that computes `outputs`, starting from the results of `inputs`.
@@ -42,7 +42,7 @@ def extract(
     def cut(step: Step, node: Node) -> Node:
         if step not in cuts:
             return node
-        return input(cuts[step], **step.layer.options) if step.kind == INPUT else input(cuts[step])
+        return input(cuts[step], **step.layer.options) if step.is_input else input(cuts[step])
 
     copies = pinned_nodes(graph, cut)
     part = jax.tree.map(
@@ -55,23 +55,23 @@ def extract(
 
 def _around(scope: Scope | None, depth: int) -> Scope | None:
     while depth and scope is not None:
-        depth -= scope.kind not in UNNAMED_KINDS
+        depth -= scope.construct.is_named
         scope = scope.parent
     return scope
 
 
-def operate(model: Model, where: Selector, change: Callable[[Node, Node, str], Any]) -> Model:
+def operate(model: Model, where: Selector, change: Callable[[Node, Node, str], object]) -> Model:
     """Put `change(last node, first node, name)` in place of each match."""
     graph = Graph(model)
     spans: dict[Step, Span] = {span.last: span for span in select(graph, where)}
     copies: dict[Step, Node] = {}
-    shares: dict[str, Shares] = defaultdict(dict)
+    shares: dict[str, Shares] = defaultdict(Shares)
 
     def edit(step: Step, node: Node) -> Node:
         copies[step] = node
         if step not in spans:
             return node
-        if step.kind in CONTROL_KINDS and not spans[step].depth:
+        if step.is_control and not spans[step].depth:
             raise BadValueError(f"{step} is part of a loop or branch: name the block around it.")
         with only_within(_around(node.scope, spans[step].depth)), sharing(shares[step.owner]):
             result = change(node, copies[spans[step].first], spans[step].name)
@@ -82,7 +82,7 @@ def operate(model: Model, where: Selector, change: Callable[[Node, Node, str], A
     return pinned(Graph(pinned(graph, edit)))
 
 
-def _arguments(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments(node: Node) -> tuple[tuple[Model, ...], dict[str, Model]]:
     args, named = jax.tree.unflatten(node.wiring, node.sources)
     if not args:
         raise BadValueError(
@@ -92,14 +92,17 @@ def _arguments(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def replace(model: Model, where: Selector, fragment: FragmentLike) -> Model:
-    """Put `fragment`, with fresh weights, in place of the layers or blocks that `where` matches.
+    """Put `fragment` in place of the layers or blocks that `where` matches.
 
     `where` is a name, a glob, a node, a kind such as `nk.relu`, or a list of these. The fragment
     gets a layer's arguments, or a block's input. What replaces a shared layer is shared too.
+
+    Weights go by name. New layers are given names that the model has never used, so `start=` makes
+    fresh weights for them; one that you give the old layer's name keeps that layer's weights.
     """
     check_fragment(fragment)
 
-    def change(last: Node, first: Node, _: str) -> Any:
+    def change(last: Node, first: Node, _: str) -> object:
         args, named = _arguments(first)
         return apply(fragment, *args, **named) if first is last else apply(fragment, args[0])
 

@@ -1,7 +1,7 @@
 """Activation layers, and the `activation=` option of other layers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, cast
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,9 +11,11 @@ from nnkit import functional as F
 from nnkit.errors import BadTypeError
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
-from nnkit.graph.nodes import Fragment
+from nnkit.graph.nodes import Chain, Fragment, Layer
+from nnkit.graph.traits import Squash, Traits
+from nnkit.layers.softmax import squash_of
 
-Activation = str | Callable[..., Any] | None
+Activation = str | Callable[..., object] | None
 
 _BY_NAME = (
     "celu elu exp gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid log_softmax mish "
@@ -21,22 +23,41 @@ _BY_NAME = (
 ).split()
 
 
-def activator(activation: Activation) -> Callable[[Context, Array], Array]:
+class Activator(NamedTuple):
+    apply: Callable[[Context, Array], Array]
+    traits: Traits  # of a layer that keeps rows apart until it applies this
+
+
+def _squash(fragment: object) -> Squash | None:
+    if isinstance(fragment, Chain):
+        squash = _squash(fragment.links[-1])
+        return squash and squash._replace(direct=False)
+    if isinstance(fragment, Layer):
+        squash = fragment.traits.squash
+        return squash and squash._replace(direct=squash.direct and squash.option is None)
+    return squash_of(fragment)
+
+
+def activator(activation: Activation) -> Activator:
     """What `activation=` stands for: nothing, a name, a layer, or a function of arrays."""
     if activation is None:
-        return lambda ctx, x: x
-    if isinstance(activation, Fragment):
-        return lambda ctx, x: ctx.call(activation, x, name="activation")
-    if hasattr(activation, "definition"):
+        return Activator(lambda ctx, x: x, Traits(rowwise=True))
+    if hasattr(activation, "definition") and not isinstance(activation, Fragment):
         raise BadTypeError(
             'Give an activation by name, as in "relu", or as a layer, as in nk.relu().'
         )
-    function = (
-        activation
-        if callable(activation)
-        else getattr(F, checks.choice("activation", activation, _BY_NAME))
+    if callable(activation):
+        function = activation
+    else:
+        function = getattr(F, checks.choice("activation", activation, _BY_NAME))
+    squash = _squash(function)
+    traits = Traits(
+        rowwise=isinstance(activation, str) or None,
+        squash=squash and squash._replace(option="activation"),
     )
-    return lambda ctx, x: function(x)
+    if isinstance(function, Fragment):
+        return Activator(lambda ctx, x: ctx.call(function, x, name="activation"), traits)
+    return Activator(lambda ctx, x: cast(Array, function(x)), traits)
 
 
 @layer(rowwise=True)
@@ -55,18 +76,6 @@ def relu6(*, name: str | None = None) -> Forward:
 def selu(*, name: str | None = None) -> Forward:
     """`1.0507 * elu(x, 1.6733)`. Pair it with `lecun_normal` and `alpha_dropout`."""
     return lambda ctx, x: F.selu(x)
-
-
-@layer(rowwise=True)
-def sigmoid(*, name: str | None = None) -> Forward:
-    """`1 / (1 + exp(-x))`. Where it ends a model, a binary loss gets its logits."""
-    return lambda ctx, x: F.sigmoid(x)
-
-
-@layer(rowwise=True)
-def log_sigmoid(*, name: str | None = None) -> Forward:
-    """`-log(1 + exp(-x))`."""
-    return lambda ctx, x: F.log_sigmoid(x)
 
 
 @layer(rowwise=True)
@@ -159,23 +168,6 @@ def gelu(approximate: bool = True, *, name: str | None = None) -> Forward:
     """`x * Phi(x)`, by default in its tanh form. PyTorch's default is the exact one."""
     checks.flags(approximate=approximate)
     return lambda ctx, x: F.gelu(x, approximate)
-
-
-@layer(rowwise=True)
-def softmax(axis: checks.Axis = -1, *, name: str | None = None) -> Forward:
-    """Probabilities over `axis`, called as `layer(x, where=keep)`.
-
-    Where it ends a model, cross-entropy gets its logits.
-    """
-    checks.axis_option(axis)
-    return lambda ctx, x, where=None: F.softmax(x, axis, where=where)
-
-
-@layer(rowwise=True)
-def log_softmax(axis: checks.Axis = -1, *, name: str | None = None) -> Forward:
-    """The logarithm of `softmax`."""
-    checks.axis_option(axis)
-    return lambda ctx, x, where=None: F.log_softmax(x, axis, where=where)
 
 
 @layer(rowwise=True)

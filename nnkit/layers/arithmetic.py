@@ -8,7 +8,6 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -20,6 +19,7 @@ from nnkit.functional.arrays import common_dtype, floating, is_floating, wide
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.nodes import Layer, Node
+from nnkit.graph.traits import Declared, Traits, Values
 
 
 def _alike(arrays: Sequence[Array]) -> list[Array]:
@@ -37,10 +37,10 @@ def _fold(operation: Callable[[Array, Array], Array]) -> Forward:
             )
         return functools.reduce(operation, [jnp.broadcast_to(x, shape) for x in _alike(operands)])
 
-    return forward
+    return Declared(forward, Traits(broadcasts=0))
 
 
-def _joined(join: Layer, nodes: Sequence[Any], least: int = 2) -> Node:
+def _joined(join: Layer, nodes: Sequence[object], least: int = 2) -> Node:
     if len(nodes) == 1 and isinstance(nodes[0], tuple | list):
         nodes = nodes[0]
     if len(nodes) < least:
@@ -88,7 +88,9 @@ def negative(*, name: str | None = None) -> Forward:
 @layer(rowwise=True)
 def _concatenate(axis: int = -1, *, name: str | None = None) -> Forward:
     checks.integer("axis", axis, minimum=None)
-    return lambda ctx, *parts: jnp.concatenate(_alike(parts), axis)
+    return Declared(
+        lambda ctx, *parts: jnp.concatenate(_alike(parts), axis), Traits(values=Values.MOVED)
+    )
 
 
 def concatenate(*nodes: Node | Sequence[Node], axis: int = -1, name: str | None = None) -> Node:
@@ -112,7 +114,7 @@ def _split(parts: Ints, axis: int = -1, *, name: str | None = None) -> Forward:
             )
         return tuple(jnp.split(x, list(itertools.accumulate(sizes[:-1])), axis))
 
-    return forward
+    return Declared(forward, Traits(values=Values.PICKED))
 
 
 def split(node: Node, parts: Ints, *, axis: int = -1, name: str | None = None) -> tuple[Node, ...]:
@@ -131,7 +133,7 @@ def _dot(*, name: str | None = None) -> Forward:
             raise BadValueError("The last axes must have one size.")
         return jnp.sum(product(ctx, wide(a), wide(b)), axis=-1).astype(a.dtype)
 
-    return forward
+    return Declared(forward, Traits(broadcasts=1))
 
 
 def dot(a: Node, b: Node, *, name: str | None = None) -> Node:
@@ -153,7 +155,7 @@ def _matmul(
             a, b = (jnp.expand_dims(x, range(max(a.ndim, b.ndim) - x.ndim)) for x in (a, b))
         return a @ b
 
-    return forward
+    return Declared(forward, Traits(broadcasts=2))
 
 
 def matmul(
@@ -170,7 +172,10 @@ def matmul(
 
 @layer(rowwise=True)
 def _fallback(*, name: str | None = None) -> Forward:
-    return lambda ctx, *choices: next((x for x in choices if x is not None), None)
+    def forward(ctx: Context, *choices: object) -> object:
+        return next((x for x in choices if x is not None), None)
+
+    return Declared(forward, Traits(takes_absent=True, values=Values.MOVED))
 
 
 def fallback(*nodes: Node | Sequence[Node], name: str | None = None) -> Node:

@@ -1,9 +1,8 @@
 """The attention layer."""
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +12,27 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit import functional as F
 from nnkit.errors import BadValueError
+from nnkit.functional.arrays import wide
 from nnkit.functional.positions import sequence
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
+from nnkit.graph.traits import Cursor, Declared, Decoding, Traits
 from nnkit.initializers import InitializerLike
-from nnkit.layers.common import OptionalParameter, Parameter, channels, optional, parameter
+from nnkit.layers.common import Matrix, OptionalParameter, channels, matrix, optional
+from nnkit.weights.weight import products
 
 _PARTS = ("query", "key", "value", "output")
 
 
-@dataclass(frozen=True)
-class Attention:
-    """The layer's forward function, in the parts that decoding with a cache needs."""
+class _Cache(NamedTuple):
+    """Each `(batch, key-value heads, capacity, head size)`."""
 
+    keys: Array
+    values: Array
+
+
+@dataclass(frozen=True)
+class _Attention:
     heads: int
     groups: int
     size: int | None
@@ -33,62 +40,79 @@ class Attention:
     base: float | None
     max_length: int | None
     rate: float
-    kernels: Mapping[str, Parameter]
+    kernels: Mapping[str, Matrix]
     biases: Mapping[str, OptionalParameter]
 
     def _project(self, ctx: Context, x: Array, **widths: int) -> list[Array]:
         kernels = [self.kernels[part](ctx, (channels(x), n)) for part, n in widths.items()]
-        biases: list[Any] = [self.biases[part](ctx, (n,)) for part, n in widths.items()]
-        tokens = x.shape[0] * x.shape[1]
-        if len(widths) == 1 or not isinstance(tokens, int) or tokens < channels(x):
-            return [F.dense(x, *weights) for weights in zip(kernels, biases, strict=True)]
-        # One product is faster than three, once there are enough tokens to pay for the joining.
-        joined = F.dense(x, jnp.hstack(kernels), None if biases[0] is None else jnp.hstack(biases))
-        return jnp.split(joined, list(itertools.accumulate(widths.values()))[:-1], axis=-1)
+        biases = [self.biases[part](ctx, (n,)) for part, n in widths.items()]
+        return products(x, kernels, biases)
 
-    def heads_of(self, ctx: Context, x: Array, context: Array | None = None) -> list[Array]:
+    def _heads(self, ctx: Context, x: Array, context: Array | None = None) -> list[Array]:
         """Query, key and value, before any rotation."""
-        width, x = channels(x), sequence(x)
+        width = channels(x)
+        x = sequence(x)
         if self.size is None:
             checks.divides("heads", self.heads, "the width", width)
         size = self.size or width // self.heads
-        query, pair = (
-            {"query": self.heads * size},
-            dict.fromkeys(("key", "value"), self.groups * size),
-        )
+        query = {"query": self.heads * size}
+        pair = {"key": self.groups * size, "value": self.groups * size}
         if context is None:
             parts = self._project(ctx, x, **query, **pair)
         else:
             parts = self._project(ctx, x, **query) + self._project(ctx, sequence(context), **pair)
         return [a.reshape(*a.shape[:2], a.shape[2] // size, size) for a in parts]
 
-    def turned(self, x: Array, offset: ArrayLike = 0) -> Array:
+    def _turned(self, x: Array, offset: ArrayLike = 0) -> Array:
         return F.rope(x, base=self.base, offset=offset) if self.base else x
 
-    def output(self, ctx: Context, x: Array, mixed: Array) -> Array:
+    def _output(self, ctx: Context, x: Array, mixed: Array) -> Array:
         merged = jax.lax.collapse(mixed, 2)
         return self._project(ctx, merged, output=channels(x))[0]
 
-    def __call__(
+    def forward(
         self, ctx: Context, x: Array, context: Array | None = None, mask: Array | None = None
     ) -> Array:
-        query, key, value = self.heads_of(ctx, x, context)
+        query, key, value = self._heads(ctx, x, context)
         if self.max_length and key.shape[1] > self.max_length:
             raise BadValueError(
                 f"There are {key.shape[1]} keys, but max_length is {self.max_length}."
             )
-        query = self.turned(query, key.shape[1] - query.shape[1] if self.causal else 0)
-        rate, seed = (self.rate, ctx.key()) if ctx.training and self.rate else (0.0, None)
+        query = self._turned(query, key.shape[1] - query.shape[1] if self.causal else 0)
+        rate = self.rate if ctx.training else 0.0
         mixed = F.attention(
             query,
-            self.turned(key),
+            self._turned(key),
             value,
             mask=mask,
             causal=self.causal,
             dropout=rate,
-            dropout_key=seed,
+            dropout_key=ctx.key() if rate else None,
         )
-        return self.output(ctx, x, mixed)
+        return self._output(ctx, x, mixed)
+
+    def start(self, ctx: Context, x: Array, cursor: Cursor) -> _Cache:
+        _, key, value = self._heads(ctx, x)
+        widths = ((0, 0), (0, 0), (0, cursor.capacity - x.shape[1]), (0, 0))
+        return _Cache(*(jnp.pad(a.swapaxes(1, 2), widths) for a in (self._turned(key), value)))
+
+    def step(self, ctx: Context, x: Array, cache: _Cache, cursor: Cursor) -> tuple[Array, _Cache]:
+        query, key, value = self._heads(ctx, x)
+        rows, position = jnp.arange(len(x)), cursor.position
+
+        @jax.vmap
+        def turned(token: Array, offset: Array) -> Array:
+            return self._turned(token[None], offset)[0, 0]
+
+        keys = cache.keys.at[rows, :, position].set(turned(key, position))
+        values = cache.values.at[rows, :, position].set(value[:, 0])
+        size = keys.shape[3]
+        query = turned(query, position).reshape(len(x), self.groups, -1, size)
+        scores = wide(jnp.einsum("bghd,bgkd->bghk", query, keys)) * size**-0.5
+        seen = jnp.arange(cursor.capacity, dtype=position.dtype)[None] <= position[:, None]
+        weights = F.softmax(scores, where=seen[:, None, None]).astype(values.dtype)
+        mixed = jnp.einsum("bghk,bgkd->bghd", weights, values)
+        return self._output(ctx, x, mixed[:, None]), _Cache(keys, values)
 
 
 @layer(rowwise=True)
@@ -128,6 +152,15 @@ def attention(
         raise BadValueError(f"rope needs an even head_size, got {head_size}.")
     if max_length is not None:
         checks.integer("max_length", max_length)
-    kernels = {part: parameter(f"{part}_kernel", kernel_init) for part in _PARTS}
+    kernels = {part: matrix(f"{part}_kernel", kernel_init) for part in _PARTS}
     biases = {part: optional(f"{part}_bias", bias_init, use_bias) for part in _PARTS}
-    return Attention(heads, groups, head_size, causal, base, max_length, rate, kernels, biases)
+    attend = _Attention(heads, groups, head_size, causal, base, max_length, rate, kernels, biases)
+    traits = Traits(
+        masks=("mask",),
+        positionwise=False,
+        draws_by_row=True,
+        matrices=tuple(f"{part}_kernel" for part in _PARTS),
+        decoding=Decoding(attend.step, attend.start) if causal else None,
+        max_length=max_length,
+    )
+    return Declared(attend.forward, traits)

@@ -1,6 +1,6 @@
 """Fragments made of fragments. A plain function from nodes to a node does for any of them."""
 
-from typing import Any
+from functools import partial
 
 from jax import Array
 
@@ -9,20 +9,35 @@ from nnkit.errors import BadValueError
 from nnkit.functional.arrays import common_dtype
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
-from nnkit.graph.nodes import Combinator, Fragment, FragmentLike, apply, check_fragment
-from nnkit.graph.scopes import Shares, check_name, opened, sharing
+from nnkit.graph.nodes import (
+    Combinator,
+    Fragment,
+    FragmentLike,
+    Layer,
+    Model,
+    apply,
+    check_fragment,
+)
+from nnkit.graph.scopes import Construct, Shares, check_name, opened, sharing
 
 
-def scoped(kind: str, fragment: FragmentLike, name: str | None = None) -> Fragment:
+def _in_scope(
+    construct: Construct,
+    name: str | None,
+    fragment: FragmentLike,
+    /,
+    *args: object,
+    **named: object,
+) -> Model:
+    with opened(construct, name):
+        return apply(fragment, *args, **named)
+
+
+def scoped(construct: Construct, fragment: FragmentLike, name: str | None = None) -> Fragment:
     """A fragment whose nodes are made in a scope of their own."""
     check_fragment(fragment)
     check_name(name)
-
-    def expand(*args: Any, **named: Any) -> Any:
-        with opened(kind, name):
-            return apply(fragment, *args, **named)
-
-    return Combinator(kind, expand)
+    return Combinator(construct.value, partial(_in_scope, construct, name, fragment))
 
 
 def block(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
@@ -31,7 +46,12 @@ def block(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
     >>> nk.input("x") >> nk.block(nk.dense(8) >> nk.relu(), name="encoder") >> nk.dense(2)
     <Node: x, encoder/dense_0, encoder/relu_0, dense_0>
     """
-    return scoped("block", fragment, name)
+    return scoped(Construct.BLOCK, fragment, name)
+
+
+def _sharing(shares: Shares, fragment: FragmentLike, /, *args: object, **named: object) -> Model:
+    with sharing(shares):
+        return apply(fragment, *args, **named)
 
 
 def shared(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
@@ -42,13 +62,7 @@ def shared(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
     """
     check_fragment(fragment)
     body = fragment if name is None else block(fragment, name=name)
-    shares: Shares = {}
-
-    def expand(*args: Any, **named: Any) -> Any:
-        with sharing(shares):
-            return apply(body, *args, **named)
-
-    return Combinator("shared", expand)
+    return Combinator("shared", partial(_sharing, Shares(), body))
 
 
 def remat(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
@@ -56,7 +70,13 @@ def remat(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
 
     It changes no name, unless `name` opens a block.
     """
-    return scoped("remat", fragment if name is None else block(fragment, name=name))
+    return scoped(Construct.REMAT, fragment if name is None else block(fragment, name=name))
+
+
+def _iterate(n: int, fragment: FragmentLike, x: Model, /, *args: object, **named: object) -> Model:
+    for iteration in range(n):
+        x = _in_scope(Construct.ITERATION, str(iteration), fragment, x, *args, **named)
+    return x
 
 
 def repeat(n: int, fragment: FragmentLike, *, name: str | None = None) -> Fragment:
@@ -66,13 +86,7 @@ def repeat(n: int, fragment: FragmentLike, *, name: str | None = None) -> Fragme
     """
     checks.integer("n", n, minimum=0)
     check_fragment(fragment)
-
-    def iterate(x: Any, *args: Any, **named: Any) -> Any:
-        for iteration in range(n):
-            x = scoped("iteration", fragment, str(iteration))(x, *args, **named)
-        return x
-
-    return scoped("repeat", iterate, name)
+    return scoped(Construct.REPEAT, partial(_iterate, n, fragment), name)
 
 
 @layer(rowwise=True)
@@ -89,10 +103,13 @@ def _residual(*, name: str | None = None) -> Forward:
     return forward
 
 
+def _beside(
+    join: Layer, fragment: FragmentLike, x: Model, /, *args: object, **named: object
+) -> Model:
+    return join(x, apply(fragment, x, *args, **named))
+
+
 def residual(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
     """`x + fragment(x)`. Further arguments go to the fragment, and `name` names the sum."""
     check_fragment(fragment)
-    join = _residual(name=name)
-    return Combinator(
-        "residual", lambda x, *args, **named: join(x, apply(fragment, x, *args, **named))
-    )
+    return Combinator("residual", partial(_beside, _residual(name=name), fragment))

@@ -1,16 +1,20 @@
 """What most layers with weights have in common."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from jax import Array
 
 from nnkit import checks, initializers
+from nnkit.compiler.context import LayerContext
 from nnkit.functional.arrays import at_least
 from nnkit.graph.context import Context
 from nnkit.initializers import InitializerLike
+from nnkit.weights.weight import Weight
 
 Parameter = Callable[[Context, Sequence[int]], Array]
 OptionalParameter = Callable[[Context, Sequence[int]], Array | None]
+Matrix = Callable[[Context, Sequence[int]], Weight]
 
 
 def parameter(leaf: str, init: InitializerLike) -> Parameter:
@@ -24,6 +28,12 @@ def optional(leaf: str, init: InitializerLike, used: bool) -> OptionalParameter:
     checks.flags(**{f"use_{leaf.rpartition('_')[2]}": used})
     get = parameter(leaf, init)
     return get if used else lambda ctx, shape: None
+
+
+def matrix(leaf: str, init: InitializerLike) -> Matrix:
+    """A `parameter` in the form in which it is stored. List it in the trait `matrices`."""
+    resolved = initializers.resolve(init)
+    return lambda ctx, shape: cast(LayerContext, ctx).weight(leaf, shape, resolved)
 
 
 def channels(x: Array) -> int:

@@ -1,6 +1,7 @@
 """Loops and branches. These mark the graph; running them is the compiler's work."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,12 +14,22 @@ from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.arrays import at_least, common_dtype, describe
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
-from nnkit.graph.nodes import Combinator, Fragment, FragmentLike, Node, apply, check_fragment
-from nnkit.graph.scopes import check_name, opened
+from nnkit.graph.nodes import (
+    Combinator,
+    Fragment,
+    FragmentLike,
+    Layer,
+    Model,
+    Node,
+    apply,
+    check_fragment,
+)
+from nnkit.graph.scopes import Construct, check_name, opened
+from nnkit.graph.traits import Declared, Role, Traits, Values
 from nnkit.layers.combinators import scoped
 
 
-def _parts(node: Node, like: Any) -> Any:
+def _parts(node: Node, like: object) -> Model:
     """The node's value picked apart, in the tuples and dicts of `like`."""
     if isinstance(like, tuple | list):
         return type(like)(_parts(node[i], part) for i, part in enumerate(like))
@@ -27,18 +38,19 @@ def _parts(node: Node, like: Any) -> Any:
     return node
 
 
-def _swap_batch_and_time(tree: Any) -> Any:
+def _swap_batch_and_time(tree: object) -> object:
     return jax.tree.map(lambda x: at_least(x, 2, "(batch, time, ...)").swapaxes(0, 1), tree)
 
 
 @layer(rowwise=True)
 def _scan_item(*, name: str | None = None) -> Forward:
-    return lambda ctx, xs: _swap_batch_and_time(xs)
+    traits = Traits(role=Role.SCAN_ITEM, values=Values.MOVED)
+    return Declared(lambda ctx, xs: _swap_batch_and_time(xs), traits)
 
 
 @layer(rowwise=True)
 def _scan_carry(state_size: Ints | None, *, name: str | None = None) -> Forward:
-    def forward(ctx: Context, xs: Any, initial_state: Any = None) -> Any:
+    def forward(ctx: Context, xs: object, initial_state: object = None) -> object:
         x = jax.tree.leaves(xs)[0]
         if initial_state is not None:
             if any(leaf.shape[:1] != x.shape[:1] for leaf in jax.tree.leaves(initial_state)):
@@ -51,7 +63,7 @@ def _scan_carry(state_size: Ints | None, *, name: str | None = None) -> Forward:
             return tuple(jnp.zeros((x.shape[0], size), dtype) for size in state_size)
         return jnp.zeros((x.shape[0], *([state_size] if state_size else x.shape[2:])), dtype)
 
-    return forward
+    return Declared(forward, Traits(role=Role.SCAN_CARRY))
 
 
 @layer(rowwise=True)
@@ -59,8 +71,13 @@ def _scan(return_sequences: bool, return_state: bool, *, name: str | None = None
     checks.flags(return_sequences=return_sequences, return_state=return_state)
 
     def forward(
-        ctx: Context, xs: Any, start: Any, final: Any, ys: Any, mask: Array | None = None
-    ) -> Any:
+        ctx: Context,
+        xs: object,
+        start: object,
+        final: object,
+        ys: object,
+        mask: Array | None = None,
+    ) -> object:
         def last(y: Array) -> Array:
             if mask is None:
                 return y[-1]
@@ -69,11 +86,35 @@ def _scan(return_sequences: bool, return_state: bool, *, name: str | None = None
         result = _swap_batch_and_time(ys) if return_sequences else jax.tree.map(last, ys)
         return (result, final) if return_state else result
 
-    return forward
+    traits = Traits(role=Role.SCAN_END, masks=("mask",), values=Values.BLENDED, first_passed=3)
+    return Declared(forward, traits)
+
+
+def _loop(
+    cell: FragmentLike,
+    start: Layer,
+    end: Layer,
+    /,
+    xs: Model,
+    mask: Node | None = None,
+    initial_state: Model = None,
+) -> Node:
+    item = _scan_item()(xs)
+    carry = start(xs, initial_state=initial_state)
+    sizes = start.options["state_size"]
+    like = (
+        tuple(sizes) if initial_state is None and isinstance(sizes, tuple | list) else initial_state
+    )
+    result = apply(cell, _parts(carry, like), _parts(item, xs))
+    if isinstance(result, Node):
+        result = (result, result)
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise BadTypeError(f"A cell must return (new state, output) or one node, got {result!r}.")
+    return end(item, carry, *result, mask=mask)
 
 
 def scan(
-    cell: Callable[[Any, Any], Any],
+    cell: Callable[[Model, Model], Model],
     *,
     state_size: Ints | None = None,
     return_sequences: bool = True,
@@ -95,28 +136,13 @@ def scan(
     check_fragment(cell)
     if state_size is not None:
         checks.integers("state_size", state_size)
-    start, end = _scan_carry(state_size), _scan(return_sequences, return_state)
-
-    def loop(xs: Any, mask: Node | None = None, initial_state: Any = None) -> Node:
-        item, carry = _scan_item()(xs), start(xs, initial_state=initial_state)
-        like = initial_state
-        if like is None and isinstance(state_size, tuple | list):
-            like = tuple(state_size)
-        result = apply(cell, _parts(carry, like), _parts(item, xs))
-        if isinstance(result, Node):
-            result = (result, result)
-        if not isinstance(result, tuple) or len(result) != 2:
-            raise BadTypeError(
-                f"A cell must return (new state, output) or one node, got {result!r}."
-            )
-        return end(item, carry, *result, mask=mask)
-
-    return scoped("scan", Combinator("scan", loop), name)
+    loop = partial(_loop, cell, _scan_carry(state_size), _scan(return_sequences, return_state))
+    return scoped(Construct.SCAN, Combinator("scan", loop), name)
 
 
 @layer
 def _cond(*, name: str | None = None) -> Forward:
-    def forward(ctx: Context, predicate: Array, if_true: Any, if_false: Any) -> Array:
+    def forward(ctx: Context, predicate: Array, if_true: object, if_false: object) -> Array:
         if predicate.size != 1:
             raise BadValueError(
                 "The predicate must be one value for the whole batch. To choose row by row, "
@@ -126,7 +152,23 @@ def _cond(*, name: str | None = None) -> Forward:
             raise BadValueError("Both branches must give the same shapes and dtypes.")
         return predicate.reshape(()).astype(bool)
 
-    return forward
+    traits = Traits(role=Role.COND_END, values=Values.BLENDED, first_passed=1, rowwise=False)
+    return Declared(forward, traits)
+
+
+def _branch(
+    predicate: Node | FragmentLike,
+    branches: list[Fragment],
+    name: str | None,
+    /,
+    *args: object,
+    **named: object,
+) -> Model:
+    choice = predicate if isinstance(predicate, Node) else apply(predicate, *args)
+    with opened(Construct.COND, name):
+        results = [branch(*args, **named) for branch in branches]
+        end = _cond()(choice, *results)
+    return _parts(end, results[0])
 
 
 def cond(
@@ -144,28 +186,26 @@ def cond(
     check_name(name)
     if not isinstance(predicate, Node):
         check_fragment(predicate)
-    branches = scoped("branch", if_true, "true"), scoped("branch", if_false, "false")
-
-    def expand(*args: Any, **named: Any) -> Any:
-        choice = predicate if isinstance(predicate, Node) else apply(predicate, *args)
-        with opened("cond", name):
-            results = [branch(*args, **named) for branch in branches]
-            end = _cond()(choice, *results)
-        return _parts(end, results[0])
-
-    return Combinator("cond", expand)
+    branches = [
+        scoped(Construct.BRANCH, if_true, "true"),
+        scoped(Construct.BRANCH, if_false, "false"),
+    ]
+    return Combinator("cond", partial(_branch, predicate, branches, name))
 
 
 @layer(rowwise=True)
 def _reverse_time(*, name: str | None = None) -> Forward:
-    return lambda ctx, xs: jax.tree.map(lambda x: at_least(x, 2, "(batch, time, ...)")[:, ::-1], xs)
+    def forward(ctx: Context, xs: object) -> object:
+        return jax.tree.map(lambda x: at_least(x, 2, "(batch, time, ...)")[:, ::-1], xs)
+
+    return Declared(forward, Traits(values=Values.MOVED))
 
 
 @layer(rowwise=True)
 def _merge_directions(merge: str, *, name: str | None = None) -> Forward:
     checks.choice("merge", merge, ("concatenate", "sum", "mean"))
 
-    def forward(ctx: Context, xs: Any, ahead: Any, back: Any) -> Any:
+    def forward(ctx: Context, xs: object, ahead: Any, back: Any) -> object:
         if isinstance(ahead, tuple):
             return forward(ctx, xs, ahead[0], back[0]), (ahead[1], back[1])
         if ahead.ndim >= max(jax.tree.leaves(xs)[0].ndim, 3):
@@ -174,7 +214,28 @@ def _merge_directions(merge: str, *, name: str | None = None) -> Forward:
             return jnp.concatenate([ahead, back], axis=-1)
         return (ahead + back) / (2 if merge == "mean" else 1)
 
-    return forward
+    return Declared(forward, Traits(values=Values.BLENDED, first_passed=1))
+
+
+def _both_ways(
+    ahead: Fragment,
+    back: Fragment,
+    join: Layer,
+    /,
+    x: Model,
+    mask: Node | None = None,
+    initial_state: Model = None,
+) -> Node:
+    reverse = _reverse_time()
+    to_ahead: dict[str, object] = {}
+    to_back: dict[str, object] = {}
+    if mask is not None:
+        to_ahead["mask"] = mask
+        to_back["mask"] = reverse(mask)
+    if initial_state is not None:
+        to_ahead["initial_state"] = initial_state[0]
+        to_back["initial_state"] = initial_state[1]
+    return join(x, ahead(x, **to_ahead), back(_parts(reverse(x), x), **to_back))
 
 
 def bidirectional(
@@ -186,16 +247,7 @@ def bidirectional(
     "concatenate", "sum" or "mean", and final states come as `(forward, backward)`. The weights
     are in `bidirectional_0/forward/` and `bidirectional_0/backward/`.
     """
-    ahead, back = scoped("block", layer, "forward"), scoped("block", layer, "backward")
-    join, reverse = _merge_directions(merge), _reverse_time()
-
-    def both(x: Any, mask: Node | None = None, initial_state: Any = None) -> Node:
-        there: dict[str, Any] = {}
-        back_again: dict[str, Any] = {}
-        if mask is not None:
-            there["mask"], back_again["mask"] = mask, reverse(mask)
-        if initial_state is not None:
-            there["initial_state"], back_again["initial_state"] = initial_state[0], initial_state[1]
-        return join(x, ahead(x, **there), back(_parts(reverse(x), x), **back_again))
-
-    return scoped("bidirectional", Combinator("bidirectional", both), name)
+    ahead = scoped(Construct.BLOCK, layer, "forward")
+    back = scoped(Construct.BLOCK, layer, "backward")
+    both = partial(_both_ways, ahead, back, _merge_directions(merge))
+    return scoped(Construct.BIDIRECTIONAL, Combinator("bidirectional", both), name)

@@ -1,25 +1,85 @@
 """Convolution layers over `(batch, *spatial, channels)`.
 
 A tuple `kernel_size` fixes the number of spatial axes; an int suits any input. `padding` is
-"valid", "same", "causal", an int, or an int or `(before, after)` for each axis.
+"valid", "same", "causal", an int, or an int or `(before, after)` for each axis. With a built-in
+initializer, each group starts as a layer of its own would.
 """
 
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
 from jax import Array
 
-from nnkit import checks
+from nnkit import checks, initializers
 from nnkit import functional as F
 from nnkit.checks import Ints
 from nnkit.functional.windows import Padding, check_options, per_axis, spatial_rank
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
+from nnkit.graph.traits import Cursor, Declared, Decoding
 from nnkit.initializers import InitializerLike
 from nnkit.layers.activations import Activation, activator
 from nnkit.layers.common import channels, optional, parameter
 
+Convolve = Callable[[Context, Array], Array]
 
-def kernel_shape(x: Array, size: Ints, features: int, groups: int = 1) -> tuple[int, ...]:
-    checks.divides("groups", groups, "the input channels", channels(x))
-    return (*per_axis("kernel_size", size, spatial_rank(x, size)), channels(x) // groups, features)
+
+def _kernel(leaf: str, init: InitializerLike) -> Callable[[Context, Array, Ints, int, int], Array]:
+    resolved = initializers.resolve(init)
+
+    def get(ctx: Context, x: Array, size: Ints, features: int, groups: int) -> Array:
+        checks.divides("groups", groups, "the input channels", channels(x))
+        spatial = per_axis("kernel_size", size, spatial_rank(x, size))
+        shape = (*spatial, channels(x) // groups, features)
+        return ctx.param(leaf, shape, initializers.by_group(resolved, groups))
+
+    return get
+
+
+def _decoding(
+    forward: Convolve, kernel_size: Ints, window: Mapping[str, object]
+) -> Decoding | None:
+    """That of a causal convolution over time, whose cache is the steps that it still sees."""
+    size = checks.integers("kernel_size", kernel_size)
+    if (
+        size[1:]
+        or checks.integers("strides", window["strides"]) != (1,)
+        or window["padding"] != "causal"
+    ):
+        return None
+    reach = (size[0] - 1) * checks.integers("dilation", window["dilation"])[0]
+
+    def start(ctx: Context, x: Array, cursor: Cursor) -> Array:
+        padded = jnp.pad(x, [(0, 0), (reach, 0)] + [(0, 0)] * (x.ndim - 2))
+        cut = partial(jax.lax.dynamic_slice_in_dim, slice_size=reach)
+        return jax.vmap(cut)(padded, cursor.position)
+
+    def step(ctx: Context, x: Array, before: Array, cursor: Cursor) -> tuple[Array, Array]:
+        seen = jnp.concatenate([before, x], axis=1)
+        return forward(ctx, seen)[:, -1:], seen[:, 1:]
+
+    return Decoding(step, start)
+
+
+def _activated(
+    convolve: Convolve, activation: Activation, last_kernel: str, decoding: Decoding | None = None
+) -> Forward:
+    """A convolution and its activation, as a layer."""
+    activate, traits = activator(activation)
+    if activation is None:
+        traits = replace(traits, linear_in=last_kernel)
+    # An activation that is the user's code might mix positions.
+    if decoding and not callable(activation):
+
+        def step(ctx: Context, x: Array, cache: Array, cursor: Cursor) -> tuple[Array, object]:
+            y, new = decoding.step(ctx, x, cache, cursor)
+            return activate(ctx, y), new
+
+        traits = replace(traits, decoding=decoding._replace(step=step))
+    return Declared(lambda ctx, x: activate(ctx, convolve(ctx, x)), traits)
 
 
 def _check_groups(features: int, groups: int) -> None:
@@ -28,7 +88,7 @@ def _check_groups(features: int, groups: int) -> None:
     )
 
 
-@layer(rowwise=True)
+@layer
 def conv(
     features: int,
     kernel_size: Ints,
@@ -49,17 +109,17 @@ def conv(
     """
     _check_groups(features, groups)
     window = check_options(padding, kernel_size, strides=strides, dilation=dilation)
-    kernel, bias = parameter("kernel", kernel_init), optional("bias", bias_init, use_bias)
-    activate = activator(activation)
+    kernel = _kernel("kernel", kernel_init)
+    bias = optional("bias", bias_init, use_bias)
 
-    def forward(ctx: Context, x: Array) -> Array:
-        weights = kernel(ctx, kernel_shape(x, kernel_size, features, groups))
-        return activate(ctx, F.conv(x, weights, bias(ctx, (features,)), groups=groups, **window))
+    def convolve(ctx: Context, x: Array) -> Array:
+        weights = kernel(ctx, x, kernel_size, features, groups)
+        return F.conv(x, weights, bias(ctx, (features,)), groups=groups, **window)
 
-    return forward
+    return _activated(convolve, activation, "kernel", _decoding(convolve, kernel_size, window))
 
 
-@layer(rowwise=True)
+@layer
 def conv_transpose(
     features: int,
     kernel_size: Ints,
@@ -83,17 +143,17 @@ def conv_transpose(
     checks.integers("output_padding", output_padding, minimum=0)
     window = check_options(padding, kernel_size, strides=strides, dilation=dilation)
     window.update(groups=groups, output_padding=output_padding)
-    kernel, bias = parameter("kernel", kernel_init), optional("bias", bias_init, use_bias)
-    activate = activator(activation)
+    kernel = _kernel("kernel", kernel_init)
+    bias = optional("bias", bias_init, use_bias)
 
-    def forward(ctx: Context, x: Array) -> Array:
-        weights = kernel(ctx, kernel_shape(x, kernel_size, features, groups))
-        return activate(ctx, F.conv_transpose(x, weights, bias(ctx, (features,)), **window))
+    def convolve(ctx: Context, x: Array) -> Array:
+        weights = kernel(ctx, x, kernel_size, features, groups)
+        return F.conv_transpose(x, weights, bias(ctx, (features,)), **window)
 
-    return forward
+    return _activated(convolve, activation, "kernel")
 
 
-@layer(rowwise=True)
+@layer
 def depthwise_conv(
     kernel_size: Ints,
     *,
@@ -113,19 +173,17 @@ def depthwise_conv(
     """
     checks.integer("multiplier", multiplier)
     window = check_options(padding, kernel_size, strides=strides, dilation=dilation)
-    kernel, bias = parameter("kernel", kernel_init), optional("bias", bias_init, use_bias)
-    activate = activator(activation)
+    kernel = _kernel("kernel", kernel_init)
+    bias = optional("bias", bias_init, use_bias)
 
-    def forward(ctx: Context, x: Array) -> Array:
-        shape = kernel_shape(x, kernel_size, channels(x) * multiplier, groups=channels(x))
-        return activate(
-            ctx, F.depthwise_conv(x, kernel(ctx, shape), bias(ctx, shape[-1:]), **window)
-        )
+    def convolve(ctx: Context, x: Array) -> Array:
+        weights = kernel(ctx, x, kernel_size, channels(x) * multiplier, channels(x))
+        return F.depthwise_conv(x, weights, bias(ctx, weights.shape[-1:]), **window)
 
-    return forward
+    return _activated(convolve, activation, "kernel", _decoding(convolve, kernel_size, window))
 
 
-@layer(rowwise=True)
+@layer
 def separable_conv(
     features: int,
     kernel_size: Ints,
@@ -148,14 +206,14 @@ def separable_conv(
     checks.integer("features", features)
     checks.integer("multiplier", multiplier)
     window = check_options(padding, kernel_size, strides=strides, dilation=dilation)
-    depthwise, pointwise = (
-        parameter(f"{part}wise_kernel", kernel_init) for part in ("depth", "point")
-    )
-    bias, activate = optional("bias", bias_init, use_bias), activator(activation)
+    depthwise = _kernel("depthwise_kernel", kernel_init)
+    pointwise = parameter("pointwise_kernel", kernel_init)
+    bias = optional("bias", bias_init, use_bias)
 
-    def forward(ctx: Context, x: Array) -> Array:
-        shape = kernel_shape(x, kernel_size, channels(x) * multiplier, groups=channels(x))
-        kernels = depthwise(ctx, shape), pointwise(ctx, (*[1] * (x.ndim - 2), shape[-1], features))
-        return activate(ctx, F.separable_conv(x, *kernels, bias(ctx, (features,)), **window))
+    def convolve(ctx: Context, x: Array) -> Array:
+        first = depthwise(ctx, x, kernel_size, channels(x) * multiplier, channels(x))
+        second = pointwise(ctx, (*[1] * (x.ndim - 2), first.shape[-1], features))
+        return F.separable_conv(x, first, second, bias(ctx, (features,)), **window)
 
-    return forward
+    decoding = _decoding(convolve, kernel_size, window)
+    return _activated(convolve, activation, "pointwise_kernel", decoding)

@@ -8,11 +8,15 @@ from nnkit import checks
 from nnkit import functional as F
 from nnkit.graph.context import Forward
 from nnkit.graph.definitions import layer
+from nnkit.graph.traits import Declared, Traits, Values
 
 
-def _in_training(drop: Callable[[Array, Array, float], Array], rate: float) -> Forward:
+def _in_training(
+    drop: Callable[[Array, Array, float], Array], rate: float, values: Values = Values.BLENDED
+) -> Forward:
     rate = checks.rate(rate)
-    return lambda ctx, x: drop(ctx.key(), x, rate) if ctx.training and rate else x
+    traits = Traits(values=values, draws_by_row=True)
+    return Declared(lambda ctx, x: drop(ctx.key(), x, rate) if ctx.training and rate else x, traits)
 
 
 @layer(rowwise=True)
@@ -30,13 +34,13 @@ def spatial_dropout(rate: float = 0.5, *, name: str | None = None) -> Forward:
 @layer(rowwise=True)
 def alpha_dropout(rate: float = 0.5, *, name: str | None = None) -> Forward:
     """Dropout for `selu` networks, which keeps zero mean and unit variance."""
-    return _in_training(F.alpha_dropout, rate)
+    return _in_training(F.alpha_dropout, rate, Values.CHANGED)
 
 
 @layer(rowwise=True)
 def feature_alpha_dropout(rate: float = 0.5, *, name: str | None = None) -> Forward:
     """`alpha_dropout` of whole channels."""
-    return _in_training(F.feature_alpha_dropout, rate)
+    return _in_training(F.feature_alpha_dropout, rate, Values.CHANGED)
 
 
 @layer(rowwise=True)

@@ -12,28 +12,33 @@ from nnkit.functional.arrays import is_floating
 from nnkit.functional.derivatives import with_reverse_rule
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
-from nnkit.graph.nodes import Model
+from nnkit.graph.fingerprints import Same
+from nnkit.graph.nodes import Model, Node
 from nnkit.graph.selection import Selector
 from nnkit.graph.surgery import operate
+from nnkit.graph.traits import Declared, Traits, Values
 
 Hook = Callable[[str, Any], object]
 
 
 @dataclass(eq=False)
 class _Listener:
-    """Compares by identity: two equal functions may well write to different lists."""
+    """Its function counts by identity: two equal functions may well write to different lists."""
 
     function: Hook
     name: str
 
-    def __call__(self, value: Any) -> None:
+    def _identity(self) -> object:
+        return Same(self.function), self.name
+
+    def __call__(self, value: object) -> None:
         jax.debug.callback(self._tell, value)
 
-    def _tell(self, value: Any) -> None:
+    def _tell(self, value: object) -> None:
         self.function(self.name, jax.tree.map(np.array, value))
 
 
-def _backward(listener: _Listener, _: None, cotangent: Any) -> tuple[Any]:
+def _backward(listener: _Listener, _: None, cotangent: object) -> tuple[object]:
     listener(jax.tree.map(lambda a: a if is_floating(a.dtype) else None, cotangent))
     return (cotangent,)
 
@@ -43,12 +48,13 @@ _tapped = with_reverse_rule(lambda _, x: x, lambda _, x: (x, None), _backward)
 
 @layer
 def _hook(ahead: _Listener | None, back: _Listener | None, *, name: str | None = None) -> Forward:
-    def forward(ctx: Context, x: Any) -> Any:
+    def forward(ctx: Context, x: object) -> object:
         if ahead:
             ahead(x)
         return _tapped(back, x) if back else x
 
-    return forward
+    # A listener must see whole batches, without padding.
+    return Declared(forward, Traits(values=Values.UNTOUCHED, rowwise=False, positionwise=True))
 
 
 def hook(
@@ -66,12 +72,13 @@ def hook(
     >>> seen
     {'relu_0': array([[0., 2.]], dtype=float32)}
     """
-    functions = [own for own in (forward, backward) if own is not None]
+    functions = [function for function in (forward, backward) if function is not None]
     if not functions or not all(map(callable, functions)):
         raise BadTypeError("hook takes a function of (name, value) as forward=, backward= or both.")
 
-    def change(last: Any, _: Any, name: str) -> Any:
-        ahead, back = (None if own is None else _Listener(own, name) for own in (forward, backward))
+    def change(last: Node, _: Node, name: str) -> Node:
+        ahead = None if forward is None else _Listener(forward, name)
+        back = None if backward is None else _Listener(backward, name)
         return _hook(ahead, back)(last)
 
     return operate(model, where, change)

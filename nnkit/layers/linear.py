@@ -1,4 +1,6 @@
-"""Linear layers, embeddings and positions."""
+"""Linear layers and embeddings."""
+
+from dataclasses import replace
 
 from jax import Array
 
@@ -6,14 +8,16 @@ from nnkit import checks, initializers
 from nnkit import functional as F
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
+from nnkit.graph.traits import Declared, Projection, Traits
 from nnkit.initializers import InitializerLike
 from nnkit.layers.activations import Activation, activator
-from nnkit.layers.common import channels, optional, parameter
+from nnkit.layers.common import channels, matrix, optional, parameter
+from nnkit.weights.weight import Deferred
 
 _SMALL_NORMAL = initializers.normal(0.02)
 
 
-@layer(rowwise=True)
+@layer
 def dense(
     units: int,
     *,
@@ -28,16 +32,20 @@ def dense(
     Parameters: `kernel` `(in, units)`, the transpose of PyTorch's weight; `bias` `(units,)`.
     """
     checks.integer("units", units)
-    kernel, bias = parameter("kernel", kernel_init), optional("bias", bias_init, use_bias)
-    activate = activator(activation)
+    kernel = matrix("kernel", kernel_init)
+    bias = optional("bias", bias_init, use_bias)
+    activate, traits = activator(activation)
 
-    def forward(ctx: Context, x: Array) -> Array:
-        return activate(ctx, F.dense(x, kernel(ctx, (channels(x), units)), bias(ctx, (units,))))
+    def factors(ctx: Context, x: Array) -> Deferred:
+        return Deferred(x, kernel(ctx, (channels(x), units)), bias(ctx, (units,)))
 
-    return forward
+    traits = replace(traits, positionwise=traits.rowwise, matrices=("kernel",))
+    if activation is None:
+        traits = replace(traits, linear_in="kernel", projection=Projection(units, factors))
+    return Declared(lambda ctx, x: activate(ctx, factors(ctx, x).logits()), traits)
 
 
-@layer(rowwise=True)
+@layer
 def bilinear(
     units: int,
     *,
@@ -52,17 +60,18 @@ def bilinear(
     Parameters: `kernel` `(x features, y features, units)`, `bias` `(units,)`.
     """
     checks.integer("units", units)
-    kernel, bias = parameter("kernel", kernel_init), optional("bias", bias_init, use_bias)
-    activate = activator(activation)
+    kernel = parameter("kernel", kernel_init)
+    bias = optional("bias", bias_init, use_bias)
+    activate, traits = activator(activation)
 
     def forward(ctx: Context, x: Array, y: Array) -> Array:
         weights = kernel(ctx, (channels(x), channels(y), units))
         return activate(ctx, F.bilinear(x, y, weights, bias(ctx, (units,))))
 
-    return forward
+    return Declared(forward, traits)
 
 
-@layer(rowwise=True)
+@layer(rowwise=True, positionwise=True)
 def embedding(
     vocab_size: int,
     features: int,
@@ -75,8 +84,9 @@ def embedding(
     Parameters: `table` `(vocab_size, features)`.
     """
     shape = (checks.integer("vocab_size", vocab_size), checks.integer("features", features))
-    table = parameter("table", table_init)
-    return lambda ctx, ids: F.embedding(ids, table(ctx, shape))
+    table = matrix("table", table_init)
+    traits = Traits(ids=vocab_size, matrices=("table",))
+    return Declared(lambda ctx, ids: table(ctx, shape).rows(ids), traits)
 
 
 @layer(rowwise=True)
@@ -93,7 +103,7 @@ def scale(*, scale_init: InitializerLike = "ones", name: str | None = None) -> F
     return lambda ctx, x: F.scale(x, factor(ctx, (channels(x),)))
 
 
-@layer(rowwise=True)
+@layer(rowwise=True, positionwise=True)
 def swiglu(
     hidden: int, *, kernel_init: InitializerLike = "glorot_uniform", name: str | None = None
 ) -> Forward:
@@ -102,33 +112,12 @@ def swiglu(
     Parameters: `gate_kernel` and `up_kernel` `(in, hidden)`, `down_kernel` `(hidden, in)`.
     """
     checks.integer("hidden", hidden)
-    gate, up, down = (parameter(f"{part}_kernel", kernel_init) for part in ("gate", "up", "down"))
+    leaves = ("gate_kernel", "up_kernel", "down_kernel")
+    gate, up, down = (matrix(leaf, kernel_init) for leaf in leaves)
 
     def forward(ctx: Context, x: Array) -> Array:
         shape = (channels(x), hidden)
-        return F.swiglu(x, gate(ctx, shape), up(ctx, shape), down(ctx, shape[::-1]))
+        gated = F.silu(gate(ctx, shape).matmul(x)) * up(ctx, shape).matmul(x)
+        return down(ctx, shape[::-1]).matmul(gated)
 
-    return forward
-
-
-@layer(rowwise=True)
-def learned_positions(
-    max_length: int,
-    *,
-    table_init: InitializerLike = _SMALL_NORMAL,
-    name: str | None = None,
-) -> Forward:
-    """Add a learned vector to each step of a sequence.
-
-    Parameters: `table` `(max_length, features)`.
-    """
-    checks.integer("max_length", max_length)
-    table = parameter("table", table_init)
-    return lambda ctx, x: F.learned_positions(x, table(ctx, (max_length, channels(x))))
-
-
-@layer(rowwise=True)
-def sinusoidal_positions(*, base: float = 10_000.0, name: str | None = None) -> Forward:
-    """Add fixed waves to a sequence: sines on the even channels, cosines on the odd."""
-    checks.positive("base", base)
-    return lambda ctx, x: F.sinusoidal_positions(x, base=base)
+    return Declared(forward, Traits(matrices=leaves))

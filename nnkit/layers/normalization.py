@@ -1,16 +1,18 @@
 """Normalization layers. `scale` starts as ones, and `bias` as zeros."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from nnkit import checks
 from nnkit import functional as F
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import boolean, leading_mask, trailing
+from nnkit.functional.arrays import boolean, leading_mask, trailing, wide
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
+from nnkit.graph.traits import Affine, Declared, Traits
 from nnkit.layers.common import channels, optional
 
 
@@ -18,16 +20,17 @@ def _affine(
     epsilon: float, use_scale: bool, use_bias: bool
 ) -> Callable[[Context, Sequence[int]], tuple[Array | None, Array | None]]:
     checks.positive("epsilon", epsilon)
-    scale, bias = optional("scale", "ones", use_scale), optional("bias", "zeros", use_bias)
+    scale = optional("scale", "ones", use_scale)
+    bias = optional("bias", "zeros", use_bias)
     return lambda ctx, shape: (scale(ctx, shape), bias(ctx, shape))
 
 
 def _sizes(x: Array, axis: checks.Axis) -> list[int]:
     channels(x)
-    return [x.shape[own] for own in checks.axes(axis, x.ndim)]
+    return [x.shape[place] for place in checks.axes(axis, x.ndim)]
 
 
-@layer(rowwise=True)
+@layer
 def layer_norm(
     *,
     axis: checks.Axis = -1,
@@ -42,7 +45,7 @@ def layer_norm(
     return lambda ctx, x: F.layer_norm(x, *affine(ctx, _sizes(x, axis)), axis=axis, epsilon=epsilon)
 
 
-@layer(rowwise=True)
+@layer
 def rms_norm(
     *,
     axis: checks.Axis = -1,
@@ -100,7 +103,7 @@ def _counted(x: Array, rows: Array | None, mask: Array | None) -> Array | None:
     return rows if mask is None else boolean(mask) & trailing(rows, mask.ndim)
 
 
-@layer
+@layer(rowwise=True)
 def batch_norm(
     *,
     decay: float = 0.9,
@@ -122,16 +125,24 @@ def batch_norm(
 
     def forward(ctx: Context, x: Array, mask: Array | None = None) -> Array:
         shape = (channels(x),)
-        mean, var = ctx.buffer("mean", shape, "zeros"), ctx.buffer("var", shape, "ones")
+        mean = ctx.buffer("mean", shape, "zeros")
+        var = ctx.buffer("var", shape, "ones")
         if ctx.training and not ctx.frozen:
-            own_mean, own_var, count = F.batch_statistics(
-                x, mask=_counted(x, ctx.example_mask, mask)
-            )
-            mean, var, enough = mean.astype(count.dtype), var.astype(count.dtype), count > 1
-            unbiased = own_var * count / jnp.maximum(count - 1, 1)
-            ctx.update("mean", jnp.where(enough, decay * mean + (1 - decay) * own_mean, mean))
+            counted = _counted(x, ctx.example_mask, mask)
+            batch_mean, batch_var, count = F.batch_statistics(x, mask=counted)
+            mean = mean.astype(count.dtype)
+            var = var.astype(count.dtype)
+            enough = count > 1
+            unbiased = batch_var * count / jnp.maximum(count - 1, 1)
+            ctx.update("mean", jnp.where(enough, decay * mean + (1 - decay) * batch_mean, mean))
             ctx.update("var", jnp.where(enough, decay * var + (1 - decay) * unbiased, var))
-            mean, var = jnp.where(enough, own_mean, mean), jnp.where(enough, own_var, var)
+            mean = jnp.where(enough, batch_mean, mean)
+            var = jnp.where(enough, batch_var, var)
         return F.batch_norm(x, mean, var, *affine(ctx, shape), epsilon=epsilon)
 
-    return forward
+    def in_inference(leaves: Mapping[str, Array]) -> Affine:
+        held = {name: wide(leaf) for name, leaf in leaves.items()}
+        gain = jax.lax.rsqrt(held["var"] + epsilon) * held.get("scale", 1)
+        return Affine(held["mean"], gain, held.get("bias", jnp.zeros_like(gain)))
+
+    return Declared(forward, Traits(masks=("mask",), affine=in_inference))

@@ -6,6 +6,10 @@ from nnkit.checks import Ints
 from nnkit.functional.windows import Padding, check_options
 from nnkit.graph.context import Forward
 from nnkit.graph.definitions import layer
+from nnkit.graph.traits import Declared, Traits, Values
+
+_BLENDING = Traits(values=Values.BLENDED)
+_MASKED_BLENDING = Traits(values=Values.BLENDED, masks=("mask",))
 
 
 @layer(rowwise=True)
@@ -19,7 +23,7 @@ def max_pool(
 ) -> Forward:
     """The largest value of each window."""
     options = check_options(padding, window, strides=strides, dilation=dilation)
-    return lambda ctx, x: F.max_pool(x, window, **options)
+    return Declared(lambda ctx, x: F.max_pool(x, window, **options), _BLENDING)
 
 
 @layer(rowwise=True)
@@ -33,7 +37,7 @@ def avg_pool(
 ) -> Forward:
     """The mean of each window. Padding does not count, unlike in PyTorch's default."""
     options = check_options(padding, window, strides=strides, dilation=dilation)
-    return lambda ctx, x: F.avg_pool(x, window, **options)
+    return Declared(lambda ctx, x: F.avg_pool(x, window, **options), _BLENDING)
 
 
 @layer(rowwise=True)
@@ -56,21 +60,21 @@ def lp_pool(
 def blur_pool(window: Ints = 3, *, strides: Ints = 2, name: str | None = None) -> Forward:
     """Blur with a binomial filter, then subsample."""
     check_options("same", window, strides=strides)
-    return lambda ctx, x: F.blur_pool(x, window, strides=strides)
+    return Declared(lambda ctx, x: F.blur_pool(x, window, strides=strides), _BLENDING)
 
 
 @layer(rowwise=True)
 def adaptive_avg_pool(size: Ints, *, name: str | None = None) -> Forward:
     """Average to a fixed spatial `size`."""
     checks.integers("size", size)
-    return lambda ctx, x: F.adaptive_avg_pool(x, size)
+    return Declared(lambda ctx, x: F.adaptive_avg_pool(x, size), _BLENDING)
 
 
 @layer(rowwise=True)
 def adaptive_max_pool(size: Ints, *, name: str | None = None) -> Forward:
     """Take maxima to a fixed spatial `size`."""
     checks.integers("size", size)
-    return lambda ctx, x: F.adaptive_max_pool(x, size)
+    return Declared(lambda ctx, x: F.adaptive_max_pool(x, size), _BLENDING)
 
 
 @layer(rowwise=True)
@@ -84,17 +88,19 @@ def adaptive_lp_pool(size: Ints, *, p: float = 2.0, name: str | None = None) -> 
 @layer(rowwise=True)
 def global_avg_pool(*, name: str | None = None) -> Forward:
     """Each channel's mean over space or time, called as `layer(x, mask=m)`."""
-    return lambda ctx, x, mask=None: F.global_avg_pool(x, mask=mask)
+    return Declared(lambda ctx, x, mask=None: F.global_avg_pool(x, mask=mask), _MASKED_BLENDING)
 
 
 @layer(rowwise=True)
 def global_max_pool(*, name: str | None = None) -> Forward:
     """Each channel's maximum over space or time, called as `layer(x, mask=m)`."""
-    return lambda ctx, x, mask=None: F.global_max_pool(x, mask=mask)
+    return Declared(lambda ctx, x, mask=None: F.global_max_pool(x, mask=mask), _MASKED_BLENDING)
 
 
 @layer(rowwise=True)
 def global_lp_pool(*, p: float = 2.0, name: str | None = None) -> Forward:
     """Each channel's p-norm over space or time, called as `layer(x, mask=m)`."""
     checks.norm_order(p)
-    return lambda ctx, x, mask=None: F.global_lp_pool(x, p=p, mask=mask)
+    return Declared(
+        lambda ctx, x, mask=None: F.global_lp_pool(x, p=p, mask=mask), Traits(masks=("mask",))
+    )

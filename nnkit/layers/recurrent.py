@@ -7,9 +7,10 @@ leaves the state as it is. The initial state defaults to zeros.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from nnkit import checks
@@ -19,40 +20,64 @@ from nnkit.functional.recurrent import RNN_CELLS
 from nnkit.functional.windows import check_options, per_axis
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
+from nnkit.graph.traits import Cursor, Declared, Decoding, Traits
 from nnkit.initializers import InitializerLike
 from nnkit.layers.common import channels, optional, parameter
 
 
+class _Options(NamedTuple):
+    """Those that all recurrent layers have."""
+
+    return_sequences: bool
+    return_state: bool
+    use_bias: bool
+    kernel_init: InitializerLike
+    recurrent_init: InitializerLike
+    bias_init: InitializerLike
+
+
 def _recurrent(
-    run: Callable[..., tuple[Array, Any]],
+    function: Callable[..., tuple[Array, object]],
     gates: int,
     units: int,
-    returns: tuple[bool, bool],
-    inits: tuple[InitializerLike, InitializerLike, InitializerLike],
-    use_bias: bool,
-    biases: tuple[str, ...] = ("bias",),
+    options: _Options,
+    bias_names: tuple[str, ...] = ("bias",),
     kernel_size: Ints | None = None,
 ) -> Forward:
     width = gates * checks.integer("units", units)
-    checks.flags(return_sequences=returns[0], return_state=returns[1])
-    kernels = parameter("input_kernel", inits[0]), parameter("recurrent_kernel", inits[1])
-    offsets = [optional(leaf, inits[2], use_bias) for leaf in biases]
+    checks.flags(return_sequences=options.return_sequences, return_state=options.return_state)
+    input_kernel = parameter("input_kernel", options.kernel_init)
+    recurrent_kernel = parameter("recurrent_kernel", options.recurrent_init)
+    biases = [optional(leaf, options.bias_init, options.use_bias) for leaf in bias_names]
 
-    def forward(
-        ctx: Context, x: Array, mask: Array | None = None, initial_state: Any = None
-    ) -> Any:
+    def run(ctx: Context, x: Array, mask: Array | None, state: object) -> tuple[Array, object]:
         features = channels(x)
         size: tuple[int, ...] = ()
         if kernel_size is not None:
             rank = len(kernel_size) if isinstance(kernel_size, tuple | list) else max(x.ndim - 3, 1)
             size = per_axis("kernel_size", kernel_size, rank)
-        weights = kernels[0](ctx, (*size, features, width)), kernels[1](ctx, (*size, units, width))
-        shifts = [offset(ctx, (width,)) for offset in offsets]
-        outputs, state = run(x, *weights, *shifts, mask=mask, initial_state=initial_state)
-        result = outputs if returns[0] else jax.tree.leaves(state)[0]
-        return (result, state) if returns[1] else result
+        weights = [
+            input_kernel(ctx, (*size, features, width)),
+            recurrent_kernel(ctx, (*size, units, width)),
+            *(bias(ctx, (width,)) for bias in biases),
+        ]
+        return function(x, *weights, mask=mask, initial_state=state)
 
-    return forward
+    def forward(
+        ctx: Context, x: Array, mask: Array | None = None, initial_state: object = None
+    ) -> object:
+        outputs, state = run(ctx, x, mask, initial_state)
+        result = outputs if options.return_sequences else jax.tree.leaves(state)[0]
+        return (result, state) if options.return_state else result
+
+    def start(ctx: Context, x: Array, cursor: Cursor) -> object:
+        before = jnp.arange(x.shape[1], dtype=jnp.int32)[None] < cursor.position[:, None]
+        return run(ctx, x, before, None)[1]
+
+    decoding = Decoding(lambda ctx, x, state, cursor: run(ctx, x, None, state), start)
+    decodes = options.return_sequences and not options.return_state
+    traits = Traits(masks=("mask",), positionwise=False, decoding=decoding if decodes else None)
+    return Declared(forward, traits)
 
 
 @layer(rowwise=True)
@@ -74,8 +99,10 @@ def rnn(
     `(units,)`, the sum of PyTorch's two.
     """
     run = partial(F.rnn, activation=checks.choice("activation", activation, RNN_CELLS))
-    inits = (kernel_init, recurrent_init, bias_init)
-    return _recurrent(run, 1, units, (return_sequences, return_state), inits, use_bias)
+    options = _Options(
+        return_sequences, return_state, use_bias, kernel_init, recurrent_init, bias_init
+    )
+    return _recurrent(run, 1, units, options)
 
 
 @layer(rowwise=True)
@@ -95,8 +122,10 @@ def lstm(
     Parameters: `input_kernel` `(in, 4 units)`, `recurrent_kernel` `(units, 4 units)`, and `bias`
     `(4 units,)`, the sum of PyTorch's two. The gates are input, forget, cell, output.
     """
-    inits = (kernel_init, recurrent_init, bias_init)
-    return _recurrent(F.lstm, 4, units, (return_sequences, return_state), inits, use_bias)
+    options = _Options(
+        return_sequences, return_state, use_bias, kernel_init, recurrent_init, bias_init
+    )
+    return _recurrent(F.lstm, 4, units, options)
 
 
 @layer(rowwise=True)
@@ -116,8 +145,10 @@ def gru(
     Parameters: `input_kernel` `(in, 3 units)`, `recurrent_kernel` `(units, 3 units)`, `bias` and
     `recurrent_bias` `(3 units,)`. The gates are reset, update, new.
     """
-    inits, returns = (kernel_init, recurrent_init, bias_init), (return_sequences, return_state)
-    return _recurrent(F.gru, 3, units, returns, inits, use_bias, ("bias", "recurrent_bias"))
+    options = _Options(
+        return_sequences, return_state, use_bias, kernel_init, recurrent_init, bias_init
+    )
+    return _recurrent(F.gru, 3, units, options, ("bias", "recurrent_bias"))
 
 
 @layer(rowwise=True)
@@ -140,5 +171,7 @@ def conv_lstm(
     """
     checks.integer("features", features)
     check_options("same", kernel_size)
-    inits, returns = (kernel_init, recurrent_init, bias_init), (return_sequences, return_state)
-    return _recurrent(F.conv_lstm, 4, features, returns, inits, use_bias, kernel_size=kernel_size)
+    options = _Options(
+        return_sequences, return_state, use_bias, kernel_init, recurrent_init, bias_init
+    )
+    return _recurrent(F.conv_lstm, 4, features, options, kernel_size=kernel_size)

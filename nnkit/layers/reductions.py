@@ -12,9 +12,12 @@ from nnkit.errors import BadValueError
 from nnkit.functional.arrays import floating, root, wide
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
+from nnkit.graph.traits import Declared, Traits, Values
 
 
-def _reduction(reduce: Callable[..., Array], axis: Axis, keepdims: bool) -> Forward:
+def _reduction(
+    reduce: Callable[..., Array], axis: Axis, keepdims: bool, values: Values = Values.CHANGED
+) -> Forward:
     checks.axis_option(axis)
     checks.flags(keepdims=keepdims)
 
@@ -22,7 +25,7 @@ def _reduction(reduce: Callable[..., Array], axis: Axis, keepdims: bool) -> Forw
         x = floating(x)
         return reduce(wide(x), checks.axes(axis, x.ndim), keepdims=keepdims).astype(x.dtype)
 
-    return forward
+    return Declared(forward, Traits(values=values))
 
 
 @layer(rowwise=True)
@@ -34,13 +37,13 @@ def sum(axis: Axis = -1, *, keepdims: bool = False, name: str | None = None) -> 
 @layer(rowwise=True)
 def mean(axis: Axis = -1, *, keepdims: bool = False, name: str | None = None) -> Forward:
     """The mean over `axis`."""
-    return _reduction(jnp.mean, axis, keepdims)
+    return _reduction(jnp.mean, axis, keepdims, Values.BLENDED)
 
 
 @layer(rowwise=True)
 def max(axis: Axis = -1, *, keepdims: bool = False, name: str | None = None) -> Forward:
     """The maximum over `axis`. Ties share the gradient, as in `torch.amax`."""
-    return _reduction(jnp.max, axis, keepdims)
+    return _reduction(jnp.max, axis, keepdims, Values.BLENDED)
 
 
 @layer(rowwise=True)
@@ -51,7 +54,7 @@ def std(
     checks.integer("ddof", ddof, minimum=0)
 
     def deviation(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-        if (count := math.prod(x.shape[own] for own in axes)) <= ddof:
+        if (count := math.prod(x.shape[place] for place in axes)) <= ddof:
             raise BadValueError(f"ddof={ddof} needs more values than the {count} on axis {axis}.")
         return root(x.var(axes, ddof=ddof, keepdims=keepdims), 2)
 

@@ -1,7 +1,6 @@
 """Layers that move values about."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +15,16 @@ from nnkit.functional.windows import Padding, explicit_padding
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.nodes import Fragment
+from nnkit.graph.traits import Declared, Traits, Values
+from nnkit.layers.softmax import squash_of
+
+
+def _moving(forward: Forward) -> Forward:
+    return Declared(forward, Traits(values=Values.MOVED))
 
 
 @layer
-def fn(function: Callable[..., Any], *, name: str | None = None) -> Forward:
+def fn(function: Callable[..., object], *, name: str | None = None) -> Forward:
     """A layer from any JAX function without parameters. A model that holds one cannot be saved whole.
 
     >>> _, predict = nk.build(nk.input("x") >> nk.fn(lambda x: x / 255))
@@ -28,25 +33,26 @@ def fn(function: Callable[..., Any], *, name: str | None = None) -> Forward:
     """
     if not callable(function) or isinstance(function, Fragment):
         raise BadTypeError(f"Expected a function of arrays, got {function!r}.")
-    return lambda ctx, /, *args, **named: function(*args, **named)
+    traits = Traits(squash=squash_of(function))
+    return Declared(lambda ctx, /, *args, **named: function(*args, **named), traits)
 
 
 @layer(rowwise=True)
 def identity(*, name: str | None = None) -> Forward:
     """Pass the input on: a place to give a value a name."""
-    return lambda ctx, x: x
+    return Declared(lambda ctx, x: x, Traits(values=Values.UNTOUCHED))
 
 
 @layer(rowwise=True)
 def stop_gradient(*, name: str | None = None) -> Forward:
     """Pass the input on, and no gradient back."""
-    return lambda ctx, x: jax.lax.stop_gradient(x)
+    return _moving(lambda ctx, x: jax.lax.stop_gradient(x))
 
 
 @layer(rowwise=True)
 def flatten(*, name: str | None = None) -> Forward:
     """Make each example a vector."""
-    return lambda ctx, x: F.flatten(x)
+    return _moving(lambda ctx, x: F.flatten(x))
 
 
 @layer(rowwise=True)
@@ -58,7 +64,7 @@ def reshape(shape: Ints, *, name: str | None = None) -> Forward:
         )
     if checks.integers("shape", shape, minimum=-1).count(-1) > 1:
         raise BadValueError(f"Only one size may be -1, got {shape}.")
-    return lambda ctx, x: F.reshape(x, shape)
+    return _moving(lambda ctx, x: F.reshape(x, shape))
 
 
 @layer(rowwise=True)
@@ -66,14 +72,16 @@ def transpose(axes: Sequence[int] | None = None, *, name: str | None = None) -> 
     """Put all axes, the batch's too, in the order `axes`. By default, swap the last two."""
     if axes is not None:
         checks.axes(axes, len(checks.integers("axes", axes, minimum=None)))
-    return lambda ctx, x: jnp.matrix_transpose(x) if axes is None else jnp.transpose(x, axes)
+    return _moving(
+        lambda ctx, x: jnp.matrix_transpose(x) if axes is None else jnp.transpose(x, axes)
+    )
 
 
 @layer(rowwise=True)
 def tile(repeats: Ints, *, name: str | None = None) -> Forward:
     """Repeat the input along its last axes, as `numpy.tile` does."""
     counts = checks.integers("repeats", repeats)
-    return lambda ctx, x: jnp.tile(x, counts)
+    return _moving(lambda ctx, x: jnp.tile(x, counts))
 
 
 @layer(rowwise=True)
@@ -82,10 +90,10 @@ def broadcast_to(shape: Sequence[int | None], *, name: str | None = None) -> For
     checks.integers("shape", [size for size in shape if size is not None])
 
     def forward(ctx: Context, x: Array) -> Array:
-        own = (1,) * (len(shape) - x.ndim) + x.shape
-        return jnp.broadcast_to(x, [size or old for size, old in zip(shape, own, strict=False)])
+        sizes = (1,) * (len(shape) - x.ndim) + x.shape
+        return jnp.broadcast_to(x, [size or old for size, old in zip(shape, sizes, strict=False)])
 
-    return forward
+    return _moving(forward)
 
 
 @layer(rowwise=True)
@@ -96,7 +104,7 @@ def pad(
     explicit_padding(padding, len(padding) if isinstance(padding, tuple | list) else 1)
     checks.choice("mode", mode, PAD_MODES)
     checks.number("value", value, ends="[]")
-    return lambda ctx, x: F.pad(x, padding, mode=mode, value=value)
+    return _moving(lambda ctx, x: F.pad(x, padding, mode=mode, value=value))
 
 
 @layer(rowwise=True)
@@ -107,4 +115,7 @@ def resize(
     checks.integers("size", size)
     checks.choice("method", method, RESIZE_METHODS)
     checks.flags(antialias=antialias)
-    return lambda ctx, x: F.resize(x, size, method=method, antialias=antialias)
+    return Declared(
+        lambda ctx, x: F.resize(x, size, method=method, antialias=antialias),
+        Traits(values=Values.BLENDED),
+    )

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from nnkit.compiler.initialization import check_fit, require_fit
+from nnkit.compiler.initialization import check_fit, check_names, require_fit
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import GROUPS, ModelState, all_leaves, check_state, from_leaves
 from nnkit.errors import BadFileError, BadValueError, NNKitError
@@ -105,8 +105,14 @@ def load_weights(path: StrPath, model: Model, *, x: Any = None) -> ModelState:
     whose declared shapes do not settle those of its weights.
     """
     program = Program(Graph(model))
-    state, _ = read_state(path)
+    state, description = read_state(path)
     require_fit(program, state, x, path)
+    with decoding(path):
+        known = "graph" in description and graphs.has_outputs_of(
+            description["graph"], program.graph
+        )
+    if not known:
+        check_names(program, state)
     return state
 
 

@@ -7,18 +7,19 @@ from typing import Any
 import jax
 
 from nnkit import checks
-from nnkit.compiler.planning import REGIONS, plan
+from nnkit.compiler.planning import plan
 from nnkit.errors import BadFileError, BadTypeError, BadValueError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model, Node
-from nnkit.graph.primitives import INPUT
-from nnkit.graph.scopes import Scope, Slot, check_name, lineage, only_within
+from nnkit.graph.pins import Form, Pins, Tie
+from nnkit.graph.scopes import Construct, Scope, Slot, check_name, lineage, only_within
+from nnkit.graph.traits import Role
 from nnkit.storage.values import MAX_NESTING, Decoder, Encoder
 
 # A repeat is stored as its iterations, so this bounds repeat counts too.
 MAX_NODES = 100_000
 _MAX_NAME_LENGTH = 1024
-_SCOPE_KINDS = ("block", "repeat", "iteration", "bidirectional", *REGIONS)
+_SCOPE_KINDS = ("block", "repeat", "iteration", "bidirectional", "remat", "branch", "cond", "scan")
 
 
 def _check_limits(nodes: int = 0, depth: int = 0, name: str = "") -> None:
@@ -31,10 +32,10 @@ def _check_limits(nodes: int = 0, depth: int = 0, name: str = "") -> None:
             raise BadFileError(f"The model has {size} {what}; the limit of a file is {limit}.")
 
 
-def encode(graph: Graph, encoder: Encoder) -> dict[str, Any]:
+def encode(graph: Graph, encoder: Encoder) -> dict[str, object]:
     numbers = {step: number for number, step in enumerate(graph.steps)}
     scopes: dict[Scope | None, int | None] = {None: None}
-    scope_records: list[dict[str, Any]] = []
+    scope_records: list[dict[str, object]] = []
     node_records = []
     for step in graph.steps:
         chain = lineage(step.node.scope)
@@ -43,7 +44,7 @@ def encode(graph: Graph, encoder: Encoder) -> dict[str, Any]:
                 scopes[scope] = len(scope_records)
                 name = graph.scope_names.get(scope, scope.name)
                 scope_records.append(
-                    {"parent": scopes[scope.parent], "kind": scope.kind, "name": name}
+                    {"parent": scopes[scope.parent], "kind": scope.construct.value, "name": name}
                 )
         _check_limits(max(len(numbers), len(scope_records)), len(chain), step.owner)
         try:
@@ -75,11 +76,19 @@ def encode(graph: Graph, encoder: Encoder) -> dict[str, Any]:
     }
 
 
-def _name(name: Any) -> str:
+def _name(name: object) -> str:
     if not isinstance(name, str) or not name:
         raise BadValueError(f"{name!r} is not a name.")
     _check_limits(name=name)
     return name
+
+
+def has_outputs_of(record: Mapping[str, Any], graph: Graph) -> bool:
+    """Whether a saved graph has this one's outputs, from layers of the same names."""
+    saved = jax.tree.map(
+        lambda number: record["nodes"][number]["owner"], Decoder({}).value(record["outputs"])
+    )
+    return saved == jax.tree.unflatten(graph.structure, [step.owner for step in graph.outputs])
 
 
 def decode(record: Mapping[str, Any], decoder: Decoder) -> Model:
@@ -87,35 +96,43 @@ def decode(record: Mapping[str, Any], decoder: Decoder) -> Model:
         max(len(record[part]) for part in ("nodes", "scopes", "retired", "ties", "forms"))
     )
     scopes: dict[int | None, Scope | None] = {None: None}
-    for number, own in enumerate(record["scopes"]):
-        check_name(own["name"])
-        scopes[number] = Scope(
-            scopes[own["parent"]], checks.choice("scope", own["kind"], _SCOPE_KINDS), own["name"]
-        )
-        _check_limits(depth=len(lineage(scopes[number])), name=own["name"] or "")
+    for number, entry in enumerate(record["scopes"]):
+        check_name(entry["name"])
+        construct = Construct(checks.choice("scope", entry["kind"], _SCOPE_KINDS))
+        scopes[number] = Scope(scopes[entry["parent"]], construct, entry["name"])
+        _check_limits(depth=len(lineage(scopes[number])), name=entry["name"] or "")
 
-    owners = {_name(own["owner"]) for own in record["nodes"] if own["layer"]["kind"] != INPUT}
+    layers = [decoder.layer(entry["layer"]) for entry in record["nodes"]]
+    entries = list(zip(record["nodes"], layers, strict=True))
+    owners = {
+        _name(entry["owner"]) for entry, layer in entries if layer.traits.role is not Role.INPUT
+    }
     known = tuple(sorted(owners.union(map(_name, record["retired"]))))
-    ties = tuple((_name(view), _name(target), bool(turn)) for view, target, turn in record["ties"])
-    forms = [
-        (_name(path), checks.integer("rank", rank, 0), checks.number("alpha", alpha), bool(int8))
+    ties = tuple(
+        (_name(view), Tie(_name(target), bool(turn))) for view, target, turn in record["ties"]
+    )
+    forms = tuple(
+        (
+            _name(path),
+            Form(checks.integer("rank", rank, 0), checks.number("alpha", alpha), bool(int8)),
+        )
         for path, rank, alpha, int8 in record["forms"]
-    ]
-    home = Scope(None, "pinned", options={"known": known, "ties": ties, "forms": forms})
+    )
+    home = Scope(None, Construct.PINNED, pins=Pins(known, ties, forms))
     slots = {owner: Slot(owner, home) for owner in owners}
     nodes: dict[int, Node] = {}
 
-    def linked(tree: Any) -> Any:
+    def linked(tree: object) -> Model:
         return jax.tree.map(nodes.__getitem__, decoder.value(tree))
 
-    for number, own in enumerate(record["nodes"]):
-        layer = decoder.layer(own["layer"])
-        with only_within(scopes[own["scope"]]):
-            node = layer(
-                *linked(own["args"]), **{name: linked(tree) for name, tree in own["named"].items()}
+    for number, (entry, layer) in enumerate(entries):
+        named = {name: linked(tree) for name, tree in entry["named"].items()}
+        with only_within(scopes[entry["scope"]]):
+            node = layer(*linked(entry["args"]), **named)
+        if layer.traits.role is not Role.INPUT:
+            node = replace(
+                node, slot=slots[entry["owner"]], use=checks.integer("use", entry["use"], 0)
             )
-        if layer.kind != INPUT:
-            node = replace(node, slot=slots[own["owner"]], use=checks.integer("use", own["use"], 0))
         nodes[number] = node
     model = linked(record["outputs"])
     plan(Graph(model))

@@ -1,37 +1,37 @@
 """Naming the layer that first made a NaN or an infinity, from the ranges that debug mode notes."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from nnkit.compiler.host import AnyArray
 from nnkit.errors import BadIndexError, NonFiniteError
 from nnkit.graph.analysis import Graph, Step
-from nnkit.graph.primitives import INPUT
 
 # By step, then by role and label: the least value, the greatest and the count of NaNs. A probe's
 # gradient has three more, for the array's gradient. Each scan around the step adds a first axis.
-Ranges = dict[str, dict[tuple[str, str], Any]]
+Ranges = dict[str, dict[tuple[str, str], AnyArray]]
 GIVEN, WEIGHT, MADE, MASKED = "given", "weight", "yielded", "yielded with a mask"
 _LOW, _HIGH, _NANS = range(3)
 
 
-class _Moment:
+class _Moment(NamedTuple):
     """One call of a layer."""
 
-    def __init__(
-        self, step: Step, time: tuple[int, ...], ranges: dict[tuple[str, str], Any]
-    ) -> None:
-        self.step, self.time, self.ranges = step, time, ranges
+    step: Step
+    time: tuple[int, ...]
+    ranges: dict[tuple[str, str], np.ndarray]
 
     def flaws(self, *roles: str, at: int = 0) -> set[str]:
         """The kinds of non-finite value in the arrays of these roles or, `at=3`, their gradients."""
-        found = set()
+        flaws = set()
         for (role, _), numbers in self.ranges.items():
             low, high, nans = numbers[at : at + 3]
             kinds = {"NaN": nans > 0, "inf": high == np.inf, "-inf": low == -np.inf}
-            found |= {kind for kind, there in kinds.items() if there and role in roles}
-        return found
+            flaws |= {kind for kind, there in kinds.items() if there and role in roles}
+        return flaws
 
     def lines(self, *roles: str, at: int = 0) -> str:
         text = ""
@@ -51,18 +51,19 @@ class _Moment:
 def _moments(graph: Graph, ranges: Ranges) -> Iterator[_Moment]:
     """The calls in which anything is not finite, in graph order."""
     for step in graph.steps:
-        own = {key: np.asarray(numbers) for key, numbers in ranges.get(step.name, {}).items()}
-        odd = [~np.isfinite(a).all(-1) | a[..., _NANS::3].any(-1) for a in own.values()]
+        noted = {key: np.asarray(numbers) for key, numbers in ranges.get(step.name, {}).items()}
+        odd = [~np.isfinite(a).all(-1) | a[..., _NANS::3].any(-1) for a in noted.values()]
         for time in map(tuple, np.argwhere(np.any(odd, axis=0)).tolist()):
-            yield _Moment(step, time, {key: numbers[time] for key, numbers in own.items()})
+            yield _Moment(step, time, {key: numbers[time] for key, numbers in noted.items()})
 
 
 def _error(moment: _Moment, prefix: str) -> Exception:
-    step, made = moment.step, " and ".join(sorted(moment.flaws(MADE, MASKED)))
-    if step.kind == INPUT:
+    step = moment.step
+    made = " and ".join(sorted(moment.flaws(MADE, MASKED)))
+    if step.is_input:
         return NonFiniteError(f"{prefix}The input {step.name!r} holds {made}:{moment.lines(GIVEN)}")
-    if step.kind == "nnkit.embedding":
-        ids, rows = moment.ranges[GIVEN, "input"], step.layer.options["vocab_size"]
+    if (rows := step.traits.ids) is not None:
+        ids = moment.ranges[GIVEN, "input"]
         if ids[_LOW] < 0 or ids[_HIGH] >= rows:
             bad = ids[_LOW] if ids[_LOW] < 0 else ids[_HIGH]
             return BadIndexError(
@@ -73,7 +74,7 @@ def _error(moment: _Moment, prefix: str) -> Exception:
     )
 
 
-def check_forward(graph: Graph, notes: Ranges, spoiled: Any, prefix: str = "") -> None:
+def check_forward(graph: Graph, notes: Ranges, spoiled: ArrayLike, prefix: str = "") -> None:
     """Raise if a layer made a NaN or +inf, or the result is `spoiled` by anything but a mask.
 
     A -inf, or anything in an input, does no harm where a later layer hides it.
@@ -82,17 +83,19 @@ def check_forward(graph: Graph, notes: Ranges, spoiled: Any, prefix: str = "") -
     underflows: list[_Moment] = []
     for moment in _moments(graph, notes):
         given, made = moment.flaws(GIVEN), moment.flaws(MADE, MASKED)
-        if moment.step.kind == INPUT:
+        if moment.step.is_input:
             inputs += [moment] if given - {"-inf"} else []
         elif made - {"-inf"} and not given - {"-inf"}:
             raise _error(underflows[0] if underflows and given else moment, prefix)
         elif moment.flaws(MADE) and not given:
             underflows.append(moment)
-    for moment in (inputs if spoiled[0] else []) + (underflows if np.any(spoiled) else []):
+    for moment in (inputs if np.asarray(spoiled)[0] else []) + (
+        underflows if np.any(spoiled) else []
+    ):
         raise _error(moment, prefix)
 
 
-def check_backward(graph: Graph, probes: Ranges, spoiled: Any, prefix: str = "") -> None:
+def check_backward(graph: Graph, probes: Ranges, spoiled: ArrayLike, prefix: str = "") -> None:
     """If the gradient is `spoiled`, raise at the layer nearest the output that is to blame."""
     if not np.any(spoiled):
         return

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnkit import checks
-from nnkit.compiler.frames import Call, Frame
+from nnkit.compiler.frames import Arguments, Call, Frame, Notes
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.programs import Program, Result
 from nnkit.compiler.state import ModelState
@@ -21,20 +21,22 @@ from nnkit.graph.selection import Selector, select
 
 class _Inspection:
     def __init__(
-        self, model: Model, state: ModelState, x: Any, where: Selector, mode: str, key: Any
+        self, model: Model, state: ModelState, x: object, where: Selector, mode: str, key: object
     ) -> None:
-        self.program, self.state = Program(Graph(model)), state
-        self.x, self.key = self.program.inputs.prepare(x), None if key is None else as_key(key)
+        self.program = Program(Graph(model))
+        self.state = state
+        self.x = self.program.inputs.prepare(x)
+        self.key = None if key is None else as_key(key)
         self.training = checks.choice("mode", mode, ("inference", "train")) == "train"
         self.chosen = {span.name: span.last.name for span in select(self.program.graph, where)}
         self.scans: dict[str, int] = {}  # how many there are around each step
 
-    def run(self, nudges: dict[str, Any] | None = None) -> Result:
+    def run(self, nudges: Notes | None = None) -> Result:
         """The model's result, with `nudges` added to the chosen values and those noted."""
         wanted = set(self.chosen.values())
 
-        def observe(frame: Frame, step: Step, args: Any, named: Any, call: Call) -> Any:
-            value = call(frame, args, named)
+        def observe(frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
+            value = call(frame, arguments)
             if step.name in wanted:
                 if nudges is not None:
                     value = jax.tree.map(
@@ -42,18 +44,16 @@ class _Inspection:
                         value,
                         nudges[step.name],
                     )
-                frame.notes[step.name], self.scans[step.name] = (
-                    (value, jnp.array(True)),
-                    len(frame.times),
-                )
+                frame.notes[step.name] = value, jnp.array(True)
+                self.scans[step.name] = len(frame.times)
             return value
 
         return self.program.apply(self.state, self.x, self.training, key=self.key, observer=observe)
 
-    def by_name(self, values: dict[str, Any]) -> dict[str, Any]:
+    def by_name(self, values: Notes) -> Notes:
         """The values under the names asked for, with the batch axis before those of time."""
 
-        def arranged(step: str) -> Any:
+        def arranged(step: str) -> object:
             scans = self.scans[step]
             return jax.tree.map(
                 lambda a: jnp.moveaxis(a, scans, 0) if a.ndim > scans else a, values[step]
@@ -67,7 +67,7 @@ class _Inspection:
 def activations(
     model: Model,
     state: ModelState,
-    x: Any,
+    x: object,
     where: Selector = "*",
     *,
     mode: str = "inference",
@@ -80,13 +80,13 @@ def activations(
     that an absent input switched off gives None. It is pure, so it works under `jit`.
 
     >>> model = nk.input("x", (None, 4)) >> nk.dense(8) >> nk.relu() >> nk.dense(2)
-    >>> found = nk.activations(model, nk.build(model)[0](0), np.ones((3, 4)), "dense_*")
-    >>> {name: value.shape for name, value in found.items()}
+    >>> values = nk.activations(model, nk.build(model)[0](0), np.ones((3, 4)), "dense_*")
+    >>> {name: value.shape for name, value in values.items()}
     {'dense_0': (3, 8), 'dense_1': (3, 2)}
     """
     inspection = _Inspection(model, state, x, where, mode, key)
 
-    def marked(value: Any, ran: Array) -> Any:
+    def marked(value: object, ran: Array) -> object:
         return jax.tree.map(
             lambda a: jnp.where(trailing(ran, a.ndim), a, jnp.nan) if is_floating(a.dtype) else a,
             value,
@@ -100,7 +100,7 @@ def activations(
 def activation_gradients(
     model: Model,
     state: ModelState,
-    x: Any,
+    x: object,
     where: Selector = "*",
     *,
     of: Callable[[Any], Array],
@@ -117,7 +117,7 @@ def activation_gradients(
     """
     inspection = _Inspection(model, state, x, where, mode, key)
 
-    def scalar(nudges: dict[str, Any]) -> Array:
+    def scalar(nudges: Notes) -> Array:
         value = jnp.asarray(of(inspection.run(nudges).outputs))
         if value.ndim or not is_floating(value.dtype):
             raise BadValueError(

@@ -9,21 +9,24 @@ from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnkit.compiler.caching import jit
 from nnkit.compiler.debug import faults
 from nnkit.compiler.debug.faults import GIVEN, MADE, MASKED, WEIGHT, Ranges
-from nnkit.compiler.frames import Call, Frame
+from nnkit.compiler.frames import Arguments, Call, Frame, Observer
 from nnkit.compiler.state import ModelState
 from nnkit.compiler.stores import Reader
 from nnkit.functional.arrays import is_floating, wide_dtype
 from nnkit.functional.derivatives import with_reverse_rule
 from nnkit.graph.analysis import Graph, Step
+
+T = TypeVar("T")
 
 
 def _range(x: Array) -> Array:
@@ -37,18 +40,18 @@ def _range(x: Array) -> Array:
 _tap = with_reverse_rule(
     lambda _, x, probe: x,
     lambda _, x, probe: (x, _range(x)),
-    lambda _, own, cotangent: (cotangent, jnp.concatenate([own, _range(cotangent)])),
+    lambda _, ahead, cotangent: (cotangent, jnp.concatenate([ahead, _range(cotangent)])),
 )
 
 
-def _is_numeric(leaf: Any) -> bool:
+def _is_numeric(leaf: object) -> bool:
     return isinstance(leaf, Array) and not jnp.issubdtype(leaf.dtype, jax.dtypes.extended)
 
 
-def _writes_mask(frame: Frame, args: Any, named: Any, call: Call) -> bool:
+def _writes_mask(frame: Frame, arguments: Arguments, call: Call) -> bool:
     """Whether the layer's code spells out -inf, as that of a mask does and an overflow does not."""
     apart = replace(frame, buffers=dict(frame.buffers), losses={})
-    traced = jax.make_jaxpr(lambda: call(apart, args, named))()
+    traced = jax.make_jaxpr(lambda: call(apart, arguments))()
     constants = [
         np.asarray(a)
         for a in traced.consts
@@ -58,14 +61,15 @@ def _writes_mask(frame: Frame, args: Any, named: Any, call: Call) -> bool:
 
 
 def observe(
-    probes: Ranges | None, frame: Frame, step: Step, args: Any, named: Any, call: Call
-) -> Any:
+    probes: Ranges | None, frame: Frame, step: Step, arguments: Arguments, call: Call
+) -> object:
     """An `Observer`, once it has its probes. Without them it only notes the forward ranges."""
-    store, note = frame.store, frame.notes.setdefault(step.name, {})
+    store = frame.store
+    note = frame.notes.setdefault(step.name, {})
     assert isinstance(store, Reader)
 
-    def tapped(role: str, label: str, tree: Any, trained: bool = True) -> Any:
-        def one(keys: Any, leaf: Any) -> Any:
+    def tapped(role: str, label: str, tree: T, trained: bool = True) -> T:
+        def one(keys: jax.tree_util.KeyPath[object], leaf: Array) -> Array:
             if not _is_numeric(leaf):
                 return leaf
             key = (role, label + jax.tree_util.keystr(keys))
@@ -76,24 +80,25 @@ def observe(
 
         return jax.tree.map_with_path(one, tree)
 
-    role = MASKED if _writes_mask(frame, args, named, call) else MADE
+    role = MASKED if _writes_mask(frame, arguments, call) else MADE
     ties = store.graph.ties
     targets = [ties[view].target for view in ties if store.graph.owner_of(view) == step.owner]
     paths = [
         path for path in [*store.by_owner.get(step.owner, ()), *targets] if path in store.leaves
     ]
-    own = copy.copy(store)  # which notes what was read in the same sets
-    own.leaves = ChainMap({}, store.leaves)
+    tapping = copy.copy(store)  # which notes what was read in the same sets
+    tapping.leaves = ChainMap({}, store.leaves)
     for path in paths:
         group, leaf = store.leaves[path]
-        own.leaves[path] = group, tapped(WEIGHT, path, jnp.asarray(leaf), group == "params")
+        tapping.leaves[path] = group, tapped(WEIGHT, path, jnp.asarray(leaf), group == "params")
+    args, named = arguments
     args = tuple(
         tapped(GIVEN, f"input {i + 1}" if args[1:] else "input", arg) for i, arg in enumerate(args)
     )
     named = {name: tapped(GIVEN, name, value) for name, value in named.items()}
 
     before = frame.losses | frame.buffers
-    result = call(replace(frame, store=own), args, named)
+    result = call(replace(frame, store=tapping), Arguments(args, named))
     for name, value in (frame.losses | frame.buffers).items():
         if value is not before.get(name):
             tapped(MADE, name, value, trained=False)
@@ -105,16 +110,16 @@ def probes_for(notes: Ranges) -> Ranges:
 
 
 @jax.jit
-def spoiled(tree: Any) -> Array:
+def spoiled(tree: object) -> Array:
     """Whether any value is a NaN or +inf, and whether any is -inf."""
     leaves = [
         leaf for leaf in jax.tree.leaves(tree) if _is_numeric(leaf) and is_floating(leaf.dtype)
     ]
-    found = [[~(leaf < jnp.inf).all(), (leaf == -jnp.inf).any()] for leaf in leaves]
-    return jnp.array(found, bool).reshape(-1, 2).any(0)
+    flaws = [[~(leaf < jnp.inf).all(), (leaf == -jnp.inf).any()] for leaf in leaves]
+    return jnp.array(flaws, bool).reshape(-1, 2).any(0)
 
 
-def judged(judge: Callable[..., None], *evidence: Any) -> None:
+def judged(judge: Callable[..., None], *evidence: object) -> None:
     """Call `judge` on the host: now if the values are known, or else from the compiled program."""
     evidence = jax.lax.stop_gradient(evidence)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(evidence)):
@@ -123,7 +128,7 @@ def judged(judge: Callable[..., None], *evidence: Any) -> None:
         judge(*jax.device_get(evidence))
 
 
-def _judge_gradient(graph: Graph, _: None, cotangents: tuple[Any, Ranges]) -> tuple[Any, None]:
+def _judge_gradient(graph: Graph, _: None, cotangents: tuple[T, Ranges]) -> tuple[T, None]:
     judged(partial(faults.check_backward, graph), cotangents[1], spoiled(cotangents[0]))
     return cotangents[0], None
 
@@ -136,18 +141,21 @@ _guard = with_reverse_rule(
 )
 
 
-def debugged(graph: Graph, apply: Callable[..., Any]) -> Callable[..., Any]:
+def debugged(
+    graph: Graph, apply: Callable[[ModelState, object, object, Observer], tuple[T, Ranges]]
+) -> Callable[..., T]:
     """A function of `(state, x, key)` that raises, from one that also takes an observer."""
 
-    @jax.jit
-    def run(state: ModelState, x: Any, key: Any, probes: Ranges | None) -> Any:
+    @jit
+    def run(state: ModelState, x: object, key: object, probes: Ranges | None) -> tuple[T, Ranges]:
         return apply(state, x, key, partial(observe, probes))
 
-    def checked(state: ModelState, x: Any, key: Any) -> Any:
+    def checked(state: ModelState, x: object, key: object) -> T:
         probes = None
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, x))):
             zeros = probes_for(run.eval_shape(state, x, key, None)[1])
-            (state, first), (x, second) = (_guard(graph, tree, zeros) for tree in (state, x))
+            state, first = _guard(graph, state, zeros)
+            x, second = _guard(graph, x, zeros)
             probes = jax.tree.map(jnp.add, first, second)
         result, notes = run(state, x, key, probes)
         judged(partial(faults.check_forward, graph), notes, spoiled(result))

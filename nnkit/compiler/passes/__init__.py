@@ -1,9 +1,40 @@
-"""What `optimize=True` does to a graph. No rewrite changes a result, a name or a leaf."""
+"""Every rewrite of a graph. None changes a result beyond rounding, or the inputs that are taken.
+
+| pass             | when                    | does                                             |
+| ---------------- | ----------------------- | ------------------------------------------------ |
+| `with_logits`    | a loss is taken         | adds the logits behind each output as an output  |
+| `defer_product`  | the same, to optimize   | leaves a large last product to the loss          |
+| `roll_repeats`   | to optimize, on CPU     | runs a long repeat as a loop                     |
+| `merge_adapters` | `compile` and `export`  | adds LoRA adapters to their weights              |
+| `fold_affines`   | `compile` and `export`  | puts a batch norm into the kernel before it      |
+
+The last two change the state with the graph, and hand neither to the user.
+"""
 
 import jax
+import numpy as np
+
+from nnkit.compiler.passes.folding import fold_affines, merge_adapters
+from nnkit.compiler.passes.loops import roll_repeats
+from nnkit.compiler.state import ModelState
+from nnkit.graph.analysis import Graph
 
 
 def on_cpu() -> bool:
     """Rewrites that were measured on CPU alone ask this first."""
     device = jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device) == "cpu"
+
+
+def for_speed(graph: Graph) -> Graph:
+    return roll_repeats(graph) if on_cpu() else graph
+
+
+def for_inference(
+    graph: Graph, state: ModelState, precision: str | None
+) -> tuple[Graph, ModelState]:
+    dtypes = [precision or np.float32, *(leaf.dtype for leaf in jax.tree.leaves(state))]
+    # In half precision, the sum would round a small update away.
+    if not any(np.dtype(dtype).name in ("bfloat16", "float16") for dtype in dtypes):
+        graph, state = merge_adapters(graph, state)
+    return fold_affines(graph, state)

@@ -23,14 +23,19 @@ from nnkit.models.generation.decoding import Decoder
 
 @partial(jax.jit, static_argnames="top_k")
 def _choose(
-    logits: Array, key: Any, count: Any, temperature: Any, top_k: int | None, top_p: Any
+    logits: Array,
+    key: Array | None,
+    count: int,
+    temperature: float,
+    top_k: int | None,
+    top_p: float | None,
 ) -> Array:
     """Each row's next token, or -1 where its logits hold a NaN."""
     ids = logits.argmax(-1)
     if key is not None:
-        scores, ids = jax.lax.top_k(
-            logits / temperature, min(top_k or logits.shape[1], logits.shape[1])
-        )
+        best, ids = jax.lax.top_k(logits, min(top_k or logits.shape[1], logits.shape[1]))
+        # Measured from the best, so that no temperature can make that one overflow.
+        scores = jnp.where(best == best[:, :1], 0, (best - best[:, :1]) / temperature)
         if top_p is not None:
             shares = F.softmax(scores)
             scores = jnp.where(jnp.cumsum(shares, -1) - shares < top_p, scores, -jnp.inf)
@@ -39,10 +44,9 @@ def _choose(
     return jnp.where(jnp.isnan(logits).any(-1), -1, ids)
 
 
-def _prompts(ids: Any) -> tuple[list[np.ndarray], str]:
+def _prompts(ids: object) -> tuple[list[np.ndarray], str]:
     """The rows, and whether they came as "one" prompt, as a "table" or as a "list"."""
-    listed = isinstance(ids, tuple | list) and any(np.ndim(row) for row in ids)
-    if listed:
+    if isinstance(ids, tuple | list) and any(np.ndim(row) for row in ids):
         rows, form = [np.asarray(as_array("ids", row)) for row in ids], "list"
     else:
         table = np.asarray(as_array("ids", ids))
@@ -54,15 +58,10 @@ def _prompts(ids: Any) -> tuple[list[np.ndarray], str]:
     return rows, form
 
 
-def _bucket(length: int, limit: int | None) -> int:
-    """Few sizes, so that few programs compile."""
-    return min(max(32, 1 << (length - 1).bit_length()), limit or 1 << 62)
-
-
 def generate(
     model: Model,
     state: ModelState,
-    ids: Any,
+    ids: object,
     max_new_tokens: int = 20,
     *,
     temperature: float | None = None,
@@ -72,7 +71,7 @@ def generate(
     stop_token: int | Sequence[int] | None = None,
     stream: Callable[[np.ndarray], object] | None = None,
 ) -> Any:
-    """The prompt `ids` followed by new ones, from any causal transformer, with a key-value cache.
+    """The prompt `ids` followed by new ones, from any model that gives logits for each position.
 
     `ids` is one prompt, an array of equal ones, or a list of prompts of any lengths, without
     padding. The result is NumPy arrays in the same form. A row ends with a `stop_token`; in an
@@ -81,11 +80,14 @@ def generate(
     Decoding is greedy, unless `temperature` (above 0), `top_k` or `top_p` asks for sampling,
     which needs a `key` or integer seed.
 
+    Causal attention, causal convolutions and recurrent layers keep a cache. If another layer mixes
+    positions, a warning names it, and the whole model runs again for each token.
+
     >>> model = nk.models.gpt2(vocab_size=9, width=8, depth=1, heads=2)
     >>> nk.models.generate(model, nk.build(model)[0](0), [1, 2, 3], max_new_tokens=4).shape
     (7,)
     """
-    count, graph = checks.integer("max_new_tokens", max_new_tokens, minimum=0), Graph(model)
+    count = checks.integer("max_new_tokens", max_new_tokens, minimum=0)
     stops = () if stop_token is None else checks.integers("stop_token", stop_token, minimum=0)
     heat = 1.0 if temperature is None else checks.number("temperature", temperature, 0, ends="[)")
     top_k = None if top_k is None else checks.integer("top_k", top_k)
@@ -96,26 +98,17 @@ def generate(
     if key is not None and temperature is None and not sampling:
         raise BadValueError("key= has no effect on greedy decoding. To sample, give temperature=1.")
     key = as_key(key) if sampling else None
+    heat = min(max(heat, 1e-30), 1e30)  # within what float32 can divide by
 
-    decoder: Decoder = cached(graph, (Decoder,), lambda: Decoder(graph))
+    graph = Graph(model)
+    decoder = cached(graph, (Decoder,), lambda: Decoder(graph))
     prompts, form = _prompts(ids)
-    lengths = np.array([len(row) for row in prompts], np.int32)
-    if decoder.context and (total := lengths.max() + count) > decoder.context:
-        raise BadValueError(
-            f"A prompt of {lengths.max()} tokens and {count} new ones make {total}, "
-            f"but the model's context holds {decoder.context}."
-        )
-    width, capacity = (_bucket(int(lengths.max()) + more, decoder.context) for more in (0, count))
-    table = np.stack([np.pad(row, (0, width - len(row)), "edge") for row in prompts])
-    table = decoder.program.inputs.prepare(table)[decoder.input].astype(np.int32)
-    state = jax.device_put(check_state(state))
-    decoder.check(state, capacity)
-
-    cache, tokens = decoder.fill(state, table, capacity), table[:, -1]
-    new, ends = np.zeros((len(prompts), count), np.int32), np.full(len(prompts), count)
+    advance = decoder.continuation(jax.device_put(check_state(state)), prompts, count)
+    tokens = np.array([prompt[-1] for prompt in prompts], np.int32)
+    new = np.zeros((len(prompts), count), np.int32)
+    ends = np.full(len(prompts), count)
     for index in range(count):
-        logits, cache = decoder.advance(state, cache, tokens, lengths + np.int32(index - 1))
-        chosen = np.asarray(_choose(logits, key, index, heat, top_k, top_p), np.int32)
+        chosen = np.asarray(_choose(advance(tokens), key, index, heat, top_k, top_p), np.int32)
         tokens = new[:, index] = np.where(ends > index, chosen, tokens)
         if (tokens < 0).any():
             raise NonFiniteError(f"The logits for new token {index + 1} hold a NaN.")

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from nnkit.compiler.initialization import leaf_specs
 from nnkit.compiler.programs import Program
+from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import ModelState, from_leaves
 from nnkit.errors import BadFileError, BadValueError, listing, warn
 from nnkit.functional.arrays import is_floating

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from nnkit.compiler.host import as_array, narrowed
-from nnkit.compiler.rows import Rows
+from nnkit.compiler.independence.rows import Rows
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError, NNKitError
 from nnkit.training.data.arrays import Arrays

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from nnkit.compiler.passes.logits import Ending
 from nnkit.graph.analysis import Step
-from nnkit.training.objective.fused_head import Deferred, chunked_sums
-from nnkit.training.objective.logits import Ending
+from nnkit.training.objective.fused_head import chunked_sums
 from nnkit.training.objective.measures import CATEGORICAL_LOSSES, PER_TOKEN_LOSSES, Measure
 from nnkit.training.objective.outputs import OutputKey
 from nnkit.training.objective.suiting import suited_loss, suited_metric
 from nnkit.training.objective.target_checks import OutputShape, check_for_loss, check_for_metric
+from nnkit.weights.weight import Deferred
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import optax
 
 from nnkit import losses
+from nnkit.compiler.passes.logits import BINARY, CATEGORICAL, Ending
 from nnkit.errors import BadValueError
-from nnkit.training.objective.logits import BINARY, CATEGORICAL, Ending
 from nnkit.training.objective.measures import (
     BINARY_LOSSES,
     BUILT_IN_LOSSES,

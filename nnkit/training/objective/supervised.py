@@ -1,7 +1,7 @@
 """A model with its losses and metrics: from a batch to sums, and from sums to logs."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,16 @@ import numpy as np
 from jax import Array
 
 from nnkit import checks
+from nnkit.compiler.frames import Settings
+from nnkit.compiler.independence.rows import Rows, Survey, survey
+from nnkit.compiler.passes.logits import Wanted, ending, with_logits
 from nnkit.compiler.programs import Program, Result, named
-from nnkit.compiler.rows import Rows, Survey, survey
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, listing, warn
 from nnkit.functional.arrays import trailing, wide
 from nnkit.graph.analysis import Graph
-from nnkit.graph.copying import pinned_nodes
-from nnkit.graph.nodes import Model
 from nnkit.metrics.protocol import mean
-from nnkit.training.objective.fused_head import deferred
 from nnkit.training.objective.heads import Head
-from nnkit.training.objective.logits import ending, logits_node
 from nnkit.training.objective.outputs import (
     by_output,
     losses_by_output,
@@ -75,34 +73,26 @@ class Objective:
         weights = by_output("loss_weights", loss_weights or {}, weighable)
         measured = metrics_by_output(metrics, self.keys, chosen)
 
-        copies = pinned_nodes(graph)
         self.heads: list[Head] = []
-        logits = []
+        wanted = []
         for key in [key for key in [None, *self.keys] if key in chosen or measured.get(key)]:
             part = part_of(steps, key)
-            ends = {step: ending(step) for step in jax.tree.leaves(part)}
-            end = min(filter(None, ends.values()), key=lambda end: end.direct, default=None)
+            ends = filter(None, map(ending, jax.tree.leaves(part)))
+            end = min(ends, key=lambda end: end.direct, default=None)
             weight = checks.number("A loss weight", weights.get(key, 1.0))
-            self.heads.append(
-                Head.resolved(key, chosen.get(key), weight, measured.get(key, {}), end)
-            )
-            behind = {
-                step: logits_node(copies[e.step]) if e and e.direct else copies[step]
-                for step, e in ends.items()
-            }
-            logits.append(jax.tree.map(behind.__getitem__, part))
+            head = Head.resolved(key, chosen.get(key), weight, measured.get(key, {}), end)
+            self.heads.append(head)
             # A float16 gradient needs the loss scale, which is not known that early.
-            if optimize and precision != "float16" and self.heads[-1].fusible(end, part):
-                logits[-1] = deferred(logits[-1]) or logits[-1]
-        outputs: Model = jax.tree.map(copies.__getitem__, steps)
-        self.program = Program(Graph((outputs, logits)), precision, optimize)
+            fused = optimize and precision != "float16" and head.fusible(end, part)
+            wanted.append(Wanted(part, fused))
+        self.program = Program(with_logits(graph, wanted), precision, optimize, written=graph)
         self._surveys: dict[Hashable, Survey] = {}
         self._shapes: dict[Hashable, tuple[Any, ...]] = {}
 
     def survey(self, state: ModelState, x: Mapping[str, Shaped], training: bool) -> Survey:
         """How independent the rows are. A user's loss or metric might compare one with another."""
         if not all(measure.is_ours for head in self.heads for measure in head.measures):
-            return Survey(Rows.MIXED, {}, set())
+            return Survey(Rows.MIXED)
         shapes = [(name, a.shape[1:], a.dtype) for name, a in x.items()]
         key = (training, jax.tree.structure(state), *shapes)
         if key not in self._surveys:
@@ -160,10 +150,11 @@ class Objective:
         return sums
 
     def run(
-        self, state: ModelState, batch: Batch, training: bool, **settings: object
+        self, state: ModelState, batch: Batch, training: bool, **settings: Unpack[Settings]
     ) -> tuple[Sums, Result]:
         """The sums of a batch, and the model's result, whose state has the new statistics."""
-        result = self.program.apply(state, batch.x, training, example_mask=batch.real, **settings)
+        settings["example_mask"] = None if batch.real is None else jnp.asarray(batch.real)
+        result = self.program.apply(state, batch.x, training, **settings)
         outputs, logits = result.outputs
         sums = self.head_sums(self._by_head_key(outputs), logits, batch)
         if taken := result.losses.keys() & {"loss", *sums}:

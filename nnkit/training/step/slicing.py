@@ -4,12 +4,10 @@ XLA's temporary buffer comes back as fresh pages at every call once it passes ab
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 
-from nnkit.compiler.rows import Survey
+from nnkit.compiler.independence.rows import Survey
 from nnkit.compiler.state import ModelState
 
 SLICE_BYTES = 24 << 20
@@ -18,12 +16,11 @@ SLICE_BYTES = 24 << 20
 def _bytes_a_row(survey: Survey, state: ModelState) -> int:
     """An estimate: each layer's output or, if more, the products with its kernels."""
     total = 0
-    for step in survey.batched:
-        own: Mapping[str, Any] = state.params.get(step.owner) or state.frozen.get(step.owner, {})
-        widths = sum(leaf.shape[-1] for leaf in own.values() if leaf.ndim > 1)
-        given = jax.tree.leaves([survey.shapes.get(source) for source in step.sources[:1]])
+    for step, outputs in survey.shapes.items():
+        leaves = state.params.get(step.owner) or state.frozen.get(step.owner, {})
+        widths = sum(leaf.shape[-1] for leaf in leaves.values() if leaf.ndim > 1)
+        given = survey.shapes.get(step.sources[0], []) if step.sources else []
         inner = widths * sum(math.prod(a.shape[1:-1]) for a in given)
-        outputs = jax.tree.leaves(survey.shapes.get(step))
         size = max(inner, sum(math.prod(a.shape[1:]) for a in outputs))
         total += size * max((a.dtype.itemsize for a in outputs), default=0)
     return total

@@ -12,11 +12,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit.compiler.caching import jit
-from nnkit.compiler.initialization import initialize, leaf_specs
+from nnkit.compiler.independence.rows import Rows
+from nnkit.compiler.initialization import initialize
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.passes import on_cpu
 from nnkit.compiler.programs import Result
-from nnkit.compiler.rows import Rows
+from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import Leaves, ModelState, all_leaves
 from nnkit.errors import warn
 from nnkit.training.objective.supervised import Batch, Objective, Sums

@@ -1,0 +1,97 @@
+"""Whether one layer keeps the indices of an axis apart: by its declaration, or by a proof."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import jax
+from jax import Array
+
+from nnkit.compiler.frames import Arguments, Call, Frame, Usage
+from nnkit.compiler.independence.proof import treats_apart
+from nnkit.functional.arrays import describe, is_floating
+from nnkit.functional.derivatives import forward_mode
+from nnkit.graph.analysis import Graph, Step
+from nnkit.graph.fingerprints import fingerprint
+from nnkit.weights.weight import Deferred
+
+# The size that the axis has in a survey's trace: a prime, which other axes seldom hold.
+SIZE = 1009
+
+
+def dependents(graph: Graph, inputs: set[str]) -> set[Step]:
+    """The steps that depend on any of these inputs."""
+    steps = {step for name, step in graph.inputs.items() if name in inputs}
+    for step in graph.steps:
+        if not steps.isdisjoint(step.sources):
+            steps.add(step)
+    return steps
+
+
+def has_axis(array: object, axis: int) -> bool:
+    """Whether an array has the surveyed axis in this place, and nowhere else."""
+    shape = getattr(array, "shape", ())
+    places = [place for place, size in enumerate(shape) if size and size % SIZE == 0]
+    return places == [axis] and shape[axis] == SIZE
+
+
+def arrays_of(value: object) -> list[Array]:
+    """The arrays of a layer's value that are made from its inputs."""
+    return jax.tree.leaves(value.x if isinstance(value, Deferred) else value)
+
+
+def sealed(frame: Frame) -> Frame:
+    """A frame from which to read what one layer asks for and writes."""
+    return replace(
+        frame, buffers=dict(frame.buffers), losses={}, is_nested=False, usage=Usage(losses=[])
+    )
+
+
+def added_losses(frame: Frame) -> list[Array]:
+    """Those of a `sealed` frame: as they were given, or their means if they came out of a loop."""
+    return [*(frame.usage.losses or ()), *frame.losses.values()]
+
+
+class Prover:
+    """Proves that layers keep an axis apart, each layer once for each set of shapes."""
+
+    def __init__(self, axis: int) -> None:
+        self._axis = axis
+        self._proved: dict[Hashable, bool] = {}
+
+    def proves(
+        self,
+        frame: Frame,
+        step: Step,
+        arguments: Arguments,
+        call: Call,
+        *,
+        value: bool,
+        losses: bool,
+    ) -> bool:
+        """Whether the layer's `value` does, and its `losses`. In training, so must its derivative."""
+        key = (fingerprint(step.layer), describe(arguments), value, losses)
+        if key in self._proved:
+            return self._proved[key]
+        leaves, structure = jax.tree.flatten(arguments)
+        places = [place for place, leaf in enumerate(leaves) if has_axis(leaf, self._axis)]
+
+        def results(changed: dict[int, Array]) -> list[Array]:
+            inner = replace(sealed(frame), example_mask=None)
+            given = [changed.get(place, leaf) for place, leaf in enumerate(leaves)]
+            output = call(inner, jax.tree.unflatten(structure, given))
+            return [*(arrays_of(output) if value else ()), *(added_losses(inner) if losses else ())]
+
+        def traced(*arrays: Array) -> list[Array]:
+            changed = dict(zip(places, arrays, strict=True))
+            floats = {place: a for place, a in changed.items() if is_floating(a.dtype)}
+            if not (frame.training and floats):
+                return results(changed)
+            primals, tangents = jax.jvp(
+                lambda floats: results(changed | floats), [floats], [floats]
+            )
+            return [*primals, *(a for a in tangents if is_floating(a.dtype))]
+
+        shapes = [jax.ShapeDtypeStruct(leaves[at].shape, leaves[at].dtype) for at in places]
+        with forward_mode():  # nnkit's reverse rules are true derivatives, so they can be left out
+            self._proved[key] = treats_apart(traced, shapes, self._axis, frame.training)
+        return self._proved[key]

@@ -1,0 +1,24 @@
+"""What a model remembers once surgery or a file has fixed its names."""
+
+from typing import NamedTuple
+
+
+class Tie(NamedTuple):
+    """The parameter that another is a view of."""
+
+    target: str
+    transpose: bool
+
+
+class Form(NamedTuple):
+    """How a weight is stored: with a LoRA adapter unless `rank` is 0, and perhaps as int8."""
+
+    rank: int = 0
+    alpha: float = 0.0
+    int8: bool = False
+
+
+class Pins(NamedTuple):
+    known: tuple[str, ...] = ()  # names that are never given again
+    ties: tuple[tuple[str, Tie], ...] = ()  # by the view's path
+    forms: tuple[tuple[str, Form], ...] = ()  # of the leaves that are not stored plainly

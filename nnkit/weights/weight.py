@@ -1,0 +1,84 @@
+"""What every form of a weight can do, and the form that is just an array."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from nnkit import functional as F
+from nnkit.functional.arrays import is_floating
+
+
+class Weight(Protocol):
+    """A matrix `W`, as a pytree of the leaves that hold it."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def matmul(self, x: Array, bias: Array | None = None) -> Array:
+        """`x @ W + bias` over the last axis."""
+
+    def rows(self, ids: Array) -> Array:
+        """`W[ids]`."""
+
+    def dense(self) -> Array:
+        """`W` itself, which for most forms has to be made."""
+
+    def transposed(self) -> "Weight": ...
+
+    def astype(self, dtype: DTypeLike) -> "Weight":
+        """The weight that computes in this dtype."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Plain:
+    array: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    def matmul(self, x: Array, bias: Array | None = None) -> Array:
+        return F.dense(x, self.array, bias)
+
+    def rows(self, ids: Array) -> Array:
+        return F.embedding(ids, self.array)
+
+    def dense(self) -> Array:
+        return self.array
+
+    def transposed(self) -> "Plain":
+        return Plain(self.array.T)  # XLA takes the transpose into the product
+
+    def astype(self, dtype: DTypeLike) -> "Plain":
+        return Plain(self.array.astype(dtype)) if is_floating(self.array.dtype) else self
+
+
+class Deferred(NamedTuple):
+    """A product that is put off, so that a loss can take it a few rows at a time."""
+
+    x: Array
+    kernel: Weight
+    bias: Array | None
+
+    def logits(self) -> Array:
+        return self.kernel.matmul(self.x, self.bias)
+
+
+def products(x: Array, kernels: Sequence[Weight], biases: Sequence[Array | None]) -> list[Array]:
+    """`x @ kernel + bias` for several kernels. Either all or none have a bias."""
+    rows = x.size // max(x.shape[-1], 1)
+    arrays = [kernel.array for kernel in kernels if isinstance(kernel, Plain)]
+    # One product is faster than several, once there are enough rows to pay for the joining.
+    if 1 < len(kernels) == len(arrays) and isinstance(rows, int) and rows >= x.shape[-1]:
+        offsets = [bias for bias in biases if bias is not None]
+        joined = F.dense(x, jnp.hstack(arrays), jnp.hstack(offsets) if offsets else None)
+        ends = itertools.accumulate(array.shape[1] for array in arrays[:-1])
+        return jnp.split(joined, list(ends), axis=-1)
+    return [kernel.matmul(x, bias) for kernel, bias in zip(kernels, biases, strict=True)]

@@ -1,0 +1,145 @@
+"""Data reaches the layers as what it is: masks as masks, columns by name, rows with their rows."""
+
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import nnkit as nk
+from nnkit import models
+from tests.support import close, normal, random_state, refused, run, same
+
+X = nk.input("x", (None, 3))
+MASK = nk.input("mask", (None, 3))
+KEEP = np.array([[True, False, True]])
+DATA = np.float32([[1, 2, 3]])
+
+
+@nk.layer
+def hidden(*, name=None):
+    return lambda ctx, x, mask: jnp.where(~mask, 0, x * ctx.param("gain", (1, 3), "ones"))
+
+
+@pytest.mark.parametrize("mask", [KEEP, KEEP.tolist(), jnp.asarray(KEEP), pd.DataFrame(KEEP)])
+def test_a_users_layer_gets_a_boolean_mask_as_bools(mask):
+    init, predict = nk.build(hidden()(X, mask=MASK >> nk.identity()))
+    same(predict(init(0), {"x": DATA, "mask": mask}), [[1, 0, 3]])
+
+
+def test_a_users_layer_still_gets_a_floating_mask_as_floats():
+    model = nk.fn(lambda x, mask: x * mask)(X, mask=MASK)
+    same(run(model, {"x": DATA, "mask": [[0.5, 0, 1]]}), [[0.5, 0, 3]])
+
+
+def test_warming_up_finds_the_dtype_of_a_users_mask():
+    model = hidden()(X, mask=MASK)
+    serve = nk.compile(model, nk.build(model)[0](0), batch_sizes=(1,))
+    serve.warm_up()
+    same(serve({"x": DATA, "mask": KEEP}), [[1, 0, 3]])
+
+
+IMAGES = nk.input("images", (None, 5, 5, 4))
+VECTORS = nk.input("vectors", (None, 4))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        nk.add(IMAGES, VECTORS),
+        nk.multiply(VECTORS >> nk.relu(), IMAGES),
+        nk.dot(IMAGES, VECTORS),
+        nk.matmul(IMAGES, VECTORS[:, :, None]),
+        nk.softmax()(IMAGES, where=VECTORS),
+    ],
+    ids=["add", "multiply", "dot", "matmul", "where"],
+)
+def test_a_batch_axis_that_meets_another_axis_is_said_at_any_batch_size(model):
+    predict = nk.build(model)[1]
+
+    def call(rows):
+        return predict(
+            nk.ModelState(), {"images": np.ones((rows, 5, 5, 4)), "vectors": np.ones((rows, 4))}
+        )
+
+    message = r"broadcasts \(batch, 4.*against \(batch, 5, 5, 4\).*batch axis meets another"
+    for rows in (1, 5):
+        with pytest.warns(UserWarning, match=message):
+            call(rows)
+    with refused(message):
+        call(3)
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        (VECTORS >> nk.mean(0), lambda x: x.mean(0)),
+        (nk.constant(np.arange(4.0)), lambda x: np.arange(4)),
+        (VECTORS[0], lambda x: x[0]),
+    ],
+)
+def test_an_axis_that_only_has_the_batchs_size_is_no_batch_axis(other, expected):
+    x = normal(4, 4)
+    close(run(nk.add(VECTORS, other), x), x + expected(x))
+
+
+FRAME = pd.DataFrame({"id": ["u", "v"], "age": [30, 40], "height": [1.5, 1.75]})
+
+
+def test_columns_are_picked_by_name_everywhere(tmp_path):
+    model = nk.input("x", columns=["height", "age"])
+    expected, state = np.float32([[1.5, 30], [1.75, 40]]), nk.ModelState()
+    nk.save(tmp_path / "model", model, state)
+    for each in (model, nk.load(tmp_path / "model")[0], nk.extract(model, inputs="x")):
+        same(run(each, FRAME), expected)
+    same(nk.compile(model, state)(FRAME), expected)
+    same(run(model, expected), expected)
+    assert nk.evaluate(model, state, (FRAME, expected), loss="mse") == {"loss": 0}
+    with refused("needs the column 'age'"):
+        run(model, FRAME[["height"]])
+    with refused("more than one column named 'age'"):
+        run(model, FRAME[["age", "age", "height"]])
+
+
+def test_several_inputs_pick_from_one_frame():
+    model = nk.subtract(nk.input("a", columns=["age"]), nk.input("b", columns=FRAME.columns[2:]))
+    same(run(model, FRAME), [[28.5], [38.25]])
+
+
+@pytest.mark.parametrize(
+    ("columns", "kind"),
+    [("age", TypeError), ({"a", "b"}, TypeError), (["a", "a"], ValueError), (["a"], ValueError)],
+)
+def test_bad_columns(columns, kind):
+    with refused("columns", kind):
+        nk.input("x", (None, 2), columns=columns)
+
+
+def test_frames_whose_rows_come_in_different_orders():
+    model, ages = nk.add(nk.input("a"), nk.input("b")), FRAME[["age"]]
+    with pytest.warns(UserWarning, match="'a' and 'b' have the same index in different orders"):
+        nk.build(model)[1](nk.ModelState(), {"a": ages, "b": ages[::-1]})
+    same(run(model, {"a": ages, "b": ages.set_axis([7, 8])}), [[60], [80]])
+
+
+SMALL = {"vocab_size": 11, "width": 4, "depth": 1, "heads": 1, "hidden": 4, "max_length": 8}
+
+
+@pytest.mark.parametrize("family", [models.gpt2, models.bert, models.llama])
+@pytest.mark.parametrize("form", [np.array, jnp.array])
+def test_padding_at_the_start_is_said_where_positions_are_counted(family, form):
+    inputs = nk.compiler.programs.Program(nk.graph.analysis.Graph(family(**SMALL))).inputs
+    ids = [[0, 0, 4, 9, 2]]
+    for mask in ([[1, 1, 1, 0, 0]], [[1, 0, 1, 1, 0]], [[0] * 5]):
+        inputs.prepare({"ids": ids, "mask": form(mask)})
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        inputs.prepare({"ids": ids, "mask": form([[0, 0, 1, 1, 1]])})
+    assert len(said) == (family is not models.llama)
+
+
+def test_predict_says_to_pad_at_the_end():
+    model = models.gpt2(**SMALL)
+    with pytest.warns(UserWarning, match="'positions'.*pad at the end"):
+        nk.build(model)[1](random_state(model), {"ids": [[0, 4]], "mask": [[0, 1]]})
