@@ -300,6 +300,20 @@ def test_a_form_takes_a_symbolic_batch(name):
     assert jax.eval_shape(partial(first_order, function), args)[1] == args
 
 
+def test_forms_give_way_to_symbolic_lengths_and_follow_explicit_sharding():
+    def gradient_shape(function, x):
+        return jax.eval_shape(jax.grad(lambda x: function(x).sum()), x).shape
+
+    shape = jax.export.symbolic_shape("batch, side, side, side, 2", constraints=["side >= 2"])
+    for convolve in (F.conv, partial(F.conv_transpose, strides=2)):
+        function = partial(convolve, kernel=normal(2, 2, 2, 2, 3))
+        assert gradient_shape(function, jax.ShapeDtypeStruct(shape, np.float32)) == shape
+    with jax.set_mesh(Mesh(jax.devices("cpu")[:2], ("data",), axis_types=(AxisType.Explicit,))):
+        x = jax.device_put(normal(4, 4, 4, 4), P("data"))
+        for function in (partial(F.group_norm, groups=2), partial(F.resize, size=7)):
+            assert gradient_shape(function, x) == x.shape
+
+
 @pytest.mark.parametrize(
     ("platform", "positive", "expected"),
     [
@@ -352,6 +366,14 @@ def test_half_precision_attention_maps_over_any_of_its_arrays(with_cudnn, axes):
     singles = arrays(inputs, np.float32)
     got = compiled(first_order, mapped, arrays(inputs, np.float16))
     near(got, reference_of(mapped, singles)(singles), 0.0075)
+
+
+def test_half_precision_attention_maps_with_one_cotangent_for_all(with_cudnn):
+    gradients = jax.jit(jax.vmap(jax.grad(lambda x: F.attention(x, x, x).sum())))
+    (x,) = arrays([(2, 1, 2, 2, 8)], np.float16)
+    got = gradients(x)
+    with references_only():
+        near(got, gradients(np.float32(x)), 0.0075)
 
 
 @pytest.mark.parametrize(

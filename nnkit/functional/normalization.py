@@ -1,4 +1,7 @@
-"""Normalization. Values are centered before they are squared, or a large mean would cancel."""
+"""Normalization. Values are centered before they are squared, or a large mean would cancel.
+
+A norm that takes each value of an example alone erases its input, and so warns.
+"""
 
 import math
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from nnkit.functional.correlation import Geometry
 from nnkit.functional.kernels.convolution_gradients import WITH_TUNED_GRADIENTS
-from nnkit.functional.kernels.forms import Form
+from nnkit.functional.kernels.forms import Form, fixed
 from nnkit.functional.linear import dense
 
 
@@ -22,7 +22,7 @@ def _as_product(geometry: Geometry, x: Array, kernel: Array) -> Array:
 
 
 def _is_volume(geometry: Geometry, x: Array, kernel: Array) -> bool:
-    return x.ndim == 5 and geometry.groups == 1 and not geometry.dilates_input
+    return x.ndim == 5 and fixed(x.shape[1]) and geometry.groups == 1 and not geometry.dilates_input
 
 
 def _as_planes(geometry: Geometry, x: Array, kernel: Array) -> Array:

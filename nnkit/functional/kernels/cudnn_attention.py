@@ -86,8 +86,12 @@ def _guarded(use: Callable[..., Arrays], scoring: Scoring, *arrays: Array) -> Ar
 
     @fused.def_vmap
     def mapped(size: int, batched: Sequence[bool], *arrays: Array) -> tuple[Arrays, object]:
-        if all(batched):
-            merged = fused(*(jax.lax.collapse(array, 0, 2) for array in arrays))
+        if all(batched[:3]):  # query, key and value; a cotangent may be the same for all
+            stacks = (
+                array if flag else jax.lax.broadcast(array, (size,))
+                for array, flag in zip(arrays, batched, strict=True)
+            )
+            merged = fused(*(jax.lax.collapse(stack, 0, 2) for stack in stacks))
             results = tuple(array.reshape(size, -1, *array.shape[1:]) for array in merged)
         else:
             results = jax.vmap(plain, [0 if flag else None for flag in batched])(*arrays)

@@ -34,12 +34,12 @@ def _pixels_first(options: tuple[int, float], x: Array) -> Array:
     groups, epsilon = options
     batch, *_, channels = x.shape
     width = channels // groups
+    space = tuple(range(1, x.ndim - 1))
 
     def group_mean(values: Array) -> Array:
-        by_channel = values.mean(tuple(range(1, x.ndim - 1)))
-        by_group = by_channel.reshape(batch, groups, width).mean(-1, keepdims=True)
+        by_group = values.mean(space).reshape(batch, groups, width).mean(-1, keepdims=True)
         repeated = jnp.broadcast_to(by_group, (batch, groups, width))
-        return repeated.reshape(batch, *[1] * (x.ndim - 2), channels)
+        return jnp.expand_dims(repeated.reshape(batch, channels), space)
 
     centered = x - group_mean(x)
     return centered * jax.lax.rsqrt(group_mean(jnp.square(centered)) + epsilon)

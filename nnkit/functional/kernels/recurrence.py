@@ -86,10 +86,11 @@ def _forward(
     ) -> tuple[Arrays, tuple[Arrays, Arrays]]:
         x, keep = item
         projected = cell.project(state[0], *weights)
-        terms: Arrays = (cell.squashed.squash(x + projected),) if cell.squashed else (x, projected)
+        terms = (cell.squashed.squash(x + projected),) if cell.squashed else (x, projected)
         return _advance(cell, keep, state, terms), (state, terms)
 
-    final, (states, terms) = jax.lax.scan(step, state, (xs, mask))
+    final, history = jax.lax.scan(step, state, (xs, mask))
+    states, terms = history
     outputs = jnp.concatenate([states[0], final[0][None]])[1:]
     return (outputs, final), _Saved(mask, states, terms, weights)
 
