@@ -266,6 +266,16 @@ def test_only_a_key_that_the_family_does_not_know_warns(tmp_path, architecture):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_norms_may_have_their_names_from_tensorflow(tmp_path):
+    small(tmp_path, "BertForMaskedLM")
+    _, expected = from_pretrained(tmp_path)
+    with edited_tensors(tmp_path) as tensors:
+        for name in list(tensors):
+            old_name = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+            tensors[old_name] = tensors.pop(name)
+    same(from_pretrained(tmp_path)[1], expected)
+
+
 def test_an_unknown_key_of_a_section_warns(tmp_path):
     small(tmp_path, "LlamaForCausalLM", {"rope_parameters": PLAIN_ROPE | {"factor": 2.0}})
     with pytest.warns(UserWarning, match="'rope_parameters.factor'"):
