@@ -62,9 +62,34 @@ class Recipe:
         return f"{self.kind}({', '.join(map(repr, self.arguments))})"
 
 
-def _variance_scaling(key: Array, shape: tuple[int, ...], dtype: DTypeLike, *options: Any) -> Array:
-    matrix = shape if len(shape) > 1 else (1, math.prod(shape))
-    return jax_initializers.variance_scaling(*options)(key, matrix, dtype).reshape(shape)
+def _drawn(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A draw has the same values in any shape, and XLA compiles it far sooner with few axes."""
+    return shape if len(shape) < 3 else (1, math.prod(shape))
+
+
+def _uniform(key: Array, shape: tuple[int, ...], dtype: DTypeLike, low: float, high: float) -> Array:
+    return jax.random.uniform(key, _drawn(shape), dtype, low, high).reshape(shape)
+
+
+def _normal(key: Array, shape: tuple[int, ...], dtype: DTypeLike, std: float, mean: float) -> Array:
+    return mean + std * jax.random.normal(key, _drawn(shape), dtype).reshape(shape)
+
+
+def _truncated_normal(
+    key: Array, shape: tuple[int, ...], dtype: DTypeLike, std: float, mean: float
+) -> Array:
+    return mean + std * jax.random.truncated_normal(key, -2, 2, _drawn(shape), dtype).reshape(shape)
+
+
+def _variance_scaling(
+    key: Array, shape: tuple[int, ...], dtype: DTypeLike, scale: float, mode: str, distribution: Any
+) -> Array:
+    *field, inputs, outputs = shape if len(shape) > 1 else (1, math.prod(shape))
+    fans = {"fan_in": inputs, "fan_out": outputs, "fan_avg": (inputs + outputs) / 2}
+    variance = scale / (math.prod(field) * fans[mode])
+    drawn = _drawn((*field, inputs, outputs))
+    draw = jax_initializers.variance_scaling(variance * drawn[0], "fan_in", distribution)
+    return draw(key, drawn, dtype).reshape(shape)
 
 
 def _identity(_: Array, shape: tuple[int, ...], dtype: DTypeLike, gain: float) -> Array:
@@ -77,13 +102,9 @@ def _orthogonal(key: Array, shape: tuple[int, ...], dtype: DTypeLike, gain: floa
 
 
 _SAMPLERS: dict[str, Callable[..., Array]] = {
-    "uniform": jax.random.uniform,
-    "normal": lambda key, shape, dtype, std, mean: (
-        mean + std * jax.random.normal(key, shape, dtype)
-    ),
-    "truncated_normal": lambda key, shape, dtype, std, mean: (
-        mean + std * jax.random.truncated_normal(key, -2, 2, shape, dtype)
-    ),
+    "uniform": _uniform,
+    "normal": _normal,
+    "truncated_normal": _truncated_normal,
     "variance_scaling": _variance_scaling,
     "identity": _identity,
     "orthogonal": _orthogonal,
