@@ -67,7 +67,9 @@ def _drawn(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape if len(shape) < 3 else (1, math.prod(shape))
 
 
-def _uniform(key: Array, shape: tuple[int, ...], dtype: DTypeLike, low: float, high: float) -> Array:
+def _uniform(
+    key: Array, shape: tuple[int, ...], dtype: DTypeLike, low: float, high: float
+) -> Array:
     return jax.random.uniform(key, _drawn(shape), dtype, low, high).reshape(shape)
 
 

@@ -26,15 +26,18 @@ from nnkit.functional.kernels.cudnn_attention import CUDNN
 from nnkit.functional.kernels.depthwise import SHIFTED_PRODUCTS
 from nnkit.functional.kernels.even_bins import EVEN_BINS
 from nnkit.functional.kernels.forms import KERNELS, Form, Kernel
+from nnkit.functional.kernels.int8_product import INT8_BLOCKS
 from nnkit.functional.kernels.max_pool import AXIS_BY_AXIS, TILES
 from nnkit.functional.kernels.normalization import ONE_PASS, PIXELS_FIRST
 from nnkit.functional.kernels.recurrence import LEAN_LOOP
 from nnkit.functional.kernels.resize import GATHERS
+from nnkit.functional.linear import int8_product
 from tests import cudnn
 from tests.support import KEY, close, labels, normal
 
 IMAGES, STEPS = (3, 7, 5, 4), (3, 4, 2)
 KEPT = np.array([[1, 1, 0, 0], [1, 1, 1, 1], [0, 1, 0, 1]], bool)
+LEVELS = (labels(255, 131, 3) - 127).astype(np.int8)
 QUICKLY = {"xla_backend_optimization_level": 0}  # for programs whose machine code is not on trial
 PLATFORMS = {
     form: platform
@@ -71,6 +74,8 @@ ROWS = {
     "overlapping": row(
         AXIS_BY_AXIS, F.max_pool, tied(*IMAGES), window=2, strides=1, padding=1, dilation=(2, 1)
     ),
+    "int8": (INT8_BLOCKS, lambda x: int8_product(False, x, LEVELS) / 1000, (2, 131)),
+    "int8-transposed": (INT8_BLOCKS, lambda x: int8_product(True, x, LEVELS) / 100, (2, 3)),
     "even-bins": row(EVEN_BINS, F.adaptive_avg_pool, (2, 6, 4, 3), size=(2, 4)),
     "depthwise": row(SHIFTED_PRODUCTS, F.conv, IMAGES, (3, 2, 1, 4), groups=4, padding=1),
     "depthwise-strided": row(

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from nnkit import functional as F
 from nnkit.functional.arrays import add_bias, floating, wide, wide_dtype
+from nnkit.functional.linear import int8_product
 
 STEP = "_step"  # ends the name of the leaf that holds the step sizes
 
@@ -39,12 +40,11 @@ class Int8:
     def matmul(self, x: Array, bias: Array | None = None) -> Array:
         x = floating(x)
         rows = x.reshape(-1, x.shape[-1])
-        dtype = wide_dtype(x.dtype)
-        steps = self.steps.astype(dtype)
+        steps = self.steps.astype(wide_dtype(x.dtype))
         if self.is_transposed:
-            y = jax.lax.dot(wide(rows) * steps, self.levels.T, preferred_element_type=dtype)
+            y = int8_product(True, wide(rows) * steps, self.levels)
         else:
-            y = jax.lax.dot(rows, self.levels, preferred_element_type=dtype) * steps
+            y = int8_product(False, rows, self.levels) * steps
         return add_bias(y, bias).astype(x.dtype).reshape(*x.shape[:-1], self.shape[1])
 
     def rows(self, ids: Array) -> Array:

@@ -19,6 +19,7 @@ from nnkit.errors import (
     BadValueError,
     DamagedFileError,
     FileError,
+    ForeignFileError,
     NNKitError,
     file_errors,
     import_extra,
@@ -176,7 +177,7 @@ class Checkpoints(ExitStack, Generic[StateT, BatchT]):
         for path in self._files():
             try:
                 restored = self._read(path, fresh)
-            except DamagedFileError as error:
+            except (DamagedFileError, ForeignFileError) as error:
                 damage.append(str(error))
                 continue
             if damage and self._is_first:
