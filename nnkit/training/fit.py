@@ -14,9 +14,9 @@ from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
 from nnkit.paths import StrPath
 from nnkit.training.data.batches import Supervised
-from nnkit.training.data.sources import source
+from nnkit.training.data.sources import is_arrays, source
 from nnkit.training.loop import run_loop
-from nnkit.training.placement import Sharding
+from nnkit.training.placement import Placement, Sharding
 from nnkit.training.run.identity import Identity, digest, sketch
 from nnkit.training.run.options import checked_options
 from nnkit.training.run.snapshots import Snapshot
@@ -132,8 +132,9 @@ def fit(
     accumulate = checks.integer("accumulate", accumulate)
     checks.flags(shuffle=shuffle, optimize=optimize, debug=debug)
     scoring = Scoring(loss, metrics, loss_weights, precision, optimize and not debug)
-    engine = find_engine(model, optimizer, sharding, scoring)
-    placement = engine.stepper.placement
+    placement = Placement.of(sharding)
+    slice_size = batch_size if accumulate > 1 and is_arrays(data) else None
+    engine = find_engine(model, scoring, optimizer, placement, slice_size)
 
     form = Supervised(engine.objective)
     order_seed = options.seed if shuffle else None
@@ -145,9 +146,7 @@ def fit(
     form.prepare(batches, start.model_state, training=True)
     if held_out is not None:
         form.prepare(held_out, start.model_state, training=False)
-    task = Training(
-        model, engine, start, slice_size=batches.slice_size, validation=held_out, debug=debug
-    )
+    task = Training(model, engine, start, validation=held_out, debug=debug)
 
     def identity() -> Identity:
         example = form.narrow(batches.example)

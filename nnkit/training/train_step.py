@@ -15,7 +15,7 @@ from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
 from nnkit.training.data.batches import Supervised
 from nnkit.training.objective.supervised import Batch
-from nnkit.training.placement import Sharding, to_host
+from nnkit.training.placement import Placement, Sharding, to_host
 from nnkit.training.step.engine import Scoring
 from nnkit.training.step.engine import engine as find_engine
 from nnkit.training.step.train_state import TrainState, key_of
@@ -60,9 +60,9 @@ def train_step(
     """
     checks.flags(donate=donate, optimize=optimize, debug=debug)
     scoring = Scoring(loss, metrics, loss_weights, precision, optimize and not debug)
-    engine = find_engine(model, optimizer, sharding, scoring)
+    placement = Placement.of(sharding)
+    engine = find_engine(model, scoring, optimizer, placement)
     stepper = engine.stepper
-    placement = stepper.placement
     form = Supervised(engine.objective)
 
     def logged(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:

@@ -1,7 +1,8 @@
 """Data that is all there, in memory or mapped, as a source of blocks."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
+from functools import cached_property
 from typing import Generic
 
 import jax
@@ -47,7 +48,6 @@ class Arrays(Generic[BatchT]):
         self.rows = row_count(self.data)
         self.step_rows = min(size * group, self.rows)
         self.steps = math.ceil(self.rows / self.step_rows)
-        self.slice_size = size if group > 1 else None
         self.identity = {"rows": self.rows, "batch_size": size, "shuffle": seed is not None}
         self.example: BatchT = jax.tree.map(lambda leaf: leaf[:size], self.data)
 
@@ -60,6 +60,7 @@ class Arrays(Generic[BatchT]):
         """Arrays that tell this data from other data."""
         return self.data
 
+    @cached_property
     def _capacity(self) -> int:
         """For how many steps a block has room."""
         if self.steps == 1:
@@ -69,8 +70,8 @@ class Arrays(Generic[BatchT]):
         roomy = [size for size in _BLOCK_BYTES if size >= step_bytes * self.steps]
         return max(1, min(roomy, default=_BLOCK_BYTES[-1]) // step_bytes)
 
-    def _block(self, order: np.ndarray, size: int, capacity: int) -> Block[BatchT]:
-        """The rows of `order`, `size` to a step, in a block that has room for `capacity` steps."""
+    def _stacked(self, order: np.ndarray, size: int) -> BatchT:
+        """The rows of `order`, `size` to a step."""
         starts = np.arange(0, len(order), size)[:, None]
         counts = np.minimum(len(order) - starts, size)
         # Padding repeats rows of its own batch, so it is as sound as they are.
@@ -78,10 +79,14 @@ class Arrays(Generic[BatchT]):
         part = jax.tree.map(lambda leaf: leaf[rows], self.data)
         if self._padded or size == 1 < self.step_rows:
             part = self._form.marked(part, np.arange(size) < counts)
-        part = jax.tree.map(lambda leaf: _with_room(leaf, capacity), self._form.narrow(part))
-        return Block([self._placement.send(part, 1)], len(starts), [part])
+        return self._form.narrow(part)
 
-    def _blocks(self, position: Position) -> Iterator[Block[BatchT]]:
+    def _block(self, order: np.ndarray, size: int, capacity: int) -> Block[BatchT]:
+        part = self._stacked(order, size)
+        roomy = jax.tree.map(lambda leaf: _with_room(leaf, capacity), part)
+        return Block([self._placement.send(roomy, 1)], row_count(part), [part])
+
+    def _blocks(self, position: Position) -> Generator[Block[BatchT], None, None]:
         order = np.arange(self.rows)
         if self._seed is not None:
             # The one generator whose stream NumPy promises never to change.
@@ -90,7 +95,7 @@ class Arrays(Generic[BatchT]):
         size = self.step_rows
         left_over = 0 if self._padded else self.rows % size
         even = order[: self.rows - left_over]
-        capacity = self._capacity()
+        capacity = self._capacity
         for start in range(position.step * size, len(even), capacity * size):
             yield self._block(even[start : start + capacity * size], size, capacity)
         if left_over and position.step < self.steps:
@@ -100,8 +105,10 @@ class Arrays(Generic[BatchT]):
         self, position: Position, resumable: bool = False
     ) -> Generator[Block[BatchT], None, None]:
         """The rest of an epoch."""
-        return prefetched(self._blocks(position))
+        blocks = self._blocks(position)
+        return blocks if self.steps <= self._capacity else prefetched(blocks)
 
-    def first_block(self) -> Block[BatchT]:
-        """A block with the shapes of an epoch's first."""
-        return self._block(np.arange(self.step_rows), self.step_rows, self._capacity())
+    def first_batch(self) -> BatchT:
+        """A host batch with the shapes of an epoch's first."""
+        part = self._stacked(np.arange(self.step_rows), self.step_rows)
+        return jax.tree.map(lambda leaf: leaf[0], part)

@@ -21,7 +21,7 @@ class Block(NamedTuple, Generic[BatchT]):
     host: list[BatchT]  # the same on the host, to name the cause of a failure
     cursor: object = None  # a stream's own state after this block
 
-    def batches(self, step: int | slice) -> list[BatchT]:
+    def batches(self, step: int) -> list[BatchT]:
         """What one step takes, on the host."""
         return jax.tree.map(lambda leaf: leaf[step], self.host)
 

@@ -20,6 +20,11 @@ def _is_batch(item: object) -> bool:
     )
 
 
+def is_arrays(data: object) -> bool:
+    """Whether it is the whole data, as opposed to its batches."""
+    return isinstance(data, tuple) and not all(map(_is_batch, data))
+
+
 def source(
     form: Format[BatchT],
     placement: Placement,
@@ -30,7 +35,7 @@ def source(
     seed: int | None = None,
 ) -> Source[BatchT]:
     """The source for data that will be read `passes` times, shuffled by `seed` if it is arrays."""
-    if isinstance(data, tuple) and not all(map(_is_batch, data)):
+    if isinstance(data, tuple) and is_arrays(data):
         if len(data) not in (2, 3):
             raise BadTypeError(
                 f"Data must be (x, y) or (x, y, weights), got a tuple of {len(data)}."

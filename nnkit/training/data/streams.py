@@ -29,8 +29,6 @@ def _checksum(batch: object) -> int:
 class Stream(Generic[BatchT]):
     """A step takes `group` batches."""
 
-    slice_size = None
-
     def __init__(
         self, form: Format[BatchT], placement: Placement, data: Iterable[object], group: int = 1
     ) -> None:
@@ -80,9 +78,6 @@ class Stream(Generic[BatchT]):
         # A copy, since a loader may fill the same memory with its next batch.
         return jax.tree.map(lambda leaf: np.array(leaf[None]), batch)
 
-    def _block(self, parts: list[BatchT], cursor: object = None) -> Block[BatchT]:
-        return Block([self._placement.send(part, 1) for part in parts], 1, parts, cursor)
-
     def _blocks(
         self, iterator: object, items: Iterator[object], done: int, resumable: bool
     ) -> Iterator[Block[BatchT]]:
@@ -90,7 +85,7 @@ class Stream(Generic[BatchT]):
         is_empty = done == 0
         while group := list(itertools.islice(parts, self._group)):
             cursor = iterator.get_state() if resumable and hasattr(iterator, "get_state") else None
-            yield self._block(group, cursor)
+            yield Block([self._placement.send(part, 1) for part in group], 1, group, cursor)
             is_empty = False
         if is_empty:
             raise BadValueError("The data gave no batch on a later pass: it can be read only once.")
@@ -113,6 +108,6 @@ class Stream(Generic[BatchT]):
             items = itertools.islice(items, done, None)
         return prefetched(self._blocks(iterator, items, done, resumable))
 
-    def first_block(self) -> Block[BatchT]:
-        """A block with the shapes of an epoch's first. It does not advance the data."""
-        return self._block([self._part(self._first[0], 0)])
+    def first_batch(self) -> BatchT:
+        """The first batch, on the host. It does not advance the data."""
+        return jax.tree.map(lambda leaf: leaf[0], self._part(self._first[0], 0))

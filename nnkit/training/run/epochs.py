@@ -52,8 +52,9 @@ class Epochs(Generic[StateT, BatchT]):
         self._checkpoints = checkpoints
         self._callbacks = Dispatcher(task, run, options.callbacks, undoes=checkpoints is not None)
         self._periods = [callback.every for callback in options.callbacks if callback.on_step]
-        self._key_data = np.asarray(jax.random.key_data(training_key(options.seed)))
-        self._sum_shapes = task.steps.sum_shapes(run.state, data.first_block().parts[0])
+        key = training_key(options.seed)
+        self._key_data = np.asarray(jax.random.key_data(key))
+        self._sum_shapes = task.steps.sum_shapes(run.state, data.first_batch(), key)
         self._steps_per_call = 1
         self._checked: StateT | None = None
         # Such a run has yet to end the epoch in which a callback stops it.

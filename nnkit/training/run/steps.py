@@ -61,14 +61,14 @@ class Steps(Generic[StateT, BatchT]):
         self,
         step: Callable[[StateT, BatchT, Array], tuple[StateT, Sums]],
         is_sound: Callable[[StateT, Sums], Array] = _always,
+        compile: Callable[..., Callable[..., Outcome[StateT]]] = jit,
     ) -> None:
         self._step = jit(step)
         self._is_sound = is_sound
-        self._advance = jit(self._take, donate=(0, 1))
+        self._advance = compile(self._take, donate=(0, 1))
 
-    def sum_shapes(self, state: StateT, part: BatchT) -> Sums:
-        batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), part)
-        return self._step.eval_shape(state, batch, jax.eval_shape(jax.random.key, 0))[1]
+    def sum_shapes(self, state: StateT, batch: BatchT, key: Array) -> Sums:
+        return self._step.eval_shape(state, batch, key)[1]
 
     def _take(self, state: StateT, totals: Totals, part: BatchT, span: Array) -> Outcome[StateT]:
         """The span is a value, not a size: however the steps are shared out, the same code runs."""

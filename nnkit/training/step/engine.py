@@ -9,14 +9,14 @@ import numpy as np
 import optax
 from jax import Array
 
-from nnkit.compiler.caching import cached, jit
+from nnkit.compiler.caching import cached, jit, jit_for
 from nnkit.compiler.state import Leaves, ModelState
 from nnkit.errors import BadValueError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
 from nnkit.training.data.blocks import pick
 from nnkit.training.objective.supervised import Batch, Objective, Sums
-from nnkit.training.placement import Placement, Sharding
+from nnkit.training.placement import Placement
 from nnkit.training.run.steps import Outcome, Span, Steps, step_key
 from nnkit.training.run.totals import Totals
 from nnkit.training.step.examination import Examiner
@@ -37,10 +37,14 @@ class Scoring(NamedTuple):
 class Evaluator:
     """The sums of a model over blocks, in inference mode."""
 
-    def __init__(self, objective: Objective) -> None:
-        self.objective = objective
+    def __init__(self, graph: Graph, scoring: Scoring) -> None:
+        self.objective = objective = Objective(graph, *scoring)
         self._sums = jit(lambda state, batch, key: objective.run(state, batch, False, key=key)[0])
-        self.run = jit(self._run)
+        self.run = jit_for(graph, (scoring,), self._run)
+
+    def trace(self, state: ModelState, batch: Batch) -> None:
+        """Raise what compiling `run` for such batches would."""
+        self._sums.eval_shape(state, batch, jax.random.key(0))
 
     def _run(self, state: ModelState, part: Batch, steps: Array, done: Array) -> Totals:
         def sums(index: Array) -> Sums:
@@ -60,26 +64,29 @@ class Engine(Evaluator):
     """Training steps over blocks. The state and totals passed in are donated."""
 
     def __init__(
-        self, objective: Objective, optimizer: optax.GradientTransformation, placement: Placement
+        self,
+        graph: Graph,
+        scoring: Scoring,
+        optimizer: optax.GradientTransformation,
+        placement: Placement,
+        slice_size: int | None,
     ) -> None:
-        super().__init__(objective)
-        self.stepper = Stepper(objective, optimizer, placement)
+        super().__init__(graph, scoring)
+        self.stepper = Stepper(self.objective, optimizer, placement)
         self.examine = Examiner(self.stepper)
-        self._steps: dict[int | None, Steps[TrainState, Batch]] = {}
-        self._counts = jit(lambda state, part: objective.counts(state.model_state, pick(part, 0)))
-        self._gradient = jit(self._add_gradient, donate=(1,))
-        self._finish = jit(self._apply, donate=(0, 1))
+        self.log_shapes = jit(self.objective.logs).eval_shape
+        settings = (scoring, optimizer, placement, slice_size)
+        step = partial(self.stepper.step, size=slice_size)
+        self.steps = Steps(step, self._is_sound, partial(jit_for, graph, settings))
+        self.slice_size = slice_size
+        self._counts = jit(lambda state, part: self.objective.counts(state, pick(part, 0)))
+        self._gradient = jit_for(graph, settings, self._add_gradient, donate=(1,))
+        self._finish = jit_for(graph, settings, self._apply, donate=(0, 1))
         self._evaluated = jit(self.stepper.optimizer.evaluated)
 
     def _is_sound(self, state: TrainState, sums: Sums) -> Array:
         finite = jnp.isfinite(self.objective.loss(sums))
         return finite if state.loss_scale is None else finite & ~state.loss_scale.exhausted
-
-    def steps(self, size: int | None) -> Steps[TrainState, Batch]:
-        """Steps whose model sees `size` rows at a time, or else the whole batch."""
-        if size not in self._steps:
-            self._steps[size] = Steps(partial(self.stepper.step, size=size), self._is_sound)
-        return self._steps[size]
 
     def evaluated(self, state: TrainState) -> ModelState:
         """The state to validate and to return, which some optimizers derive from the trained one."""
@@ -130,7 +137,7 @@ class Engine(Evaluator):
         self, state: TrainState, totals: Totals, batches: list[Batch], span: Span
     ) -> Outcome[TrainState]:
         """One step on several batches, which may differ in shape: each has a call of its own."""
-        shares = [self._counts(state, batch) for batch in batches]
+        shares = [self._counts(state.model_state, batch) for batch in batches]
         counts = jax.tree.map(lambda first, *rest: sum(rest, first), *shares)
         packed = span.packed()
         parts = []
@@ -147,13 +154,17 @@ class Engine(Evaluator):
 
 def evaluator(model: Model, scoring: Scoring) -> Evaluator:
     graph = Graph(model)
-    return cached(graph, (Evaluator, scoring), lambda: Evaluator(Objective(graph, *scoring)))
+    return cached(graph, (Evaluator, scoring), lambda: Evaluator(graph, scoring))
 
 
 def engine(
-    model: Model, optimizer: optax.GradientTransformation, sharding: Sharding, scoring: Scoring
+    model: Model,
+    scoring: Scoring,
+    optimizer: optax.GradientTransformation,
+    placement: Placement,
+    slice_size: int | None = None,
 ) -> Engine:
+    """With a `slice_size`, the model sees that many rows of a step's batch at a time."""
     graph = Graph(model)
-    placement = Placement.of(sharding)
-    settings = (Engine, scoring, optimizer, placement)
-    return cached(graph, settings, lambda: Engine(Objective(graph, *scoring), optimizer, placement))
+    settings = (scoring, optimizer, placement, slice_size)
+    return cached(graph, (Engine, *settings), lambda: Engine(graph, *settings))

@@ -62,11 +62,12 @@ def score(engine: Evaluator, state: ModelState, data: Source[Batch], strict: boo
 
 def rehearse(engine: Evaluator, state: ModelState, data: Source[Batch], thorough: bool) -> None:
     """Raise what a strict `score` would. It traces, and runs only on blocks that are not finite."""
-    blocks = data.blocks(Position()) if thorough and data.is_repeatable else [data.first_block()]
+    engine.trace(state, data.first_batch())
+    if not (thorough and data.is_repeatable):
+        return
     done = 0
-    for block in blocks:
-        engine.run.eval_shape(state, block.parts[0], np.int32(0), np.int32(0))
-        is_suspect = not _is_finite(block.batches(slice(block.steps)))
-        if is_suspect and not _is_finite(_block_sums(engine, state, block, done)):
+    for block in data.blocks(Position()):
+        engine.trace(state, block.batches(0)[0])
+        if not _is_finite(block.host) and not _is_finite(_block_sums(engine, state, block, done)):
             _explain(engine, state, block, done, strict=True)
         done += block.steps

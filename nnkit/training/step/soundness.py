@@ -1,5 +1,7 @@
 """Values that are not finite, in the state of a run or in its data."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,22 +27,33 @@ def causes(objective: Objective, state: ModelState, batch: Batch) -> str:
     )
 
 
+def _changing(state: TrainState) -> dict[str, object]:
+    """What training changes, by group."""
+    model_state = state.model_state
+    return {
+        "params": model_state.params,
+        "buffers": model_state.buffers,
+        "optimizer": state.opt_state,
+    }
+
+
 @jax.jit
-def _finite_flags(leaves: list[Array]) -> Array:
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], bool)
+def _finite_flags(tree: object) -> Array:
+    def is_finite(leaf: Array) -> Array | bool:
+        return is_key(leaf) or not is_floating(leaf.dtype) or jnp.isfinite(leaf).all()
+
+    return jnp.array([is_finite(leaf) for leaf in jax.tree.leaves(tree)], bool)
 
 
 def _non_finite(state: TrainState) -> set[tuple[str, str]]:
     """The group and path of each leaf that training changes, and that is not finite."""
-    leaves = {}
-    for group in ("params", "buffers"):
-        for path, leaf in flat(getattr(state.model_state, group)).items():
-            leaves[group, path] = leaf
-    for keys, leaf in jax.tree.leaves_with_path(state.opt_state):
-        leaves["optimizer", jax.tree_util.keystr(keys, simple=True, separator="/")] = leaf
-    floats = {name: a for name, a in leaves.items() if not is_key(a) and is_floating(a.dtype)}
-    flags = to_host(_finite_flags(list(floats.values())))
-    return {name for name, is_finite in zip(floats, flags, strict=True) if not is_finite}
+    tree = _changing(state)
+    flags = to_host(_finite_flags(tree))
+    if flags.all():
+        return set()
+    name = partial(jax.tree_util.keystr, simple=True, separator="/")
+    pairs = zip(jax.tree.leaves_with_path(tree), flags, strict=True)
+    return {(name(keys[:1]), name(keys[1:])) for (keys, _), is_finite in pairs if not is_finite}
 
 
 def _paths(leaves: set[tuple[str, str]], group: str) -> list[str]:

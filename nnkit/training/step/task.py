@@ -39,16 +39,14 @@ class Training(Task[TrainState, Batch]):
         engine: Engine,
         start: TrainState,
         *,
-        slice_size: int | None,
         validation: Source[Batch] | None,
         debug: bool,
     ) -> None:
-        super().__init__(engine.steps(slice_size), engine.stepper.placement)
+        super().__init__(engine.steps, engine.stepper.placement)
         self.model = model
         self._engine = engine
         self._objective = engine.objective
         self._optimizer = engine.stepper.optimizer
-        self._slice_size = slice_size
         self._validation = validation
         self._debug = debug
         self._advice = "" if debug else " To find the layer that is to blame, pass debug=True."
@@ -60,7 +58,7 @@ class Training(Task[TrainState, Batch]):
         self, state: TrainState, totals: Totals, block: Block[Batch], span: Span
     ) -> Outcome[TrainState]:
         if self._debug:
-            self._engine.examine(state, block.batches(span.start), self._slice_size)
+            self._engine.examine(state, block.batches(span.start), self._engine.slice_size)
         if len(block.parts) > 1:
             return self._engine.accumulate(state, totals, block.parts, span)
         return super().advance(state, totals, block, span)
@@ -80,7 +78,7 @@ class Training(Task[TrainState, Batch]):
         if self._validation is not None:
             scoring.rehearse(self._engine, self.shown(state), self._validation, thorough)
         try:
-            logs = jax.eval_shape(self._objective.logs, sums)
+            logs = self._engine.log_shapes(sums)
         except TypeError:  # a user's metric may work out its result with NumPy
             return None
         shapes = {name: np.shape(value) for name, value in logs.items()}
