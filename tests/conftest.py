@@ -1,7 +1,6 @@
 """All tests run with strict dtype and rank promotion, and with eight CPU devices."""
 
 import importlib.util
-from itertools import groupby
 
 import jax
 import pytest
@@ -28,10 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--everything",
         action="store_true",
-        help="also run the tests that download or are slow, and fail where the peers extra is missing",
-    )
-    parser.addoption(
-        "--every", type=int, default=1, metavar="N", help="run only every Nth case of each test"
+        help="also run the sweeps and the tests that download or are slow; needs the peers extra",
     )
 
 
@@ -41,13 +37,14 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    tests = groupby(items, lambda item: item.function)
-    items[:] = [item for _, cases in tests for item in list(cases)[:: config.getoption("--every")]]
     for item in items:
+        if item.path.parent.name == "peers":
+            item.add_marker(pytest.mark.peer)
         marked = any(map(item.get_closest_marker, ("download", "slow", "sweep")))
         if marked and not config.getoption("--everything"):
-            item.add_marker(pytest.mark.skip(reason="downloads or is slow; pass --everything"))
+            item.add_marker(pytest.mark.skip(reason="takes long or downloads; pass --everything"))
 
 
 @pytest.fixture

@@ -38,8 +38,8 @@ class Part(NamedTuple):
 
 
 def _dense(walk, x):
-    own = walk.weights[walk.name("dense")]
-    return x @ own["kernel"] + own["bias"]
+    leaves = walk.weights[walk.name("dense")]
+    return x @ leaves["kernel"] + leaves["bias"]
 
 
 def _batch_norm(walk, x):

@@ -134,8 +134,8 @@ def case(name, dtype=np.float32):
     """A row's model, and data for it."""
     fragment, *inputs = TABLE[name]
     x = {
-        f"x{i}": normal(*own, seed=i, dtype=dtype) if isinstance(own, tuple) else own
-        for i, own in enumerate(inputs)
+        f"x{i}": normal(*given, seed=i, dtype=dtype) if isinstance(given, tuple) else given
+        for i, given in enumerate(inputs)
     }
     nodes = [
         nk.input(key, a.shape, a.dtype if a.dtype.kind in "bi" else None) for key, a in x.items()

@@ -7,12 +7,12 @@ import pytest
 import nnkit as nk
 from tests import random_graphs
 from tests.random_graphs import BATCH_NORM, DROPOUT, WIDTH, Walk, draw
-from tests.support import KEY, close, differ, names, normal, random_state, refused, same
+from tests.support import KEY, close, differ, names, normal, random_state, refused, same, swept
 
 X = normal(6, 3, WIDTH, dtype=np.float64)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", swept(range(30), kept=range(6)))
 def test_outputs_statistics_and_freezing_at_every_level(seed, x64):
     model, plain = draw(seed)
     state = random_state(model, dtype=np.float64)
@@ -29,7 +29,7 @@ def test_outputs_statistics_and_freezing_at_every_level(seed, x64):
     close((y, new.buffers), (plain(walk, X), walk.buffers), 1e-8)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", swept(range(12), kept=range(2)))
 def test_mode_and_keys_reach_every_level(seed, x64):
     model, plain = draw(seed, [DROPOUT])
     state, predict = random_state(model, dtype=np.float64), nk.build(model, mode="train")[1]
@@ -40,7 +40,7 @@ def test_mode_and_keys_reach_every_level(seed, x64):
         predict(state, X)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", swept(range(12), kept=range(2)))
 def test_names_and_outputs_survive_redrawing_and_files(seed, tmp_path):
     leaves = [random_graphs.TANH, BATCH_NORM, DROPOUT]
     model, again = draw(seed, leaves)[0], draw(seed, leaves)[0]

@@ -20,8 +20,8 @@ def test_a_shared_weight_is_one_leaf_with_both_gradients(tmp_path):
     unit = nk.shared(nk.dense(1, use_bias=False, kernel_init="ones"))
     model = nk.add(nk.input("a", (None, 1)) >> unit, nk.input("b", (None, 1)) >> unit)
     nk.save(tmp_path / "model", model, nk.build(model)[0](0))
-    for own in (model, nk.load(tmp_path / "model")[0]):
-        init, step = nk.train_step(own, loss=lambda p, t: p, optimizer=optax.sgd(0.1))
+    for each in (model, nk.load(tmp_path / "model")[0]):
+        init, step = nk.train_step(each, loss=lambda p, t: p, optimizer=optax.sgd(0.1))
         state, _ = step(init(0), {"a": [[1.0]], "b": [[2.0]]}, [0.0])
         close(state.model_state.params, {"dense_0": {"kernel": np.array([[0.7]])}})
 
