@@ -49,7 +49,12 @@ def prepared(name):
 
 
 def test_the_table_has_every_public_layer():
-    homes = ("nnkit.layers", "nnkit.graph.primitives", "nnkit.graph.copying")
+    homes = (
+        "nnkit.layers",
+        "nnkit.graph.indexing",
+        "nnkit.graph.primitives",
+        "nnkit.graph.copying",
+    )
     public = {n for n in nk.__all__ if getattr(getattr(nk, n), "__module__", "").startswith(homes)}
     assert public - {"input", "hook"} == {name.partition("-")[0] for name in TABLE}
 
@@ -72,9 +77,10 @@ def check_half_precision(model, state, x, full):
         close(y[0], full, tolerance)
 
 
-def check_vmap_and_gradient(predict, first, second, differentiable):
+def check_vmap_and_gradient(name, first, second, results):
     """One mapped program gives the results for two `(state, x)`, and then central differences."""
-    results = [predict(*example) for example in (first, second)]
+    # A new model, since JAX remembers the 32-bit form of a NumPy index that it has traced.
+    predict = in_training(case(name)[0])
     cotangent = random_like(results[0][0], seed=9, dtype=np.float64)
 
     @jax.jit
@@ -101,7 +107,7 @@ def check_vmap_and_gradient(predict, first, second, differentiable):
     gradient = entry(0, gradients)
     chex.assert_trees_all_equal_shapes_and_dtypes(gradient, variables)
     ahead, behind = (inner_product(entry(side, outputs), cotangent) for side in (0, 1))
-    slope = (ahead - behind) / 2e-6 if differentiable else 0
+    slope = (ahead - behind) / 2e-6 if name != "stop_gradient" else 0
     close(np.float64(inner_product(gradient, direction)), slope, 1e-6)
 
 
@@ -117,7 +123,7 @@ def test_every_way_to_run_agrees_with_jit(name):
     check_half_precision(model, state, x, y)
 
     other = random_state(model, seed=1), x | {key: -a for key, a in floats_of(x).items()}
-    check_vmap_and_gradient(predict, (state, x), other, differentiable=name != "stop_gradient")
+    check_vmap_and_gradient(name, (state, x), other, [predict(state, x), predict(*other)])
 
 
 @every_layer
