@@ -201,7 +201,8 @@ BINARY = {
 def test_arithmetic_in_a_pipeline_with_each_side_constant(name, x64):
     fragment, reference, *arrays = (UNARY | BINARY)[name]
     for live, x in enumerate(arrays):
-        nodes = [nk.input("x") if i == live else nk.constant(a) for i, a in enumerate(arrays)]
+        nodes = [nk.constant(array) for array in arrays]
+        nodes[live] = nk.input("x", x.shape)  # a fixed shape, as there is no batch axis
         _, predict = nk.build(fragment(*nodes))
         close(predict(nk.ModelState(), x), reference(*arrays), 1e-12)
         check_gradient(lambda x, predict=predict: predict(nk.ModelState(), x), x)
@@ -210,7 +211,7 @@ def test_arithmetic_in_a_pipeline_with_each_side_constant(name, x64):
 def test_arithmetic_refuses_what_numpy_would_grow_or_jax_would_clamp():
     x = {"a": normal(3, 1), "b": normal(3)}
     with refused("broadcast_to"):
-        run(nk.add(nk.input("a"), nk.input("b")), x)
+        run(nk.add(nk.input("a", (3, 1)), nk.input("b", (3,))), x)
     with refused("index_0.*out of bounds", IndexError):
         run(nk.input("a")[:, 1], x["a"])
 
