@@ -143,3 +143,15 @@ def test_predict_says_to_pad_at_the_end():
     model = models.gpt2(**SMALL)
     with pytest.warns(UserWarning, match="'positions'.*pad at the end"):
         nk.build(model)[1](random_state(model), {"ids": [[0, 4]], "mask": [[0, 1]]})
+
+
+def test_an_input_without_a_declared_shape_need_not_be_a_batch():
+    same(run(nk.add(nk.input("x"), nk.constant(np.eye(3))), DATA[0]), DATA[0] + np.eye(3))
+
+
+def test_a_stand_in_for_a_free_size_causes_no_warning():
+    model = nk.input("x", (None, None, 2)) >> nk.max_pool(192) >> nk.instance_norm()
+    init, predict = nk.build(model)
+    state = init(0)
+    with pytest.warns(UserWarning, match="single value"):
+        predict(state, np.ones((1, 192, 2)))

@@ -34,11 +34,16 @@ def is_suspect(step: Step, arguments: Arguments, rows: int) -> bool:
     return any(_suspects(step, arguments, rows))
 
 
-def refuse_misaligned(frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
-    """An observer of a trace on `PROBE_ROWS` rows."""
+def refuse_misaligned(
+    declared: bool, frame: Frame, step: Step, arguments: Arguments, call: Call
+) -> object:
+    """An observer of a trace on `PROBE_ROWS` rows.
+
+    Unless the inputs' shapes are `declared`, a first axis may be no batch, and a constant may meet it.
+    """
     for short, long in _suspects(step, arguments, PROBE_ROWS):
         met = long[-len(short)]
-        if met != PROBE_ROWS and (met != 1 or PROBE_ROWS in long):
+        if met != PROBE_ROWS and (PROBE_ROWS in long or (declared and met != 1)):
             first, second = (
                 str(shape).replace(str(PROBE_ROWS), "batch") for shape in (short, long)
             )

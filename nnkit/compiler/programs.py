@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 import jax
@@ -73,7 +74,8 @@ class Program:
 
         def trace(data: Mapping[str, Array]) -> None:
             store = Collector(self.graph, dtype)
-            observer = broadcasts.refuse_misaligned
+            declared = all(self.inputs.specs[name].shape is not None for name in data)
+            observer = partial(broadcasts.refuse_misaligned, declared)
             self._run(
                 Frame(store, run_plan, dtype, False, jax.random.key(0), observer=observer), data
             )

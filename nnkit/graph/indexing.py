@@ -31,9 +31,6 @@ def index(key: Any, *, name: str | None = None) -> Forward:
         raise BadTypeError(
             "An index is fixed. To index by a node, use nk.fn(lambda x, i: x[i])(x, i)."
         )
-    arrays = tuple(
-        np.asarray(part) if isinstance(part, list | jax.Array) else part for part in parts
-    )
 
     def forward(ctx: Context, x: jax.Array | Mapping[object, object] | tuple[object]) -> object:
         if isinstance(x, Mapping):
@@ -45,6 +42,10 @@ def index(key: Any, *, name: str | None = None) -> Forward:
             if not (in_range or isinstance(key, slice)):
                 raise BadIndexError(f"Cannot pick {key!r} from a tuple of {len(x)}.")
             return x[key]
+        # New arrays each time: JAX remembers a NumPy array's dtype across `enable_x64`.
+        arrays = tuple(
+            np.array(p) if isinstance(p, list | np.ndarray | jax.Array) else p for p in parts
+        )
         _check_bounds(arrays, x)
         return x[arrays]
 
