@@ -18,7 +18,6 @@ import optax
 
 import nnkit as nk
 from nnkit.training.placement import whole
-from tests.support import same
 
 MODEL = (
     nk.input("x", (None, 8))
@@ -66,6 +65,8 @@ def crash():
 
 
 def assert_same_run(run, expected):
+    from tests.support import same  # which starts JAX's backend, too early for `main`
+
     same((run.state, run.train_state.opt_state), (expected.state, expected.train_state.opt_state))
     assert run.history == expected.history
 

@@ -177,6 +177,15 @@ def test_columns_in_another_order_are_matched_by_name():
     same(step(init(0), *first)[1], step(init(0), *other)[1])
 
 
+def test_declared_columns_are_picked_from_frames_that_differ():
+    model = nk.input("x", (None, 3), columns=list("abc")) >> nk.dense(2)
+    first = frames("abc")
+    x, *rest = frames("cab", "vu")
+    expected = fit([first], loss="mse", validation=[first])
+    run = fit([first], model, loss="mse", validation=[(x.assign(more=1), *rest)])
+    same(run.history, expected.history)
+
+
 def test_columns_with_other_names_are_said():
     x, y, weights = frames("abc")
     with pytest.warns(UserWarning, match="input 'x' were 'a', 'b', 'c' at first.*by position"):

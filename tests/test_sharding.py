@@ -147,11 +147,20 @@ def two_processes(folder, *stops):
     return [child.returncode for child in children], printed
 
 
-def test_two_processes_train_stop_resume_and_match_one(tmp_path):
+def test_two_processes_stop_together_and_one_resumes_their_run(tmp_path):
+    codes, printed = two_processes(tmp_path, 0, 7)
+    assert codes == [143, 143]
+    assert "epoch 1/4" in printed[0] and "epoch" not in printed[1]
+    assert (tmp_path / "checkpoints" / "step-0000000007.safetensors").exists()
+    assert_close_runs(fit(tmp_path / "checkpoints"), runs.unbroken())
+
+
+@pytest.mark.slow
+def test_two_processes_resume_their_run_and_match_one(tmp_path):
     assert two_processes(tmp_path, 0, 7)[0] == [143, 143]
     codes, printed = two_processes(tmp_path, 0, 0)
     assert codes == [0, 0]
-    assert "resuming after step 7" in printed[0] and "epoch" not in printed[1]
-    expected = fit()
+    assert "resuming after step 7" in printed[0]
+    expected = runs.unbroken()
     close(runs.result(tmp_path), (expected.state, expected.history), 1e-4)
     assert_close_runs(fit(tmp_path / "checkpoints", epochs=5), fit(epochs=5))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -141,7 +141,7 @@ def like(old: Array, value: ArrayLike) -> Array:
         return jnp.asarray(value, old.dtype)
     if not isinstance(value, Array) or value.dtype != old.dtype or jax.typeof(value).weak_type:
         value = np.asarray(value, old.dtype)
-    return put(value, old.sharding if old.committed else None)
+    return cast(Array, put(value, old.sharding if old.committed else None))
 
 
 def to_host(leaf: ArrayLike) -> np.ndarray:

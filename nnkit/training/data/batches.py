@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from nnkit.compiler.host import as_array, narrowed
+from nnkit.compiler.host import AnyArray, as_array, narrowed
 from nnkit.compiler.independence.rows import Rows
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError, NNKitError
@@ -88,10 +88,10 @@ class Supervised(Format[Batch]):
             arrays.append(part)
         return tuple(arrays)
 
-    def _input_arrays(self, x: object) -> dict[str, object]:
-        named = self._inputs.named(x)
+    def _input_arrays(self, x: object) -> dict[str, AnyArray]:
+        named: dict[str, object] = {**self._inputs.named(x)}
         for name, value in named.items():
-            if getattr(self._inputs.specs[name], "columns", None) is None:
+            if self._inputs.specs[name].columns is None:  # else it picks by name itself
                 named[name] = self.columns.matched(f"input {name!r}", value)
         return self._inputs.arrays(named)
 
@@ -102,6 +102,7 @@ class Supervised(Format[Batch]):
                 "Whole arrays go in a tuple, as (x, y), not in a list."
             )
         x, y, weights = item if len(item) == 3 else (*item, None)
+        check_row_order(x, y, weights)
         targets = self._by_head("y", y)
         for head, part in zip(self._objective.heads, targets, strict=True):
             is_array = not (part is None or isinstance(part, dict | tuple))
@@ -109,7 +110,6 @@ class Supervised(Format[Batch]):
                 raise BadValueError(f"y must be one array of targets, got {type(part).__name__}.")
         batch = Batch(self._input_arrays(x), targets, self._by_head("weights", weights))
         _check_lengths(batch)
-        check_row_order(x, y, weights)
         for name, array in batch.x.items():
             spec = self._inputs.specs[name]
             shape = array.shape

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, cast
 
 import jax
 
@@ -91,7 +91,7 @@ def pack(task: Task[StateT, BatchT], snapshot: Snapshot[StateT]) -> tuple[Tensor
         "due": encoder.value(due),
         "memories": [_encoded(encoder, memory) for memory in snapshot.memories],
     }
-    return tensors | encoder.tensors, description | {"run": run}
+    return cast(Tensors, tensors | encoder.tensors), description | {"run": run}
 
 
 def unpack(

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit.compiler.caching import jit
+from nnkit.compiler.frames import Observer
 from nnkit.compiler.independence.rows import Rows
 from nnkit.compiler.initialization import initialize
 from nnkit.compiler.keys import as_key
@@ -122,12 +123,16 @@ class Stepper:
         batch: Batch,
         key: Array,
         counts: Counts | None = None,
-        **settings: object,
+        *,
+        first_row: ArrayLike | None = None,
+        observer: Observer | None = None,
     ) -> tuple[Array, Sums, Result]:
         """The loss of a batch, or with `counts` its share in that of a larger one."""
         if self.placement.mesh is not None:
             batch = jax.lax.with_sharding_constraint(batch, self.placement.rows())
-        sums, result = self.objective.run(model_state, batch, True, key=key, **settings)
+        sums, result = self.objective.run(
+            model_state, batch, True, key=key, first_row=first_row, observer=observer
+        )
         return self.objective.loss(sums, counts), sums, result
 
     def gradient(
