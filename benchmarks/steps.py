@@ -44,8 +44,11 @@ def peak_bytes(workload, library):
     return sys.modules["jax"].devices()[0].memory_stats()["peak_bytes_in_use"]
 
 
-def serve(pipe, workload, library, options):
+def serve(pipe, workload, library, options, checkout=None):
     """Set a contestant up, then time as many steps as are asked for."""
+    if checkout is not None:
+        sys.path.insert(0, str(checkout))
+        assert Path(importlib.import_module("nnkit").__file__).is_relative_to(checkout)
     module = importlib.import_module(f"benchmarks.with_{library}")
     parameters, take = module.contestant(workload, **options)
     pipe.send((parameters, seconds(lambda: take(1))))
@@ -89,6 +92,7 @@ def main():
     parser.add_argument(
         "--only", nargs="+", help="the contestants, by default all that are installed"
     )
+    parser.add_argument("--against", type=Path, help="another checkout of nnkit, as a contestant")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     given = parser.parse_args()
@@ -104,6 +108,8 @@ def main():
             if importlib.util.find_spec(entry[0])
             and (label in given.only if given.only else label not in workload.without)
         }
+        if given.against:
+            contestants["other nnkit"] = ("nnkit", {}, given.against.resolve())
         results[name] = race(workload, contestants, given.rounds)
         print(name, *report.cells(results[name]), sep="  ", flush=True)
     given.out.mkdir(parents=True, exist_ok=True)
