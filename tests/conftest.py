@@ -1,6 +1,8 @@
 """All tests run with strict dtype and rank promotion, and with eight CPU devices."""
 
+import gc
 import importlib.util
+import os
 
 import jax
 import pytest
@@ -10,6 +12,10 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
+
+# Neither changes a program: they spare each trace full collections and pytest's long tracebacks.
+gc.set_threshold(100_000, 50, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 settings.register_profile(
     "seeded",
@@ -29,6 +35,20 @@ def pytest_addoption(parser):
         action="store_true",
         help="also run the sweeps and the tests that download or are slow; needs the peers extra",
     )
+    parser.addoption(
+        "--optimized",
+        action="store_true",
+        help="generate machine code as users have it, which takes about twice as long",
+    )
+
+
+def pytest_configure(config):
+    if not config.getoption("--optimized"):
+        flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=0"]
+        flags.append("--xla_cpu_parallel_codegen_split_count=1")
+        if jax.__version_info__ < (0, 11):
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join(flags).strip()
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -41,7 +61,7 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent.name == "peers":
-            item.add_marker(pytest.mark.peer)
+            item.add_marker(pytest.mark.extras)
         marked = any(map(item.get_closest_marker, ("download", "slow", "sweep")))
         if marked and not config.getoption("--everything"):
             item.add_marker(pytest.mark.skip(reason="takes long or downloads; pass --everything"))
@@ -61,8 +81,18 @@ def call(request):
     )
 
 
+@pytest.fixture(scope="session")
+def _releases():
+    """How many programs had been compiled at each release."""
+    return [0]
+
+
 @pytest.fixture(autouse=True, scope="module")
-def _release_programs():
-    """Thousands of live programs would use up the process's memory maps."""
+def _release_programs(_releases):
+    """Modules share what they compile, but too many programs would use up the memory maps."""
+    from tests.support import compilations
+
     yield
-    jax.clear_caches()
+    if compilations() > _releases[-1] + 1500:
+        _releases.append(compilations())
+        jax.clear_caches()

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extras]
 NAMES = ["<b>a</b>", "[red]", 'a"]-->b', "=1+1"]
 CELLS = [
     f"import nnkit as nk\nmodel = nk.input('x', (None, 4))\nfor name in {NAMES}:\n"

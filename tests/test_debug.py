@@ -185,6 +185,7 @@ def test_train_step_finds_a_gradient_or_a_loss_that_is_not_finite():
         step(init(0), [[1.0, 1]], [[2.0, 2]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"accumulate": 2}, {"precision": "float16"}, {"sharding": "data"}], ids=str
 )

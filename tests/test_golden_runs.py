@@ -28,6 +28,7 @@ FAMILIES = {
     "llama-adapted": (models.llama(tied=True, **TEXT), TOKENS),
     "bert": (models.bert(classes=3, **TEXT), (TOKENS[0], labels(3, 4))),
 }
+QUICK = ("mlp", "llama-adapted")
 
 
 def trained(family, folder, epochs, watcher=None):
@@ -51,7 +52,10 @@ def trained(family, folder, epochs, watcher=None):
     return model, run
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FAMILIES],
+)
 def test_a_checkpoint_of_release_1_resumes(family, tmp_path):
     (checkpoint,) = (FOLDER / family).glob("step-*")
     shutil.copy(checkpoint, tmp_path)

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import nnkit as nk
 from nnkit import functional as F
+from nnkit.functional.int8 import int8_product
 from nnkit.functional.kernels import blocked_attention, cudnn_attention, resize
 from nnkit.functional.kernels.blocked_attention import IN_BLOCKS
 from nnkit.functional.kernels.convolution import AS_PLANES, AS_PRODUCT
@@ -31,7 +32,6 @@ from nnkit.functional.kernels.max_pool import AXIS_BY_AXIS, TILES
 from nnkit.functional.kernels.normalization import ONE_PASS, PIXELS_FIRST
 from nnkit.functional.kernels.recurrence import LEAN_LOOP
 from nnkit.functional.kernels.resize import GATHERS
-from nnkit.functional.linear import int8_product
 from tests import cudnn
 from tests.support import KEY, close, labels, normal
 

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import nnkit as nk
 from nnkit import demo
 from tests.support import KEY, labels
 
+pytestmark = pytest.mark.slow
 fit = partial(nk.fit, loss="cross_entropy", metrics=["accuracy"], progress=False)
 
 

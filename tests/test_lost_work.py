@@ -1,6 +1,5 @@
 """Wherever `fit` calls out, an error or a signal there loses no finished step."""
 
-import importlib.util
 import itertools
 import os
 import signal
@@ -198,7 +197,7 @@ def with_workers(folder, step=None, number=None):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs PyTorch")
+@pytest.mark.extras
 def test_signals_to_a_process_group_with_workers(tmp_path):
     def start(name, *signalling):
         arguments = (str(tmp_path / name), *map(int, signalling))

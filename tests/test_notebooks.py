@@ -10,8 +10,7 @@ from tests.support import ROOT
 
 
 def marks(path):
-    slow = [] if "tour" in path.name else [pytest.mark.slow]
-    return slow + [pytest.mark.download] * ("from_pretrained(" in path.read_text())
+    return [pytest.mark.slow] + [pytest.mark.download] * ("from_pretrained(" in path.read_text())
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ POOL = Part(
 ATTENTION = Part(nk.attention(2, causal=True, dropout=0.2), None)
 
 
-@pytest.mark.parametrize("seed", swept(range(20), kept=[0, 3]))
+@pytest.mark.parametrize("seed", swept(range(20), kept=[3]))
 def test_random_graphs(seed):
     leaves = [TANH, DROPOUT, POOL, ATTENTION, *[BATCH_NORM] * (seed % 2)]
     combinators = [*random_graphs.COMBINATORS, *[random_graphs._repeat] * 3]

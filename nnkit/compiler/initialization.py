@@ -56,37 +56,34 @@ def check_names(program: Program, state: ModelState) -> None:
     warn_of_numbering(program.written, [*state.params, *state.frozen, *state.buffers])
 
 
-def _draw(spec: Spec, key: Array, layer: Array, leaf: Array) -> Array:
-    shape = spec.shape[::-1] if spec.transposed else spec.shape
-    value = jnp.asarray(spec.init(folded(key, layer, leaf), shape, spec.dtype), spec.dtype)
-    if value.shape != shape:
-        raise BadValueError(f"The initializer gave shape {value.shape}, expected {shape}.")
-    return value.T if spec.transposed else value
-
-
 Sharding = jax.sharding.Sharding | None
 Placement = Callable[[str, tuple[int, ...]], Sharding]
 
 
-def _placed(spec: Spec, sharding: Sharding, key: Array, layer: Array, leaf: Array) -> Array:
-    value = _draw(spec, key, layer, leaf)
+def _draw(spec: Spec, sharding: Sharding, key: Array) -> Array:
+    shape = spec.shape[::-1] if spec.transposed else spec.shape
+    value = jnp.asarray(spec.init(key, shape, spec.dtype), spec.dtype)
+    if value.shape != shape:
+        raise BadValueError(f"The initializer gave shape {value.shape}, expected {shape}.")
+    value = value.T if spec.transposed else value
     return value if sharding is None else jax.lax.with_sharding_constraint(value, sharding)
 
 
-_placed_compiled = jax.jit(_placed, static_argnums=(0, 1))
+_draw_compiled = jax.jit(_draw, static_argnums=(0, 1))
+_leaf_key = jax.jit(folded)  # apart from the draws, each of which would compile it again
 
 
 def drawer() -> Callable[[Array, str, Spec, Sharding], Array]:
     """A function that makes leaves, with one small program for all that are alike."""
     # A user's initializer may read what has changed since the last state, so it is traced again.
-    traced = cache(lambda spec, sharding: jit(partial(_placed, spec, sharding)))
+    traced = cache(lambda spec, sharding: jit(partial(_draw, spec, sharding)))
 
     def draw(key: Array, path: str, spec: Spec, sharding: Sharding) -> Array:
-        tags = tag(path.rpartition("/")[0]), tag(path)
+        key = _leaf_key(key, tag(path.rpartition("/")[0]), tag(path))
         try:
             if is_constant(spec.init):
-                return _placed_compiled(spec, sharding, key, *tags)
-            return traced(spec, sharding)(key, *tags)
+                return _draw_compiled(spec, sharding, key)
+            return traced(spec, sharding)(key)
         except (TypeError, ValueError) as error:
             raise BadValueError(
                 f"Cannot initialize {path!r} with {spec.init!r}: {error}"

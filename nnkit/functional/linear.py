@@ -1,6 +1,5 @@
 """Linear maps and table look-ups."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -8,9 +7,7 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.activations import silu
-from nnkit.functional.arrays import add_bias, at_least, floating, spread, weight, wide_dtype
-from nnkit.functional.kernels.forms import kernel as tuned
-from nnkit.functional.kernels.int8_product import INT8_BLOCKS
+from nnkit.functional.arrays import add_bias, at_least, floating, spread, weight
 
 
 def dense(x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:
@@ -24,15 +21,6 @@ def dense(x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Arr
     # One plain matrix product: on CPU its gradient is faster than that of a product with batch axes.
     rows = jnp.atleast_2d(x) if x.ndim < 3 else x.reshape(-1, x.shape[-1])
     return add_bias(rows @ kernel, bias).reshape(*x.shape[:-1], kernel.shape[1])
-
-
-def _int8_product(transposed: bool, x: Array, levels: Array) -> Array:
-    """`x @ levels`, or with its transpose, for a matrix `x`. The result is in at least float32."""
-    matrix = levels.T if transposed else levels
-    return jax.lax.dot(x, matrix, preferred_element_type=wide_dtype(x.dtype))
-
-
-int8_product = tuned(_int8_product, cpu=[INT8_BLOCKS])
 
 
 def bilinear(x: ArrayLike, y: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from nnkit import functional as F
 from nnkit.functional.arrays import add_bias, floating, wide, wide_dtype
-from nnkit.functional.linear import int8_product
+from nnkit.functional.int8 import int8_product
 
 STEP = "_step"  # ends the name of the leaf that holds the step sizes
 

@@ -30,13 +30,15 @@ class _Mark(Enum):
 Mark = _Mark | int
 
 _ALONG_NO_AXIS = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type
-    broadcast_in_dim cbrt ceil clamp clz complex concatenate conj convert_element_type copy cos cosh
-    digamma div dynamic_slice dynamic_update_slice eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    imag integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne neg nextafter not
-    one_minus_square or platform_index population_count pow real reduce_precision rem round rsqrt
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt
-    square squeeze stack stop_gradient sub tan tanh tile transpose unstack xor
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e bitcast_convert_type broadcast_in_dim cbrt ceil clamp clz complex
+    concatenate conj convert_element_type copy cos cosh cospi digamma div dynamic_slice
+    dynamic_update_slice eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt
+    igamma igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt
+    lt_to max min mul name ne neg nextafter not one_minus_square or platform_index polygamma
+    polynomial population_count pow real reduce_precision rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sinpi slice split sqrt square squeeze
+    stack stage stop_gradient sub tan tanh tanpi tile transpose unstack xor
 """.split()
 _REDUCTIONS = """
     argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor
