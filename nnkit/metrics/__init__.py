@@ -6,6 +6,7 @@ Call one as `(predictions, targets)`, or give it to `fit` by name, as it is, or 
 
 from nnkit.metrics.averages import mae, mse, perplexity
 from nnkit.metrics.classification import accuracy, confusion_matrix, top_k_accuracy
+from nnkit.metrics.host import on_host
 from nnkit.metrics.per_class import f1, precision, recall, specificity
 from nnkit.metrics.protocol import metric
 
@@ -16,6 +17,7 @@ __all__ = [
     "mae",
     "metric",
     "mse",
+    "on_host",
     "perplexity",
     "precision",
     "recall",
