@@ -24,7 +24,7 @@ _HEADINGS = ("layer", "kind", "output shape", "parameters", "bytes", "")
 class _Leaf(NamedTuple):
     group: str
     shape: tuple[int, ...]
-    dtype: DTypeLike
+    dtype: DTypeLike | None
 
 
 def _leaves(program: Program, state: ModelState | None, x: object) -> dict[str, _Leaf]:

@@ -46,7 +46,7 @@ def state_from(
     tensors: Mapping[str, Array | np.ndarray], record: Mapping[str, list[str]]
 ) -> ModelState:
     """The inverse of `state_parts`."""
-    leaves = {}
+    leaves: dict[str, Any] = {}
     for group in GROUPS:
         for path in record[group]:
             leaves[path] = (group, _on_device(tensors[path]))

@@ -54,7 +54,8 @@ def _loop(
         return (to_kernel, to_bias), (sums, to_logits @ kernel.T)
 
     zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, dtype), (kernel, bias)) if pull else None
-    to_weights, (sums, to_inputs) = jax.lax.scan(add, zeros, (inputs, ids, weights))
+    looped: tuple[Any, tuple[Sums, Any]] = jax.lax.scan(add, zeros, (inputs, ids, weights))
+    to_weights, (sums, to_inputs) = looped
     sums = jax.tree.map(lambda a: a.sum(0), sums)
     if not pull:
         return sums, None
