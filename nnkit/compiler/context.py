@@ -1,6 +1,6 @@
 """The `Context` through which a layer sees its frame."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ from nnkit.functional.kernels.random_masks import skip_rows
 from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.nodes import Layer, apply
 from nnkit.graph.primitives import input
-from nnkit.graph.scopes import only_within
+from nnkit.graph.scopes import only_within, stays_in_inference
 from nnkit.initializers import InitializerLike
 from nnkit.weights.leaves import Spec
 from nnkit.weights.weight import Weight
@@ -47,7 +47,7 @@ class LayerContext:
 
     @property
     def training(self) -> bool:
-        return self._frame.training
+        return self._frame.training and not stays_in_inference(self._step.node.scope)
 
     @property
     def frozen(self) -> bool:
@@ -71,7 +71,14 @@ class LayerContext:
 
     def weight(self, name: str, shape: Sequence[int], init: InitializerLike) -> Weight:
         """A parameter in the form in which it is stored."""
-        return self._frame.store.weight(self._path(name), _spec(shape, init)).astype(self.dtype)
+        frame = self._frame
+        updates: dict[str, Array] = {}
+        buffers = ChainMap(updates, frame.buffers)
+        weight = frame.store.weight(self._path(name), _spec(shape, init), buffers)
+        if updates and self.training:
+            frame.buffers.update(updates)
+            frame.usage.example_mask = True  # they read no example, so padding does not count
+        return weight.astype(self.dtype)
 
     def param(self, name: str, shape: Sequence[int], init: InitializerLike) -> Array:
         return self.weight(name, shape, init).dense()
@@ -81,8 +88,8 @@ class LayerContext:
     ) -> Array:
         path = self._path(name)
         spec = replace(_spec(shape, init), is_buffer=True, dtype=dtype)
-        self._buffers[name] = self._frame.store.weight(path, spec).dense()
-        return self._frame.buffers.get(path, self._buffers[name])
+        self._buffers[name] = self._frame.store.weight(path, spec, self._frame.buffers).dense()
+        return self._buffers[name]
 
     def update(self, name: str, value: ArrayLike) -> None:
         if name not in self._buffers:
@@ -150,7 +157,9 @@ class LayerContext:
             raise BadValueError(
                 "The fragment of ctx.call can have no ties, and no inputs of its own."
             )
-        frame = replace(self._frame, prefix=prefix, key=self._draw(name), observer=None)
+        frame = replace(
+            self._frame, prefix=prefix, key=self._draw(name), observer=None, training=self.training
+        )
         results: Results = {step: inputs[label] for label, step in graph.inputs.items()}
         frame.run(frame, plan(graph), results)
         return jax.tree.unflatten(graph.structure, [results[step] for step in graph.outputs])

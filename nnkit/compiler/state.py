@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from nnkit.compiler.host import is_at_hand
-from nnkit.errors import BadTypeError, BadValueError
+from nnkit.errors import BadTypeError, BadValueError, listing
 from nnkit.functional.arrays import describe
 from nnkit.graph.naming import matching
+from nnkit.graph.scopes import check_name
 
 Leaves = dict[str, dict[str, Array]]
 Leaf = tuple[str, Array]  # its group and its value
@@ -96,6 +97,30 @@ class ModelState:
             nested(buffers.items()),
             tuple(sorted(marks & buffers.keys())),
         )
+
+    def under(self, scope: str) -> "ModelState":
+        """This state for its model inside `nk.block(..., name=scope)`. Frozen leaves stay frozen.
+
+        >>> state = nk.build(nk.input("x", (None, 4)) >> nk.dense(2))[0](0)
+        >>> list((state.under("teacher") | state.under("student")).params)
+        ['teacher/dense_0', 'student/dense_0']
+        """
+        if scope is None:
+            raise BadTypeError("under takes the name of a block, got None.")
+        check_name(scope)
+        leaves = {f"{scope}/{path}": leaf for path, leaf in all_leaves(self).items()}
+        return from_leaves(leaves, (f"{scope}/{path}" for path in self.frozen_buffers))
+
+    def __or__(self, other: "ModelState") -> "ModelState":
+        """The leaves of both states, which may have no path in common."""
+        left = all_leaves(self)
+        right = all_leaves(check_state(other, "Each side of |"))
+        if common := [path for path in left if path in right]:
+            raise BadValueError(
+                f"Both states hold {listing(common)}. Put each model in an nk.block of its own, "
+                'and move its state there with state.under("name").'
+            )
+        return from_leaves(left | right, self.frozen_buffers + other.frozen_buffers)
 
     def __repr__(self) -> str:
         rows, more = leaf_rows(self)

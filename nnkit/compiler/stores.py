@@ -30,22 +30,32 @@ class Store:
         self.dtype = dtype
         self.asked: set[str] = set()
         self.skipped: set[str] = set()  # layers that an absent optional input switched off
+        self.frozen_buffers: tuple[str, ...] = ()
 
-    def weight(self, path: str, spec: Spec) -> Weight:
+    def weight(self, path: str, spec: Spec, buffers: MutableMapping[str, Array]) -> Weight:
+        """`buffers` holds those that have changed, and gets the ones that the weight updates."""
         self.asked.add(path)
         tie = self.graph.ties.get(path)
         if tie is None:
-            return self._weight(path, spec, view=None)
+            return self._weight(path, spec, buffers, view=None)
         if spec.is_buffer:
             raise BadValueError(f"Only parameters can be tied, and {path!r} is a buffer.")
         if tie.transpose:
             turned = replace(spec, shape=spec.shape[::-1], transposed=True)
-            return self._weight(tie.target, turned, view=path).transposed()
-        return self._weight(tie.target, spec, view=path)
+            return self._weight(tie.target, turned, buffers, view=path).transposed()
+        return self._weight(tie.target, spec, buffers, view=path)
 
-    def _weight(self, path: str, spec: Spec, view: str | None) -> Weight:
-        form = self.graph.forms.get(path, Form())
-        return assembled(form, spec, lambda end, part: self._leaf(path + end, part, view))
+    def _weight(
+        self, path: str, spec: Spec, buffers: MutableMapping[str, Array], view: str | None
+    ) -> Weight:
+        def leaf(end: str, part: Spec) -> Array:
+            return buffers.get(path + end, self._leaf(path + end, part, view))
+
+        def update(end: str, value: Array) -> None:
+            if view is None and path + end not in self.frozen_buffers:
+                buffers[path + end] = value
+
+        return assembled(self.graph.forms.get(path, Form()), spec, leaf, update)
 
     def _leaf(self, path: str, spec: Spec, view: str | None) -> Array:
         raise NotImplementedError
@@ -113,6 +123,7 @@ class Reader(Store):
         weights = [value.dtype for group, value in self.leaves.values() if group != "buffers"]
         super().__init__(graph, common_dtype(weights) if weights else None)
         self.state = state
+        self.frozen_buffers = state.frozen_buffers
         self.by_owner: dict[str | None, list[str]] = defaultdict(list)
         for path in self.leaves:
             self.by_owner[graph.owner_of(path.rpartition("/")[0])].append(path)

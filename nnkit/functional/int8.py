@@ -1,11 +1,14 @@
-"""The product with a matrix of int8 levels."""
+"""Products with a matrix of int8 levels."""
+
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from nnkit.functional.arrays import wide_dtype
+from nnkit.functional.arrays import ratio, wide, wide_dtype
 from nnkit.functional.kernels.forms import kernel
-from nnkit.functional.kernels.int8_product import INT8_BLOCKS
+from nnkit.functional.kernels.int8_product import INT8_BLOCKS, MOST_STEPS, TWO_BYTES
 
 
 def _int8_product(transposed: bool, x: Array, levels: Array) -> Array:
@@ -15,3 +18,25 @@ def _int8_product(transposed: bool, x: Array, levels: Array) -> Array:
 
 
 int8_product = kernel(_int8_product, cpu=[INT8_BLOCKS])
+# The same, where `x` holds whole numbers of at most `MOST_STEPS`.
+whole_product = kernel(_int8_product, cpu=[TWO_BYTES])
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def rounded_product(transposed: bool, x: Array, levels: Array) -> Array:
+    """`int8_product` of `x` rounded to 16 bits, with the derivative that it would have unrounded.
+
+    Each row has a step of its own, so no row affects another. With 8 bits, one large channel
+    would leave the others no precision, and language models have such channels.
+    """
+    x = wide(x)
+    steps = jnp.abs(x).max(1, keepdims=True) / MOST_STEPS
+    return whole_product(transposed, jnp.round(ratio(x, steps)), levels) * steps
+
+
+@rounded_product.defjvp
+def _straight_through(
+    transposed: bool, arrays: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    x, levels = arrays
+    return rounded_product(transposed, x, levels), int8_product(transposed, tangents[0], levels)

@@ -11,11 +11,16 @@ class Tie(NamedTuple):
 
 
 class Form(NamedTuple):
-    """How a weight is stored: with a LoRA adapter unless `rank` is 0, and perhaps as int8."""
+    """How a weight is stored: as int8 or under a norm, and with a LoRA adapter unless `rank` is 0."""
 
     rank: int = 0
     alpha: float = 0.0
     int8: bool = False
+    activations: bool = (
+        False  # the inputs of an int8 matrix are rounded too, and its steps go by row
+    )
+    turned: bool = False  # an int8 matrix is stored as its transpose
+    norm: str = ""  # or "weight", or "spectral"
 
 
 class Pins(NamedTuple):

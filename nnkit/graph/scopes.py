@@ -27,6 +27,7 @@ class Construct(Enum):
     ITERATION = "iteration"
     BIDIRECTIONAL = "bidirectional"
     REMAT = "remat"
+    INFERENCE = "inference"  # its layers never run in training mode
     COND = "cond"
     BRANCH = "branch"
     SCAN = "scan"
@@ -36,7 +37,7 @@ class Construct(Enum):
     @property
     def is_named(self) -> bool:
         """Whether it adds a part to the names inside it."""
-        return self not in (Construct.REMAT, Construct.PINNED)
+        return self not in (Construct.REMAT, Construct.INFERENCE, Construct.PINNED)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,6 +67,11 @@ def lineage(scope: Scope | None) -> list[Scope]:
         chain.append(scope)
         scope = scope.parent
     return chain[::-1]
+
+
+def stays_in_inference(scope: Scope | None) -> bool:
+    """Whether it lies within a block of `training=False`."""
+    return any(outer.construct is Construct.INFERENCE for outer in lineage(scope))
 
 
 def check_name(name: object) -> None:

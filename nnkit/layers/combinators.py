@@ -40,12 +40,25 @@ def scoped(construct: Construct, fragment: FragmentLike, name: str | None = None
     return Combinator(construct.value, partial(_in_scope, construct, name, fragment))
 
 
-def block(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
+def block(
+    fragment: FragmentLike, *, name: str | None = None, training: bool | None = None
+) -> Fragment:
     """Put a fragment's layers in the scope `name/`, where they are counted anew.
+
+    With `training=False` they stay in inference mode while the model trains: nothing is dropped,
+    and running statistics are used and kept. Their weights still train, unless they are frozen.
 
     >>> nk.input("x") >> nk.block(nk.dense(8) >> nk.relu(), name="encoder") >> nk.dense(2)
     <Node: x, encoder/dense_0, encoder/relu_0, dense_0>
     """
+    if training is not None:
+        checks.flags(training=training)
+        if training:
+            raise BadValueError(
+                "A block cannot be forced into training mode: training must be None or False. "
+                'To sample with dropout, run the model with nk.build(model, mode="train").'
+            )
+        fragment = scoped(Construct.INFERENCE, fragment)
     return scoped(Construct.BLOCK, fragment, name)
 
 

@@ -22,19 +22,21 @@ from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Cursor, Declared, Decoding
 from nnkit.initializers import InitializerLike
 from nnkit.layers.activations import Activation, activator
-from nnkit.layers.common import channels, optional, parameter
+from nnkit.layers.common import channels, matrix, optional
+from nnkit.weights.low_rank import convolved
+from nnkit.weights.weight import Weight
 
 Convolve = Callable[[Context, Array], Array]
 
 
-def _kernel(leaf: str, init: InitializerLike) -> Callable[[Context, Array, Ints, int, int], Array]:
+def _kernel(leaf: str, init: InitializerLike) -> Callable[[Context, Array, Ints, int, int], Weight]:
     resolved = initializers.resolve(init)
 
-    def get(ctx: Context, x: Array, size: Ints, features: int, groups: int) -> Array:
+    def get(ctx: Context, x: Array, size: Ints, features: int, groups: int) -> Weight:
         checks.divides("groups", groups, "the input channels", channels(x))
         spatial = per_axis("kernel_size", size, spatial_rank(x, size))
         shape = (*spatial, channels(x) // groups, features)
-        return ctx.param(leaf, shape, initializers.by_group(resolved, groups))
+        return matrix(leaf, initializers.by_group(resolved, groups))(ctx, shape)
 
     return get
 
@@ -65,12 +67,16 @@ def _decoding(
 
 
 def _activated(
-    convolve: Convolve, activation: Activation, last_kernel: str, decoding: Decoding | None = None
+    convolve: Convolve,
+    activation: Activation,
+    decoding: Decoding | None = None,
+    kernels: tuple[str, ...] = ("kernel",),
 ) -> Forward:
     """A convolution and its activation, as a layer."""
     activate, traits = activator(activation)
+    traits = replace(traits, matrices=kernels)
     if activation is None:
-        traits = replace(traits, linear_in=last_kernel)
+        traits = replace(traits, linear_in=kernels[-1])
     # An activation that is the user's code might mix positions.
     if decoding and not callable(activation):
 
@@ -114,9 +120,11 @@ def conv(
 
     def convolve(ctx: Context, x: Array) -> Array:
         weights = kernel(ctx, x, kernel_size, features, groups)
-        return F.conv(x, weights, bias(ctx, (features,)), groups=groups, **window)
+        return convolved(
+            partial(F.conv, x, groups=groups, **window), weights, bias(ctx, (features,)), groups
+        )
 
-    return _activated(convolve, activation, "kernel", _decoding(convolve, kernel_size, window))
+    return _activated(convolve, activation, _decoding(convolve, kernel_size, window))
 
 
 @layer
@@ -148,9 +156,11 @@ def conv_transpose(
 
     def convolve(ctx: Context, x: Array) -> Array:
         weights = kernel(ctx, x, kernel_size, features, groups)
-        return F.conv_transpose(x, weights, bias(ctx, (features,)), **window)
+        return convolved(
+            partial(F.conv_transpose, x, **window), weights, bias(ctx, (features,)), groups
+        )
 
-    return _activated(convolve, activation, "kernel")
+    return _activated(convolve, activation)
 
 
 @layer
@@ -178,9 +188,10 @@ def depthwise_conv(
 
     def convolve(ctx: Context, x: Array) -> Array:
         weights = kernel(ctx, x, kernel_size, channels(x) * multiplier, channels(x))
-        return F.depthwise_conv(x, weights, bias(ctx, weights.shape[-1:]), **window)
+        offset = bias(ctx, weights.shape[-1:])
+        return convolved(partial(F.depthwise_conv, x, **window), weights, offset, channels(x))
 
-    return _activated(convolve, activation, "kernel", _decoding(convolve, kernel_size, window))
+    return _activated(convolve, activation, _decoding(convolve, kernel_size, window))
 
 
 @layer
@@ -207,13 +218,14 @@ def separable_conv(
     checks.integer("multiplier", multiplier)
     window = check_options(padding, kernel_size, strides=strides, dilation=dilation)
     depthwise = _kernel("depthwise_kernel", kernel_init)
-    pointwise = parameter("pointwise_kernel", kernel_init)
+    pointwise = matrix("pointwise_kernel", kernel_init)
     bias = optional("bias", bias_init, use_bias)
 
     def convolve(ctx: Context, x: Array) -> Array:
         first = depthwise(ctx, x, kernel_size, channels(x) * multiplier, channels(x))
         second = pointwise(ctx, (*[1] * (x.ndim - 2), first.shape[-1], features))
-        return F.separable_conv(x, first, second, bias(ctx, (features,)), **window)
+        apart = convolved(partial(F.depthwise_conv, x, **window), first, None, channels(x))
+        return convolved(partial(F.conv, apart), second, bias(ctx, (features,)), groups=1)
 
     decoding = _decoding(convolve, kernel_size, window)
-    return _activated(convolve, activation, "pointwise_kernel", decoding)
+    return _activated(convolve, activation, decoding, ("depthwise_kernel", "pointwise_kernel"))

@@ -1,12 +1,14 @@
-"""Ready architectures, pretrained weights, text generation, LoRA and int8."""
+"""Ready architectures, pretrained weights, text generation, and the forms of a weight."""
 
-from nnkit.models.adapters import load_adapters, lora, merge_lora, quantize, save_adapters
+from nnkit.models.adapters import load_adapters, lora, merge_lora, save_adapters
 from nnkit.models.bert import bert
 from nnkit.models.generation.generate import generate
 from nnkit.models.gpt2 import gpt2
 from nnkit.models.hub.pretrained import from_pretrained
 from nnkit.models.llama import llama
 from nnkit.models.mlp import mlp
+from nnkit.models.norms import spectral_norm, weight_norm
+from nnkit.models.quantization import quantize
 from nnkit.models.resnet import resnet
 from nnkit.models.vgg import vgg
 from nnkit.models.vit import vit
@@ -24,6 +26,8 @@ __all__ = [
     "quantize",
     "resnet",
     "save_adapters",
+    "spectral_norm",
     "vgg",
     "vit",
+    "weight_norm",
 ]

@@ -1,10 +1,8 @@
-"""LoRA and int8. Both change how a weight is stored, and leave every layer as it is."""
+"""LoRA, which changes how a weight is stored and leaves every layer as it is."""
 
 import zlib
-from collections.abc import Sequence
 from dataclasses import replace
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -12,46 +10,39 @@ from nnkit import checks
 from nnkit.compiler.initialization import drawer
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.passes.folding import merge_adapters
+from nnkit.compiler.passes.norms import merge_norms
 from nnkit.compiler.state import Leaf, ModelState, all_leaves, check_state, from_leaves
-from nnkit.compiler.stores import Reader
 from nnkit.errors import BadValueError, listing, warn
 from nnkit.graph.analysis import Graph
 from nnkit.graph.copying import pinned
-from nnkit.graph.naming import matching
 from nnkit.graph.nodes import Model
 from nnkit.graph.pins import Form
+from nnkit.models.selection import Where, matrices_or_kernels
 from nnkit.paths import StrPath
 from nnkit.storage import files
-from nnkit.weights.int8 import STEP, rounded
+from nnkit.weights.int8 import STEP
 from nnkit.weights.leaves import adapter_specs
 from nnkit.weights.low_rank import DOWN, UP
-
-
-def _matrices(graph: Graph, state: ModelState, where: str | Sequence[str]) -> list[str]:
-    """The paths of the matrices that a glob matches, by their own path or by their layer's name."""
-    Reader(graph, check_state(state)).check_layers()
-    declared = {f"{step.owner}/{leaf}" for step in graph.steps for leaf in step.traits.matrices}
-    paths = [path for path in all_leaves(state) if path in declared]
-    names = [*dict.fromkeys(path.rpartition("/")[0] for path in paths), *paths]
-    noun = "dense, attention, swiglu or embedding layer"
-    matched = matching(jax.tree.leaves([where]), names, noun)
-    return [path for path in paths if matched & {path, path.rpartition("/")[0]}]
 
 
 def lora(
     model: Model,
     state: ModelState,
-    where: str | Sequence[str],
+    where: Where,
     *,
     rank: int = 8,
     alpha: float = 16.0,
     key: Array | int = 0,
 ) -> tuple[Model, ModelState]:
-    """Freeze a model, and add `alpha / rank * down @ up` to the matrices that `where` matches.
+    """Freeze a model, and add `alpha / rank * down @ up` to the weights that `where` matches.
 
     `where` holds globs of layers, such as "*/attention", or of leaves, such as "*/query_kernel".
     `up` starts as zeros, so the model starts as it was. The adapters of `layer/kernel` are the
     leaves `kernel_lora_down` `(in, rank)` and `kernel_lora_up` `(rank, out)`.
+
+    A glob reaches convolutions only if it matches nothing else: "*" leaves them out of a model
+    that has a dense layer, and `["*", "*conv*"]` takes both. Their `down` is
+    `(*kernel_size, in / groups, rank)`.
 
     >>> model = nk.models.mlp(4, [16], 3)
     >>> model, state = nk.models.lora(model, nk.build(model)[0](0), "dense_0", rank=2)
@@ -61,7 +52,7 @@ def lora(
     graph = Graph(model)
     rank = checks.integer("rank", rank)
     alpha = checks.positive("alpha", alpha)
-    paths = _matrices(graph, state, where)
+    paths = matrices_or_kernels(graph, state, where)
     forms = dict(graph.forms)
     frozen = state.freeze("*")
     adapters = {path: leaf for path, leaf in all_leaves(state).items() if path.endswith((DOWN, UP))}
@@ -74,7 +65,8 @@ def lora(
             )
         forms[path] = form._replace(rank=rank, alpha=alpha)
         dtype = leaves[path + STEP if form.int8 else path][1].dtype
-        for end, spec in adapter_specs(leaves[path][1].shape, rank).items():
+        shape = leaves[path][1].shape
+        for end, spec in adapter_specs(shape[::-1] if form.turned else shape, rank).items():
             value = draw(as_key(key), path + end, replace(spec, dtype=np.dtype(np.float32)), None)
             leaves[path + end] = "params", value.astype(dtype)
     return pinned(graph, forms=forms), from_leaves(leaves, frozen.frozen_buffers)
@@ -83,13 +75,14 @@ def lora(
 def merge_lora(model: Model, state: ModelState) -> tuple[Model, ModelState]:
     """Add the adapters to their weights, which stay frozen. `nk.compile` does this by itself.
 
-    The sum has the weights' dtype, so half precision rounds small updates away.
+    The sum has the weights' dtype, so half precision rounds small updates away. It takes in
+    the weight's norm too, if that has one.
     """
     graph = Graph(model)
     if fixed := [path for path, form in graph.forms.items() if form.rank and form.int8]:
         raise BadValueError(f"Adapters cannot be merged into the int8 weights {listing(fixed)}.")
     _adapters(state)
-    graph, state = merge_adapters(graph, state)
+    graph, state = merge_adapters(*merge_norms(graph, state, _alphas(model)))
     return graph.model, state
 
 
@@ -157,23 +150,3 @@ def load_adapters(path: StrPath, state: ModelState, model: Model = None) -> Mode
             "before saving, unfreeze it and save again."
         )
     return from_leaves(leaves | saved, state.frozen_buffers)
-
-
-def quantize(
-    model: Model, state: ModelState, where: str | Sequence[str] = "*"
-) -> tuple[Model, ModelState]:
-    """Store the matrices that `where` matches as int8, with one step size for each column.
-
-    They become frozen buffers, `kernel` and `kernel_step`, and stay int8 until they are multiplied.
-    """
-    graph = Graph(model)
-    paths = _matrices(graph, state, where)
-    forms = dict(graph.forms)
-    leaves = all_leaves(state)
-    for path in paths:
-        if not (form := forms.get(path, Form())).int8:
-            levels, steps = rounded(leaves[path][1])
-            leaves |= {path: ("buffers", levels), path + STEP: ("buffers", steps)}
-            forms[path] = form._replace(int8=True)
-    marks = [*state.frozen_buffers, *paths, *(path + STEP for path in paths)]
-    return pinned(graph, forms=forms), from_leaves(leaves, marks)

@@ -35,7 +35,7 @@ from nnkit.storage.tensor_files import (
     raw_bytes,
 )
 
-FORMAT = 1
+FORMATS = ("1", "2")
 PARTIAL = ".nnkit-partial-"  # starts the name of the folder in which a file is written
 _PLACEHOLDER = "?" * 64  # as long as a checksum
 
@@ -101,6 +101,12 @@ def _fill_in_checksum(draft: Path, checksum: str) -> None:
         file.write(checksum.encode())
 
 
+def _format(description: Mapping[str, object]) -> int:
+    """The oldest that will do: 1, unless a part of the description has a later "format"."""
+    parts = [part for part in description.values() if isinstance(part, Mapping)]
+    return max([1, *(part["format"] for part in parts if type(part.get("format")) is int)])
+
+
 def write(
     path: StrPath, leaves: Mapping[str, ArrayLike], description: Mapping[str, object]
 ) -> None:
@@ -108,7 +114,7 @@ def write(
     tensors = {name: _on_host(name, leaf) for name, leaf in leaves.items()}
     text = json.dumps(description, allow_nan=False, separators=(",", ":"))
     metadata = {
-        "nnkit.format": str(FORMAT),
+        "nnkit.format": str(_format(description)),
         "nnkit.description": text,
         "nnkit.checksum": _PLACEHOLDER,
     }
@@ -132,10 +138,10 @@ def _check_format(file: TensorFile) -> None:
     version = file.metadata.get("nnkit.format", "")
     if not version.isdecimal() or version.startswith("0"):
         raise DamagedFileError(f"{file.path} was altered: it has no format number.")
-    if version != str(FORMAT):
+    if version not in FORMATS:
         raise BadFileError(
             f"{file.path} has format {version[:20]}, from a newer nnkit; this one reads up to "
-            f"{FORMAT}. Upgrade nnkit."
+            f"{FORMATS[-1]}. Upgrade nnkit."
         )
 
 

@@ -15,11 +15,14 @@ from nnkit.graph.pins import Form, Pins, Tie
 from nnkit.graph.scopes import Construct, Scope, Slot, check_name, lineage, only_within
 from nnkit.graph.traits import Role
 from nnkit.storage.values import MAX_NESTING, Decoder, Encoder
+from nnkit.weights.norms import SPECTRAL, WEIGHT
 
 # A repeat is stored as its iterations, so this bounds repeat counts too.
 MAX_NODES = 100_000
 _MAX_NAME_LENGTH = 1024
 _SCOPE_KINDS = ("block", "repeat", "iteration", "bidirectional", "remat", "branch", "cond", "scan")
+_LATER_SCOPE_KINDS = ("inference",)  # of format 2
+_FIRST_FIELDS = 3  # of a form; the others are of format 2
 
 
 def _check_limits(nodes: int = 0, depth: int = 0, name: str = "") -> None:
@@ -30,6 +33,28 @@ def _check_limits(nodes: int = 0, depth: int = 0, name: str = "") -> None:
     ):
         if size > limit:
             raise BadFileError(f"The model has {size} {what}; the limit of a file is {limit}.")
+
+
+def _encoded_form(form: Form) -> list[object]:
+    return list(form if any(form[_FIRST_FIELDS:]) else form[:_FIRST_FIELDS])
+
+
+def _form(
+    rank: object,
+    alpha: object,
+    int8: object,
+    activations: object = False,
+    turned: object = False,
+    norm: str = "",
+) -> Form:
+    return Form(
+        checks.integer("rank", rank, 0),
+        checks.number("alpha", alpha),
+        bool(int8),
+        bool(activations),
+        bool(turned),
+        checks.choice("norm", norm, ("",) if int8 else ("", WEIGHT, SPECTRAL)),
+    )
 
 
 def encode(graph: Graph, encoder: Encoder) -> dict[str, object]:
@@ -66,13 +91,16 @@ def encode(graph: Graph, encoder: Encoder) -> dict[str, object]:
             }
         )
     outputs = jax.tree.unflatten(graph.structure, [numbers[step] for step in graph.outputs])
+    later = [entry["kind"] in _LATER_SCOPE_KINDS for entry in scope_records]
+    later += [any(form[_FIRST_FIELDS:]) for form in graph.forms.values()]
     return {
+        **({"format": 2} if any(later) else {}),
         "scopes": scope_records,
         "nodes": node_records,
         "outputs": encoder.value(outputs),
         "retired": sorted(graph.retired),
         "ties": sorted([view, *tie] for view, tie in graph.ties.items()),
-        "forms": sorted([path, *form] for path, form in graph.forms.items()),
+        "forms": sorted([path, *_encoded_form(form)] for path, form in graph.forms.items()),
     }
 
 
@@ -98,8 +126,8 @@ def decode(record: Mapping[str, Any], decoder: Decoder) -> Model:
     scopes: dict[int | None, Scope | None] = {None: None}
     for number, entry in enumerate(record["scopes"]):
         check_name(entry["name"])
-        construct = Construct(checks.choice("scope", entry["kind"], _SCOPE_KINDS))
-        scopes[number] = Scope(scopes[entry["parent"]], construct, entry["name"])
+        kind = checks.choice("scope", entry["kind"], _SCOPE_KINDS + _LATER_SCOPE_KINDS)
+        scopes[number] = Scope(scopes[entry["parent"]], Construct(kind), entry["name"])
         _check_limits(depth=len(lineage(scopes[number])), name=entry["name"] or "")
 
     layers = [decoder.layer(entry["layer"]) for entry in record["nodes"]]
@@ -111,13 +139,7 @@ def decode(record: Mapping[str, Any], decoder: Decoder) -> Model:
     ties = tuple(
         (_name(view), Tie(_name(target), bool(turn))) for view, target, turn in record["ties"]
     )
-    forms = tuple(
-        (
-            _name(path),
-            Form(checks.integer("rank", rank, 0), checks.number("alpha", alpha), bool(int8)),
-        )
-        for path, rank, alpha, int8 in record["forms"]
-    )
+    forms = tuple((_name(path), _form(*fields)) for path, *fields in record["forms"])
     home = Scope(None, Construct.PINNED, pins=Pins(known, ties, forms))
     slots = {owner: Slot(owner, home) for owner in owners}
     nodes: dict[int, Node] = {}

@@ -1,5 +1,6 @@
 """LoRA: a weight of any form, plus the product of two thin matrices."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import jax
@@ -7,7 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnkit import functional as F
-from nnkit.weights.weight import Weight
+from nnkit.weights.weight import Plain, Weight
 
 DOWN, UP = "_lora_down", "_lora_up"  # end the names of the two leaves
 
@@ -22,7 +23,7 @@ class LowRank:
     """
 
     base: Weight
-    down: Array
+    down: Array  # for a convolution, a kernel with `rank` output channels
     up: Array
     scale: float = field(metadata={"static": True})
 
@@ -30,21 +31,40 @@ class LowRank:
     def shape(self) -> tuple[int, ...]:
         return self.base.shape
 
-    def _update(self, thin: Array) -> Array:
+    def update(self, thin: Array) -> Array:
+        """The adapter's term, from what `down` has given."""
         return F.dense(thin * self.scale, self.up)
 
     def matmul(self, x: Array, bias: Array | None = None) -> Array:
-        return self.base.matmul(x, bias) + self._update(F.dense(x, self.down))
+        return self.base.matmul(x, bias) + self.update(F.dense(x, self.down))
 
     def rows(self, ids: Array) -> Array:
-        return self.base.rows(ids) + self._update(F.embedding(ids, self.down))
+        return self.base.rows(ids) + self.update(F.embedding(ids, self.down))
 
     def dense(self) -> Array:
-        return self.base.dense() + self._update(self.down)
+        return self.base.dense() + self.update(self.down)
 
-    def transposed(self) -> "LowRank":
+    def transposed(self) -> Weight:
+        if self.down.ndim > 2:
+            return Plain(self.dense().T)
         return LowRank(self.base.transposed(), self.up.T, self.down.T, self.scale)
 
     def astype(self, dtype: DTypeLike) -> "LowRank":
         down, up = self.down.astype(dtype), self.up.astype(dtype)
         return replace(self, base=self.base.astype(dtype), down=down, up=up)
+
+
+def convolved(
+    convolve: Callable[[Array, Array | None], Array],
+    kernel: Weight,
+    bias: Array | None,
+    groups: int,
+) -> Array:
+    """`convolve(kernel, bias)` for a kernel of any form."""
+    if not isinstance(kernel, LowRank):
+        return convolve(kernel.dense(), bias)
+    base = convolve(kernel.base.dense(), bias)
+    if groups == 1:
+        return base + kernel.update(convolve(kernel.down, None))
+    # Each group reads channels of its own, so there is no thin result for all of them.
+    return base + convolve(kernel.update(kernel.down), None)

@@ -45,3 +45,21 @@ def _in_blocks(transposed: bool, x: Array, levels: Array) -> Array:
 
 
 INT8_BLOCKS = Form(_in_blocks, _applies)
+
+
+MOST_STEPS = 127 * 256
+_MOST_TERMS = 2**31 // (128 * 128)  # of a sum that int32 is sure to hold
+
+
+def _in_two_bytes(transposed: bool, x: Array, levels: Array) -> Array:
+    """The high and the low bytes of `x` are rows of one product in integers."""
+    whole = x.astype(jnp.int32)
+    high = (whole + 128) >> 8
+    rows = jnp.concatenate([high, whole - (high << 8)]).astype(jnp.int8)
+    axes = (((1,), (int(transposed),)), ((), ()))
+    sums = jax.lax.dot_general(rows, levels, axes, preferred_element_type=jnp.int32)
+    sums = sums.astype(x.dtype)
+    return 256 * sums[: len(x)] + sums[len(x) :]
+
+
+TWO_BYTES = Form(_in_two_bytes, lambda _, x, levels: fixed(*x.shape) and x.shape[1] < _MOST_TERMS)
