@@ -20,6 +20,7 @@ _MASK_NAMES = ("mask", "where")
 @dataclass
 class Feeds:
     tables: list[Step] = field(default_factory=list)  # the layers that take its values as ids
+    wide: bool = False  # whether a layer needs them in at least float32
     mask: bool = False  # whether a layer declares that it takes them as a mask
     named_mask: bool = False  # whether a layer takes them under the name of one
     # A layer that counts positions, before one that has the values as its mask.
@@ -46,6 +47,8 @@ def feeds_of(graph: Graph) -> dict[Step, Feeds]:
         if step.traits.ids is not None:
             for feed in reached(step.sources[0]):
                 feed.tables.append(step)
+        for feed in reached(step.sources[0]) if step.traits.wide else ():
+            feed.wide = True
         for name, sources in step.arguments[1].items():
             for feed in reached(sources) if name in (*_MASK_NAMES, *step.traits.masks) else ():
                 feed.named_mask = True

@@ -21,7 +21,7 @@ from nnkit.compiler.host import (
     with_columns,
 )
 from nnkit.errors import BadIndexError, BadTypeError, BadValueError, listing, suggestion, warn
-from nnkit.functional.arrays import is_floating
+from nnkit.functional.arrays import is_floating, wide_dtype
 from nnkit.graph.analysis import Graph, Step
 
 Shapes = dict[str, jax.ShapeDtypeStruct]
@@ -103,7 +103,7 @@ class Input:
         if self.may_be_bool and x.dtype == bool:
             return x
         if self.dtype is None or (forced and is_floating(self.dtype)):
-            return x.astype(compute)
+            return x.astype(wide_dtype(compute) if self.feeds.wide else compute)
         dtype = jax.dtypes.canonicalize_dtype(self.dtype)
         if is_floating(x.dtype) and not is_floating(dtype):
             raise BadTypeError(

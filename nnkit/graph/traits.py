@@ -76,6 +76,7 @@ class Traits:
 
     # Its arguments.
     ids: int | None = None  # the first holds ids below this number
+    wide: bool = False  # an input that is the first stays in at least float32, at any precision
     masks: tuple[str, ...] = ()  # these named ones hold bools
     takes_absent: bool = False  # it runs even where an absent input has made one None
     broadcasts: int | None = None  # they broadcast, apart from this many last axes

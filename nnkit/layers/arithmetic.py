@@ -85,16 +85,25 @@ def negative(*, name: str | None = None) -> Forward:
     return lambda ctx, x: -floating(x)
 
 
+def _for_each_example(part: Array, batch: tuple[int, ...]) -> Array:
+    return jnp.broadcast_to(part, batch + part.shape[1:]) if part.shape[:1] == (1,) else part
+
+
 @layer(rowwise=True)
 def _concatenate(axis: int = -1, *, name: str | None = None) -> Forward:
     checks.integer("axis", axis, minimum=None)
-    return Declared(
-        lambda ctx, *parts: jnp.concatenate(_alike(parts), axis), Traits(values=Values.MOVED)
-    )
+
+    def forward(ctx: Context, *parts: Array) -> Array:
+        batches = [part.shape[:1] for part in parts if part.shape[:1] != (1,)]
+        if batches and checks.axes(axis, parts[0].ndim) != (0,):
+            parts = tuple(_for_each_example(part, batches[0]) for part in parts)
+        return jnp.concatenate(_alike(parts), axis)
+
+    return Declared(forward, Traits(values=Values.MOVED))
 
 
 def concatenate(*nodes: Node | Sequence[Node], axis: int = -1, name: str | None = None) -> Node:
-    """Nodes side by side along `axis`."""
+    """Nodes side by side along `axis`. A batch of one, such as a class token, joins every example."""
     return _joined(_concatenate(axis, name=name), nodes, least=1)
 
 

@@ -41,14 +41,19 @@ def _mix(x: Array, salt: Array) -> Array:
     return x ^ (x >> 14)
 
 
-def keep_at(key: Array, rows: Array, columns: Array, rate: ArrayLike) -> Array:
-    """Bools that are False with probability `rate`, resolved to 2 ** -24, at these places."""
+def bits_at(key: Array, rows: Array, columns: Array) -> Array:
+    """A random 32-bit word for each of these places."""
     counter, *words = jax.random.key_data(key)
     salt = jnp.uint32(0x9E3779B9)
     for word in words:
         salt = _mix(word, salt)
     rows = counter + rows.astype(jnp.uint32)
-    bits = _mix(columns.astype(jnp.uint32) + _mix(rows, salt), _mix(~rows, ~salt))
+    return _mix(columns.astype(jnp.uint32) + _mix(rows, salt), _mix(~rows, ~salt))
+
+
+def keep_at(key: Array, rows: Array, columns: Array, rate: ArrayLike) -> Array:
+    """Bools that are False with probability `rate`, resolved to 2 ** -24, at these places."""
+    bits = bits_at(key, rows, columns)
     threshold = (jnp.asarray(rate, jnp.float32) * 2.0**24).astype(jnp.int32)
     return (bits >> 8).astype(jnp.int32) >= threshold
 
