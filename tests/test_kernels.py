@@ -272,7 +272,9 @@ def check_every_order(function, inputs, dtype, reference, context):
 
 
 def test_every_form_has_a_row():
-    assert set(PLATFORMS) == {form for form, *_ in ROWS.values()}
+    from tests.test_products import ROWS as PRODUCTS
+
+    assert set(PLATFORMS) == {form for form, *_ in (ROWS | PRODUCTS).values()}
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from nnkit.functional.arrays import describe, is_floating
 from nnkit.functional.derivatives import forward_mode
 from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.fingerprints import fingerprint
+from nnkit.graph.scopes import stays_in_inference
 from nnkit.weights.weight import Deferred
 
 # The size that the axis has in a survey's trace: a prime, which other axes seldom hold.
@@ -69,7 +70,8 @@ class Prover:
         losses: bool,
     ) -> bool:
         """Whether the layer's `value` does, and its `losses`. In training, so must its derivative."""
-        key = (fingerprint(step.layer), describe(arguments), value, losses)
+        mode = stays_in_inference(step.node.scope)
+        key = (fingerprint(step.layer), mode, describe(arguments), value, losses)
         if key in self._proved:
             return self._proved[key]
         leaves, structure = jax.tree.flatten(arguments)

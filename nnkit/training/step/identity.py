@@ -18,6 +18,7 @@ from nnkit.errors import BadTypeError
 from nnkit.functional.arrays import is_floating
 from nnkit.graph.analysis import Graph
 from nnkit.graph.fingerprints import captured
+from nnkit.graph.scopes import stays_in_inference
 from nnkit.storage.values import Encoder
 from nnkit.training.objective.supervised import Batch, Objective
 from nnkit.training.placement import is_key, plain, to_host
@@ -50,6 +51,7 @@ def _architecture(graph: Graph) -> str:
             if _as_data(value) != _as_data(defaults[name].default)
         ]
         records.append([step.name, step.kind, options, [source.name for source in step.sources]])
+    records += [[step.name] for step in graph.steps if stays_in_inference(step.node.scope)]
     return digest([records, sorted(graph.ties.items())])
 
 
