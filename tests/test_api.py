@@ -60,6 +60,8 @@ def keeps(old, new):
     """Whether every call that fits the `old` parameters means the same with the `new`."""
     star = next((i for i, written in enumerate(old) if written.startswith("*")), len(old))
     in_place = star + (star < len(old) and old[star] != "*")
+    # An argument may gain a default.
+    new = [name if (name := written.partition("=")[0]) in old else written for written in new]
     return (
         old[:in_place] == new[:in_place]
         and set(old) - {"*"} <= set(new)
@@ -81,6 +83,8 @@ def test_no_public_name_or_signature_is_broken():
     [
         ("a b=1 * c=2", True),
         ("a b=1 d=0 * e=0 c=2", True),
+        ("a=0 b=1 * c=2", True),
+        ("a b * c=2", False),
         ("a b=1 * c=3", False),
         ("a b=1", False),
         ("a d=0 b=1 * c=2", False),

@@ -13,7 +13,8 @@ import nnkit as nk
 from nnkit.compiler import caching, passes
 from nnkit.compiler.passes import logits, loops
 from nnkit.training.objective import fused_head
-from nnkit.training.step import engine, slicing, stepping
+from nnkit.training.objective.base import Scoring
+from nnkit.training.step import evaluator, slicing, stepping
 from tests import random_graphs
 from tests.random_graphs import BATCH_NORM, DROPOUT, TANH, WIDTH, Part, draw
 from tests.support import KEY, close, labels, normal, random_like, random_state, swept
@@ -101,7 +102,7 @@ def test_a_batch_is_sliced_only_where_rows_are_proved_apart(fragment, sliced):
 
 def test_slices_are_even_and_only_for_large_batches():
     model = nk.input("x") >> nk.conv(32, 3, padding="same") >> nk.relu() >> nk.global_avg_pool()
-    objective = engine.evaluator(model, engine.Scoring("mse", (), None, None, True)).objective
+    objective = evaluator.evaluator(model, Scoring("mse", (), None, None, True)).objective
     x = {"x": normal(1, 32, 32, 3)}
     state = random_state(model, x)
     survey = objective.survey(state, x, True)

@@ -1,4 +1,4 @@
-"""Callbacks for `fit`. A `Callback` is up to four functions of an `Event`."""
+"""Callbacks for `fit` and `loop`. A `Callback` is up to four functions of an `Event`."""
 
 from nnkit.callbacks.loggers import csv_logger, live_plot, tensorboard
 from nnkit.callbacks.monitors import early_stopping, keep_best, reduce_lr_on_plateau

@@ -114,14 +114,17 @@ def early_stopping(
 def keep_best(
     path: StrPath, monitor: str = "val_loss", *, mode: str | None = None, weights_only: bool = False
 ) -> Callback:
-    """Save the model, or only its weights, whenever `monitor` is the best so far."""
+    """Save the model, or only its weights, whenever `monitor` is the best so far.
+
+    In `nk.loop` it saves the state, as `nk.save_weights` does.
+    """
     target = local_path(path)
     watched = _Monitor(monitor, mode, 0.0)
     checks.flags(weights_only=weights_only)
 
     def on_start(event: Event) -> None:
         watched.start(event)
-        if not weights_only:
+        if not weights_only and event.model is not None:
             graphs.encode(Graph(event.model), Encoder())  # fail now if it cannot be saved
         if event.is_first_process:
             make_room(target)
@@ -129,7 +132,7 @@ def keep_best(
     def on_epoch(event: Event) -> None:
         if watched.waited(event) == 0:
             state = event.state  # which every process helps to gather
-            if event.is_first_process and weights_only:
+            if event.is_first_process and (weights_only or event.model is None):
                 files.save_weights(target, state)
             elif event.is_first_process:
                 files.save(target, event.model, state)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from nnkit import checks
-from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError, suggestion
 from nnkit.graph.nodes import Model
 
@@ -19,6 +18,7 @@ class Event(Protocol):
     """A callback's view of the run."""
 
     model: Model
+    """None in `nk.loop`."""
     epoch: int
     """The epoch that is running or has just ended, counted from 1; at the start, those done."""
     step: int
@@ -28,9 +28,12 @@ class Event(Protocol):
     add. After an epoch, numbers that you add reach the history and the loggers too."""
     history: History
     memory: Memory
-    """This callback's own notes, which checkpoints keep: plain data, arrays and `ModelState`s."""
-    state: ModelState
-    """A copy of the model's state, to keep. Assign to it to replace the run's."""
+    """This callback's own notes, which checkpoints keep: plain data, arrays and states."""
+    state: Any
+    """A copy of the model's state, or of the pytree of `nk.loop`, to keep. Assign to it to replace
+    the run's. Under `ema=` it is the average, and an assignment sets both copies."""
+    train_state: Any
+    """A copy of the `TrainState`, with the optimizer's state. None in `nk.loop`."""
     lr_scale: float
     """The factor on the optimizer's updates. Assign to it to change the learning rate."""
     is_first_process: bool

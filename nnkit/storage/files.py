@@ -1,56 +1,21 @@
 """Saving and loading models and weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, overload
 
 import jax
-import numpy as np
-from jax import Array
 
 from nnkit.compiler.initialization import check_fit, check_names, require_fit
 from nnkit.compiler.programs import Program
-from nnkit.compiler.state import GROUPS, ModelState, all_leaves, check_state, from_leaves
+from nnkit.compiler.state import ModelState
 from nnkit.errors import BadFileError, BadValueError, NNKitError
 from nnkit.graph.analysis import Graph
-from nnkit.graph.nodes import Model
+from nnkit.graph.nodes import Model, Node
 from nnkit.paths import StrPath
-from nnkit.storage import container, graphs
-from nnkit.storage.values import EXTRA, Decoder, Encoder
-
-
-def state_parts(state: ModelState) -> tuple[dict[str, Array], dict[str, list[str]]]:
-    """A state's tensors by path, and its entry in a file's description."""
-    leaves = all_leaves(check_state(state))
-    if reserved := [path for path in leaves if path.startswith(EXTRA)]:
-        raise BadValueError(
-            f"Cannot save {reserved[0]!r}: names that start with {EXTRA} are reserved."
-        )
-    tensors = {}
-    record: dict[str, list[str]] = {group: [] for group in GROUPS}
-    for path, (group, leaf) in leaves.items():
-        tensors[path] = leaf
-        record[group].append(path)
-    record["frozen_buffers"] = list(state.frozen_buffers)
-    return tensors, record
-
-
-def _on_device(array: Array | np.ndarray) -> Array | np.ndarray:
-    """A 64-bit leaf stays with NumPy where JAX is not set to hold it, so that nothing is lost."""
-    if isinstance(array, np.ndarray) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
-        return jax.device_put(array, may_alias=True)
-    return array
-
-
-def state_from(
-    tensors: Mapping[str, Array | np.ndarray], record: Mapping[str, list[str]]
-) -> ModelState:
-    """The inverse of `state_parts`."""
-    leaves: dict[str, Any] = {}
-    for group in GROUPS:
-        for path in record[group]:
-            leaves[path] = (group, _on_device(tensors[path]))
-    return from_leaves(leaves, record["frozen_buffers"])
+from nnkit.storage import container, graphs, trees
+from nnkit.storage.states import state_from, state_parts
+from nnkit.storage.values import Decoder, Encoder
 
 
 @contextmanager
@@ -93,17 +58,39 @@ def load(path: StrPath) -> tuple[Model, ModelState]:
         return model, state_from(tensors, description["state"])
 
 
-def save_weights(path: StrPath, state: ModelState) -> None:
-    """Write a state, with its frozen marks, to one safetensors file, atomically."""
-    write_state(path, state)
+def save_weights(path: StrPath, state: object) -> None:
+    """Write a model's state, or any pytree of arrays and keys, to one safetensors file, atomically."""
+    container.write(path, *trees.parts(state))
 
 
-def load_weights(path: StrPath, model: Model, *, x: Any = None) -> ModelState:
+def _read_tree(path: StrPath, example: object) -> object:
+    trees.check_leaves(example)
+    tensors, description = container.read(path)
+    with decoding(path):
+        problems = trees.mismatches(tensors, description, example)
+    if problems:
+        raise BadValueError(f"{path} does not fit this example:\n  " + "\n  ".join(problems))
+    return trees.tree_from(tensors, description, example)
+
+
+@overload
+def load_weights(path: StrPath, model: Node, *, x: Any = None) -> ModelState: ...
+@overload
+def load_weights(path: StrPath, model: object, *, x: Any = None) -> Any: ...
+def load_weights(path: StrPath, model: Any, *, x: Any = None) -> Any:
     """Read the state in a file of `save_weights` or `save`, or in a checkpoint, for `model`.
 
     One error lists every missing, extra or misshapen leaf. `x` is an example input, for a model
-    whose declared shapes do not settle those of its weights.
+    whose declared shapes do not settle those of its weights. For a pytree, `model` is an example
+    of it, whose leaves may be `jax.ShapeDtypeStruct`s.
+
+    >>> nk.save_weights("tree.safetensors", {"count": jnp.int32(7), "key": jax.random.key(1)})
+    >>> example = {"count": jnp.int32(0), "key": jax.random.key(0)}
+    >>> int(nk.load_weights("tree.safetensors", example)["count"])
+    7
     """
+    if not any(isinstance(leaf, Node) for leaf in jax.tree.leaves(model)):
+        return _read_tree(path, model)
     program = Program(Graph(model))
     state, description = read_state(path)
     require_fit(program, state, x, path)
@@ -125,5 +112,9 @@ def write_state(path: StrPath, state: ModelState, **entries: object) -> None:
 def read_state(path: StrPath) -> tuple[ModelState, dict[str, Any]]:
     """The state in any file of nnkit's, and the file's description."""
     tensors, description = container.read(path)
+    if "tree" in description:
+        raise BadFileError(
+            f"{path} holds a pytree, not a model's state. Give load_weights an example of that tree."
+        )
     with decoding(path):
         return state_from(tensors, description["state"]), description

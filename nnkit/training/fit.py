@@ -1,73 +1,45 @@
-"""`fit`: supervised training, as a client of the loop."""
+"""`fit`: the training of a model, as a client of the loop."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 import optax
 
 from nnkit import checks
-from nnkit.callbacks.protocol import Callback, History, Hook
+from nnkit.callbacks.protocol import Callback, Hook
 from nnkit.compiler.state import ModelState
-from nnkit.display import plots
+from nnkit.errors import BadValueError, listing
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
 from nnkit.paths import StrPath
-from nnkit.training.data.batches import Supervised
-from nnkit.training.data.sources import is_arrays, source
-from nnkit.training.loop import run_loop
+from nnkit.training.data.batches import is_tuple_of_batches
+from nnkit.training.data.trees import is_whole
+from nnkit.training.feeding import Feed, Reading
+from nnkit.training.habits import spelled
+from nnkit.training.objective.base import Scoring
+from nnkit.training.objective.batches import Transform
+from nnkit.training.objective.net import ObjectiveFunction
 from nnkit.training.placement import Placement, Sharding
-from nnkit.training.run.identity import Identity, digest, sketch
+from nnkit.training.result import Run
+from nnkit.training.run.identity import Identity, digests, sketch
+from nnkit.training.run.loop import run_loop
 from nnkit.training.run.options import checked_options
 from nnkit.training.run.snapshots import Snapshot
-from nnkit.training.step.engine import Scoring
+from nnkit.training.step.engine import Stepping
 from nnkit.training.step.engine import engine as find_engine
 from nnkit.training.step.identity import identify
+from nnkit.training.step.scoring import Scorer
 from nnkit.training.step.task import Training
 from nnkit.training.step.train_state import TrainState
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Run:
-    """What `fit` returns. `history` has one value an epoch for the loss and each metric."""
-
-    train_state: TrainState
-    history: History
-    interrupted: bool = False
-    _evaluated: ModelState | None = field(default=None, kw_only=True)
-
-    @property
-    def state(self) -> ModelState:
-        """The trained state. Under lookahead or a schedule-free optimizer, the one to evaluate."""
-        return self._evaluated or self.train_state.model_state
-
-    def plot(self, *names: str) -> "Figure":
-        """The curves of these logs, by default all, each beside its validation curve.
-
-        It needs the `plot` extra.
-        """
-        return plots.curves(self.history, names)
-
-    def __repr__(self) -> str:
-        last = [
-            f"{name}={values[-1]:.4g}"
-            for name, values in self.history.items()
-            if isinstance(values[-1], float)
-        ]
-        parts = [f"epochs={len(self.history.get('loss', ()))}", *last]
-        if self.interrupted:
-            parts.append("interrupted")
-        return f"Run({', '.join(parts)})"
-
-
+@spelled
 def fit(
     model: Model,
     data: object,
     *,
-    loss: object,
+    loss: object = None,
+    objective: ObjectiveFunction | None = None,
     optimizer: optax.GradientTransformation,
     epochs: int = 1,
     batch_size: int = 32,
@@ -78,6 +50,8 @@ def fit(
     seed: int = 0,
     callbacks: Sequence[Callback | Hook] = (),
     loss_weights: object = None,
+    transform: Transform | None = None,
+    ema: float | None = None,
     accumulate: int = 1,
     precision: str | None = None,
     sharding: Sharding = None,
@@ -93,13 +67,20 @@ def fit(
     Args:
         data: `(x, y)` or `(x, y, weights)` of arrays or dicts of them, which `batch_size` and
             `shuffle` apply to; or a re-iterable of such batches, taken as they come.
+            For an objective, any array, tuple or dict is the whole data.
         loss: a name, one of `nk.losses`, a function that returns unreduced values, or a dict of
             these by output. Behind a final softmax or sigmoid, cross-entropy gets the logits.
+        objective: in place of `loss`, a function of `(net, batch, key)` that returns a loss, or
+            `(loss, logs)`. `net(x, *, output=None, training=None, key=None)` runs the model.
         metrics: names or functions; a dict names them or, for several outputs, gives them by output.
-        validation: data on which each epoch ends, logged as `val_loss` and so on.
+            "learning_rate" and "gradient_norm" log the optimizer's steps.
+        validation: data on which each epoch ends, logged as `val_loss` and so on; or the fraction
+            of the arrays to hold out for that, chosen by `seed` and stratified by class.
         state: leaves to start from. It is not changed, and missing leaves are made from `seed`.
         callbacks: `nk.callbacks.Callback`s, or functions to call with each epoch's event.
-        loss_weights: a factor for each output's loss, 1 by default.
+        loss_weights: a factor or an optax schedule, by output or by the name of a layer's loss.
+        transform: `transform(batch, key)` changes each training batch, inside the compiled step.
+        ema: the decay of a moving average of the weights, which is validated, saved and returned.
         accumulate: how many batches make one step. That equals a step on one large batch, unless a
             layer or the loss mixes rows, as batch norm and contrastive losses do.
         precision: as in `build`. "float16" also scales the loss.
@@ -131,37 +112,39 @@ def fit(
     batch_size = checks.integer("batch_size", batch_size)
     accumulate = checks.integer("accumulate", accumulate)
     checks.flags(shuffle=shuffle, optimize=optimize, debug=debug)
-    scoring = Scoring(loss, metrics, loss_weights, precision, optimize and not debug)
+    optimize = optimize and not debug
+    scoring = Scoring(loss, metrics, loss_weights, precision, optimize, objective, transform)
     placement = Placement.of(sharding)
-    slice_size = batch_size if accumulate > 1 and is_arrays(data) else None
-    engine = find_engine(model, scoring, optimizer, placement, slice_size)
+    is_cut = is_whole(data) and not (objective is None and is_tuple_of_batches(data))
+    slice_size = batch_size if accumulate > 1 and is_cut else None
+    engine = find_engine(model, scoring, Stepping(optimizer, placement, ema, slice_size))
+    if validation is None and (on_host := engine.objective.host_metrics):
+        raise BadValueError(
+            f"The metric {listing(on_host)} runs on the host, so only in validation: pass validation=."
+        )
 
-    form = Supervised(engine.objective)
-    order_seed = options.seed if shuffle else None
-    batches = source(form, placement, data, epochs, batch_size, accumulate, order_seed)
-    held_out = None
-    if validation is not None:
-        held_out = source(form, placement, validation, epochs, batch_size)
-    start = engine.stepper.init(options.seed, form.input_shapes(batches), state)
-    form.prepare(batches, start.model_state, training=True)
-    if held_out is not None:
-        form.prepare(held_out, start.model_state, training=False)
-    task = Training(model, engine, start, validation=held_out, debug=debug)
+    reading = Reading(options.epochs, batch_size, accumulate, shuffle, options.seed)
+    feed = Feed(engine, placement, data, validation, reading)
+    start = engine.stepper.init(options.seed, feed.input_shapes(), state)
+    feed.prepare(start.model_state)
+    scorer = None
+    if feed.validation is not None:
+        scorer = Scorer(engine, feed.validation, options.seed if objective else 0, strict=True)
+    task = Training(model, engine, start, validation=scorer, debug=debug)
 
     def identity() -> Identity:
-        example = form.narrow(batches.example)
-        known = identify(Graph(model), engine, optimizer, scoring, start, example)
-        required = {**known.required, "accumulate": accumulate, "validation": held_out is not None}
-        expected = dict(known.expected)
-        for place, names in form.columns.names.items():
-            expected[f"columns of {place}"] = digest(list(map(str, names)))
-        if held_out is not None and (sample := held_out.sample()) is not None:
+        sums = engine.steps.sum_shapes(start, feed.training.first_batch(), start.key)
+        known = identify(Graph(model), engine, optimizer, scoring, start, feed.example(), sums)
+        required = {**known.required, "accumulate": accumulate, "validation": scorer is not None}
+        expected = {**known.expected, **digests(feed.columns.by_place())}
+        if feed.validation is not None and (sample := feed.validation.sample()) is not None:
             expected["validation data"] = sketch(sample)
-        return replace(known, required=required, expected=expected)
+        chosen = {**known.options, "validation fraction": feed.fraction}
+        return replace(known, required=required, expected=expected, options=chosen)
 
     def report(run: Snapshot[TrainState], interrupted: bool) -> Run:
         evaluated = task.shown(run.state)
         differs = evaluated is not run.state.model_state
         return Run(run.state, run.history, interrupted, _evaluated=evaluated if differs else None)
 
-    return run_loop(task, start, batches, options, identify=identity, report=report)
+    return run_loop(task, start, feed.training, options, identify=identity, report=report)

@@ -1,122 +1,108 @@
-"""The one loop. It runs any `step(state, batch, key) -> (state, logs)` over a source of data.
+"""`loop`: any pure step, with all that `fit` gives its own."""
 
-It owns the order of the data, the keys, checkpoints, signals, progress and callbacks. All that it
-knows of the step and the state is in a `Task`.
-"""
+from collections.abc import Sequence
+from typing import cast
 
-import signal
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
-from typing import TypeVar
-
-import jax
-
-from nnkit.display.progress import Progress
-from nnkit.errors import warn
-from nnkit.training.data.formats import BatchT
-from nnkit.training.data.sources import Source
-from nnkit.training.run.checkpoints import Checkpoints
-from nnkit.training.run.epochs import Epochs
-from nnkit.training.run.identity import START, Identity, sketch
-from nnkit.training.run.options import Options
-from nnkit.training.run.signals import Signals
-from nnkit.training.run.snapshots import Snapshot, Stop
-from nnkit.training.run.steps import StateT
-from nnkit.training.run.tasks import Task
-
-ResultT = TypeVar("ResultT")
+from nnkit import checks
+from nnkit.callbacks.protocol import Callback, Hook
+from nnkit.errors import BadValueError
+from nnkit.paths import StrPath
+from nnkit.training.data.frames import Columns
+from nnkit.training.data.sources import source
+from nnkit.training.data.trees import Trees
+from nnkit.training.habits import spelled
+from nnkit.training.objective.functions import checked_function
+from nnkit.training.placement import Placement
+from nnkit.training.result import LoopRun
+from nnkit.training.run.identity import Identity, digest, digests, layout
+from nnkit.training.run.loop import run_loop
+from nnkit.training.run.options import checked_options
+from nnkit.training.run.snapshots import Snapshot
+from nnkit.training.run.steps import training_key
+from nnkit.training.run.traces import arithmetic, libraries, operations, traced
+from nnkit.training.step.any_step import AnyStep, Step, starting_state
+from nnkit.training.step.train_state import TrainState
 
 
-class Terminated(SystemExit):
-    """Ends the process after SIGTERM, with the usual status. `run` is what had been reached."""
-
-    def __init__(self, run: object) -> None:
-        super().__init__(128 + signal.SIGTERM)
-        self.run = run
-
-
-def _completed(
-    identity: Identity, start: object, data: Source[BatchT], options: Options
-) -> Identity:
-    """A client's identity, with what the loop knows of the run."""
-    required = {**data.identity, "seed": options.seed, "callbacks": len(options.callbacks)}
-    expected = {START: sketch(start)}
-    if (sample := data.sample()) is not None:
-        expected["data"] = sketch(sample)
-    return replace(
-        identity,
-        required={**identity.required, **required},
-        expected={**expected, **identity.expected},
-    )
-
-
-def _rescue(epochs: Epochs[StateT, BatchT], error: BaseException, step: int) -> None:
-    """Write a checkpoint of the finished steps, and say on the error how that went."""
-    try:
-        epochs.save()
-    except Exception as failure:
-        if repr(failure) != repr(error):
-            error.add_note(f"The steps since the last checkpoint could not be saved: {failure}")
-    else:
-        error.add_note(f"A checkpoint holds the run up to step {step}: resume=True goes on there.")
-
-
-def run_loop(
-    task: Task[StateT, BatchT],
-    state: StateT,
-    data: Source[BatchT],
-    options: Options,
+@spelled
+def loop(
+    step: Step,
+    state: object,
+    data: object,
     *,
-    identify: Callable[[], Identity],
-    report: Callable[[Snapshot[StateT], bool], ResultT],
-) -> ResultT:
-    """Train `state`, which is consumed, and return `report(snapshot, interrupted)`.
+    epochs: int = 1,
+    batch_size: int = 32,
+    shuffle: bool = True,
+    seed: int = 0,
+    callbacks: Sequence[Callback | Hook] = (),
+    sharding: str | None = None,
+    checkpoint_dir: StrPath | None = None,
+    checkpoint_every: int | None = None,
+    resume: bool = False,
+    progress: bool = True,
+) -> LoopRun:
+    """Run any pure step, many to a compiled call, with checkpoints, signals, progress and callbacks.
 
-    Any error from the first callback on gets that report as its `run`. `identify` is called only
-    for checkpoints.
+    Args:
+        step: `step(state, batch, key)` returns the next state and a dict of scalars to log.
+        state: any pytree of arrays and keys. It is not changed. Each step must keep its structure,
+            shapes and dtypes.
+        data: an array, or a tuple or dict of arrays of one length, which `batch_size` and `shuffle`
+            apply to; or any other re-iterable of batches, taken as they come.
+        sharding: "data" splits each batch over the devices, and copies the state to each.
+
+    The other options are those of `fit`. `run.state` is the last state. The run ends with an error
+    if a log with the word "loss" in its name is not finite, or if the state gains a NaN.
+
+    >>> def step(mean, batch, key):
+    ...     return mean + 0.5 * (batch.mean() - mean), {"loss": jnp.mean((batch - mean) ** 2)}
+    >>> run = nk.loop(step, 0.0, np.full(64, 3.0), epochs=10, progress=False)
+    >>> round(float(run.state), 3)
+    3.0
     """
-    is_first = jax.process_index() == 0
-    run = Snapshot(state, [{} for _ in options.callbacks])
-    with ExitStack() as stack:
-        progress = Progress(options.epochs, data.steps, options.progress and is_first)
-        stack.enter_context(closing(progress))
-        checkpoints = restored = None
-        if options.folder is not None:
-            identity = _completed(identify(), task.shown(state), data, options)
-            checkpoints = Checkpoints(options.folder, options.resume, task, identity)
-            restored = stack.enter_context(checkpoints).restore(state)
-        if restored is not None:
-            run = restored.snapshot
-            jax.tree.map(lambda leaf: leaf.delete(), state)  # or the caller would keep it in memory
-            progress.say(f"resuming after step {run.step}")
-        signals = Signals()
-        epochs = Epochs(
-            task, run, data, options, progress=progress, signals=signals, checkpoints=checkpoints
+    options = checked_options(
+        epochs=epochs,
+        seed=seed,
+        callbacks=callbacks,
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=checkpoint_every,
+        resume=resume,
+        progress=progress,
+    )
+    step = checked_function("step", step, "state", "batch", "key")
+    batch_size = checks.integer("batch_size", batch_size)
+    checks.flags(shuffle=shuffle)
+    if not (sharding is None or (isinstance(sharding, str) and sharding == "data")):
+        raise BadValueError(
+            f'loop takes sharding=None or "data", got {sharding!r}: it cannot tell which leaves of '
+            "a state are weights. To split those, use fit with objective=."
         )
-        stack.enter_context(signals)
-        try:
-            epochs.start()
-            if restored is not None:
-                finished = run.stop != Stop.NO or run.position.epoch >= options.epochs
-                identity.review(
-                    restored.path, restored.description, task.shown(run.state), finished
-                )
-                if run.stop and run.position.epoch < options.epochs:
-                    progress.say(f"a callback stopped this run in epoch {run.position.epoch}")
-            epochs.train()
-        except BaseException as error:
-            # With several processes a save needs them all, and the error may be this one's alone.
-            can_save = checkpoints is not None and jax.process_count() == 1 and not signals.forced
-            if can_save and epochs.has_unsaved_work:
-                _rescue(epochs, error, run.step)
-            with suppress(Exception):  # the error may be immutable, or the state lost with a call
-                error.run = report(run, True)  # type: ignore[attr-defined]
-            raise
+    placement = Placement.of(sharding)
+    form = Trees(Columns())
+    order_seed = options.seed if shuffle else None
+    batches = source(form, placement, data, options.epochs, batch_size, 1, order_seed)
+    batches.prepare()
+    start = starting_state(state, placement)
+    task = AnyStep(step, start, placement)
 
-    result = report(run, bool(epochs.signal))
-    if epochs.signal == signal.SIGTERM:
-        raise Terminated(result)
-    if epochs.signal and is_first:
-        warn(f"Training was interrupted after step {run.step}.")
-    return result
+    def identity() -> Identity:
+        task.pack(start)  # fail now if it cannot be saved
+        batch = batches.first_batch()
+        key = training_key(options.seed)
+        logs = sorted(task.steps.sum_shapes(start, batch, key))
+        program = traced(task.step, start, batch, key)
+        conditions = f"{libraries()}, batch {digest(layout(batch))}"
+        return Identity(
+            required={"state": digest(layout(start)), "logs": logs},
+            expected={
+                f"step | {conditions}": operations(program),
+                **digests(form.columns.by_place()),
+            },
+            adjustable={f"step's rate or other numbers | {conditions}": arithmetic(program)},
+            options={"step": "a function"},
+        )
+
+    def report(run: Snapshot[object], interrupted: bool) -> LoopRun:
+        return LoopRun(cast(TrainState, None), run.history, interrupted, _evaluated=run.state)
+
+    return run_loop(task, start, batches, options, identify=identity, report=report)

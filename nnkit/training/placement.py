@@ -109,8 +109,18 @@ class Placement:
 
     def send(self, batch: Tree, axis: int = 0) -> Tree:
         """Put data on the devices. Rows that do not divide go whole, and the step splits them."""
-        even = jax.tree.leaves(batch)[0].shape[axis] % self.batch_shards == 0
+        if self.mesh is None:
+            return put(batch, None)
+        shapes = [leaf.shape for leaf in jax.tree.leaves(batch)]
+        even = all(len(shape) > axis and shape[axis] % self.batch_shards == 0 for shape in shapes)
         return put(batch, self.rows(axis) if even else self.replicated)
+
+    def split(self, batch: Tree) -> Tree:
+        """In compiled code, have each device work on its share of the rows."""
+        if self.mesh is None:
+            return batch
+        shardings = jax.tree.map(lambda a: self.rows() if a.ndim else self.replicated, batch)
+        return jax.lax.with_sharding_constraint(batch, shardings)
 
     def anyone(self, *values: int) -> list[int]:
         """The largest of each value among the processes."""

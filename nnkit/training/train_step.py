@@ -1,6 +1,6 @@
 """`train_step`: the compiled step of `fit`, for a loop of one's own."""
 
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 import jax
 import optax
@@ -8,17 +8,21 @@ from jax import Array
 from jax.core import Tracer
 
 from nnkit import checks
-from nnkit.compiler.caching import jit_for
 from nnkit.compiler.state import ModelState
-from nnkit.errors import BadTypeError
-from nnkit.graph.analysis import Graph
+from nnkit.errors import BadTypeError, BadValueError, listing
 from nnkit.graph.nodes import Model
 from nnkit.training.data.batches import Supervised
-from nnkit.training.objective.supervised import Batch
+from nnkit.training.feeding import plain_format, training_format
+from nnkit.training.habits import spelled
+from nnkit.training.objective.base import Scoring
+from nnkit.training.objective.batches import AnyBatch, Transform
+from nnkit.training.objective.net import ObjectiveFunction
 from nnkit.training.placement import Placement, Sharding, to_host
-from nnkit.training.step.engine import Scoring
+from nnkit.training.step.engine import Stepping
 from nnkit.training.step.engine import engine as find_engine
 from nnkit.training.step.train_state import TrainState, key_of
+
+Stepped = tuple[TrainState, dict[str, Array]]
 
 
 class InitTraining(Protocol):
@@ -29,18 +33,22 @@ class InitTraining(Protocol):
 
 class TrainStep(Protocol):
     def __call__(
-        self, state: TrainState, x: object, y: object, weights: object = None
-    ) -> tuple[TrainState, dict[str, Array]]: ...
+        self, state: TrainState, x: object, y: object = None, weights: object = None
+    ) -> Stepped: ...
 
 
+@spelled
 def train_step(
     model: Model,
     *,
-    loss: object,
+    loss: object = None,
+    objective: ObjectiveFunction | None = None,
     optimizer: optax.GradientTransformation,
     donate: bool = False,
     metrics: object = (),
     loss_weights: object = None,
+    transform: Transform | None = None,
+    ema: float | None = None,
     precision: str | None = None,
     sharding: Sharding = None,
     optimize: bool = True,
@@ -49,8 +57,9 @@ def train_step(
     """A pair `(init, step)` for a training loop of your own. The options are those of `fit`.
 
     `init(key, x=None, start=None)` makes a `TrainState`. `step(state, x, y, weights=None)` returns
-    the next one, and the batch's loss and metrics as device arrays. With `donate=True` it
-    reuses the memory of the state it is given, which is then gone.
+    the next one, and the batch's loss and metrics as device arrays. With an objective it is
+    `step(state, batch)`. With `donate=True` it reuses the memory of the state it is given, which
+    is then gone.
 
     >>> model = nk.input("x", (None, 1)) >> nk.dense(1, kernel_init="zeros")
     >>> init, step = nk.train_step(model, loss="mse", optimizer=optax.sgd(0.1))
@@ -59,35 +68,40 @@ def train_step(
     (4.0, 1)
     """
     checks.flags(donate=donate, optimize=optimize, debug=debug)
-    scoring = Scoring(loss, metrics, loss_weights, precision, optimize and not debug)
+    optimize = optimize and not debug
+    scoring = Scoring(loss, metrics, loss_weights, precision, optimize, objective, transform)
     placement = Placement.of(sharding)
-    engine = find_engine(model, scoring, optimizer, placement)
-    stepper = engine.stepper
-    form = Supervised(engine.objective)
+    engine = find_engine(model, scoring, Stepping(optimizer, placement, ema))
+    if on_host := engine.objective.host_metrics:
+        raise BadValueError(
+            f"The metric {listing(on_host)} runs on the host, so not in a step: use nk.evaluate."
+        )
+    form = training_format(engine, plain_format(engine.objective))
 
-    def logged(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
-        state, sums = stepper.step(state, batch, key_of(state))
+    def logged(state: TrainState, batch: AnyBatch) -> Stepped:
+        state, sums = engine.step(state, batch, key_of(state))
         return state, engine.objective.logs(sums)
 
-    compiled = jit_for(
-        Graph(model), (optimizer, placement, scoring), logged, donate=(0,) if donate else ()
-    )
+    compiled = engine.compile(logged, donate=(0,) if donate else ())
 
     def init(key: Array | int, x: object = None, *, start: ModelState | None = None) -> TrainState:
-        return stepper.init(key, x, start)
+        return engine.stepper.init(key, x, start)
 
-    def step(
-        state: TrainState, x: object, y: object, weights: object = None
-    ) -> tuple[TrainState, dict[str, Array]]:
+    def take(state: TrainState, item: object) -> Stepped:
         if not isinstance(state, TrainState):
             raise BadTypeError(
                 f"step takes a TrainState, got {type(state).__name__}. Make one with init(key, start=state)."
             )
-        batch = form.gather((x, y, weights))
+        if (state._averages is None) != (ema is None):
+            raise BadValueError(
+                "The state and the step must both have ema=, or neither: use this init."
+            )
+        batch: Any = form.gather(item)
         if debug and not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(batch)):
             batch = jax.tree.map(to_host, batch)  # where ids and labels are checked
         if not all(isinstance(leaf, Array) for leaf in jax.tree.leaves(batch)):
-            form.check_for(state.model_state, batch, batch.rows)
+            if isinstance(form, Supervised):
+                form.check_for(state.model_state, batch, batch.rows)
             batch = form.narrow(batch)
         if debug:
             engine.examine(state, [batch])
@@ -95,4 +109,12 @@ def train_step(
             batch = placement.send(batch)
         return compiled(state, batch)
 
-    return init, step
+    def step(state: TrainState, x: object, y: object = None, weights: object = None) -> Stepped:
+        return take(state, (x, y) if weights is None else (x, y, weights))
+
+    def objective_step(state: TrainState, batch: object, *more: object) -> Stepped:
+        if more:
+            raise BadTypeError("With an objective the step takes one batch: step(state, (x, y)).")
+        return take(state, batch)
+
+    return init, step if objective is None else cast(TrainStep, objective_step)

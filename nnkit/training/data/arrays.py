@@ -44,12 +44,23 @@ class Arrays(Generic[BatchT]):
         self._placement = placement
         self._seed = seed
         self._padded = False
-        self.data: BatchT = jax.tree.map(to_host, form.gather(data))
-        self.rows = row_count(self.data)
-        self.step_rows = min(size * group, self.rows)
-        self.steps = math.ceil(self.rows / self.step_rows)
-        self.identity = {"rows": self.rows, "batch_size": size, "shuffle": seed is not None}
-        self.example: BatchT = jax.tree.map(lambda leaf: leaf[:size], self.data)
+        self._size = size
+        self._group = group
+        self.data: BatchT = jax.tree.map(to_host, form.gather_whole(data))
+        self._chosen: np.ndarray | None = None
+        self._count(row_count(self.data))
+
+    def _count(self, rows: int) -> None:
+        self.rows = rows
+        self.step_rows = min(self._size * self._group, rows)
+        self.steps = math.ceil(rows / self.step_rows)
+        self.identity = {"rows": rows, "batch_size": self._size, "shuffle": self._seed is not None}
+        self.example: BatchT = jax.tree.map(lambda leaf: leaf[: min(self._size, rows)], self.data)
+
+    def keep(self, rows: np.ndarray) -> None:
+        """Use only these rows, without copying them. It must come before `prepare`."""
+        self._chosen = rows
+        self._count(len(rows))
 
     def prepare(self, padded: bool = False) -> None:
         """Check all the data. If `padded`, a short last batch is filled up, and all are marked."""
@@ -76,6 +87,8 @@ class Arrays(Generic[BatchT]):
         counts = np.minimum(len(order) - starts, size)
         # Padding repeats rows of its own batch, so it is as sound as they are.
         rows = order[starts + np.arange(size) % counts]
+        if self._chosen is not None:
+            rows = self._chosen[rows]
         part = jax.tree.map(lambda leaf: leaf[rows], self.data)
         if self._padded or size == 1 < self.step_rows:
             part = self._form.marked(part, np.arange(size) < counts)
@@ -108,7 +121,14 @@ class Arrays(Generic[BatchT]):
         blocks = self._blocks(position)
         return blocks if self.steps <= self._capacity else prefetched(blocks)
 
+    def _batch(self, rows: int) -> BatchT:
+        return jax.tree.map(lambda leaf: leaf[0], self._stacked(np.arange(rows), rows))
+
     def first_batch(self) -> BatchT:
         """A host batch with the shapes of an epoch's first."""
-        part = self._stacked(np.arange(self.step_rows), self.step_rows)
-        return jax.tree.map(lambda leaf: leaf[0], part)
+        return self._batch(self.step_rows)
+
+    def short_batch(self) -> BatchT | None:
+        """One with the shapes of an epoch's last, if those differ."""
+        left_over = 0 if self._padded else self.rows % self.step_rows
+        return self._batch(left_over) if left_over else None

@@ -12,34 +12,27 @@ from nnkit.compiler.independence.rows import Rows
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError, NNKitError
 from nnkit.training.data.arrays import Arrays
-from nnkit.training.data.formats import Format
+from nnkit.training.data.formats import Format, check_lengths
 from nnkit.training.data.frames import Columns, check_row_order
 from nnkit.training.data.sources import Source
-from nnkit.training.objective.supervised import Batch, Objective
+from nnkit.training.objective.batches import Batch
+from nnkit.training.objective.supervised import SupervisedObjective
 
 _CHECKED_BYTES = 1 << 24  # how much of a large array is checked at a time
 
 Shapes = dict[str, jax.ShapeDtypeStruct]
 
 
-def labelled_arrays(batch: Batch) -> list[tuple[str, np.ndarray]]:
-    """Each array of a batch, with what an error calls it."""
-    arrays = [(f"input {name!r}", array) for name, array in batch.x.items()]
-    arrays += [("y", array) for array in jax.tree.leaves(batch.targets)]
-    return arrays + [("weights", array) for array in jax.tree.leaves(batch.weights)]
+def _is_batch(item: object) -> bool:
+    return (
+        isinstance(item, tuple)
+        and len(item) in (2, 3)
+        and (isinstance(item[0], Mapping) or getattr(item[0], "ndim", 0) > 0)
+    )
 
 
-def _check_lengths(batch: Batch) -> None:
-    arrays = labelled_arrays(batch)
-    lengths = [array.shape[0] if array.ndim else "no" for _, array in arrays]
-    if len(set(lengths)) != 1 or "no" in lengths:
-        pairs = zip(arrays, lengths, strict=True)
-        counts = ", ".join(f"{label} has {rows} rows" for (label, _), rows in pairs)
-        raise BadValueError(
-            f"The data must have one length, but {counts or 'there are no arrays'}."
-        )
-    if not batch.rows:
-        raise BadValueError("The data is empty: it has no rows.")
+def is_tuple_of_batches(data: object) -> bool:
+    return isinstance(data, tuple) and all(map(_is_batch, data))
 
 
 def _narrowed(label: str, dtype: DTypeLike | None, tree: object) -> object:
@@ -56,11 +49,24 @@ def _narrowed(label: str, dtype: DTypeLike | None, tree: object) -> object:
 class Supervised(Format[Batch]):
     """The format of one run's data."""
 
-    def __init__(self, objective: Objective) -> None:
+    expected = (
+        "(x, y), (x, y, weights) or an iterable of such batches, unless there is an objective="
+    )
+
+    def __init__(self, objective: SupervisedObjective) -> None:
         self._objective = objective
         self._inputs = objective.program.inputs
         self.columns = Columns()
         self._state_shapes = ModelState()  # known from `prepare` on
+
+    def is_whole(self, data: object) -> bool:
+        if not isinstance(data, tuple) or is_tuple_of_batches(data):
+            return False
+        if len(data) not in (2, 3):
+            raise BadTypeError(
+                f"Data must be (x, y) or (x, y, weights), got a tuple of {len(data)}."
+            )
+        return True
 
     def _arrays(self, label: str, place: str, given: object) -> object:
         """Targets or weights as arrays. `place` tells those of two outputs apart."""
@@ -106,10 +112,11 @@ class Supervised(Format[Batch]):
         targets = self._by_head("y", y)
         for head, part in zip(self._objective.heads, targets, strict=True):
             is_array = not (part is None or isinstance(part, dict | tuple))
-            if not is_array and all(measure.is_ours for measure in head.measures):
+            is_ours = all(measure.is_ours for measure in head.measures)
+            if head.measures and is_ours and not is_array:
                 raise BadValueError(f"y must be one array of targets, got {type(part).__name__}.")
         batch = Batch(self._input_arrays(x), targets, self._by_head("weights", weights))
-        _check_lengths(batch)
+        check_lengths(batch.labelled())
         for name, array in batch.x.items():
             spec = self._inputs.specs[name]
             shape = array.shape
@@ -156,7 +163,7 @@ class Supervised(Format[Batch]):
         return Batch(self._inputs.narrowed(batch.x), targets, weights, batch.real)
 
     def marked(self, batch: Batch, real: np.ndarray) -> Batch:
-        return batch._replace(real=real)
+        return batch.marked(real)
 
     def input_shapes(self, data: Source[Batch]) -> Shapes:
         """Those of one batch, as it reaches the model."""

@@ -23,7 +23,7 @@ class Block(NamedTuple, Generic[BatchT]):
 
     def batches(self, step: int) -> list[BatchT]:
         """What one step takes, on the host."""
-        return jax.tree.map(lambda leaf: leaf[step], self.host)
+        return jax.tree.map(lambda leaf: leaf[step, ...], self.host)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,10 @@ class Columns:
     def __init__(self) -> None:
         self.names: dict[str, list[Hashable]] = {}
 
+    def by_place(self) -> dict[str, list[str]]:
+        """The names so far, by what a checkpoint calls them."""
+        return {f"columns of {place}": list(map(str, names)) for place, names in self.names.items()}
+
     def matched(self, place: str, value: object) -> object:
         """A frame with its columns in the first one's order. Any other value stays as it is."""
         if not (hasattr(value, "columns") and isinstance(value, _Frame)):

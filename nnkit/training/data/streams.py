@@ -10,7 +10,7 @@ import numpy as np
 
 from nnkit.errors import BadValueError, NNKitError
 from nnkit.training.data.blocks import Block, Position, prefetched
-from nnkit.training.data.formats import BatchT, Format, row_count
+from nnkit.training.data.formats import BatchT, Format
 from nnkit.training.placement import Placement, to_host
 
 
@@ -69,11 +69,11 @@ class Stream(Generic[BatchT]):
     def _part(self, item: object, number: int) -> BatchT:
         try:
             batch = self._gather(item)
-            self._form.check(batch, row_count(batch))
+            self._form.check(batch, self._form.length(batch))
             batch = self._form.narrow(batch)
         except NNKitError as error:
             raise type(error)(f"In batch {number} of the data: {error}") from None
-        if row_count(batch) == 1 < row_count(self.example):
+        if self._form.length(batch) == 1 < self._form.length(self.example):
             batch = self._form.marked(batch, np.ones(1, bool))  # which batch norm can get through
         # A copy, since a loader may fill the same memory with its next batch.
         return jax.tree.map(lambda leaf: np.array(leaf[None]), batch)
@@ -110,4 +110,8 @@ class Stream(Generic[BatchT]):
 
     def first_batch(self) -> BatchT:
         """The first batch, on the host. It does not advance the data."""
-        return jax.tree.map(lambda leaf: leaf[0], self._part(self._first[0], 0))
+        return jax.tree.map(lambda leaf: leaf[0, ...], self._part(self._first[0], 0))
+
+    def short_batch(self) -> BatchT | None:
+        """Nothing is known of later batches."""
+        return None

@@ -9,9 +9,10 @@ from jax import Array
 
 from nnkit.compiler.passes.logits import Ending
 from nnkit.graph.analysis import Step
+from nnkit.metrics.host import OnHost
 from nnkit.training.objective.fused_head import chunked_sums
 from nnkit.training.objective.measures import CATEGORICAL_LOSSES, PER_TOKEN_LOSSES, Measure
-from nnkit.training.objective.outputs import OutputKey
+from nnkit.training.objective.outputs import Metrics, OutputKey
 from nnkit.training.objective.suiting import suited_loss, suited_metric
 from nnkit.training.objective.target_checks import OutputShape, check_for_loss, check_for_metric
 from nnkit.weights.weight import Deferred
@@ -21,20 +22,22 @@ from nnkit.weights.weight import Deferred
 class Head:
     key: OutputKey
     loss: Measure | None
-    weight: float
     metrics: Mapping[str, Measure]
+    host_metrics: Mapping[str, OnHost]
 
     @staticmethod
     def resolved(
-        key: OutputKey,
-        loss: Measure | None,
-        weight: float,
-        metrics: Mapping[str, Measure],
-        end: Ending | None,
+        key: OutputKey, loss: Measure | None, metrics: Metrics, end: Ending | None
     ) -> "Head":
         """A head whose loss and metrics each get the form of the output that suits them."""
-        suited = {name: suited_metric(metric, loss, end) for name, metric in metrics.items()}
-        return Head(key, loss and suited_loss(loss, end), weight, suited)
+        suited = {}
+        on_host = {}
+        for name, metric in metrics.items():
+            if isinstance(metric, OnHost):
+                on_host[name] = metric
+            else:
+                suited[name] = suited_metric(metric, loss, end)
+        return Head(key, loss and suited_loss(loss, end), suited, on_host)
 
     @property
     def measures(self) -> list[Measure]:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -15,6 +15,7 @@ from nnkit.losses.alignment import Arguments
 from nnkit.losses.calling import unreduced
 from nnkit.losses.reduction import SUM_AND_COUNT, reduced
 from nnkit.losses.targets import element_weights
+from nnkit.metrics.host import OnHost
 from nnkit.metrics.protocol import Metric, mean
 
 PER_TOKEN_LOSSES = (losses.cross_entropy, losses.focal, losses.kl_divergence)
@@ -108,15 +109,15 @@ def _checked(built_in: Measure) -> Measure:
     return Measure(built_in.function, options)
 
 
-def measure(spec: object, noun: Literal["loss", "metric"]) -> Measure:
-    """A loss or metric from its name, its function, or a partial of that."""
+def measure(spec: object, noun: Literal["loss", "metric"], also: Sequence[str] = ()) -> Measure:
+    """A loss or metric from its name, its function, or a partial of that. Errors suggest `also`."""
     module = losses if noun == "loss" else metrics
     if isinstance(spec, str):
-        names = [name for name in module.__all__ if name != "metric"]
+        names = [name for name in module.__all__ if name not in ("metric", "on_host")]
         if spec not in names:
-            raise BadValueError(f"Unknown {noun} {spec!r}. {suggestion(spec, names)}")
+            raise BadValueError(f"Unknown {noun} {spec!r}. {suggestion(spec, [*names, *also])}")
         spec = getattr(module, spec)
-    if not callable(spec) or (noun == "loss" and isinstance(spec, Metric)):
+    if not callable(spec) or (noun == "loss" and isinstance(spec, Metric | OnHost)):
         public_name = module.__name__.replace("nnkit", "nk")
         raise BadTypeError(f"A {noun} is a name, one of {public_name} or a function; got {spec!r}.")
     if isinstance(spec, partial) and not spec.args:

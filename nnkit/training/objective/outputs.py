@@ -5,9 +5,12 @@ from typing import Any
 
 from nnkit import losses
 from nnkit.errors import BadValueError, listing, suggestion
+from nnkit.metrics.host import OnHost
 from nnkit.training.objective.measures import Measure, measure
 
 OutputKey = str | int | None  # in the model's dict or tuple; None stands for the whole
+Metrics = dict[str, Measure | OnHost]
+STEP_LOGS = ("learning_rate", "gradient_norm")  # asked for as metrics, and given by the step
 
 
 def output_keys(outputs: object) -> list[OutputKey]:
@@ -45,12 +48,38 @@ def losses_by_output(loss: object, keys: Sequence[OutputKey]) -> dict[OutputKey,
     return {None: shared}
 
 
-def _named_metrics(specs: object) -> dict[str, Measure]:
+def without_step_logs(
+    metrics: object, keys: Collection[OutputKey]
+) -> tuple[object, dict[str, str]]:
+    """The metrics of outputs, and by log name those that are among `STEP_LOGS`."""
+    step_logs: dict[str, str] = {}
+
+    def is_step_log(spec: object) -> bool:
+        return isinstance(spec, str) and spec in STEP_LOGS
+
+    def rest(specs: object) -> object:
+        if isinstance(specs, Mapping):
+            named = {name: spec for name, spec in specs.items() if is_step_log(spec)}
+            step_logs.update({spec if name in keys else name: spec for name, spec in named.items()})
+            return {name: rest(spec) for name, spec in specs.items() if name not in named}
+        if isinstance(specs, tuple | list):
+            step_logs.update({spec: spec for spec in specs if is_step_log(spec)})
+            return [spec for spec in specs if not is_step_log(spec)]
+        return rest([specs]) if is_step_log(specs) else specs
+
+    return rest(metrics), step_logs
+
+
+def _metric(spec: object) -> Measure | OnHost:
+    return spec if isinstance(spec, OnHost) else measure(spec, "metric", STEP_LOGS)
+
+
+def _named_metrics(specs: object) -> Metrics:
     if isinstance(specs, Mapping):
-        return {str(name): measure(spec, "metric") for name, spec in specs.items()}
+        return {str(name): _metric(spec) for name, spec in specs.items()}
     listed = specs if isinstance(specs, tuple | list) else [specs]
-    metrics = [measure(spec, "metric") for spec in listed]
-    names = [metric.name for metric in metrics]
+    metrics = [_metric(spec) for spec in listed]
+    names = [one.__name__ if isinstance(one, OnHost) else one.name for one in metrics]
     if len(set(names)) < len(names):
         raise BadValueError(
             f"Two metrics have one name: {listing(names)}. "
@@ -59,11 +88,23 @@ def _named_metrics(specs: object) -> dict[str, Measure]:
     return dict(zip(names, metrics, strict=True))
 
 
+def _can_read_all(spec: object) -> bool:
+    """Whether it is a function of the user's, which may take a tree of outputs."""
+    if not callable(spec):
+        return False
+    metric = _metric(spec)
+    return isinstance(metric, OnHost) or not metric.is_ours
+
+
 def metrics_by_output(
     metrics: object, keys: Sequence[OutputKey], with_loss: Collection[OutputKey]
-) -> dict[OutputKey, dict[str, Measure]]:
-    """Metrics that are not given by output serve each output that has a loss."""
-    if keys and isinstance(metrics, Mapping):
-        specs = by_output("metrics", metrics, keys)
-        return {key: _named_metrics(spec) for key, spec in specs.items()}
-    return dict.fromkeys(with_loss or [None], _named_metrics(metrics or ()))
+) -> dict[OutputKey, Metrics]:
+    """A list serves each output that has a loss. In a dict, any other name is of a metric of all."""
+    if not (keys and isinstance(metrics, Mapping)):
+        return dict.fromkeys(with_loss or [None], _named_metrics(metrics or ()))
+    of_all = {
+        name: spec for name, spec in metrics.items() if name not in keys and _can_read_all(spec)
+    }
+    of_one = {name: spec for name, spec in metrics.items() if name not in of_all}
+    specs = {None: of_all, **by_output("metrics", of_one, keys)}
+    return {key: _named_metrics(spec) for key, spec in specs.items()}

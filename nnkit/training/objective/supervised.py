@@ -1,48 +1,34 @@
 """A model with its losses and metrics: from a batch to sums, and from sums to logs."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple, Unpack
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnkit import checks
-from nnkit.compiler.frames import Settings
 from nnkit.compiler.independence.rows import Rows, Survey, survey
 from nnkit.compiler.passes.logits import Wanted, ending, with_logits
-from nnkit.compiler.programs import Program, Result, named
+from nnkit.compiler.programs import Program, named
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, listing, warn
 from nnkit.functional.arrays import trailing, wide
 from nnkit.graph.analysis import Graph
-from nnkit.metrics.protocol import mean
+from nnkit.training.objective.base import ADDED, Counts, Moment, Objective, Scored, Scoring, Sums
+from nnkit.training.objective.batches import Batch
 from nnkit.training.objective.heads import Head
+from nnkit.training.objective.loss_weights import LossWeights
 from nnkit.training.objective.outputs import (
     by_output,
     losses_by_output,
     metrics_by_output,
     output_keys,
     part_of,
+    without_step_logs,
 )
 
-Sums = dict[str, Any]  # by log name; the losses of layers are under ADDED
-ADDED = ""
 Shaped = Array | np.ndarray | jax.ShapeDtypeStruct
-
-
-class Batch(NamedTuple):
-    """`targets` and `weights` have an entry for each head. `real` is None if no row is padding."""
-
-    x: dict[str, Any]
-    targets: tuple[Any, ...]
-    weights: tuple[Any, ...]
-    real: Array | np.ndarray | None = None
-
-    @property
-    def rows(self) -> int:
-        return int(jax.tree.leaves(self)[0].shape[0])
 
 
 def _without_padding(weights: Array | None, real: Array | np.ndarray | None) -> Array | None:
@@ -53,24 +39,22 @@ def _without_padding(weights: Array | None, real: Array | np.ndarray | None) -> 
     return jnp.where(trailing(jnp.asarray(real), weights.ndim), wide(weights), 0)
 
 
-class Objective:
-    """What `loss=`, `metrics=` and `loss_weights=` ask of a model. It keeps none of their lists."""
+def _real_rows(batch: Batch) -> Array:
+    if batch.real is None:
+        return jnp.float32(batch.rows)
+    return jnp.sum(batch.real, dtype=jnp.float32)
 
-    def __init__(
-        self,
-        graph: Graph,
-        loss: object,
-        metrics: object,
-        loss_weights: object,
-        precision: object,
-        optimize: bool,
-    ) -> None:
+
+class SupervisedObjective(Objective[Batch]):
+    """What `loss=`, `metrics=` and `loss_weights=` ask of a model."""
+
+    def __init__(self, graph: Graph, scoring: Scoring) -> None:
         steps = jax.tree.unflatten(graph.structure, graph.outputs)
-        precision = named(precision)
+        precision = named(scoring.precision)
         self.keys = output_keys(steps)
-        chosen = losses_by_output(loss, self.keys)
-        weighable = [key for key in chosen if key is not None]
-        weights = by_output("loss_weights", loss_weights or {}, weighable)
+        chosen = losses_by_output(scoring.loss, self.keys)
+        self.weights = LossWeights(scoring.loss_weights, [key for key in chosen if key is not None])
+        metrics, self.step_logs = without_step_logs(scoring.metrics, self.keys)
         measured = metrics_by_output(metrics, self.keys, chosen)
 
         self.heads: list[Head] = []
@@ -79,13 +63,26 @@ class Objective:
             part = part_of(steps, key)
             ends = filter(None, map(ending, jax.tree.leaves(part)))
             end = min(ends, key=lambda end: end.direct, default=None)
-            weight = checks.number("A loss weight", weights.get(key, 1.0))
-            head = Head.resolved(key, chosen.get(key), weight, measured.get(key, {}), end)
+            head = Head.resolved(key, chosen.get(key), measured.get(key, {}), end)
             self.heads.append(head)
             # A float16 gradient needs the loss scale, which is not known that early.
-            fused = optimize and precision != "float16" and head.fusible(end, part)
+            fused = scoring.optimize and precision != "float16" and head.fusible(end, part)
             wanted.append(Wanted(part, fused))
-        self.program = Program(with_logits(graph, wanted), precision, optimize, written=graph)
+        with_wanted = with_logits(graph, wanted)
+        self.program = Program(with_wanted, precision, scoring.optimize, written=graph)
+        self._losses = {
+            head.log_name("loss"): self.weights.of_outputs.get(head.key, 1.0)
+            for head in self.heads
+            if head.loss
+        }
+        self.host_metrics = {
+            head.log_name(name): (place, metric)
+            for place, head in enumerate(self.heads)
+            for name, metric in head.host_metrics.items()
+        }
+        others = {"loss", *(name for head in self.heads for name in head.log_names)}
+        if taken := self.host_metrics.keys() & others:
+            raise BadValueError(f"Two logs would be named {listing(taken)}.")
         self._surveys: dict[Hashable, Survey] = {}
         self._shapes: dict[Hashable, tuple[Any, ...]] = {}
 
@@ -99,6 +96,9 @@ class Objective:
             self._surveys[key] = survey(self.program, state, x, training)
         return self._surveys[key]
 
+    def splitting(self, state: ModelState, batch: Batch) -> Survey:
+        return self.survey(state, batch.x, training=True)
+
     def by_head(self, label: str, given: object) -> tuple[object, ...]:
         """Targets or weights as users give them, with an entry for each head."""
         keys = [head.key for head in self.heads]
@@ -109,10 +109,11 @@ class Objective:
             missing = [key for key in named_keys if key not in parts]
             if label == "y" and missing:
                 raise BadValueError(f"y has no targets for the output {listing(missing)}.")
-            return tuple(given if key is None else parts.get(key) for key in keys)
-        if label == "y" and len(keys) > 1:
+            whole = given if label == "y" else None  # one output's weights are not those of all
+            return tuple(whole if key is None else parts.get(key) for key in keys)
+        if label == "y" and len(named_keys) > 1:
             raise BadValueError(
-                f"y must be a dict with the targets of the outputs {listing(keys)}."
+                f"y must be a dict with the targets of the outputs {listing(named_keys)}."
             )
         return (given,) * len(keys)
 
@@ -149,75 +150,47 @@ class Objective:
                 sums[name] = measured
         return sums
 
-    def run(
-        self, state: ModelState, batch: Batch, training: bool, **settings: Unpack[Settings]
-    ) -> tuple[Sums, Result]:
-        """The sums of a batch, and the model's result, whose state has the new statistics."""
-        settings["example_mask"] = None if batch.real is None else jnp.asarray(batch.real)
-        result = self.program.apply(state, batch.x, training, **settings)
-        outputs, logits = result.outputs
-        sums = self.head_sums(self._by_head_key(outputs), logits, batch)
-        if taken := result.losses.keys() & {"loss", *sums}:
-            raise BadValueError(f"A layer's loss and another log are both named {listing(taken)}.")
-        has_loss = result.losses or any(head.loss for head in self.heads)
-        if not has_loss and (training or not sums):
+    def run(self, state: ModelState, batch: Batch, moment: Moment) -> Scored:
+        result = self.program.apply(
+            state,
+            batch.x,
+            moment.training,
+            key=moment.key,
+            example_mask=None if batch.real is None else jnp.asarray(batch.real),
+            first_row=moment.first_row,
+            observer=moment.observer(0) if moment.observer else None,
+        )
+        if not (result.losses or self._losses) and (moment.training or not self.heads):
             raise BadValueError(
-                "There is no loss: give loss=, or add one in a layer with ctx.add_loss."
+                "There is no loss: give loss= or objective=, or add one in a layer with ctx.add_loss."
             )
-        sums[ADDED] = {}
-        for name, value in result.losses.items():
-            rows = self.real_rows(batch).astype(value.dtype)
-            sums[ADDED][name] = (value * rows, rows)
-        return sums, result
+        outputs = self._by_head_key(result.outputs[0])
+        sums = self.head_sums(outputs, result.outputs[1], batch)
+        sums = self._completed(sums, result.losses, _real_rows(batch), moment)
+        for_host = {at: outputs[at] for at, head in enumerate(self.heads) if head.host_metrics}
+        return Scored(sums, result.state.buffers, [result.notes], for_host)
 
-    @staticmethod
-    def real_rows(batch: Batch) -> Array:
-        if batch.real is None:
-            return jnp.float32(batch.rows)
-        return jnp.sum(batch.real, dtype=jnp.float32)
-
-    @property
-    def _loss_weights(self) -> dict[str, float]:
-        """The weight of each head's loss, by its log name."""
-        return {head.log_name("loss"): head.weight for head in self.heads if head.loss}
-
-    def counts(self, state: ModelState, batch: Batch) -> dict[str, Array]:
-        """What each mean of a batch divides by. This follows from the targets, so XLA drops the rest."""
+    def counts(self, state: ModelState, batch: Batch) -> Counts:
+        """This follows from the targets, so XLA drops the rest."""
         shapes = self.output_shapes(state, batch.x)
         blank = jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), shapes)
         sums = self.head_sums(blank, blank, batch)
-        return {ADDED: self.real_rows(batch)} | {name: sums[name][1] for name in self._loss_weights}
+        return {ADDED: _real_rows(batch)} | {name: sums[name][1] for name in self._losses}
 
-    def loss(self, sums: Sums, counts: Mapping[str, Array] | None = None) -> Any:
-        """The total loss; with `counts`, this part's share in that of a larger batch."""
-
-        def share(name: str, total: Array, count: Array) -> Array:
-            return mean((total, count if counts is None else counts[name].astype(total.dtype)))
-
-        of_heads = [
-            weight * share(name, *sums[name]) for name, weight in self._loss_weights.items()
-        ]
-        of_layers = [share(ADDED, *pair) for pair in sums[ADDED].values()]
-        return sum(of_heads + of_layers)
-
-    def logs(self, sums: Sums) -> dict[str, Array]:
-        logs = {"loss": self.loss(sums)}
+    def _measured(self, sums: Sums) -> dict[str, Array]:
+        logs = {}
         for head in self.heads:
             for name, measure in zip(head.log_names, head.measures, strict=True):
                 if name != "loss":  # that of a single output is part of the total
                     logs[name] = measure.result(sums[name])
-        return logs | {name: mean(pair) for name, pair in sums[ADDED].items()}
+        return logs
 
-    def host_logs(self, sums: Sums) -> dict[str, Any]:
-        """`logs` as Python floats, and NumPy arrays where a metric gives more than one number."""
-        return {
-            name: np.asarray(value) if np.ndim(value) else float(value)
-            for name, value in self.logs(sums).items()
-        }
+    def check_labels(self, state: ModelState, batch: Batch) -> None:
+        shapes = self.output_shapes(state, batch.x)
+        jax.eval_shape(lambda outputs: self.head_sums(outputs, outputs, batch), shapes)
 
     def check_counted(self, sums: Sums) -> None:
-        """Warn where the host sums of a whole data set hold a loss in which nothing counted."""
-        for name in self._loss_weights:
+        for name in self._losses:
             if sums[name][1] == 0:
                 warn(
                     f"No example counts toward {name!r}: every weight is 0, or every label is "

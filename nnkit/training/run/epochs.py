@@ -55,6 +55,8 @@ class Epochs(Generic[StateT, BatchT]):
         key = training_key(options.seed)
         self._key_data = np.asarray(jax.random.key_data(key))
         self._sum_shapes = task.steps.sum_shapes(run.state, data.first_batch(), key)
+        if (short := data.short_batch()) is not None:  # its errors should not wait for an epoch
+            task.steps.sum_shapes(run.state, short, key)
         self._steps_per_call = 1
         self._checked: StateT | None = None
         # Such a run has yet to end the epoch in which a callback stops it.

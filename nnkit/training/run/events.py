@@ -10,6 +10,7 @@ import numpy as np
 
 from nnkit import checks
 from nnkit.callbacks.protocol import BuiltIn, Callback, Logger, Logs, Memory
+from nnkit.errors import BadTypeError
 from nnkit.training.data.formats import BatchT
 from nnkit.training.placement import copied, whole
 from nnkit.training.run import history
@@ -45,6 +46,14 @@ class RunEvent(Generic[StateT, BatchT]):
     @state.setter
     def state(self, state: object) -> None:
         self._run.state = self._task.with_shown(self._run.state, state)
+
+    @property
+    def train_state(self) -> object:
+        return whole(copied(self._task.train_state(self._run.state)))
+
+    @train_state.setter
+    def train_state(self, _: object) -> None:
+        raise BadTypeError("event.train_state is a copy. Assign to event.state or event.lr_scale.")
 
     @property
     def lr_scale(self) -> float:

@@ -24,6 +24,10 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
+def digests(values: Mapping[str, object]) -> dict[str, str]:
+    return {name: digest(value) for name, value in values.items()}
+
+
 def layout(tree: object) -> list[tuple[str, tuple[int, ...], str]]:
     """The path, shape and dtype of each leaf."""
     return [
@@ -74,19 +78,30 @@ class Identity:
     required: Mapping[str, object]  # a checkpoint that differs is refused
     expected: Mapping[str, object] = field(default_factory=dict)  # a difference is warned of
     adjustable: Mapping[str, object] = field(default_factory=dict)  # likewise, if no step is left
+    # Required too. Those at None are not recorded, as release 1, which lacks them, recorded none.
+    options: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def _chosen(self) -> dict[str, object]:
+        return {name: value for name, value in self.options.items() if value is not None}
 
     def record(self) -> Record:
-        return {"identity": self.required, "recipe": {**self.expected, **self.adjustable}}
+        identity = {**self.required, "options": self._chosen} if self._chosen else self.required
+        return {"identity": identity, "recipe": {**self.expected, **self.adjustable}}
 
     def require(self, path: Path, description: Record) -> None:
         saved = description.get("identity")
         if not isinstance(saved, dict):
             raise BadFileError(f"{path} is not a checkpoint.")
+        options = saved.get("options", {})
+        unset = dict.fromkeys([*options, *self._chosen])
+        given = {**unset, **self._chosen, **self.required}
+        saved = {**unset, **options, **saved}
         said = [
             f"another {name}"
-            if name in ("model", "optimizer")
-            else f"{name}={saved[name]!r}, not {self.required[name]!r}"
-            for name in _differences(saved, self.required)
+            if name in ("model", "optimizer", "state")
+            else f"{name}={saved[name]!r}, not {given[name]!r}"
+            for name in _differences(saved, given)
         ]
         if said:
             raise BadValueError(

@@ -10,14 +10,14 @@ from nnkit.callbacks.protocol import History, Logs, Memory
 from nnkit.compiler.host import put
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError
-from nnkit.storage.files import state_from, state_parts
+from nnkit.storage.states import state_from, state_parts
 from nnkit.storage.values import EXTRA, Decoder, Encoder
 from nnkit.training.data.blocks import Position
 from nnkit.training.data.formats import BatchT
 from nnkit.training.placement import like, to_host
 from nnkit.training.run import history
 from nnkit.training.run.steps import StateT
-from nnkit.training.run.tasks import Record, Task, Tensors
+from nnkit.training.run.tasks import Record, Task, Tensors, numbered, unnumbered
 from nnkit.training.run.totals import Totals
 
 
@@ -49,12 +49,22 @@ class Snapshot(Generic[StateT]):
     due: Due | None = None
 
 
-def _encoded(encoder: Encoder, memory: Memory) -> Record:
+def _is_like(value: object, tree: object) -> bool:
+    if len({jax.tree.structure(value), jax.tree.structure(tree)}) > 1:
+        return False
+    pairs = zip(jax.tree.leaves(value), jax.tree.leaves(tree), strict=True)
+    return all(isinstance(a, jax.Array) and a.dtype == b.dtype for a, b in pairs)
+
+
+def _encoded(encoder: Encoder, memory: Memory, shown: object) -> Record:
+    """A pytree like the state that callbacks are `shown` is kept as its leaves."""
     record = {}
     for name, value in memory.items():
         try:
             if isinstance(value, ModelState):
                 record[name] = {"model_state": encoder.value(state_parts(value))}
+            elif _is_like(value, shown):
+                record[name] = {"leaves": encoder.value(numbered(value))}
             else:
                 record[name] = {"value": encoder.value(value)}
         except BadTypeError as error:
@@ -64,11 +74,13 @@ def _encoded(encoder: Encoder, memory: Memory) -> Record:
     return record
 
 
-def _decoded(decoder: Decoder, record: Record) -> Memory:
+def _decoded(decoder: Decoder, record: Record, shown: object) -> Memory:
     memory = {}
     for name, entry in record.items():
         if "value" in entry:
             memory[name] = decoder.value(entry["value"])
+        elif "leaves" in entry:
+            memory[name] = unnumbered(jax.device_put(decoder.value(entry["leaves"])), shown)
         else:
             memory[name] = state_from(*decoder.value(entry["model_state"]))
     return memory
@@ -78,6 +90,7 @@ def pack(task: Task[StateT, BatchT], snapshot: Snapshot[StateT]) -> tuple[Tensor
     """The tensors and the description of a checkpoint."""
     tensors, description = task.pack(snapshot.state)
     encoder = Encoder("progress")
+    shown = task.shown(snapshot.state)
     position = snapshot.position
     totals = snapshot.totals and jax.tree.map(to_host, tuple(snapshot.totals))
     columns = {name: history.stacked(column) for name, column in snapshot.history.items()}
@@ -89,7 +102,7 @@ def pack(task: Task[StateT, BatchT], snapshot: Snapshot[StateT]) -> tuple[Tensor
         "columns": encoder.value(columns),
         "stop": int(snapshot.stop),
         "due": encoder.value(due),
-        "memories": [_encoded(encoder, memory) for memory in snapshot.memories],
+        "memories": [_encoded(encoder, memory, shown) for memory in snapshot.memories],
     }
     return cast(Tensors, tensors | encoder.tensors), description | {"run": run}
 
@@ -105,13 +118,14 @@ def unpack(
         stop = Stop.UNKNOWN if run["stopped"] else Stop.NO
         step = int(tensors[f"{EXTRA}run/0"])
         run = run | {"step": step, "columns": run["history"], "stop": stop, "due": None}
+    shown = task.shown(fresh)
     decoder = Decoder(tensors)
     totals = decoder.value(run["totals"])
     columns = decoder.value(run["columns"])
     due = decoder.value(run["due"])
     return Snapshot(
         state=task.unpack(placed, description, fresh),
-        memories=[_decoded(decoder, record) for record in run["memories"]],
+        memories=[_decoded(decoder, record, shown) for record in run["memories"]],
         step=run["step"],
         position=Position(*decoder.value(run["position"])),
         totals=totals and put(Totals(*totals), task.placement.replicated),

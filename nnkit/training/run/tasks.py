@@ -5,12 +5,12 @@ from typing import Any, Generic
 import jax
 
 from nnkit.callbacks.protocol import Logs, LogShapes
-from nnkit.errors import BadValueError, NonFiniteError
+from nnkit.errors import BadValueError
 from nnkit.metrics.protocol import mean
 from nnkit.storage.values import EXTRA
 from nnkit.training.data.blocks import Block
 from nnkit.training.data.formats import BatchT
-from nnkit.training.placement import Placement, copied, like, plain, typed_like
+from nnkit.training.placement import Placement, plain, typed_like
 from nnkit.training.run.steps import Outcome, Span, StateT, Steps
 from nnkit.training.run.totals import Sums, Totals
 
@@ -32,7 +32,7 @@ def unnumbered(tensors: Tensors, example: StateT) -> StateT:
 
 
 class Task(Generic[StateT, BatchT]):
-    """As it stands, it suits any pytree, and a step whose logs are pairs of a sum and a count."""
+    """The defaults suit a step whose logs are pairs of a sum and a count."""
 
     model: object = None  # for callbacks
     most_steps = 1 << 20  # in one call
@@ -67,7 +67,7 @@ class Task(Generic[StateT, BatchT]):
 
     def failure(self, block: Block[BatchT], outcome: Outcome[StateT], when: str) -> Exception:
         """The error for a step that was not sound."""
-        return NonFiniteError(f"A value is non-finite {when}.")
+        raise NotImplementedError
 
     def check(self, state: StateT, step: int) -> None:
         """Raise if the state is not fit to be validated, saved or returned."""
@@ -79,7 +79,11 @@ class Task(Generic[StateT, BatchT]):
         return state
 
     def with_shown(self, state: StateT, shown: object) -> StateT:
-        return copied(jax.tree.map(like, state, shown))
+        raise NotImplementedError
+
+    def train_state(self, state: StateT) -> object:
+        """What callbacks get as the `train_state`."""
+        return None
 
     def lr_scale(self, state: StateT) -> float:
         raise BadValueError("This run has no lr_scale: its step sets the learning rate itself.")
@@ -91,8 +95,8 @@ class Task(Generic[StateT, BatchT]):
 
     def pack(self, state: StateT) -> tuple[Tensors, Record]:
         """The state's tensors, and its entries in a checkpoint's description."""
-        return numbered(state), {}
+        raise NotImplementedError
 
     def unpack(self, tensors: Tensors, description: Record, fresh: StateT) -> StateT:
         """The inverse of `pack`. The tensors are placed like those of `fresh` already."""
-        return unnumbered(tensors, fresh)
+        raise NotImplementedError

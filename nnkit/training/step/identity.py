@@ -1,29 +1,41 @@
-"""What tells one supervised run from another, for its checkpoints."""
+"""What tells one run of `fit` from another, for its checkpoints."""
 
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from types import FunctionType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr
 
-from nnkit.compiler.jaxprs import opened
-from nnkit.compiler.state import Leaves
+from nnkit.compiler.passes import on_cpu
+from nnkit.compiler.state import Leaves, ModelState
 from nnkit.errors import BadTypeError
 from nnkit.functional.arrays import is_floating
 from nnkit.graph.analysis import Graph
 from nnkit.graph.fingerprints import captured
 from nnkit.graph.scopes import stays_in_inference
 from nnkit.storage.values import Encoder
-from nnkit.training.objective.supervised import Batch, Objective
-from nnkit.training.placement import is_key, plain, to_host
+from nnkit.training.objective.base import (
+    ADDED,
+    FIGURES,
+    SCHEDULED,
+    Moment,
+    Objective,
+    Scoring,
+    Sums,
+)
+from nnkit.training.objective.batches import Batch, Given
+from nnkit.training.objective.loss_weights import LossWeight, weight_at
+from nnkit.training.objective.supervised import SupervisedObjective
+from nnkit.training.placement import is_key
 from nnkit.training.run.identity import Identity, digest, layout
-from nnkit.training.step.engine import Engine, Scoring
+from nnkit.training.run.traces import arithmetic, libraries, operations, traced
+from nnkit.training.step.engine import Engine
 from nnkit.training.step.optimizers import Optimizer, OptState
 from nnkit.training.step.train_state import TrainState
 
@@ -70,44 +82,6 @@ def _methods(optimizer: object) -> list[str]:
     return sorted(name for name in names if name.startswith("scale_by_"))
 
 
-def _equations(program: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
-    for equation in opened(program).eqns:
-        yield equation
-        for inner in jax.tree.leaves(equation.params):
-            if isinstance(inner, Jaxpr | ClosedJaxpr):
-                yield from _equations(inner)
-
-
-def _operations(program: ClosedJaxpr) -> str:
-    """A digest of what a program does, whatever numbers it does it with."""
-    names = [equation.primitive.name for equation in _equations(program)]
-    return digest(sorted(name for name in names if name != "convert_element_type"))
-
-
-def _arithmetic(program: ClosedJaxpr) -> str:
-    """A digest of a program's operations, wiring and numbers, the same in every process."""
-    places: dict[Var, int] = {}
-
-    def value(array: Array) -> int:
-        return zlib.crc32(to_host(plain(array)).tobytes())
-
-    def operand(atom: Var | Literal) -> int:
-        return (
-            value(atom.val) if isinstance(atom, Literal) else places.setdefault(atom, len(places))
-        )
-
-    records: list[object] = list(map(value, program.consts))
-    for equation in _equations(program):
-        numbers = [item for item in jax.tree.leaves(equation.params) if type(item) in (int, float)]
-        wiring = list(map(operand, [*equation.invars, *equation.outvars]))
-        records.append([equation.primitive.name, numbers, wiring])
-    return digest(records)
-
-
-def _shapes(tree: object) -> object:
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
-
-
 def _traced_update(optimizer: Optimizer, state: TrainState) -> ClosedJaxpr:
     def update(params: Leaves, opt_state: OptState, scale: Array) -> object:
         def loss(params: Leaves) -> Array:
@@ -116,8 +90,7 @@ def _traced_update(optimizer: Optimizer, state: TrainState) -> ClosedJaxpr:
         with jax.numpy_dtype_promotion("standard"):
             return optimizer.step(params, opt_state, params, loss(params), loss, scale)
 
-    arguments = (state.model_state.params, state.opt_state, state.lr_scale)
-    return jax.make_jaxpr(update)(*map(_shapes, arguments))
+    return traced(update, state.model_state.params, state.opt_state, state.lr_scale)
 
 
 def _described(given: object) -> object:
@@ -139,10 +112,55 @@ def _described(given: object) -> object:
     return given if isinstance(given, str | None) else _CODE
 
 
-def _traced_scores(objective: Objective, state: TrainState, batch: Batch) -> ClosedJaxpr:
-    outputs = objective.output_shapes(state.model_state, batch.x)
-    trace = jax.make_jaxpr(lambda outputs, batch: objective.head_sums(outputs, outputs, batch))
-    return trace(_shapes(outputs), _shapes(batch))
+def _weight(weight: LossWeight) -> str:
+    return _CODE if callable(weight) else repr(weight)
+
+
+def _loss_weights(objective: Objective[Any], step: Array) -> dict[str, object]:
+    weights = objective.weights
+    heads = objective.heads if isinstance(objective, SupervisedObjective) else []
+    of_heads = [_weight(weights.of_outputs.get(head.key, 1.0)) for head in heads]
+    of_layers = sorted(f"{name}={_weight(weight)}" for name, weight in weights.of_layers.items())
+    described: dict[str, object] = {"loss_weights": of_heads + of_layers}
+    for name, schedule in weights.scheduled.items():
+        program = traced(partial(weight_at, str(name), schedule), step)
+        described[f"loss_weights | {name}, {libraries()}"] = arithmetic(program)
+    return described
+
+
+def _of_losses(
+    objective: SupervisedObjective, state: ModelState, batch: Batch
+) -> dict[str, object]:
+    if all(head.loss.is_ours for head in objective.heads if head.loss):
+        return {}
+    outputs = objective.output_shapes(state, batch.x)
+    scores = traced(lambda y, batch: objective.head_sums(y, y, batch), outputs, batch)
+    return {f"loss | {libraries()}, batch {digest(layout(batch))}": arithmetic(scores)}
+
+
+def _of_objective(
+    objective: Objective[Given], state: TrainState, batch: Given
+) -> dict[str, object]:
+    def sums(model_state: ModelState, batch: Given, key: Array, step: Array) -> object:
+        return objective.run(model_state, batch, Moment(True, key, step)).sums
+
+    program = traced(sums, state.model_state, batch, state.key, state.step)
+    rewritten = objective.program.optimize and on_cpu()
+    conditions = f"{libraries()}, batch {digest(layout(batch))}, rewritten {rewritten}"
+    return {f"objective or transform | {conditions}": arithmetic(program)}
+
+
+def _of_functions(engine: Engine, state: TrainState, batch: Any) -> dict[str, object]:
+    """What the user's loss, objective and transform do with such a batch."""
+    objective = engine.objective
+    if not isinstance(objective, SupervisedObjective):
+        return _of_objective(objective, state, batch)
+    described = {}
+    if engine.transformer is not None:
+        program = traced(engine.transformer.one, batch, state.key)
+        described[f"transform | {libraries()}, batch {digest(layout(batch))}"] = arithmetic(program)
+        batch = jax.eval_shape(engine.transformer.one, batch, state.key)
+    return described | _of_losses(objective, state.model_state, batch)
 
 
 def identify(
@@ -151,32 +169,39 @@ def identify(
     optimizer: object,
     scoring: Scoring,
     state: TrainState,
-    batch: Batch,
+    batch: Any,
+    sums: Sums,
 ) -> Identity:
-    """The identity of a run that starts at `state`, and whose batches are like `batch`."""
+    """The identity of a run that starts at `state`, and whose batches and sums are like these."""
     objective = engine.objective
     model_state = state.model_state
+    if isinstance(objective, SupervisedObjective):
+        logs = [head.log_name(one.name) for head in objective.heads for one in head.measures]
+    else:
+        logs = sorted(sums[ADDED])
     required = {
         "model": digest([_architecture(graph), layout(model_state), model_state.frozen_buffers]),
         "optimizer": digest([_methods(optimizer), layout(state.opt_state)]),
         "precision": objective.program.precision,
-        "logs": [head.log_name(one.name) for head in objective.heads for one in head.measures],
+        "logs": logs,
     }
-    # What code traces to is comparable only where the same libraries traced it.
-    libraries = f"JAX {jax.__version__}, optax {optax.__version__}, x64 {jax.enable_x64.value}"
+    options = {
+        "objective": None if scoring.objective is None else "a function",
+        "transform": None if scoring.transform is None else "a function",
+        "ema": engine.stepper.ema,
+        "further logs": sorted(sums.get(FIGURES, ())) or None,
+        "scheduled loss_weights": sorted(sums.get(SCHEDULED, ())) or None,
+    }
     update = _traced_update(engine.stepper.optimizer, state)
     leaves = [leaf for leaf in jax.tree.leaves(state.opt_state) if not is_key(leaf)]
     scalars = [f"{float(a):.4e}" for a in leaves if not a.shape and is_floating(a.dtype)]
     expected = {
         "loss": digest(_described(scoring.loss)),
         "metrics": digest(_described(scoring.metrics or ())),
-        "loss_weights": [repr(head.weight) for head in objective.heads],
-        f"optimizer | {libraries}": _operations(update),
+        **_loss_weights(objective, state.step),
+        f"optimizer | {libraries()}": operations(update),
         "optimizer's initial state, such as a rate under optax.inject_hyperparams": digest(scalars),
+        **_of_functions(engine, state, batch),
     }
-    if not all(head.loss.is_ours for head in objective.heads if head.loss):
-        conditions = f"{libraries}, batch {digest(layout(batch))}"
-        scores = _traced_scores(objective, state, batch)
-        expected[f"loss | {conditions}"] = _arithmetic(scores)
-    adjustable = {f"optimizer's rate or other options | {libraries}": _arithmetic(update)}
-    return Identity(required, expected, adjustable)
+    adjustable = {f"optimizer's rate or other options | {libraries()}": arithmetic(update)}
+    return Identity(required, expected, adjustable, options)

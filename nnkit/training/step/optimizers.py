@@ -142,6 +142,14 @@ class Optimizer:
         """Whether an update needs the batch again."""
         return bool(_parts(state, *_REVISITING))
 
+    @staticmethod
+    def rates(state: OptState) -> list[Array]:
+        """The learning rates that `optax.inject_hyperparams` has put in the state."""
+        parts = _parts(state, optax.InjectStatefulHyperparamsState)
+        rates = [part.hyperparams.get("learning_rate") for part in parts]
+        inner = [rate for part in parts for rate in Optimizer.rates(part.inner_state)]
+        return [rate for rate in rates if rate is not None] + inner
+
     def step(
         self,
         params: Leaves,

@@ -1,73 +1,125 @@
 """A model's loss and metrics over a whole source of data."""
 
+from collections import defaultdict
 from contextlib import closing
+from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from nnkit.callbacks.protocol import Logs
+from nnkit.compiler.keys import as_key
 from nnkit.compiler.state import ModelState
 from nnkit.errors import NonFiniteError, warn
 from nnkit.training.data.blocks import Block, Position
 from nnkit.training.data.sources import Source
-from nnkit.training.objective.supervised import Batch, Sums
-from nnkit.training.step.engine import Evaluator
+from nnkit.training.objective.base import Sums
+from nnkit.training.objective.host_metrics import Examples, on_all, weight_options
+from nnkit.training.placement import to_host
+from nnkit.training.run.steps import Span
+from nnkit.training.step.evaluator import Evaluator
 from nnkit.training.step.soundness import causes
+
+Gathered = dict[int, list[Examples]]  # by head
 
 
 def _is_finite(tree: object) -> bool:
     return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
 
 
-def _block_sums(engine: Evaluator, state: ModelState, block: Block[Batch], done: int) -> Sums:
-    """The host sums of a block that follows `done` batches."""
-    return engine.run(state, block.parts[0], np.int32(block.steps), np.int32(done)).on_host()
+def _plus(totals: Sums | None, sums: Sums) -> Sums:
+    return sums if totals is None else jax.tree.map(np.add, totals, sums)
 
 
-def _explain(
-    engine: Evaluator, state: ModelState, block: Block[Batch], done: int, strict: bool
-) -> str:
-    """Why the sums of a block are not finite. If `strict` and the data is to blame, it raises."""
-    for step in range(block.steps):
-        if cause := causes(engine.objective, state, block.batches(step)[0]):
-            data = "validation data" if strict else "data"
-            message = (
-                f"The loss or a metric is non-finite in batch {done + step} of the {data}.{cause} "
-                "Fill it in, or drop its row."
-            )
-            if strict:
-                raise NonFiniteError(message)
-            return message
-    return (
-        "In inference mode the loss or a metric is non-finite, though the data is finite. The "
-        "weights or statistics may be too large, or a value in the data."
-    )
-
-
-def score(engine: Evaluator, state: ModelState, data: Source[Batch], strict: bool = False) -> Logs:
+class Scorer:
     """If `strict`, data that makes a result non-finite raises; else it is warned of."""
-    totals = None
-    done = 0
-    with closing(data.blocks(Position())) as blocks:
-        for block in blocks:
-            sums = _block_sums(engine, state, block, done)
-            if not _is_finite(sums) and _is_finite(totals):
-                warn(_explain(engine, state, block, done, strict))
-            totals = sums if totals is None else jax.tree.map(np.add, totals, sums)
+
+    def __init__(self, engine: Evaluator, data: Source[Any], seed: int, strict: bool) -> None:
+        self._engine = engine
+        self._objective = engine.objective
+        self._data = data
+        self._key_data = np.asarray(jax.random.key_data(as_key(seed)))
+        self._strict = strict
+
+    def _sums(self, state: ModelState, block: Block[Any], done: int, step: ArrayLike) -> Sums:
+        """The host sums of a block that follows `done` batches."""
+        span = Span(0, block.steps, done, self._key_data)
+        return self._engine.run(state, block.parts[0], span.packed(), step).on_host()
+
+    def _sums_gathering(
+        self, state: ModelState, block: Block[Any], done: int, step: ArrayLike, gathered: Gathered
+    ) -> Sums:
+        """The same a batch at a time, so that the device holds the outputs of no more."""
+        totals = None
+        for index in range(block.steps):
+            span = Span(index, index + 1, done + index, self._key_data)
+            results = self._engine.run_one(state, block.parts[0], span.packed(), step)
+            sums, outputs = jax.tree.map(to_host, results)
+            totals = _plus(totals, jax.tree.map(lambda a: a.astype(np.float64), sums))
+            (batch,) = block.batches(index)
+            for head, output in outputs.items():
+                examples = Examples(output, batch.targets[head], batch.weights[head])
+                if batch.real is not None:
+                    examples = examples.only(batch.real)
+                gathered[head].append(examples.counted())
+        assert totals is not None
+        return totals
+
+    def _explain(self, state: ModelState, block: Block[Any], done: int) -> str:
+        """Why the sums of a block are not finite. If strict and the data is to blame, it raises."""
+        for step in range(block.steps):
+            if cause := causes(self._objective, state, block.batches(step)[0]):
+                data = "validation data" if self._strict else "data"
+                message = (
+                    f"The loss or a metric is non-finite in batch {done + step} of the {data}.{cause} "
+                    "Fill it in, or drop its row."
+                )
+                if self._strict:
+                    raise NonFiniteError(message)
+                return message
+        return (
+            "In inference mode the loss or a metric is non-finite, though the data is finite. The "
+            "weights or statistics may be too large, or a value in the data."
+        )
+
+    def score(self, state: ModelState, step: ArrayLike) -> Logs:
+        """`step` is the run's, as an int32."""
+        host_metrics = self._objective.host_metrics
+        gathered: Gathered = defaultdict(list)
+        totals = None
+        done = 0
+        with closing(self._data.blocks(Position())) as blocks:
+            for block in blocks:
+                if host_metrics:
+                    sums = self._sums_gathering(state, block, done, step, gathered)
+                else:
+                    sums = self._sums(state, block, done, step)
+                if not _is_finite(sums) and _is_finite(totals):
+                    warn(self._explain(state, block, done))
+                totals = _plus(totals, sums)
+                done += block.steps
+        assert totals is not None
+        self._objective.check_counted(totals)
+        logs = self._objective.host_logs(totals)
+        for name, (head, metric) in host_metrics.items():
+            logs[name] = on_all(metric, gathered[head])
+        return logs
+
+    def trace(self, state: ModelState) -> Sums:
+        """The shapes of the sums."""
+        return self._engine.trace(state, self._data.first_batch())
+
+    def rehearse(self, state: ModelState) -> None:
+        """Raise what `score` would. It traces, and runs only on blocks that are not finite."""
+        if not self._data.is_repeatable:
+            return
+        done = 0
+        for block in self._data.blocks(Position()):
+            self._engine.trace(state, block.batches(0)[0])
+            for head, metric in self._objective.host_metrics.values():
+                weight_options(metric, block.host[0].weights[head])
+            is_suspect = not _is_finite(block.host)
+            if is_suspect and not _is_finite(self._sums(state, block, done, np.int32(0))):
+                self._explain(state, block, done)
             done += block.steps
-    assert totals is not None
-    engine.objective.check_counted(totals)
-    return engine.objective.host_logs(totals)
-
-
-def rehearse(engine: Evaluator, state: ModelState, data: Source[Batch], thorough: bool) -> None:
-    """Raise what a strict `score` would. It traces, and runs only on blocks that are not finite."""
-    engine.trace(state, data.first_batch())
-    if not (thorough and data.is_repeatable):
-        return
-    done = 0
-    for block in data.blocks(Position()):
-        engine.trace(state, block.batches(0)[0])
-        if not _is_finite(block.host) and not _is_finite(_block_sums(engine, state, block, done)):
-            _explain(engine, state, block, done, strict=True)
-        done += block.steps

@@ -1,30 +1,32 @@
 """Values that are not finite, in the state of a run or in its data."""
 
 from functools import partial
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from nnkit.compiler.state import ModelState, flat
 from nnkit.errors import NonFiniteError, listing, warn
-from nnkit.functional.arrays import is_floating
-from nnkit.training.data.batches import labelled_arrays
-from nnkit.training.objective.supervised import Batch, Objective
-from nnkit.training.placement import is_key, to_host
+from nnkit.training.objective.base import Objective
+from nnkit.training.objective.batches import AnyBatch
+from nnkit.training.placement import to_host
+from nnkit.training.run.finiteness import flagged, is_non_finite
 from nnkit.training.step.train_state import TrainState
 
 
-def causes(objective: Objective, state: ModelState, batch: Batch) -> str:
-    """What in a host batch could make a loss non-finite. A label out of range raises."""
-    shapes = objective.output_shapes(state, batch.x)
-    jax.eval_shape(lambda outputs: objective.head_sums(outputs, outputs, batch), shapes)
+def spoiled_arrays(batch: AnyBatch) -> str:
     return "".join(
         f" In this batch, {label} holds a NaN or an infinity."
-        for label, array in labelled_arrays(batch)
+        for label, array in batch.labelled()
         if not np.isfinite(array).all()
     )
+
+
+def causes(objective: Objective[Any], state: ModelState, batch: AnyBatch) -> str:
+    """What in a host batch could make a loss non-finite. A label out of range raises."""
+    objective.check_labels(state, batch)
+    return spoiled_arrays(batch)
 
 
 def _changing(state: TrainState) -> dict[str, object]:
@@ -37,23 +39,10 @@ def _changing(state: TrainState) -> dict[str, object]:
     }
 
 
-@jax.jit
-def _finite_flags(tree: object) -> Array:
-    def is_finite(leaf: Array) -> Array | bool:
-        return is_key(leaf) or not is_floating(leaf.dtype) or jnp.isfinite(leaf).all()
-
-    return jnp.array([is_finite(leaf) for leaf in jax.tree.leaves(tree)], bool)
-
-
 def _non_finite(state: TrainState) -> set[tuple[str, str]]:
     """The group and path of each leaf that training changes, and that is not finite."""
-    tree = _changing(state)
-    flags = to_host(_finite_flags(tree))
-    if flags.all():
-        return set()
     name = partial(jax.tree_util.keystr, simple=True, separator="/")
-    pairs = zip(jax.tree.leaves_with_path(tree), flags, strict=True)
-    return {(name(keys[:1]), name(keys[1:])) for (keys, _), is_finite in pairs if not is_finite}
+    return {(name(path[:1]), name(path[1:])) for path in flagged(is_non_finite, _changing(state))}
 
 
 def _paths(leaves: set[tuple[str, str]], group: str) -> list[str]:

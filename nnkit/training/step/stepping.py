@@ -1,36 +1,35 @@
 """The pure training step: gradients, over slices of a batch where asked, and the update."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.typing import ArrayLike
 
 from nnkit.compiler.caching import jit
-from nnkit.compiler.frames import Observer
 from nnkit.compiler.independence.rows import Rows
 from nnkit.compiler.initialization import initialize
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.passes import on_cpu
-from nnkit.compiler.programs import Result
-from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import Leaves, ModelState, all_leaves
 from nnkit.errors import warn
-from nnkit.training.objective.supervised import Batch, Objective, Sums
+from nnkit.training.objective.base import FIGURES, Counts, Moment, Objective, Scored, Sums
+from nnkit.training.objective.batches import AnyBatch
 from nnkit.training.placement import Placement, is_key
 from nnkit.training.run.steps import training_key
+from nnkit.training.step import averaging
 from nnkit.training.step.loss_scale import LossScale, all_finite
 from nnkit.training.step.optimizers import LossFunction, Optimizer
+from nnkit.training.step.slices import Slices, sliced
 from nnkit.training.step.slicing import slice_rows
+from nnkit.training.step.step_logs import step_figures
 from nnkit.training.step.train_state import TrainState
 
 Tree = TypeVar("Tree")
-Counts = Mapping[str, Array]
 
 
 class Gradient(NamedTuple):
@@ -45,30 +44,6 @@ class Gradient(NamedTuple):
         return Gradient(grads, later.buffers, jax.tree.map(jnp.add, self.sums, later.sums))
 
 
-class Slices(NamedTuple):
-    """Equal parts of a step's batch, stacked, and the row of that batch at which each starts."""
-
-    batches: Batch
-    first_rows: ArrayLike
-
-
-def _sliced(batch: Batch, size: int) -> list[Slices]:
-    """The slices of `size` rows, and then the rest, if there is any."""
-    count, rest = divmod(batch.rows, size)
-    even = jax.tree.map(lambda a: a[: count * size].reshape(count, size, *a.shape[1:]), batch)
-    stacks = [Slices(even, jnp.arange(count, dtype=jnp.int32) * size)]
-    if rest:
-        last = jax.tree.map(lambda a: a[None, -rest:], batch)
-        if rest == 1 and last.real is None:
-            last = last._replace(real=jnp.ones((1, 1), bool))
-        stacks.append(Slices(last, jnp.full(1, count * size, jnp.int32)))
-    return stacks
-
-
-def _first(slices: Slices) -> Slices:
-    return jax.tree.map(lambda a: a[0], slices)
-
-
 def _strong(tree: Tree, like: Tree) -> Tree:
     """The leaves in the dtypes of `like` and not weakly typed, so that no step compiles twice."""
 
@@ -80,11 +55,16 @@ def _strong(tree: Tree, like: Tree) -> Tree:
 
 class Stepper:
     def __init__(
-        self, objective: Objective, optimizer: optax.GradientTransformation, placement: Placement
+        self,
+        objective: Objective[Any],
+        optimizer: optax.GradientTransformation,
+        placement: Placement,
+        ema: float | None,
     ) -> None:
         self.objective = objective
         self.optimizer = Optimizer(optimizer)
         self.placement = placement
+        self.ema = ema
         self._begin = jit(self._fresh)
 
     def placed(self, state: TrainState) -> TrainState:
@@ -101,15 +81,15 @@ class Stepper:
             key=training_key(key),
             lr_scale=jnp.float32(1),
             loss_scale=LossScale.start() if self.objective.program.precision == "float16" else None,
+            _averages=None if self.ema is None else averaging.averages_of(model_state),
         )
         return self.placed(jax.tree.map(jnp.copy, _strong(state, state)))
 
     def init(self, key: object, x: object, start: ModelState | None) -> TrainState:
         """A state in buffers of its own, so that donating it harms nothing of the caller's."""
-        program = self.objective.program
-        specs = leaf_specs(program, x)
+        specs = self.objective.leaf_specs(x, start)
         self.placement.check_rules(list(specs))
-        model_state = initialize(program, specs, key, start, self.placement.leaf)
+        model_state = initialize(self.objective.program, specs, key, start, self.placement.leaf)
         if not jax.tree.leaves(model_state.params):
             cause = "The model has no weights."
             if model_state.frozen:
@@ -118,86 +98,87 @@ class Stepper:
         return self._begin(model_state, as_key(key))
 
     def loss(
-        self,
-        model_state: ModelState,
-        batch: Batch,
-        key: Array,
-        counts: Counts | None = None,
-        *,
-        first_row: ArrayLike | None = None,
-        observer: Observer | None = None,
-    ) -> tuple[Array, Sums, Result]:
+        self, model_state: ModelState, batch: AnyBatch, moment: Moment, counts: Counts | None = None
+    ) -> tuple[Array, Scored]:
         """The loss of a batch, or with `counts` its share in that of a larger one."""
-        if self.placement.mesh is not None:
-            batch = jax.lax.with_sharding_constraint(batch, self.placement.rows())
-        sums, result = self.objective.run(
-            model_state, batch, True, key=key, first_row=first_row, observer=observer
-        )
-        return self.objective.loss(sums, counts), sums, result
+        scored = self.objective.run(model_state, self.placement.split(batch), moment)
+        return self.objective.loss(scored.sums, counts), scored
 
     def gradient(
-        self,
-        state: TrainState,
-        batch: Batch,
-        key: Array,
-        counts: Counts | None = None,
-        first_row: ArrayLike | None = None,
+        self, state: TrainState, batch: AnyBatch, moment: Moment, counts: Counts | None = None
     ) -> Gradient:
         def scaled(params: Leaves) -> tuple[Array, tuple[Sums, Leaves]]:
             model_state = state.model_state.replace(params=params)
-            loss, sums, result = self.loss(model_state, batch, key, counts, first_row=first_row)
+            loss, scored = self.loss(model_state, batch, moment, counts)
             if state.loss_scale is not None:
                 loss *= state.loss_scale.factor.astype(loss.dtype)
-            return loss, (sums, result.state.buffers)
+            return loss, (scored.sums, scored.buffers)
 
         grads, (sums, buffers) = jax.grad(scaled, has_aux=True)(state.model_state.params)
         return Gradient(grads, buffers, sums)
 
-    def sliced_gradient(self, state: TrainState, batch: Batch, key: Array, size: int) -> Gradient:
+    def sliced_gradient(
+        self, state: TrainState, batch: AnyBatch, moment: Moment, size: int
+    ) -> Gradient:
         """`gradient`, taken `size` rows at a time."""
         if size >= batch.rows:
-            return self.gradient(state, batch, key)
+            return self.gradient(state, batch, moment)
         counts = self.objective.counts(state.model_state, batch)
 
         @jax.jit  # so that it is traced once, for its shapes and for the loop
         def part(buffers: Leaves, piece: Slices) -> Gradient:
             now = replace(state, model_state=state.model_state.replace(buffers=buffers))
-            return self.gradient(now, piece.batches, key, counts, piece.first_rows)
+            at = moment._replace(first_row=piece.first_rows)
+            return self.gradient(now, piece.batches, at, counts)
 
         def add(total: Gradient, piece: Slices) -> tuple[Gradient, None]:
             return total.then(part(total.buffers, piece)), None
 
-        even, *rest = _sliced(batch, size)
+        even, *rest = sliced(batch, size)
         buffers = state.model_state.buffers
-        shapes = jax.eval_shape(part, buffers, _first(even))
+        shapes = jax.eval_shape(part, buffers, even.first())
         zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
         total, _ = jax.lax.scan(add, zeros._replace(buffers=buffers), even)
         for last in rest:
-            total, _ = add(total, _first(last))
+            total, _ = add(total, last.first())
         return total
 
     def sliced_loss(
-        self, state: ModelState, stacks: Sequence[Slices], key: Array, counts: Counts
+        self, state: ModelState, stacks: Sequence[Slices], moment: Moment, counts: Counts
     ) -> Array:
         """The loss of one step's slices. Its gradient, too, holds only one of them in memory."""
 
         @partial(jax.checkpoint, prevent_cse=False)
         def share(piece: Slices) -> Array:
-            return self.loss(state, piece.batches, key, counts, first_row=piece.first_rows)[0]
+            at = moment._replace(first_row=piece.first_rows)
+            return self.loss(state, piece.batches, at, counts)[0]
 
         return jnp.concatenate([jax.lax.map(share, stack) for stack in stacks]).sum()
 
-    def update(self, state: TrainState, gradient: Gradient, loss: LossFunction) -> TrainState:
+    def _averaged(self, state: TrainState) -> TrainState:
+        if self.ema is None or state._averages is None:
+            return state
+        params = self.optimizer.evaluated(state.model_state.params, state.opt_state)
+        latest = state.model_state.replace(params=params)
+        averages = averaging.updated(state._averages, latest, self.ema, state.step)
+        return replace(state, _averages=averages)
+
+    def update(
+        self, state: TrainState, gradient: Gradient, loss: LossFunction
+    ) -> tuple[TrainState, Sums]:
         """One step of the optimizer, which may take the `loss` at other parameters too."""
         model_state = state.model_state
         grads = gradient.grads
+        sums = gradient.sums
         if state.loss_scale is not None:
             factor = state.loss_scale.factor
             grads = jax.tree.map(lambda leaf: leaf / factor.astype(leaf.dtype), grads)
-        value = self.objective.loss(gradient.sums)
+        value = self.objective.loss(sums)
         params, opt_state = self.optimizer.step(
             model_state.params, state.opt_state, grads, value, loss, state.lr_scale
         )
+        if figures := step_figures(self.objective.step_logs, state, grads, opt_state):
+            sums = sums | {FIGURES: sums.get(FIGURES, {}) | figures}
         old = (model_state.params, model_state.buffers, state.opt_state)
         new = _strong((params, gradient.buffers, opt_state), old)
         if state.loss_scale is not None:
@@ -206,26 +187,25 @@ class Stepper:
             state = replace(state, loss_scale=state.loss_scale.adjusted(finite))
         params, buffers, opt_state = new
         model_state = model_state.replace(params=params, buffers=buffers)
-        return self.placed(
-            replace(state, model_state=model_state, opt_state=opt_state, step=state.step + 1)
-        )
+        state = replace(state, model_state=model_state, opt_state=opt_state, step=state.step + 1)
+        return self.placed(self._averaged(state)), sums
 
     def step(
-        self, state: TrainState, batch: Batch, key: Array, size: int | None = None
+        self, state: TrainState, batch: AnyBatch, key: Array, size: int | None = None
     ) -> tuple[TrainState, Sums]:
         """With a `size`, the model sees that many rows at a time."""
         asked = size = min(size or batch.rows, batch.rows)
+        moment = Moment(True, key, state.step)
 
         def loss(params: Leaves) -> Array:
             model_state = state.model_state.replace(params=params)
             if asked == batch.rows:
-                return self.loss(model_state, batch, key)[0]
+                return self.loss(model_state, batch, moment)[0]
             counts = self.objective.counts(model_state, batch)
-            return self.sliced_loss(model_state, _sliced(batch, asked), key, counts)
+            return self.sliced_loss(model_state, sliced(batch, asked), moment, counts)
 
         if self.objective.program.optimize and self.placement.mesh is None and on_cpu():
-            survey = self.objective.survey(state.model_state, batch.x, training=True)
+            survey = self.objective.splitting(state.model_state, batch)
             if survey.rows == Rows.APART:
                 size = min(size, slice_rows(survey, state.model_state, batch.rows))
-        gradient = self.sliced_gradient(state, batch, key, size)
-        return self.update(state, gradient, loss), gradient.sums
+        return self.update(state, self.sliced_gradient(state, batch, moment, size), loss)

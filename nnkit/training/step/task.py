@@ -1,45 +1,34 @@
-"""Supervised training, as a task for the loop."""
+"""The training of a model, as a task for the loop."""
 
-from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 
 from nnkit.callbacks.protocol import Logs, LogShapes
-from nnkit.compiler.state import ModelState, check_state, flat, nested
+from nnkit.compiler.state import ModelState, check_state, flat
 from nnkit.errors import BadValueError, NonFiniteError, listing
 from nnkit.graph.nodes import Model
-from nnkit.storage.files import state_from, state_parts
-from nnkit.storage.values import EXTRA
 from nnkit.training.data.blocks import Block
-from nnkit.training.data.sources import Source
-from nnkit.training.objective.supervised import Batch
 from nnkit.training.placement import copied, like, to_host
 from nnkit.training.run.steps import Outcome, Span
-from nnkit.training.run.tasks import Record, Task, Tensors, numbered, unnumbered
+from nnkit.training.run.tasks import Record, Task, Tensors
 from nnkit.training.run.totals import Sums, Totals
-from nnkit.training.step import scoring
+from nnkit.training.step import packing
 from nnkit.training.step.engine import Engine
-from nnkit.training.step.soundness import Guard, causes
+from nnkit.training.step.scoring import Scorer
+from nnkit.training.step.soundness import Guard, causes, spoiled_arrays
 from nnkit.training.step.train_state import TrainState
 
-# A checkpoint's weights are those to evaluate. Trained ones that differ have this in their names.
-_TRAINED = f"{EXTRA}trained/"
 
-
-def _beside_model(state: TrainState) -> tuple[object, ...]:
-    """The rest of the state, in the order of a checkpoint."""
-    return state.step, state.key, state.lr_scale, state.loss_scale, state.opt_state
-
-
-class Training(Task[TrainState, Batch]):
+class Training(Task[TrainState, Any]):
     def __init__(
         self,
         model: Model,
         engine: Engine,
         start: TrainState,
         *,
-        validation: Source[Batch] | None,
+        validation: Scorer | None,
         debug: bool,
     ) -> None:
         super().__init__(engine.steps, engine.stepper.placement)
@@ -55,10 +44,10 @@ class Training(Task[TrainState, Batch]):
             self.most_steps = 1
 
     def advance(
-        self, state: TrainState, totals: Totals, block: Block[Batch], span: Span
+        self, state: TrainState, totals: Totals, block: Block[Any], span: Span
     ) -> Outcome[TrainState]:
         if self._debug:
-            self._engine.examine(state, block.batches(span.start), self._engine.slice_size)
+            self._engine.examine(state, block.batches(span.start))
         if len(block.parts) > 1:
             return self._engine.accumulate(state, totals, block.parts, span)
         return super().advance(state, totals, block, span)
@@ -70,26 +59,39 @@ class Training(Task[TrainState, Batch]):
         self._objective.check_counted(sums)
         logs = self.logs(sums)
         if self._validation is not None:
-            scores = scoring.score(self._engine, self.shown(state), self._validation, strict=True)
+            scores = self._validation.score(self.shown(state), state.step)
             logs |= {f"val_{name}": value for name, value in scores.items()}
         return logs
 
+    def _log_shapes(self, sums: Sums) -> dict[str, tuple[int, ...]]:
+        return {name: np.shape(value) for name, value in self._engine.log_shapes(sums).items()}
+
     def rehearse(self, state: TrainState, sums: Sums, thorough: bool) -> LogShapes | None:
+        held_out = None
         if self._validation is not None:
-            scoring.rehearse(self._engine, self.shown(state), self._validation, thorough)
+            held_out = self._validation.trace(self.shown(state))
+            if thorough:
+                self._validation.rehearse(self.shown(state))
         try:
-            logs = self._engine.log_shapes(sums)
+            shapes = self._log_shapes(sums)
+            validated = {} if held_out is None else self._log_shapes(held_out)
         except TypeError:  # a user's metric may work out its result with NumPy
             return None
-        shapes = {name: np.shape(value) for name, value in logs.items()}
-        if self._validation is not None:
-            shapes |= {f"val_{name}": shape for name, shape in shapes.items()}
-        return shapes
+        validated |= dict.fromkeys(self._objective.host_metrics, ())
+        return shapes | {f"val_{name}": shape for name, shape in validated.items()}
 
-    def failure(self, block: Block[Batch], outcome: Outcome[TrainState], when: str) -> Exception:
+    def _causes(self, state: TrainState, batches: list[Any]) -> str:
+        """What in the batches of the step that gave `state` could have made its loss non-finite."""
+        if self._engine.transformer is not None:
+            key = jax.random.fold_in(state.key, state.step - 1)
+            if raw := "".join(spoiled_arrays(batch) for batch in batches):
+                return raw
+            batches = jax.tree.map(to_host, self._engine.as_seen(batches, key)[0])
+        return "".join(causes(self._objective, state.model_state, batch) for batch in batches)
+
+    def failure(self, block: Block[Any], outcome: Outcome[TrainState], when: str) -> Exception:
         model_state = outcome.state.model_state
-        batches = block.batches(int(outcome.reached) - 1)
-        cause = "".join(causes(self._objective, model_state, batch) for batch in batches)
+        cause = self._causes(outcome.state, block.batches(int(outcome.reached) - 1))
         frozen = flat(model_state.frozen)
         if spoiled := [path for path, leaf in frozen.items() if np.isnan(to_host(leaf)).any()]:
             cause += f" The frozen weights {listing(spoiled)} hold a NaN."
@@ -115,7 +117,11 @@ class Training(Task[TrainState, Batch]):
         opt_state = state.opt_state
         if self._optimizer.averages(opt_state):
             opt_state = copied(self._optimizer.restarted_at(model_state.params, opt_state))
-        return replace(state, model_state=model_state, opt_state=opt_state)
+        averaged = None if state.averaged is None else copied(model_state)
+        return state.replace(model_state=model_state, opt_state=opt_state, averaged=averaged)
+
+    def train_state(self, state: TrainState) -> TrainState:
+        return state
 
     def lr_scale(self, state: TrainState) -> float:
         return float(state.lr_scale)
@@ -124,20 +130,7 @@ class Training(Task[TrainState, Batch]):
         return state.replace(lr_scale=scale)
 
     def pack(self, state: TrainState) -> tuple[Tensors, Record]:
-        """The model's part is that of a weights file."""
-        tensors, record = state_parts(self.shown(state))
-        if self._optimizer.averages(state.opt_state):
-            trained = flat(state.model_state.params)
-            tensors |= {_TRAINED + path: leaf for path, leaf in trained.items()}
-        return tensors | numbered(_beside_model(state)), {"state": record}
+        return packing.pack(state, self.shown(state))
 
     def unpack(self, tensors: Tensors, description: Record, fresh: TrainState) -> TrainState:
-        model_state = state_from(tensors, description["state"])
-        params = flat(model_state.params)
-        trained = nested(
-            (path, tensors.get(_TRAINED + path, leaf)) for path, leaf in params.items()
-        )
-        rest = unnumbered(tensors, _beside_model(fresh))
-        names = ("step", "key", "lr_scale", "loss_scale", "opt_state")
-        fields = dict(zip(names, rest, strict=True))
-        return fresh.replace(model_state=model_state.replace(params=trained), **fields)
+        return packing.unpack(tensors, description, fresh)

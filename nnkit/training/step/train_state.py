@@ -8,9 +8,10 @@ import jax
 import optax
 from jax import Array
 
-from nnkit.compiler.state import ModelState
+from nnkit.compiler.state import ModelState, check_state
 from nnkit.errors import BadTypeError, suggestion
 from nnkit.training.placement import like
+from nnkit.training.step.averaging import averages_of, overlaid
 from nnkit.training.step.loss_scale import LossScale
 
 
@@ -27,10 +28,16 @@ class TrainState:
     key: Array
     lr_scale: Array
     loss_scale: LossScale | None = None
+    _averages: ModelState | None = None
+
+    @property
+    def averaged(self) -> ModelState | None:
+        """Under `ema=`, the model's state with its params and floating buffers averaged."""
+        return None if self._averages is None else overlaid(self.model_state, self._averages)
 
     def replace(self, **changes: Any) -> "TrainState":
         """A state with these fields changed. A new `lr_scale` or `step` compiles nothing."""
-        fields = [field.name for field in dataclasses.fields(self)]
+        fields = [field.name.replace("_averages", "averaged") for field in dataclasses.fields(self)]
         for name, value in changes.items():
             if name not in fields:
                 raise BadTypeError(
@@ -38,6 +45,9 @@ class TrainState:
                 )
             if name in ("step", "lr_scale"):
                 changes[name] = like(getattr(self, name), value)
+        if "averaged" in changes:
+            averaged = changes.pop("averaged")
+            changes["_averages"] = averaged and averages_of(check_state(averaged, "averaged"))
         return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:

@@ -1,0 +1,46 @@
+"""A model's state as a file's tensors, and its entry in the file's description."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from nnkit.compiler.state import GROUPS, ModelState, all_leaves, check_state, from_leaves
+from nnkit.errors import BadValueError
+from nnkit.storage.values import EXTRA
+
+
+def state_parts(state: ModelState) -> tuple[dict[str, Array], dict[str, list[str]]]:
+    """A state's tensors by path, and its entry in a file's description."""
+    leaves = all_leaves(check_state(state))
+    if reserved := [path for path in leaves if path.startswith(EXTRA)]:
+        raise BadValueError(
+            f"Cannot save {reserved[0]!r}: names that start with {EXTRA} are reserved."
+        )
+    tensors = {}
+    record: dict[str, list[str]] = {group: [] for group in GROUPS}
+    for path, (group, leaf) in leaves.items():
+        tensors[path] = leaf
+        record[group].append(path)
+    record["frozen_buffers"] = list(state.frozen_buffers)
+    return tensors, record
+
+
+def on_device(array: Array | np.ndarray) -> Array | np.ndarray:
+    """A 64-bit leaf stays with NumPy where JAX is not set to hold it, so that nothing is lost."""
+    if isinstance(array, np.ndarray) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        return jax.device_put(array, may_alias=True)
+    return array
+
+
+def state_from(
+    tensors: Mapping[str, Array | np.ndarray], record: Mapping[str, list[str]]
+) -> ModelState:
+    """The inverse of `state_parts`."""
+    leaves: dict[str, Any] = {}
+    for group in GROUPS:
+        for path in record[group]:
+            leaves[path] = (group, on_device(tensors[path]))
+    return from_leaves(leaves, record["frozen_buffers"])
