@@ -49,6 +49,13 @@ from nnkit.layers.arithmetic import (
     subtract,
 )
 from nnkit.layers.attention import attention
+from nnkit.layers.augmentation import (
+    gaussian_noise,
+    random_affine,
+    random_crop,
+    random_erase,
+    random_flip,
+)
 from nnkit.layers.combinators import block, remat, repeat, residual, shared
 from nnkit.layers.control import bidirectional, cond, scan
 from nnkit.layers.convolution import conv, conv_transpose, depthwise_conv, separable_conv
@@ -69,6 +76,7 @@ from nnkit.layers.linear import (
     swiglu,
 )
 from nnkit.layers.normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from nnkit.layers.parameters import parameter
 from nnkit.layers.pooling import (
     adaptive_avg_pool,
     adaptive_lp_pool,
@@ -84,12 +92,14 @@ from nnkit.layers.pooling import (
 from nnkit.layers.positions import learned_positions, sinusoidal_positions
 from nnkit.layers.recurrent import conv_lstm, gru, lstm, rnn
 from nnkit.layers.reductions import max, mean, std, sum
+from nnkit.layers.scaling import l2_normalize, standardize
 from nnkit.layers.shapes import (
     broadcast_to,
     flatten,
     fn,
     identity,
     pad,
+    pixel_shuffle,
     reshape,
     resize,
     stop_gradient,
@@ -97,6 +107,7 @@ from nnkit.layers.shapes import (
     transpose,
 )
 from nnkit.layers.softmax import log_sigmoid, log_softmax, sigmoid, softmax
+from nnkit.layers.waves import sinusoidal_embedding
 from nnkit.storage.export.stablehlo import export
 from nnkit.storage.files import load, load_weights, save, save_weights
 from nnkit.training.evaluate import evaluate
@@ -163,6 +174,7 @@ __all__ = [
     "fn",
     "forward_mode",
     "functional",
+    "gaussian_noise",
     "gelu",
     "global_avg_pool",
     "global_lp_pool",
@@ -179,6 +191,7 @@ __all__ = [
     "input",
     "insert",
     "instance_norm",
+    "l2_normalize",
     "layer",
     "layer_norm",
     "leaky_relu",
@@ -200,8 +213,14 @@ __all__ = [
     "multiply",
     "negative",
     "pad",
+    "parameter",
+    "pixel_shuffle",
     "plot_confusion_matrix",
     "prelu",
+    "random_affine",
+    "random_crop",
+    "random_erase",
+    "random_flip",
     "relu",
     "relu6",
     "remat",
@@ -222,12 +241,14 @@ __all__ = [
     "shared",
     "sigmoid",
     "silu",
+    "sinusoidal_embedding",
     "sinusoidal_positions",
     "softmax",
     "softplus",
     "softsign",
     "spatial_dropout",
     "split",
+    "standardize",
     "std",
     "stop_gradient",
     "subtract",

@@ -34,6 +34,7 @@ from nnkit.functional.adaptive_pooling import (
     global_max_pool,
 )
 from nnkit.functional.attention import attention
+from nnkit.functional.augmentation import gaussian_noise, random_crop, random_erase, random_flip
 from nnkit.functional.convolution import conv, conv_transpose, depthwise_conv, separable_conv
 from nnkit.functional.derivatives import elementwise
 from nnkit.functional.dropout import (
@@ -55,9 +56,12 @@ from nnkit.functional.normalization import (
 from nnkit.functional.pooling import avg_pool, blur_pool, lp_pool, max_pool
 from nnkit.functional.positions import learned_positions, rope, sinusoidal_positions
 from nnkit.functional.recurrent import conv_lstm, gru, lstm, rnn
+from nnkit.functional.scaling import l2_normalize, standardize
 from nnkit.functional.scan import scan
-from nnkit.functional.shapes import flatten, pad, reshape, resize
+from nnkit.functional.shapes import flatten, pad, pixel_shuffle, reshape, resize
 from nnkit.functional.softmax import log_softmax, softmax
+from nnkit.functional.warping import random_affine
+from nnkit.functional.waves import sinusoidal_embedding
 
 __all__ = [
     "adaptive_avg_pool",
@@ -85,6 +89,7 @@ __all__ = [
     "exp",
     "feature_alpha_dropout",
     "flatten",
+    "gaussian_noise",
     "gelu",
     "global_avg_pool",
     "global_lp_pool",
@@ -95,6 +100,7 @@ __all__ = [
     "hard_silu",
     "hard_tanh",
     "instance_norm",
+    "l2_normalize",
     "layer_norm",
     "leaky_relu",
     "learned_positions",
@@ -105,7 +111,12 @@ __all__ = [
     "max_pool",
     "mish",
     "pad",
+    "pixel_shuffle",
     "prelu",
+    "random_affine",
+    "random_crop",
+    "random_erase",
+    "random_flip",
     "relu",
     "relu6",
     "reshape",
@@ -119,11 +130,13 @@ __all__ = [
     "separable_conv",
     "sigmoid",
     "silu",
+    "sinusoidal_embedding",
     "sinusoidal_positions",
     "softmax",
     "softplus",
     "softsign",
     "spatial_dropout",
+    "standardize",
     "swiglu",
     "tanh",
 ]

@@ -19,6 +19,7 @@ class Resizing(NamedTuple):
     new: int
     method: str
     antialias: bool
+    align_corners: bool = False
 
 
 class Taps(NamedTuple):
@@ -30,10 +31,14 @@ class Taps(NamedTuple):
 
 def taps_of(resizing: Resizing) -> Taps:
     """NumPy tables, worked out in float64, or traced ones if the old length is symbolic."""
-    _, old, new, method, antialias = resizing
+    _, old, new, method, antialias, align_corners = resizing
     xp = np if isinstance(old, int) else jnp
     length = xp.asarray(old).astype(float)
-    centers = (xp.arange(new, dtype=float)[:, None] + 0.5) * length / new
+    pixels = xp.arange(new, dtype=float)[:, None]
+    if align_corners:
+        centers = pixels * (length - 1) / max(new - 1, 1) + 0.5
+    else:
+        centers = (pixels + 0.5) * length / new
     if method == "nearest":
         return Taps(centers.astype(np.int32), xp.ones_like(centers))
 
@@ -46,10 +51,13 @@ def taps_of(resizing: Resizing) -> Taps:
     if method == "linear":
         weights = 1 - distance
     else:
-        near = (1.5 * distance - 2.5) * distance**2 + 1
-        far = ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
+        a = -0.75 if align_corners else -0.5
+        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+        far = a * (((distance - 5) * distance + 8) * distance - 4)
         weights = xp.where(distance < 1, near, far)
-    weights = xp.where((distance < radius) & (sources >= 0) & (sources < length), weights, 0)
+    weights = xp.where(distance < radius, weights, 0)
+    if not align_corners:  # under which the border's pixels repeat
+        weights = xp.where((sources >= 0) & (sources < length), weights, 0)
     inside = xp.clip(sources, 0, length - 1).astype(np.int32)
     return Taps(inside, weights / weights.sum(axis=1, keepdims=True))
 

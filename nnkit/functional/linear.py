@@ -8,6 +8,7 @@ from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.activations import silu
 from nnkit.functional.arrays import add_bias, at_least, floating, spread, weight
+from nnkit.functional.padding_rows import checked_padding_id, with_fixed_padding
 
 
 def dense(x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:
@@ -33,8 +34,8 @@ def bilinear(x: ArrayLike, y: ArrayLike, kernel: ArrayLike, bias: ArrayLike | No
     return add_bias(jnp.einsum("...i,ijk,...j->...k", x, kernel, y.astype(x.dtype)), bias)
 
 
-def embedding(ids: ArrayLike, table: ArrayLike) -> Array:
-    """The rows of `table` that `ids` name.
+def embedding(ids: ArrayLike, table: ArrayLike, *, padding_id: int | None = None) -> Array:
+    """The rows of `table` that `ids` name. The row `padding_id` gets no gradient.
 
     An id out of range raises if `ids` is host data. Otherwise it gives a row of NaN.
     """
@@ -50,7 +51,8 @@ def embedding(ids: ArrayLike, table: ArrayLike) -> Array:
     if checks.on_host(ids):
         checks.ids_in_range("Id", ids, len(table))
     rows = rows.astype(jnp.int32) if rows.dtype.itemsize < 4 else rows
-    return table.at[rows].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+    vectors = table.at[rows].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+    return with_fixed_padding(vectors, rows, checked_padding_id(padding_id, len(table)))
 
 
 def bias(x: ArrayLike, bias: ArrayLike) -> Array:

@@ -1,6 +1,10 @@
-"""Pooling by a sliding window. Strides default to the window, and padding never counts."""
+"""Pooling by a sliding window. Strides default to the window, and padding never counts.
+
+With `ceil_mode`, a last window may overhang the end, so that no value is left out.
+"""
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 
 import jax
@@ -17,11 +21,39 @@ from nnkit.functional.convolution import depthwise_conv
 from nnkit.functional.kernels import forms
 from nnkit.functional.kernels.max_pool import AXIS_BY_AXIS, TILES
 from nnkit.functional.shapes import pad
-from nnkit.functional.windows import Padding, Window, fitted_window, per_axis, spatial_rank
+from nnkit.functional.windows import (
+    Padding,
+    Pairs,
+    Window,
+    fitted_window,
+    per_axis,
+    spatial_rank,
+    window_over,
+)
 
 
-def _window(x: Array, size: Ints, strides: Ints | None, padding: Padding, dilation: Ints) -> Window:
-    window = fitted_window(x, size, size if strides is None else strides, padding, dilation)
+def _rounded_up(window: Window, lengths: Sequence[int]) -> Pairs:
+    """The padding that admits a last window which overhangs, if that starts before the input ends."""
+    pairs = []
+    for axis, outputs in enumerate(window.output(lengths)):
+        before, after = window.padding[axis]
+        start = outputs * window.strides[axis] - before
+        overhang = start + window.spans[axis] - (lengths[axis] + after)
+        admitted = outputs >= 0 and start < lengths[axis] and overhang < window.strides[axis]
+        pairs.append((before, after + overhang if admitted else after))
+    return tuple(pairs)
+
+
+def _window(
+    x: Array, size: Ints, strides: Ints | None, padding: Padding, dilation: Ints, ceil_mode: bool
+) -> Window:
+    strides = size if strides is None else strides
+    checks.flags(ceil_mode=ceil_mode)
+    if ceil_mode:
+        spatial_rank(x, size)
+        lengths = x.shape[1:-1]
+        padding = _rounded_up(window_over(lengths, size, strides, padding, dilation), lengths)
+    window = fitted_window(x, size, strides, padding, dilation)
     if not all(count.all() for count in _counts(x, window)):
         raise BadValueError(
             f"With padding {padding!r}, a window of {window.size} would hold nothing but padding."
@@ -68,10 +100,11 @@ def max_pool(
     strides: Ints | None = None,
     padding: Padding = "valid",
     dilation: Ints = 1,
+    ceil_mode: bool = False,
 ) -> Array:
     """The largest value of each window. In a tie, the first gets the gradient, as in PyTorch."""
     x = floating(x)
-    return _window_maxima(_window(x, window, strides, padding, dilation), x)
+    return _window_maxima(_window(x, window, strides, padding, dilation, ceil_mode), x)
 
 
 def avg_pool(
@@ -81,10 +114,11 @@ def avg_pool(
     strides: Ints | None = None,
     padding: Padding = "valid",
     dilation: Ints = 1,
+    ceil_mode: bool = False,
 ) -> Array:
     """The mean of each window's real values, as with PyTorch's `count_include_pad=False`."""
     x = floating(x)
-    full = _window(x, window, strides, padding, dilation)
+    full = _window(x, window, strides, padding, dilation, ceil_mode)
     sums = _window_sums(wide(x), full)
     counts = reduce(np.multiply.outer, _counts(x, full))
     return (sums / counts[None, ..., None].astype(sums.dtype)).astype(x.dtype)
@@ -98,11 +132,12 @@ def lp_pool(
     strides: Ints | None = None,
     padding: Padding = "valid",
     dilation: Ints = 1,
+    ceil_mode: bool = False,
 ) -> Array:
     """`sum(|x| ** p) ** (1 / p)` over each window. PyTorch leaves out the absolute value."""
     x = floating(x)
     p = checks.norm_order(p)
-    full = _window(x, window, strides, padding, dilation)
+    full = _window(x, window, strides, padding, dilation, ceil_mode)
     return root(_window_sums(jnp.abs(wide(x)) ** p, full), p).astype(x.dtype)
 
 

@@ -58,19 +58,57 @@ def pad(x: ArrayLike, padding: Padding, *, mode: str = "constant", value: float 
     return jnp.pad(x, widths, mode)
 
 
-def resize(x: ArrayLike, size: Ints, *, method: str = "linear", antialias: bool = False) -> Array:
+def pixel_shuffle(x: ArrayLike, factor: Ints) -> Array:
+    """Move channels into space: each spatial axis grows by `factor`. The order is PyTorch's.
+
+    >>> F.pixel_shuffle(jnp.arange(4).reshape(1, 1, 1, 4), 2)[0, :, :, 0].tolist()
+    [[0, 1], [2, 3]]
+    """
+    x = jnp.asarray(x)
+    rank = spatial_rank(x, factor)
+    factors = per_axis("factor", factor, rank)
+    checks.divides("The pixels of a block", math.prod(factors), "the channels", x.shape[-1])
+    channels = x.shape[-1] // math.prod(factors)
+    blocks = x.reshape(*x.shape[:-1], channels, *factors)
+    # Each axis of a block goes behind its spatial axis.
+    blocks = jnp.moveaxis(blocks, range(rank + 2, 2 * rank + 2), range(2, 2 * rank + 1, 2))
+    lengths = [length * times for length, times in zip(x.shape[1:-1], factors, strict=True)]
+    return blocks.reshape(x.shape[0], *lengths, channels)
+
+
+def check_resizing(method: str, antialias: bool, align_corners: bool) -> None:
+    checks.choice("method", method, RESIZE_METHODS)
+    if method == "nearest" and (antialias or align_corners):
+        option = "antialias" if antialias else "align_corners"
+        raise BadValueError(f'{option} does not apply to method="nearest".')
+    if antialias and align_corners:
+        raise BadValueError(
+            "antialias takes pixels as areas and align_corners as points: pick one."
+        )
+
+
+def resize(
+    x: ArrayLike,
+    size: Ints,
+    *,
+    method: str = "linear",
+    antialias: bool = False,
+    align_corners: bool = False,
+) -> Array:
     """Resample the spatial axes to `size`, by "nearest", "linear" or "cubic" interpolation.
 
     Pixels are areas, as with PyTorch's `align_corners=False` and its "nearest-exact". "cubic"
     is Keys's kernel with `a = -0.5`, which PyTorch uses only together with `antialias`. A NaN
     reaches only the pixels that give it a weight.
+
+    With `align_corners`, pixels are points, and those in the corners keep their values. The result
+    is PyTorch's, also for "cubic", which then has `a = -0.75`.
     """
     x = floating(x)
     sizes = per_axis("size", size, spatial_rank(x, size))
-    if checks.choice("method", method, RESIZE_METHODS) == "nearest" and antialias:
-        raise BadValueError('antialias does not apply to method="nearest".')
+    check_resizing(method, antialias, align_corners)
     steps = [
-        Resizing(axis, x.shape[axis], new, method, antialias)
+        Resizing(axis, x.shape[axis], new, method, antialias, align_corners)
         for axis, new in enumerate(sizes, start=1)
         if x.shape[axis] != new
     ]

@@ -6,6 +6,7 @@ from jax import Array
 
 from nnkit import checks, initializers
 from nnkit import functional as F
+from nnkit.functional.padding_rows import ZeroRow, checked_padding_id, with_fixed_padding
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Projection, Traits
@@ -76,17 +77,26 @@ def embedding(
     vocab_size: int,
     features: int,
     *,
+    padding_id: int | None = None,
     table_init: InitializerLike = _SMALL_NORMAL,
     name: str | None = None,
 ) -> Forward:
     """A learned vector for each integer id in `[0, vocab_size)`.
 
+    The vector of `padding_id` starts as zeros and gets no gradient, as in PyTorch. It is no mask.
+
     Parameters: `table` `(vocab_size, features)`.
     """
     shape = (checks.integer("vocab_size", vocab_size), checks.integer("features", features))
+    padding_id = checked_padding_id(padding_id, vocab_size)
+    if padding_id is not None:
+        table_init = ZeroRow(initializers.resolve(table_init), padding_id)
     table = matrix("table", table_init)
-    traits = Traits(ids=vocab_size, matrices=("table",))
-    return Declared(lambda ctx, ids: table(ctx, shape).rows(ids), traits)
+
+    def forward(ctx: Context, ids: Array) -> Array:
+        return with_fixed_padding(table(ctx, shape).rows(ids), ids, padding_id)
+
+    return Declared(forward, Traits(ids=vocab_size, matrices=("table",)))
 
 
 @layer(rowwise=True)

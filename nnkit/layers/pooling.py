@@ -1,5 +1,7 @@
 """Pooling layers over `(batch, *spatial, channels)`. Strides default to the window."""
 
+from typing import Any
+
 from nnkit import checks
 from nnkit import functional as F
 from nnkit.checks import Ints
@@ -12,6 +14,15 @@ _BLENDING = Traits(values=Values.BLENDED)
 _MASKED_BLENDING = Traits(values=Values.BLENDED, masks=("mask",))
 
 
+def _sliding(
+    window: Ints, strides: Ints | None, padding: Padding, dilation: Ints, ceil_mode: bool
+) -> dict[str, Any]:
+    """The checked options of a sliding window."""
+    checks.flags(ceil_mode=ceil_mode)
+    options = check_options(padding, window, strides=strides, dilation=dilation)
+    return {**options, "ceil_mode": ceil_mode}
+
+
 @layer(rowwise=True)
 def max_pool(
     window: Ints,
@@ -19,10 +30,11 @@ def max_pool(
     strides: Ints | None = None,
     padding: Padding = "valid",
     dilation: Ints = 1,
+    ceil_mode: bool = False,
     name: str | None = None,
 ) -> Forward:
     """The largest value of each window."""
-    options = check_options(padding, window, strides=strides, dilation=dilation)
+    options = _sliding(window, strides, padding, dilation, ceil_mode)
     return Declared(lambda ctx, x: F.max_pool(x, window, **options), _BLENDING)
 
 
@@ -33,10 +45,11 @@ def avg_pool(
     strides: Ints | None = None,
     padding: Padding = "valid",
     dilation: Ints = 1,
+    ceil_mode: bool = False,
     name: str | None = None,
 ) -> Forward:
     """The mean of each window. Padding does not count, unlike in PyTorch's default."""
-    options = check_options(padding, window, strides=strides, dilation=dilation)
+    options = _sliding(window, strides, padding, dilation, ceil_mode)
     return Declared(lambda ctx, x: F.avg_pool(x, window, **options), _BLENDING)
 
 
@@ -48,11 +61,12 @@ def lp_pool(
     strides: Ints | None = None,
     padding: Padding = "valid",
     dilation: Ints = 1,
+    ceil_mode: bool = False,
     name: str | None = None,
 ) -> Forward:
     """The p-norm of each window. PyTorch leaves out the absolute value."""
     checks.norm_order(p)
-    options = check_options(padding, window, strides=strides, dilation=dilation)
+    options = _sliding(window, strides, padding, dilation, ceil_mode)
     return lambda ctx, x: F.lp_pool(x, window, p=p, **options)
 
 

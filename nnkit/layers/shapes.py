@@ -1,6 +1,7 @@
 """Layers that move values about."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from nnkit import checks
 from nnkit import functional as F
 from nnkit.checks import Ints
 from nnkit.errors import BadTypeError, BadValueError
-from nnkit.functional.shapes import PAD_MODES, RESIZE_METHODS
+from nnkit.functional.shapes import PAD_MODES, check_resizing
 from nnkit.functional.windows import Padding, explicit_padding
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
@@ -109,13 +110,23 @@ def pad(
 
 @layer(rowwise=True)
 def resize(
-    size: Ints, *, method: str = "linear", antialias: bool = False, name: str | None = None
+    size: Ints,
+    *,
+    method: str = "linear",
+    antialias: bool = False,
+    align_corners: bool = False,
+    name: str | None = None,
 ) -> Forward:
     """Resample the spatial axes to `size`, as `functional.resize` does."""
     checks.integers("size", size)
-    checks.choice("method", method, RESIZE_METHODS)
-    checks.flags(antialias=antialias)
-    return Declared(
-        lambda ctx, x: F.resize(x, size, method=method, antialias=antialias),
-        Traits(values=Values.BLENDED),
-    )
+    checks.flags(antialias=antialias, align_corners=align_corners)
+    check_resizing(method, antialias, align_corners)
+    resized = partial(F.resize, method=method, antialias=antialias, align_corners=align_corners)
+    return Declared(lambda ctx, x: resized(x, size), Traits(values=Values.BLENDED))
+
+
+@layer(rowwise=True)
+def pixel_shuffle(factor: Ints, *, name: str | None = None) -> Forward:
+    """Move channels into space: each spatial axis grows by `factor`. The order is PyTorch's."""
+    checks.integers("factor", factor)
+    return _moving(lambda ctx, x: F.pixel_shuffle(x, factor))

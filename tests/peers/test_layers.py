@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import nnkit as nk
 from nnkit import functional as F
+from nnkit.functional import draws
 from tests.peers.agreement import agree, channels_first, doubles, drawn, sizes
 from tests.support import KEY, close, labels, random_state, same
 
@@ -162,6 +163,32 @@ def test_pooling(rank, data, ties):
     layer_agrees(nk.global_lp_pool(p=3), lambda _, x: torch.linalg.vector_norm(x, 3, space), x)
 
 
+@ranks
+@drawn(2, 25, data=st.data())
+def test_pooling_with_an_overhanging_window(rank, data):
+    size, strides, dilation = (per_axis(data, rank, 1, high) for high in (4, 4, 2))
+    padding = tuple(data.draw(st.integers(0, length // 2)) for length in size)
+    (x,) = doubles((2, *per_axis(data, rank, 7, 10), 2))
+    window = {"strides": strides, "padding": padding, "ceil_mode": True}
+    largest, mean = (channels_first(getattr(T, f"{kind}_pool{rank}d")) for kind in ("max", "avg"))
+    layer_agrees(
+        nk.max_pool(size, dilation=dilation, **window),
+        lambda _, x: largest(x, size, strides, padding, dilation, True),
+        x,
+    )
+    layer_agrees(
+        nk.avg_pool(size, **window), lambda _, x: mean(x, size, strides, padding, True, False), x
+    )
+
+
+def test_a_window_that_overhangs_the_whole_input():
+    (x,) = doubles((1, 2, 3))
+    window = {"window": 3, "strides": 2, "ceil_mode": True}
+    theirs = channels_first(partial(T.max_pool1d, ceil_mode=True))
+    agree(partial(F.max_pool, **window), lambda x: theirs(x, 3, 2), x)
+    agree(partial(F.lp_pool, **window), lambda x: x.norm(dim=1, keepdim=True), x)
+
+
 @pytest.mark.filterwarnings("ignore:.* normalizes a single value")
 @few
 @given(st.lists(st.integers(2, 4), min_size=1, max_size=3), sizes, sizes, st.floats(1e-6, 1e-2))
@@ -300,6 +327,39 @@ def test_resize(ours, mode, antialias, lengths):
     )
     layer = nk.resize(lengths[2:], method=ours, antialias=antialias)
     layer_agrees(layer, lambda _, x: theirs(x), *doubles((2, *lengths[:2], 2)))
+
+
+@pytest.mark.parametrize(("ours", "mode"), [("linear", "bilinear"), ("cubic", "bicubic")])
+@drawn(3, 25, lengths=st.tuples(*[st.integers(1, 9)] * 4))
+def test_resize_with_aligned_corners(ours, mode, lengths):
+    theirs = channels_first(partial(T.interpolate, size=lengths[2:], mode=mode, align_corners=True))
+    layer = nk.resize(lengths[2:], method=ours, align_corners=True)
+    layer_agrees(layer, lambda _, x: theirs(x), *doubles((2, *lengths[:2], 2)))
+
+
+def test_pixel_shuffle_l2_normalize_and_an_embedding_with_padding():
+    x, table = doubles((2, 3, 2, 18), (4, 3))
+    layer_agrees(nk.pixel_shuffle(3), lambda _, x: channels_first(T.pixel_shuffle)(x, 3), x)
+    layer_agrees(nk.l2_normalize((1, -1)), lambda _, x: T.normalize(x, dim=(1, -1)), x)
+    ids = np.array([[2, 0, 2, 3]])
+    theirs = partial(T.embedding, torch.tensor(ids), padding_idx=2)
+    agree(partial(F.embedding, ids, padding_id=2), theirs, table)
+    layer_agrees(
+        lambda: nk.constant(ids) >> nk.embedding(4, 3, padding_id=2), lambda p: theirs(p["table"])
+    )
+
+
+def test_a_random_warp_is_a_grid_sample():
+    x = doubles((5, 9, 9, 2))[0].astype(np.float32)
+    angle, down, right, zoom = torch.tensor(np.array(2 * draws.uniform(KEY, (5, 4)) - 1)).T
+    cos, sin = (wave(angle * np.pi / 3) / (1 + 0.4 * zoom) for wave in (torch.cos, torch.sin))
+    turn = torch.stack([cos, -sin, sin, cos], 1).reshape(5, 2, 2)
+    shift = -turn @ torch.stack([right, down], 1)[..., None] * 2 * 0.3
+    grid = T.affine_grid(torch.cat([turn, shift], 2), (5, 2, 9, 9), align_corners=False)
+    expected = channels_first(partial(T.grid_sample, align_corners=False))(torch.tensor(x), grid)
+    close(
+        jax.jit(partial(F.random_affine, degrees=60, shift=0.3, zoom=0.4))(KEY, x), expected.numpy()
+    )
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
