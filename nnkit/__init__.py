@@ -1,7 +1,10 @@
 """Neural networks on JAX: pure layers, a pipeline builder, and a compiled training loop."""
 
-from nnkit import callbacks, functional, initializers, losses, metrics
+import typing as _typing
+
+from nnkit import callbacks, functional, initializers, losses, metrics, transforms
 from nnkit.compiler.build import build
+from nnkit.compiler.by_path import by_path
 from nnkit.compiler.debug.inspection import activation_gradients, activations
 from nnkit.compiler.serving import compile
 from nnkit.compiler.state import ModelState
@@ -17,6 +20,7 @@ from nnkit.graph.definitions import layer
 from nnkit.graph.nodes import Fragment, Layer, Node
 from nnkit.graph.primitives import constant, index, input
 from nnkit.graph.surgery import extract, insert, remove, replace, tie
+from nnkit.habits import not_in_module as _not_in_module
 from nnkit.layers.activations import (
     celu,
     elementwise,
@@ -145,6 +149,7 @@ __all__ = [
     "blur_pool",
     "broadcast_to",
     "build",
+    "by_path",
     "callbacks",
     "celu",
     "compile",
@@ -259,5 +264,11 @@ __all__ = [
     "tie",
     "tile",
     "train_step",
+    "transforms",
     "transpose",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        raise _not_in_module("nk", name, __all__)

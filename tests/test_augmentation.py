@@ -60,9 +60,7 @@ def test_each_crop_is_as_likely():
     check_equal_chances(augmented(F.random_crop, PIXELS, (6, 4), padding=[1, (0, 2)]), crops)
 
 
-@pytest.mark.parametrize(
-    "space", [(200,), (48, 64)]
-)
+@pytest.mark.parametrize("space", [(200,), (48, 64)])
 def test_an_erased_part_is_a_box_of_the_area_asked_for(space):
     erased = augmented(F.random_erase, np.ones((1, *space, 2), bool), 0.4, area=(0.2, 0.9)) == 0
     same(erased[..., 0], erased[..., 1])

@@ -41,6 +41,8 @@ def check_averages(measure, truth, said, weights, averages, classes=None):
         )
         for name, place in AVERAGED.items():
             close(measure(name, average=average), expected[place])
+        options = {"labels": chosen, "average": average, "sample_weight": weights}
+        close(measure("iou", average=average), reference.jaccard_score(truth, said, **options))
 
 
 def check_pooled(measure, truth, said, weights):

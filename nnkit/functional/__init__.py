@@ -4,6 +4,8 @@ The batch comes first and channels last. In a mask, True means keep. Reductions 
 run in at least float32, and the result has the input's floating dtype (float32 for integers).
 """
 
+import typing as _typing
+
 from nnkit.functional.activations import (
     celu,
     elu,
@@ -62,6 +64,7 @@ from nnkit.functional.shapes import flatten, pad, pixel_shuffle, reshape, resize
 from nnkit.functional.softmax import log_softmax, softmax
 from nnkit.functional.warping import random_affine
 from nnkit.functional.waves import sinusoidal_embedding
+from nnkit.habits import not_in_module as _not_in_module
 
 __all__ = [
     "adaptive_avg_pool",
@@ -140,3 +143,8 @@ __all__ = [
     "swiglu",
     "tanh",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        raise _not_in_module("nk.functional", name, __all__)

@@ -98,6 +98,21 @@ def _side_shares(areas: Array, shares: Array) -> Array:
     return jnp.exp(log_side + stretch * jnp.minimum(-log_side, _MOST_STRETCH))
 
 
+def random_boxes(lengths: Sequence[int], sides: Array, places: Array, least: int) -> Array:
+    """Bools of shape `(batch, *lengths)` that mark one box an example, at least so long.
+
+    `sides` and `places` are `(batch, axes)`: its shares of the lengths, and uniform numbers.
+    """
+    boxes = jnp.ones(sides.shape[0], bool)
+    for axis, length in enumerate(lengths):
+        side = jnp.clip(jnp.round(sides[:, axis] * length).astype(jnp.int32), least, length)
+        start = draws.below(places[:, axis], length - side + 1)
+        offsets = jnp.arange(length, dtype=jnp.int32)[None] - start[:, None]
+        inside = (offsets >= 0) & (offsets < side[:, None])
+        boxes = boxes[..., None] & jnp.expand_dims(inside, range(1, axis + 1))
+    return boxes
+
+
 def random_erase(
     key: Array, x: ArrayLike, rate: float = 0.25, *, area: Sequence[float] = (0.02, 0.33)
 ) -> Array:
@@ -112,11 +127,6 @@ def random_erase(
     numbers = draws.uniform(key, (x.shape[0], 2 + 2 * rank))
     chances, areas, shapes, places = jnp.split(numbers, [1, 2, 2 + rank], axis=1)
     sides = _side_shares(smallest + (largest - smallest) * areas, shapes)
-    erased = chances[:, 0] < checks.number("rate", rate, 0, 1, "[]")
-    for axis, length in enumerate(x.shape[1:-1]):
-        side = jnp.clip(jnp.round(sides[:, axis] * length).astype(jnp.int32), 1, length)
-        start = draws.below(places[:, axis], length - side + 1)
-        offsets = jnp.arange(length, dtype=jnp.int32)[None] - start[:, None]
-        inside = (offsets >= 0) & (offsets < side[:, None])
-        erased = erased[..., None] & jnp.expand_dims(inside, range(1, axis + 1))
-    return jnp.where(erased[..., None], jnp.zeros((), x.dtype), x)
+    chosen = chances < checks.number("rate", rate, 0, 1, "[]")
+    boxes = random_boxes(x.shape[1:-1], sides, places, least=1)
+    return jnp.where(trailing(chosen, x.ndim) & boxes[..., None], jnp.zeros((), x.dtype), x)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MappingProxyType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from nnkit.graph.kinds import Definition, is_ours
 from nnkit.graph.layout import Layout
 from nnkit.graph.scopes import Scope, Slot, check_name, current_scope, shared_slot
 from nnkit.graph.traits import Declared, Traits
+from nnkit.habits import not_of_model
 
 Model = Any  # a Node, or dicts and tuples of them
 FragmentLike = Callable[..., Any]
@@ -40,8 +41,17 @@ def user_line() -> str:
     return f"{file}:{frame.f_lineno}"
 
 
+class _Advising:
+    """Answers a habit such as `model.fit` with nnkit's spelling."""
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise not_of_model(self, name)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Node:
+class Node(_Advising):
     """A layer applied to other nodes, and so the whole model that ends there.
 
     `node >> fragment` extends it, and `node[key]` picks from a tuple, dict or array. Two nodes
@@ -108,7 +118,7 @@ class Node:
         return f"<Node: {', '.join(names)}>"
 
 
-class Fragment:
+class Fragment(_Advising):
     """A reusable piece of model. Each application to nodes makes fresh weights."""
 
     def __call__(self, *args: object, **named: object) -> Any:

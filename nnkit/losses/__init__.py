@@ -5,6 +5,9 @@ or examples and tokens. `reduction` is "mean", "sum" or "none". The mean divides
 the weights that count, and is 0 where none do.
 """
 
+import typing as _typing
+
+from nnkit.habits import not_in_module as _not_in_module
 from nnkit.losses.binary import (
     binary_cross_entropy,
     binary_focal,
@@ -12,8 +15,10 @@ from nnkit.losses.binary import (
     margin_ranking,
     soft_margin,
 )
+from nnkit.losses.embeddings import info_nce, triplet
 from nnkit.losses.multiclass import cross_entropy, focal, kl_divergence
-from nnkit.losses.regression import cosine, huber, log_cosh, mae, mse, poisson
+from nnkit.losses.overlap import dice
+from nnkit.losses.regression import cosine, huber, log_cosh, mae, mse, poisson, quantile
 from nnkit.losses.sequences import ctc
 
 __all__ = [
@@ -22,14 +27,23 @@ __all__ = [
     "cosine",
     "cross_entropy",
     "ctc",
+    "dice",
     "focal",
     "hinge",
     "huber",
+    "info_nce",
     "kl_divergence",
     "log_cosh",
     "mae",
     "margin_ranking",
     "mse",
     "poisson",
+    "quantile",
     "soft_margin",
+    "triplet",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        raise _not_in_module("nk.losses", name, __all__)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -26,6 +27,14 @@ def binary_pair(
     check_binary(targets, low, mask, weights)
     scores, targets, weights = weighted_pair(scores, targets, mask, weights)
     return scores, poisoned(targets, (targets >= low) & (targets <= 1)), weights
+
+
+def not_ignored(targets: ArrayLike, ignore_index: int | None) -> Array | np.ndarray | None:
+    """Which yes-or-no targets count, as a host array if they are one."""
+    if ignore_index is None:
+        return None
+    labels = np.asarray(targets) if checks.on_host(targets) else wide(targets)
+    return labels != checks.integer("ignore_index", ignore_index, None)
 
 
 def _log_both(scores: Array, from_logits: bool) -> tuple[Array, Array]:

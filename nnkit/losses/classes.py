@@ -36,6 +36,17 @@ def are_distributions(targets: Array, scores: Array) -> bool:
     return targets.shape == scores.shape and (is_floating(targets.dtype) or targets.dtype == bool)
 
 
+def check_unambiguous(scores: Array, targets: ArrayLike, reader: str) -> None:
+    """For a `reader` that takes both classes and yes-or-no labels."""
+    given = numeric(targets)
+    if given.shape == scores.shape and jnp.issubdtype(given.dtype, jnp.integer):
+        raise BadValueError(
+            f"Integer targets in the scores' shape {scores.shape} are ambiguous. "
+            "If they are one-hot, give them a float dtype; "
+            f"if each is a yes or no, give {reader} multilabel=True."
+        )
+
+
 def _from_distributions(
     scores: Array, targets: Array, weights: Array, ignore_index: int | None
 ) -> Classes:

@@ -78,3 +78,15 @@ def check_one_class_a_row(targets: ArrayLike, *factors: ArrayLike | None) -> Non
             "Some targets mark several classes, and a metric reads only the first of each. "
             "If each is a yes or no, give the metric multilabel=True."
         )
+
+
+def check_several_groups(ids: ArrayLike | None) -> None:
+    """Warn of ids that put all rows in one group, as placeholders would."""
+    if ids is None or not checks.on_host(ids):
+        return
+    ids = np.asarray(ids)
+    if ids.size > 1 and ids.min() == ids.max():
+        warn(
+            f"Every target is {ids.flat[0]}, so all rows belong together, and none is a negative. "
+            "If each row matches only its own partner, give None as the targets."
+        )

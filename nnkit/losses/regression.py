@@ -1,12 +1,16 @@
 """Losses for real-valued targets."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit import checks
-from nnkit.functional.arrays import at_least, ratio, root
+from nnkit.errors import BadValueError
+from nnkit.functional.arrays import at_least, ratio, root, wide
 from nnkit.losses.multiclass import safe_log
 from nnkit.losses.reduction import reduced, times
 from nnkit.losses.targets import element_weights, hidden, paired, weighted_pair
@@ -52,6 +56,43 @@ def huber(
     predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
     values = optax.huber_loss(predictions, targets, delta=checks.positive("delta", delta))
     return reduced(values, weights, reduction)
+
+
+def _for_each_level(predictions: Array, targets: ArrayLike, count: int) -> Array:
+    if predictions.ndim < 2 or predictions.shape[-1] != count:
+        raise BadValueError(
+            f"{count} quantiles need predictions of shape (batch, ..., {count}), got "
+            f"{predictions.shape}."
+        )
+    _, targets = paired(predictions[..., :1], targets)
+    return jnp.broadcast_to(targets.reshape(*predictions.shape[:-1], 1), predictions.shape)
+
+
+def quantile(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    q: float | Sequence[float] = 0.5,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`q * error` below the target and `(1 - q) * error` above it, least at the quantile `q`.
+
+    For several levels, the predictions' last axis has one for each, and the targets lack that axis.
+
+    >>> float(nk.losses.quantile(jnp.array([[0.0, 4.0]]), jnp.array([2.0]), q=(0.25, 0.75)))
+    0.5
+    """
+    given = np.ravel(q).tolist() if np.ndim(q) else [q]
+    levels = [checks.number("q", level, 0, 1, "[]") for level in given]
+    predictions = wide(predictions)
+    if np.ndim(q):
+        targets = _for_each_level(predictions, targets, len(levels))
+    predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
+    errors = targets - predictions
+    slopes = jnp.broadcast_to(jnp.asarray(levels, errors.dtype).squeeze(), errors.shape)
+    return reduced(errors * jnp.where(errors < 0, slopes - 1, slopes), weights, reduction)
 
 
 def log_cosh(

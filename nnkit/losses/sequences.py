@@ -26,6 +26,7 @@ def ctc(
     *,
     blank: int = 0,
     from_logits: bool = True,
+    zero_infinity: bool = False,
     mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: str = "mean",
@@ -35,9 +36,10 @@ def ctc(
     `logits` is `(batch, time, classes)`, and `mask` marks its real steps. `targets` is
     `(batch, labels)`, padded with `blank`. `weights` is `(batch,)`; weights of shape
     `(batch, time)`, as `fit` may pass them, act as a mask. A target too long for its steps gives
-    infinity, and `fit` and `evaluate` refuse it. The mean is over examples, where PyTorch first
-    divides each by its target's length.
+    infinity, and `fit` and `evaluate` refuse it; with `zero_infinity` it gives 0 and no gradient.
+    The mean is over examples, where PyTorch first divides each by its target's length.
     """
+    checks.flags(zero_infinity=zero_infinity)
     logits = wide(logits)
     labels = numeric(targets)
     whole = jnp.issubdtype(labels.dtype, jnp.integer)
@@ -65,6 +67,8 @@ def ctc(
             logits, step_padding, labels, label_padding, blank_id=blank, log_epsilon=_IMPOSSIBLE
         )
     values = jnp.where(_steps_needed(labels, blank) > real_steps.sum(1), jnp.inf, values)
+    if zero_infinity:  # which also covers a target that needs a class of probability 0
+        values = jnp.where(values >= -0.99 * _IMPOSSIBLE, 0, values)
     in_range = ((labels >= 0) & (labels < count)).all(1)
     return reduced(poisoned(values, in_range), step_weights.max(axis=1), reduction)
 

@@ -1,26 +1,41 @@
-"""Metrics, exact over a whole data set at any batch size.
+"""Metrics of a whole data set, which do not depend on the batch size.
 
 Call one as `(predictions, targets)`, or give it to `fit` by name, as it is, or with options by
 `functools.partial`. A plain function that returns a value for each example is a metric too.
 """
 
-from nnkit.metrics.averages import mae, mse, perplexity
+import typing as _typing
+
+from nnkit.habits import not_in_module as _not_in_module
+from nnkit.metrics.averages import mae, mse, perplexity, rmse
 from nnkit.metrics.classification import accuracy, confusion_matrix, top_k_accuracy
+from nnkit.metrics.curves import average_precision, roc_auc
+from nnkit.metrics.explained import r2
 from nnkit.metrics.host import on_host
-from nnkit.metrics.per_class import f1, precision, recall, specificity
+from nnkit.metrics.per_class import f1, iou, precision, recall, specificity
 from nnkit.metrics.protocol import metric
 
 __all__ = [
     "accuracy",
+    "average_precision",
     "confusion_matrix",
     "f1",
+    "iou",
     "mae",
     "metric",
     "mse",
     "on_host",
     "perplexity",
     "precision",
+    "r2",
     "recall",
+    "rmse",
+    "roc_auc",
     "specificity",
     "top_k_accuracy",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        raise _not_in_module("nk.metrics", name, __all__)

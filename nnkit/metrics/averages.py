@@ -22,6 +22,12 @@ def mse(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None
     return losses.mse(predictions, targets, weights=weights, reduction=SUM_AND_COUNT)
 
 
+@metric(lambda sums: mean(sums) ** 0.5)
+def rmse(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """The root of the mean squared error of all elements."""
+    return losses.mse(predictions, targets, weights=weights, reduction=SUM_AND_COUNT)
+
+
 @metric(lambda sums: math.e ** mean(sums))
 def perplexity(
     predictions: ArrayLike,

@@ -10,10 +10,9 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError
-from nnkit.metrics.protocol import Metric, mean, metric
+from nnkit.metrics.protocol import AVERAGES, Metric, mean, metric
 from nnkit.metrics.verdicts import histogram, verdicts
 
-_AVERAGES = ("auto", "binary", "macro", "micro", "weighted", None)
 _DOC = """{formula}, or 0 where that is 0/0.
 
     `average` is "binary" (class 1), "macro" (over the classes that occur), "micro", "weighted" or
@@ -75,7 +74,7 @@ def _per_class(name: str, formula: str, fraction: Fraction) -> Metric[...]:
         multilabel: bool = False,
         ignore_index: int | None = None,
     ) -> tuple[Array, Array, Array]:
-        checks.choice("average", average, _AVERAGES)
+        checks.choice("average", average, AVERAGES)
         seen = verdicts(predictions, targets, weights, from_logits, multilabel, ignore_index)
         if average == "binary" and seen.classes != 2:
             raise BadValueError(f'average="binary" needs two classes, got {seen.classes}.')
@@ -112,5 +111,10 @@ f1 = _per_class(
     "f1",
     "`2 tp / (2 tp + fp + fn)`",
     lambda counts: (2 * counts.hits, counts.predicted + counts.actual),
+)
+iou = _per_class(
+    "iou",
+    "Intersection over union, `tp / (tp + fp + fn)`",
+    lambda counts: (counts.hits, counts.predicted + counts.actual - counts.hits),
 )
 specificity = _per_class("specificity", "`tn / (tn + fp)`", _true_negative_share)

@@ -12,6 +12,7 @@ from nnkit.losses.calling import tallied
 
 P = ParamSpec("P")
 Finish = Callable[..., Array]
+AVERAGES = ("auto", "binary", "macro", "micro", "weighted", None)
 
 
 class Metric(Generic[P]):
@@ -60,10 +61,10 @@ def metric(result: Finish) -> Callable[[Callable[P, object]], Metric[P]]:
     the function would otherwise pair each prediction with every target.
 
     >>> @nk.metrics.metric(lambda sums: (sums[0] / sums[1]) ** 0.5)
-    ... def rmse(predictions, targets, *, weights=None):
+    ... def root_mse(predictions, targets, *, weights=None):
     ...     weights = jnp.ones(len(targets)) if weights is None else weights
     ...     return jnp.sum(weights * (predictions - targets) ** 2), weights.sum()
-    >>> float(rmse(jnp.array([1.0, 7.0]), jnp.array([0.0, 0.0])))
+    >>> float(root_mse(jnp.array([1.0, 7.0]), jnp.array([0.0, 0.0])))
     5.0
     """
     return lambda tally: Metric(tally, result)

@@ -7,11 +7,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from nnkit import checks
-from nnkit.errors import BadValueError
 from nnkit.functional.arrays import wide
-from nnkit.losses.binary import binary_pair
-from nnkit.losses.classes import are_distributions, classes
+from nnkit.losses.binary import binary_pair, not_ignored
+from nnkit.losses.classes import are_distributions, check_unambiguous, classes
 from nnkit.losses.host_checks import check_one_class_a_row
 from nnkit.losses.targets import numeric, poisoned
 
@@ -41,22 +39,17 @@ def read_ids(
     return read.scores, read.ids.astype(jnp.int32), poisoned(read.weights, sound)
 
 
-def _yes_or_no(
-    scores: Array,
-    targets: ArrayLike,
-    weights: ArrayLike | None,
-    from_logits: bool,
-    ignore_index: int | None,
-) -> Verdicts:
-    keep = None
-    if ignore_index is not None:
-        labels = np.asarray(targets) if checks.on_host(targets) else wide(targets)
-        keep = labels != checks.integer("ignore_index", ignore_index, None)
+def is_yes_or_no(scores: Array, multilabel: bool) -> bool:
+    return multilabel or scores.ndim < 2 or scores.shape[-1] == 1
+
+
+def read_labels(
+    scores: Array, targets: ArrayLike, weights: ArrayLike | None, ignore_index: int | None
+) -> tuple[Array, Array, Array]:
+    """Yes-or-no scores, whether each target is a yes, and its weight."""
+    keep = not_ignored(targets, ignore_index)
     scores, targets, weights = binary_pair(scores, targets, keep, weights, low=-1)
-    predicted = scores > (0 if from_logits else 0.5)
-    actual = targets >= 0.5
-    weights = poisoned(weights, ~jnp.isnan(scores + targets))
-    return Verdicts(predicted.astype(jnp.int32), actual.astype(jnp.int32), weights, 2)
+    return scores, targets >= 0.5, poisoned(weights, ~jnp.isnan(scores + targets))
 
 
 def verdicts(
@@ -68,15 +61,12 @@ def verdicts(
     ignore_index: int | None,
 ) -> Verdicts:
     scores = wide(scores)
-    given = numeric(targets)
-    if multilabel or scores.ndim < 2 or scores.shape[-1] == 1:
-        return _yes_or_no(scores, targets, weights, from_logits, ignore_index)
-    if given.shape == scores.shape and jnp.issubdtype(given.dtype, jnp.integer):
-        raise BadValueError(
-            f"Integer targets in the scores' shape {scores.shape} are ambiguous. "
-            "If they are one-hot, give them a float dtype; "
-            "if each is a yes or no, give the metric multilabel=True."
-        )
+    numeric(targets)
+    if is_yes_or_no(scores, multilabel):
+        scores, actual, weights = read_labels(scores, targets, weights, ignore_index)
+        predicted = scores > (0 if from_logits else 0.5)
+        return Verdicts(predicted.astype(jnp.int32), actual.astype(jnp.int32), weights, 2)
+    check_unambiguous(scores, targets, "the metric")
     scores, actual, weights = read_ids(scores, targets, weights, ignore_index)
     return Verdicts(scores.argmax(-1).astype(jnp.int32), actual, weights, scores.shape[-1])
 

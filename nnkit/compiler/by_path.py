@@ -1,0 +1,49 @@
+"""A value for each parameter, chosen by its path."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+
+from nnkit.errors import BadTypeError, BadValueError, listing, warn
+from nnkit.graph.naming import matches
+
+
+def _chosen(rules: tuple[tuple[str, object], ...], params: object) -> Any:
+    leaves, structure = jax.tree.flatten_with_path(params)
+    paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
+    if paths == [""]:
+        raise BadTypeError(
+            "by_path's function takes params, and got one array. optax.inject_hyperparams takes "
+            'any function for a schedule: give it static_args="mask".'
+        )
+    values = dict(rules)
+    winners = {path: next((glob for glob in values if matches(glob, path)), None) for path in paths}
+    if unmatched := [path for path in paths if winners[path] is None]:
+        raise BadValueError(
+            f'No glob of by_path matches {listing(unmatched)}. End with "*" for all the rest.'
+        )
+    if paths and (idle := [glob for glob in values if glob not in ("*", *winners.values())]):
+        warn(
+            f"In by_path, {listing(idle)} decides for no parameter. A glob must match a whole path, "
+            f"and the first match wins. The paths are {listing(paths)}."
+        )
+    return structure.unflatten(values[winners[path] or ""] for path in paths)
+
+
+def by_path(values: Mapping[str, object]) -> Callable[[Any], Any]:
+    """A function from params to a tree of values, for optax's `mask=` and `partition`.
+
+    Each `layer/leaf` path gets the value of the first glob that matches it; `*` crosses slashes.
+    A path that none matches raises, and a glob that decides for no path warns.
+
+    >>> decayed = nk.by_path({"*/bias": False, "*": True})
+    >>> init, _ = nk.build(nk.input("x", (None, 2)) >> nk.dense(1))
+    >>> decayed(init(0).params)
+    {'dense_0': {'bias': False, 'kernel': True}}
+    >>> optimizer = optax.adamw(1e-3, weight_decay=0.05, mask=decayed)
+    """
+    if not isinstance(values, Mapping) or not all(isinstance(glob, str) for glob in values):
+        raise BadTypeError(f"by_path takes a dict from globs to values, got {values!r}.")
+    return partial(_chosen, tuple(values.items()))

@@ -1,0 +1,160 @@
+"""Losses that pull embeddings of like examples together, and push the others apart.
+
+They compare the rows of a batch. A row whose weight is zero is absent: it is nobody's negative.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from nnkit import checks
+from nnkit.errors import BadValueError
+from nnkit.functional.arrays import describe, is_floating, ratio, root, wide
+from nnkit.functional.scaling import l2_normalize
+from nnkit.functional.softmax import log_softmax
+from nnkit.losses.host_checks import check_several_groups
+from nnkit.losses.reduction import reduced
+from nnkit.losses.targets import element_weights, hidden, numeric
+
+Embeddings = ArrayLike | tuple[ArrayLike, ...]
+
+
+class _Rows(NamedTuple):
+    """Arrays of shape `(batch, features)`, with ones in the rows that do not count."""
+
+    arrays: list[Array]
+    weights: Array
+
+    def others(self) -> Array:
+        """For each row, the other rows that are present."""
+        return (self.weights != 0)[None] & ~jnp.eye(len(self.weights), dtype=bool)
+
+
+def _rows(
+    given: object, count: int, forms: str, mask: ArrayLike | None, weights: ArrayLike | None
+) -> _Rows:
+    """One array of embeddings, or a tuple of `count`."""
+    parts = given if isinstance(given, tuple) and len(given) == count else (given,)
+    arrays = [wide(part) for part in parts if not isinstance(part, tuple | dict | None)]
+    shapes = {array.shape for array in arrays}
+    if len(arrays) < len(parts) or [len(shape) for shape in shapes] != [2]:
+        raise BadValueError(f"{forms}, each of shape (batch, features); got {describe(given)}.")
+    row_weights = element_weights(arrays[0][:, 0], mask, weights)
+    return _Rows([hidden(a.astype(row_weights.dtype), row_weights, 1) for a in arrays], row_weights)
+
+
+def _same_group(targets: ArrayLike | None, rows: int) -> Array:
+    """Which pairs of rows have one id."""
+    ids = None if targets is None else numeric(targets)
+    if ids is None or is_floating(ids.dtype) or ids.shape not in ((rows,), (rows, 1)):
+        raise BadValueError(
+            f"Here the targets are integer ids of shape ({rows},), equal for rows that belong "
+            f"together; got {describe(ids)}. A tuple of embeddings needs none: give None."
+        )
+    check_several_groups(targets)
+    return ids.reshape(rows, 1) == ids.reshape(1, rows)
+
+
+def _surprise(logits: Array, candidates: Array, matches: Array) -> Array:
+    """For each row, the mean over its matches of the cross-entropy among its candidates."""
+    log_shares = jnp.where(matches, log_softmax(logits, where=candidates), 0)
+    return ratio(-log_shares.sum(1), matches.sum(1, dtype=logits.dtype))
+
+
+def _checked_temperature(temperature: ArrayLike, like: Array) -> Array:
+    if not isinstance(temperature, jax.core.Tracer):
+        return jnp.asarray(checks.positive("temperature", temperature), like.dtype)
+    if temperature.size != 1:
+        raise BadValueError(f"temperature must be one number, got {describe(temperature)}.")
+    return jnp.where(temperature > 0, temperature, jnp.nan).astype(like.dtype).reshape(())
+
+
+def info_nce(
+    predictions: Embeddings,
+    targets: ArrayLike | None = None,
+    *,
+    temperature: ArrayLike = 0.1,
+    symmetric: bool = False,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """The cross-entropy of picking each row's match from the batch, by cosine over `temperature`.
+
+    | predictions | targets | a row's matches |
+    | --- | --- | --- |
+    | `(queries, keys)` | None | the key in its row |
+    | `(queries, keys)` | integer ids | all keys with its id |
+    | queries | float keys | the key in its row |
+    | embeddings | integer ids | the other rows with its id; a row without one does not count |
+
+    Several matches weigh equally. `symmetric` takes the mean with the keys' picking of queries, as
+    CLIP does. `temperature` may be traced, and so learned.
+
+    >>> pair = jnp.eye(2), jnp.eye(2)
+    >>> round(float(nk.losses.info_nce(pair, temperature=1.0)), 4)  # log(1 + 1 / e)
+    0.3133
+    """
+    checks.flags(symmetric=symmetric)
+    has_keys = targets is not None and is_floating(numeric(targets).dtype)
+    if has_keys and targets is not None and not isinstance(predictions, tuple):
+        predictions, targets = (predictions, targets), None
+    forms = "info_nce takes embeddings, or a tuple (queries, keys)"
+    rows = _rows(predictions, 2, forms, mask, weights)
+    count = len(rows.weights)
+    is_pair = len(rows.arrays) == 2
+    diagonal = jnp.eye(count, dtype=bool)
+    candidates = rows.others() | diagonal if is_pair else rows.others()
+    matches = diagonal if is_pair and targets is None else _same_group(targets, count) & candidates
+
+    queries = l2_normalize(rows.arrays[0])
+    keys = l2_normalize(rows.arrays[-1])
+    logits = queries @ keys.T / _checked_temperature(temperature, queries)
+    values = _surprise(logits, candidates, matches)
+    if symmetric and is_pair:
+        values = (values + _surprise(logits.T, candidates, matches)) / 2
+    return reduced(values, jnp.where(matches.any(1), rows.weights, 0), reduction)
+
+
+def _distances(first: Array, second: Array, p: float) -> Array:
+    return root((jnp.abs(first - second) ** p).sum(-1), p)
+
+
+def triplet(
+    predictions: Embeddings,
+    targets: ArrayLike | None = None,
+    *,
+    margin: float = 1.0,
+    p: float = 2.0,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`max(0, |anchor - positive| - |anchor - negative| + margin)`, in the p-norm.
+
+    `predictions` is `(anchors, positives, negatives)`, which needs no targets. Or it is one array
+    of embeddings, and the targets are integer ids: each row is then an anchor, with the farthest
+    row of its id and the nearest of another id. A row that lacks either does not count. PyTorch
+    adds 1e-6 to each difference.
+    """
+    p = checks.norm_order(p)
+    forms = "triplet takes embeddings, or a tuple (anchors, positives, negatives)"
+    rows = _rows(predictions, 3, forms, mask, weights)
+    if len(rows.arrays) == 3:
+        anchors, positives, negatives = rows.arrays
+        counted = rows.weights
+    else:
+        (anchors,) = rows.arrays
+        alike = _same_group(targets, len(anchors))
+        friends = alike & rows.others()
+        strangers = ~alike & rows.others()
+        table = jax.lax.stop_gradient(_distances(anchors[:, None], anchors[None], p))
+        positives = anchors[jnp.where(friends, table, -jnp.inf).argmax(1)]
+        negatives = anchors[jnp.where(strangers, table, jnp.inf).argmin(1)]
+        counted = jnp.where(friends.any(1) & strangers.any(1), rows.weights, 0)
+    gap = _distances(anchors, positives, p) - _distances(anchors, negatives, p)
+    shortfall = gap + checks.number("margin", margin, 0, ends="[)")
+    return reduced(jnp.where(shortfall < 0, 0, shortfall), counted, reduction)

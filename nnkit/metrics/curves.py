@@ -1,0 +1,141 @@
+"""Metrics of how well scores rank the examples, at every threshold."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from nnkit import checks
+from nnkit.errors import BadValueError
+from nnkit.functional.arrays import ratio, wide
+from nnkit.losses.classes import check_unambiguous
+from nnkit.metrics.protocol import AVERAGES, Metric, metric
+from nnkit.metrics.sketch import SKETCH, Sketch, ranked, sketch_of, weight_around
+from nnkit.metrics.summaries import Summary
+from nnkit.metrics.verdicts import is_yes_or_no, read_ids, read_labels
+
+# From one column's ranked scores, and the weights of its yes and its no.
+Area = Callable[[Array, Array, Array], Array]
+
+_DOC = """{summary}
+
+    It is exact up to 8,192 examples, and in one call. Beyond that it keeps a summary of fixed size,
+    and is within 0.001 at any scale and offset of the scores. Each of several classes is ranked
+    against the rest by its probability. `average` is as for `precision`, but with `multilabel`
+    "auto" is "macro". No average takes in a class that is {undefined}
+    """
+
+
+def _roc_area(scores: Array, yes: Array, no: Array) -> Array:
+    above, through = weight_around(scores, ratio(yes, yes.sum()))
+    area = ratio((no * (above + through) / 2).sum(), no.sum())
+    return jnp.where((yes.sum() > 0) & (no.sum() > 0), area, jnp.nan)
+
+
+def _precision_area(scores: Array, yes: Array, no: Array) -> Array:
+    _, hits = weight_around(scores, yes)
+    _, false_alarms = weight_around(scores, no)
+    return ratio((yes * ratio(hits, hits + false_alarms)).sum(), yes.sum())
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _averaged(area: Area, average: str | None, multilabel: bool, sketch: Sketch) -> Array:
+    def of_column(scores: Array, weights: Array) -> Array:
+        scores, weights = ranked(scores, weights)
+        return area(scores, jnp.maximum(weights, 0), jnp.maximum(-weights, 0))
+
+    areas = jax.vmap(of_column)(sketch.scores, sketch.weights) + sketch.fault
+    if average is None:
+        return areas
+    if len(areas) == 1:
+        return areas[0]
+    support = jnp.maximum(sketch.weights, 0).sum(1)
+    shares = support if average == "weighted" else (multilabel | (support > 0)).astype(areas.dtype)
+    shares = jnp.where(jnp.isnan(areas), 0, shares)
+    mean = ratio((jnp.where(shares > 0, areas, 0) * shares).sum(), shares.sum())
+    return jnp.where(shares.any(), mean, areas.min())
+
+
+def _log_odds(logits: Array) -> Array:
+    """Of each class against the rest. They rank as probabilities do, and never round to a tie at 1."""
+    classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+    is_top = classes == logits.argmax(-1, keepdims=True).astype(jnp.int32)
+    largest = jnp.finfo(logits.dtype).max / 2
+    logits = jnp.clip(logits, -largest, largest)
+    gaps = jnp.where(is_top, -jnp.inf, logits - logits.max(-1, keepdims=True))
+    shares = jnp.exp(gaps)
+    of_others = gaps - jnp.log1p(shares.sum(-1, keepdims=True) - shares)
+    return jnp.where(is_top, -jax.nn.logsumexp(gaps, -1, keepdims=True), of_others)
+
+
+def _class_columns(
+    predictions: Array,
+    targets: ArrayLike,
+    weights: ArrayLike | None,
+    from_logits: bool,
+    ignore_index: int | None,
+    average: str | None,
+) -> list[Array]:
+    check_unambiguous(predictions, targets, "the metric")
+    scores, ids, weights = read_ids(predictions, targets, weights, ignore_index)
+    count = scores.shape[-1]
+    if average == "binary" and count != 2:
+        raise BadValueError(f'average="binary" needs two classes, got {count}.')
+    classes = np.arange(count, dtype=np.int32)
+    if count == 2 and average in ("auto", "binary"):
+        classes = classes[1:]
+    elif average is not None:
+        classes = classes[classes != ignore_index]
+    scores = (_log_odds(scores) if from_logits else scores).reshape(-1, count)[:, classes]
+    actual = ids.reshape(-1, 1) == classes[None]
+    return [scores, actual, jnp.broadcast_to(weights.reshape(-1, 1), scores.shape)]
+
+
+def _curve(name: str, area: Area, summary: str, undefined: str) -> Metric[...]:
+    def result(sums: Summary, average: str | None = "auto", multilabel: bool = False) -> Array:
+        return _averaged(area, average, multilabel, Sketch(*sums[SKETCH]))
+
+    def tally(
+        predictions: ArrayLike,
+        targets: ArrayLike,
+        *,
+        average: str | None = "auto",
+        weights: ArrayLike | None = None,
+        from_logits: bool = True,
+        multilabel: bool = False,
+        ignore_index: int | None = None,
+    ) -> Summary:
+        checks.choice("average", average, AVERAGES)
+        checks.flags(from_logits=from_logits, multilabel=multilabel)
+        scores = wide(predictions)
+        if is_yes_or_no(scores, multilabel):
+            labels = scores.shape[-1] if scores.ndim > 1 and average != "binary" else 1
+            arrays = read_labels(scores, targets, weights, ignore_index)
+            columns = [array.reshape(-1, labels) for array in arrays]
+        else:
+            columns = _class_columns(scores, targets, weights, from_logits, ignore_index, average)
+        if average == "micro":
+            columns = [array.reshape(-1, 1) for array in columns]
+        return sketch_of(*columns)
+
+    tally.__name__ = tally.__qualname__ = name
+    tally.__doc__ = _DOC.format(summary=summary, undefined=undefined)
+    return metric(result)(tally)
+
+
+roc_auc = _curve(
+    "roc_auc",
+    _roc_area,
+    "The area under the ROC curve: the chance that a yes scores above a no, with a tie as half.",
+    "never or always the target, whose area is NaN.",
+)
+average_precision = _curve(
+    "average_precision",
+    _precision_area,
+    "The mean of the precision at the score of each yes, as in scikit-learn.",
+    "never the target; with `multilabel` it counts as 0.",
+)
