@@ -19,7 +19,7 @@ from nnkit.functional import draws
 from nnkit.functional.arrays import describe, floating, is_floating, ratio, trailing, wide
 from nnkit.functional.augmentation import random_boxes
 from nnkit.functional.windows import spatial_rank
-from nnkit.losses.targets import element_weights, numeric, poisoned
+from nnkit.losses.targets import element_weights, numeric
 
 __all__ = ["cutmix", "mixup"]
 
@@ -44,7 +44,7 @@ def _distributions(y: ArrayLike, classes: int | None) -> Array:
     ids = targets.astype(jnp.int32)
     ids = ids[..., 0] if ids.ndim > 1 and ids.shape[-1] == 1 else ids
     valid = (ids >= 0) & (ids < classes)
-    return poisoned(jax.nn.one_hot(ids, classes, dtype=jnp.float32), valid[..., None])
+    return jnp.where(valid[..., None], jax.nn.one_hot(ids, classes, dtype=jnp.float32), jnp.nan)
 
 
 class _Pairing:
@@ -72,7 +72,8 @@ class _Pairing:
     def blended(self, array: Array, shares: Array) -> Array:
         values = wide(array)
         kept = trailing(shares, values.ndim).astype(values.dtype)
-        return (kept * values + (1 - kept) * self.partners(values)).astype(floating(array).dtype)
+        partners = self.partners(values)
+        return (kept * values + (1 - kept) * partners).astype(floating(array).dtype)
 
     def batch(self, x: object, shares: Array) -> Batch:
         """These inputs, with targets and weights that keep these `shares`."""

@@ -64,8 +64,7 @@ def test_forms_of_one_yes_or_no():
         )
         rest = theirs(ONE_HOT[kept, 1:], softmax(SCORES, -1)[kept, 1:])
         close(ours(SCORES, IDS, ignore_index=0), rest)
-        absent = theirs(ONE_HOT[kept, 1:], softmax(SCORES, -1)[kept, 1:])
-        close(ours(SCORES[kept], IDS[kept]), absent)
+        close(ours(SCORES[kept], IDS[kept]), rest)
         assert np.isnan(ours(np.where(kept, scores, np.nan), truth))
     assert np.isnan(nk.metrics.roc_auc(scores, 0 * truth))
     with refused("multilabel=True"):

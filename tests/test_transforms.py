@@ -121,4 +121,7 @@ MODEL = nk.input("x") >> nk.dense(2)
 def test_a_habit_gets_the_nnkit_spelling(owner, name, advice):
     with refused(advice, AttributeError):
         getattr(owner, name)
-    assert not hasattr(owner, name) and copy.copy(MODEL) == MODEL
+
+
+def test_a_copy_of_a_model_is_that_model():
+    assert copy.copy(MODEL) == MODEL

@@ -29,7 +29,7 @@ def _chosen(rules: tuple[tuple[str, object], ...], params: object) -> Any:
             f"In by_path, {listing(idle)} decides for no parameter. A glob must match a whole path, "
             f"and the first match wins. The paths are {listing(paths)}."
         )
-    return structure.unflatten(values[winners[path] or ""] for path in paths)
+    return jax.tree.unflatten(structure, [values[winners[path] or ""] for path in paths])
 
 
 def by_path(values: Mapping[str, object]) -> Callable[[Any], Any]:

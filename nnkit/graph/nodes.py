@@ -101,6 +101,9 @@ class Node(_Advising):
     def __hash__(self) -> int:
         return self._hash
 
+    def __copy__(self) -> "Node":
+        return self
+
     def __deepcopy__(self, _: object) -> "Node":
         return self
 

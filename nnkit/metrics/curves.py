@@ -64,7 +64,7 @@ def _log_odds(logits: Array) -> Array:
     """Of each class against the rest. They rank as probabilities do, and never round to a tie at 1."""
     classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
     is_top = classes == logits.argmax(-1, keepdims=True).astype(jnp.int32)
-    largest = jnp.finfo(logits.dtype).max / 2
+    largest = np.finfo(logits.dtype).max / 2
     logits = jnp.clip(logits, -largest, largest)
     gaps = jnp.where(is_top, -jnp.inf, logits - logits.max(-1, keepdims=True))
     shares = jnp.exp(gaps)

@@ -119,7 +119,7 @@ SKETCH = summary_kind("sketch", Merger(_empty, _merged))
 
 def sketch_of(scores: Array, actual: Array, weights: Array) -> dict[str, tuple[Array, ...]]:
     """The summary of a batch, from arrays of shape `(rows, columns)`. `actual` holds bools."""
-    largest = jnp.finfo(scores.dtype).max
+    largest = np.finfo(scores.dtype).max
     sound = ~jnp.isnan(weights)
     fault = jnp.where(sound.all(), 0, jnp.nan).astype(scores.dtype)
     signed = jnp.where(sound, jnp.where(actual, weights, -weights), 0)
