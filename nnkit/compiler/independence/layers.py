@@ -1,6 +1,6 @@
 """Whether one layer keeps the indices of an axis apart: by its declaration, or by a proof."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import jax
@@ -52,6 +52,23 @@ def added_losses(frame: Frame) -> list[Array]:
     return [*(frame.usage.losses or ()), *frame.losses.values()]
 
 
+def with_tangents(function: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
+    """The function of arrays, with the derivatives of its results after them."""
+
+    def both(*arrays: Array) -> list[Array]:
+        floats = {place: a for place, a in enumerate(arrays) if is_floating(a.dtype)}
+
+        def of_floats(floats: dict[int, Array]) -> list[Array]:
+            return function(*(floats.get(place, a) for place, a in enumerate(arrays)))
+
+        if not floats:
+            return function(*arrays)
+        primals, tangents = jax.jvp(of_floats, [floats], [floats])
+        return [*primals, *(a for a in tangents if is_floating(a.dtype))]
+
+    return both
+
+
 class Prover:
     """Proves that layers keep an axis apart, each layer once for each set of shapes."""
 
@@ -77,22 +94,14 @@ class Prover:
         leaves, structure = jax.tree.flatten(arguments)
         places = [place for place, leaf in enumerate(leaves) if has_axis(leaf, self._axis)]
 
-        def results(changed: dict[int, Array]) -> list[Array]:
+        def results(*arrays: Array) -> list[Array]:
             inner = replace(sealed(frame), example_mask=None)
+            changed = dict(zip(places, arrays, strict=True))
             given = [changed.get(place, leaf) for place, leaf in enumerate(leaves)]
             output = call(inner, jax.tree.unflatten(structure, given))
             return [*(arrays_of(output) if value else ()), *(added_losses(inner) if losses else ())]
 
-        def traced(*arrays: Array) -> list[Array]:
-            changed = dict(zip(places, arrays, strict=True))
-            floats = {place: a for place, a in changed.items() if is_floating(a.dtype)}
-            if not (frame.training and floats):
-                return results(changed)
-            primals, tangents = jax.jvp(
-                lambda floats: results(changed | floats), [floats], [floats]
-            )
-            return [*primals, *(a for a in tangents if is_floating(a.dtype))]
-
+        traced = with_tangents(results) if frame.training else results
         shapes = [jax.ShapeDtypeStruct(leaves[at].shape, leaves[at].dtype) for at in places]
         with forward_mode():  # nnkit's reverse rules are true derivatives, so they can be left out
             self._proved[key] = treats_apart(traced, shapes, self._axis, frame.training)

@@ -6,86 +6,30 @@ whatever comes from an operation that acts along the axis, or that it does not k
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
-from typing import Any, cast
+from typing import cast
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
+from nnkit.compiler.independence.operations import ACTS_ALONG, LINEAR
 from nnkit.compiler.jaxprs import body_of, opened
+from nnkit.functional.arrays import is_floating
 
-Parameters = Mapping[str, Any]
 Shape = tuple[int, ...]
 
 
 class _Mark(Enum):
     CONSTANT = "depends neither on the axis's values nor on its size"
     UNIFORM = "has the axis, and is the same at each index"
+    SUMMED = "a sum over the axis, of what treats each index alike and alone"
     MIXED = "nothing is known"
 
 
 # An array that follows the axis has a number: a reshape may merge the axis with those around it,
 # and this is the size of those before it.
 Mark = _Mark | int
-
-_ALONG_NO_AXIS = """
-    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
-    bessel_i0e bessel_i1e bitcast_convert_type broadcast_in_dim cbrt ceil clamp clz complex
-    concatenate conj convert_element_type copy cos cosh cospi digamma div dynamic_slice
-    dynamic_update_slice eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt
-    igamma igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt
-    lt_to max min mul name ne neg nextafter not one_minus_square or platform_index polygamma
-    polynomial population_count pow real reduce_precision rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sinpi slice split sqrt square squeeze
-    stack stage stop_gradient sub tan tanh tanpi tile transpose unstack xor
-""".split()
-_REDUCTIONS = """
-    argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor
-""".split()
-_SCATTERS = "scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub".split()
-
-
-def _windowed(parameters: Parameters, _: int, rank: int) -> Iterable[int]:
-    sizes = zip(parameters["window_dimensions"], parameters["padding"], strict=True)
-    return [axis for axis, (size, pads) in enumerate(sizes) if size > 1 or any(pads)]
-
-
-def _gathered(parameters: Parameters, operand: int, rank: int) -> Iterable[int]:
-    numbers = parameters["dimension_numbers"]
-    return [rank - 1] if operand else [*numbers.start_index_map, *numbers.collapsed_slice_dims]
-
-
-def _scattered(parameters: Parameters, operand: int, rank: int) -> Iterable[int]:
-    numbers = parameters["dimension_numbers"]
-    indexed = [*numbers.scatter_dims_to_operand_dims, *numbers.inserted_window_dims]
-    return [indexed, range(rank), set(range(rank)) - set(numbers.update_window_dims)][operand]
-
-
-def _convolved(parameters: Parameters, operand: int, rank: int) -> Iterable[int]:
-    apart = operand == 0 and parameters["batch_group_count"] == 1
-    return parameters["dimension_numbers"].lhs_spec[1:] if apart else range(rank)
-
-
-# The axes along which an operation acts, from its parameters and an operand's number and rank.
-# One that changes an axis's size, such as a slice, needs no more: its result has lost the axis.
-_ACTS_ALONG: dict[str, Callable[[Parameters, int, int], Iterable[int]]] = {
-    **dict.fromkeys(_ALONG_NO_AXIS, lambda *_: ()),
-    **dict.fromkeys(_REDUCTIONS, lambda parameters, *_: parameters["axes"]),
-    **dict.fromkeys(
-        ["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "top_k"],
-        lambda parameters, _, rank: [parameters.get("axis", -1) % rank],
-    ),
-    **dict.fromkeys(["reduce_window_max", "reduce_window_min", "reduce_window_sum"], _windowed),
-    **dict.fromkeys(_SCATTERS, _scattered),
-    "conv_general_dilated": _convolved,
-    "dot_general": lambda parameters, operand, _: parameters["dimension_numbers"][0][operand],
-    "fft": lambda parameters, _, rank: range(rank - len(parameters["fft_lengths"]), rank),
-    "gather": _gathered,
-    "pad": lambda parameters, *_: [i for i, a in enumerate(parameters["padding_config"]) if any(a)],
-    "rev": lambda parameters, *_: parameters["dimensions"],
-    "sort": lambda parameters, *_: [parameters["dimension"]],
-}
 
 
 def _shape(atom: Var | Literal) -> Shape:
@@ -99,8 +43,34 @@ def _free_axes(shape: Shape) -> list[int]:
 def _joined(marks: Iterable[Mark]) -> Mark:
     """The mark of what is made of arrays with these marks, index by index."""
     kinds = set(marks) - {_Mark.CONSTANT}
+    if _Mark.SUMMED in kinds:
+        return _Mark.MIXED
     following = kinds - {_Mark.UNIFORM} or kinds
     return _Mark.MIXED if len(following) > 1 else next(iter(following), _Mark.CONSTANT)
+
+
+def _stays_summed(equation: JaxprEqn, marks: list[Mark]) -> bool:
+    """Whether an operation on sums gives a sum."""
+    name = equation.primitive.name
+    if _free_axes(_shape(equation.outvars[0])):
+        return False
+    if name == "convert_element_type":
+        return is_floating(equation.params["new_dtype"])
+    if name in ("mul", "div") and marks == [_Mark.SUMMED, _Mark.CONSTANT]:
+        return name == "mul" or is_floating(equation.outvars[0].aval.dtype)  # type: ignore[attr-defined]
+    if name == "mul":
+        return marks == [_Mark.CONSTANT, _Mark.SUMMED]
+    return name in LINEAR and set(marks) == {_Mark.SUMMED}
+
+
+def _sums(equation: JaxprEqn) -> bool:
+    """Whether it adds up over the axis. A product must pair the same index of both operands."""
+    free = [_free_axes(_shape(atom)) for atom in equation.invars]
+    if equation.primitive.name == "dot_general":
+        pairs = zip(*equation.params["dimension_numbers"][0], strict=True)
+        return any(free == [[left], [right]] for left, right in pairs)
+    is_sum = equation.primitive.name == "reduce_sum"
+    return is_sum and len(free[0]) == 1 and free[0][0] in equation.params["axes"]
 
 
 class _Proof:
@@ -122,7 +92,11 @@ class _Proof:
         name, parameters = equation.primitive.name, equation.params
         shapes = [_shape(atom) for atom in equation.invars]
         results = [_shape(var) for var in equation.outvars]
+        if _Mark.SUMMED in marks:
+            return _Mark.SUMMED if _stays_summed(equation, marks) else _Mark.MIXED
         mark = _joined(marks)
+        if mark not in (_Mark.CONSTANT, _Mark.MIXED) and _sums(equation):
+            return _Mark.SUMMED
         if mark is _Mark.CONSTANT:
             if not any(map(jax.export.is_symbolic_dim, jax.tree.leaves([results, parameters]))):
                 return mark
@@ -132,10 +106,10 @@ class _Proof:
             return _Mark.UNIFORM if uniform else _Mark.MIXED
         if name == "reshape" and parameters["dimensions"] is None:
             return self._reshaped(shapes[0], results[0], mark)
-        if mark is _Mark.MIXED or name not in _ACTS_ALONG:
+        if mark is _Mark.MIXED or name not in ACTS_ALONG:
             return _Mark.MIXED
         for operand, shape in enumerate(shapes):
-            if set(_free_axes(shape)) & set(_ACTS_ALONG[name](parameters, operand, len(shape))):
+            if set(_free_axes(shape)) & set(ACTS_ALONG[name](parameters, operand, len(shape))):
                 return _Mark.MIXED
         sizes = {tuple(shape[axis] for axis in _free_axes(shape)) for shape in shapes} - {()}
         sizes |= {tuple(shape[axis] for axis in _free_axes(shape)) for shape in results}
@@ -180,6 +154,26 @@ class _Proof:
         return [mark(atom) for atom in jaxpr.outvars]
 
 
+def _results(
+    function: Callable[..., object],
+    arrays: Sequence[jax.ShapeDtypeStruct],
+    axis: int,
+    differentiated: bool,
+) -> list[tuple[Mark, bool]]:
+    """The mark of each result, and whether that has the axis in its place."""
+    (size,) = jax.export.symbolic_shape("size")
+    free = [a.update(shape=(*a.shape[:axis], size, *a.shape[axis + 1 :])) for a in arrays]
+    try:
+        traced = jax.make_jaxpr(function)(*free)
+    except Exception:  # it works on real sizes, so it needs to know this one
+        return [(_Mark.MIXED, False)]
+    if traced.effects:  # a callback would see the padding
+        return [(_Mark.MIXED, False)]
+    marks = _Proof(cast(int, size), differentiated).marks(traced.jaxpr, [1] * len(arrays))
+    in_place = [_shape(atom)[axis : axis + 1] == (size,) for atom in traced.jaxpr.outvars]
+    return list(zip(marks, in_place, strict=True))
+
+
 def treats_apart(
     function: Callable[..., object],
     arrays: Sequence[jax.ShapeDtypeStruct],
@@ -191,17 +185,14 @@ def treats_apart(
     Every array has that axis. A result has it in the same place, or does not depend on it at all.
     If the function is to be `differentiated`, it may hold no reverse-mode rule.
     """
-    (size,) = jax.export.symbolic_shape("size")
-    free = [a.update(shape=(*a.shape[:axis], size, *a.shape[axis + 1 :])) for a in arrays]
-    try:
-        traced = jax.make_jaxpr(function)(*free)
-    except Exception:  # it works on real sizes, so it needs to know this one
-        return False
-    if traced.effects:  # a callback would see the padding
-        return False
-    marks = _Proof(cast(int, size), differentiated).marks(traced.jaxpr, [1] * len(arrays))
-    for atom, mark in zip(traced.jaxpr.outvars, marks, strict=True):
-        in_place = _shape(atom)[axis : axis + 1] == (size,) and mark in (1, _Mark.UNIFORM)
-        if not (in_place or mark is _Mark.CONSTANT):
-            return False
-    return True
+    return all(
+        mark is _Mark.CONSTANT or (in_place and mark in (1, _Mark.UNIFORM))
+        for mark, in_place in _results(function, arrays, axis, differentiated)
+    )
+
+
+def adds_up(
+    function: Callable[..., object], arrays: Sequence[jax.ShapeDtypeStruct], axis: int
+) -> bool:
+    """Whether it is proved that each result is the sum of those for any parts of `axis`."""
+    return all(mark is _Mark.SUMMED for mark, _ in _results(function, arrays, axis, False))

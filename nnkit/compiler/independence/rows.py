@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -21,6 +21,7 @@ from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState
 from nnkit.errors import NNKitError
 from nnkit.graph.analysis import Step
+from nnkit.weights.weight import Deferred
 
 
 class Rows(IntEnum):
@@ -33,6 +34,7 @@ class Survey(NamedTuple):
     rows: Rows
     # The arrays of each step that depends on an input, at some batch size.
     shapes: Mapping[Step, list[jax.ShapeDtypeStruct]] = {}
+    outputs: Any = None  # their shapes at `SIZE` rows, with None for a product that is put off
 
 
 class _MixedError(Exception):
@@ -90,12 +92,17 @@ def survey(
     """What is proved of batches like `x`: of the outputs and, if asked, the losses that layers add."""
     surveyor = _Surveyor(dependents(program.graph, set(x)), with_losses)
 
-    def trace(state: ModelState, x: Mapping[str, jax.Array]) -> None:
-        program.apply(state, x, training, key=jax.random.key(0), observer=surveyor)
+    def trace(state: ModelState, x: Mapping[str, jax.Array]) -> object:
+        result = program.apply(state, x, training, key=jax.random.key(0), observer=surveyor)
+        return jax.tree.map(
+            lambda y: None if isinstance(y, Deferred) else y,
+            result.outputs,
+            is_leaf=lambda y: isinstance(y, Deferred),
+        )
 
     batch = {name: jax.ShapeDtypeStruct((SIZE, *a.shape[1:]), a.dtype) for name, a in x.items()}
     try:
-        jax.eval_shape(trace, state, batch)
+        outputs = jax.eval_shape(trace, state, batch)
     except (_MixedError, NNKitError):  # the second where the model takes one batch size only
         return Survey(Rows.MIXED)
-    return Survey(surveyor.rows, surveyor.shapes)
+    return Survey(surveyor.rows, surveyor.shapes, outputs)

@@ -8,7 +8,6 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from nnkit.compiler.host import AnyArray, as_array, narrowed
-from nnkit.compiler.independence.rows import Rows
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError, NNKitError
 from nnkit.training.data.arrays import Arrays
@@ -174,8 +173,7 @@ class Supervised(Format[Batch]):
         self._state_shapes = jax.eval_shape(lambda: state)
         padded = False
         if isinstance(data, Arrays) and data.steps > 1:
-            rows = self._objective.survey(state, self.input_shapes(data), training).rows
+            batch = self.narrow(data.example)
             is_uneven = data.rows % data.step_rows > 0
-            # Where only the loss reads the marks they are free, and one program serves any length.
-            padded = rows == Rows.APART or (rows == Rows.MASKED and is_uneven)
+            padded = self._objective.pads(state, batch, training, is_uneven)
         data.prepare(padded)

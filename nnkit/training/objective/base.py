@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit.compiler.frames import Notes, Observer
-from nnkit.compiler.independence.rows import Rows, Survey
+from nnkit.compiler.independence.rows import Survey
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import Specs, leaf_specs
 from nnkit.compiler.state import Leaves, ModelState
@@ -80,9 +80,11 @@ class Objective(Generic[AnyBatchT]):
     def leaf_specs(self, x: object, start: ModelState | None) -> Specs:
         return leaf_specs(self.program, x)
 
-    def splitting(self, state: ModelState, batch: AnyBatchT) -> Survey:
-        """Whether a training step may take such a batch in slices."""
-        return Survey(Rows.MIXED)
+    def slice_size(
+        self, state: ModelState, batch: AnyBatchT, choose: Callable[[Survey], int]
+    ) -> int:
+        """How many rows a training step takes at a time: all, or if it may, what `choose` says."""
+        return batch.rows
 
     def check_labels(self, state: ModelState, batch: AnyBatchT) -> None:
         """Raise on a label of a host batch that is out of range."""

@@ -4,12 +4,14 @@ The layer's product is put off until the loss is known. Then a loop takes a few 
 and works out their share of the gradient at once, while their logits are still at hand.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from nnkit import functional as F
@@ -70,14 +72,26 @@ def _backward(_: Score, gradient: Factors, cotangents: Sums) -> tuple[Factors, N
 _ruled = with_reverse_rule(lambda *args: _loop(False, *args)[0], partial(_loop, True), _backward)
 
 
-def chunked_sums(score: Score, head: Deferred, ids: Any, weights: Array | None) -> Sums | None:
-    """What `score` gives on all the logits, or None where they are few or the targets not ids."""
-    *shape, width = head.x.shape
-    tokens = head.x.size // width
+def _chunk_size(head: Deferred) -> int:
     # A chunk's logits must outweigh the kernel, whose gradient each chunk reads and writes.
-    size = max(CHUNK_LOGITS["cpu" if on_cpu() else "accelerator"] // head.kernel.shape[1], width)
-    if tokens <= size or is_floating(ids.dtype) or ids.shape != tuple(shape):
-        return None
+    most = CHUNK_LOGITS["cpu" if on_cpu() else "accelerator"] // head.kernel.shape[1]
+    return max(most, head.x.shape[-1])
+
+
+def is_worth_chunks(head: Deferred, ids: object) -> bool:
+    """Whether the logits are many, and the targets one id for each token."""
+    shape = head.x.shape[:-1]
+    are_ids = (
+        isinstance(ids, Array | np.ndarray) and not is_floating(ids.dtype) and ids.shape == shape
+    )
+    return are_ids and math.prod(shape) > _chunk_size(head)
+
+
+def chunked_sums(score: Score, head: Deferred, ids: Any, weights: Array | None) -> Sums:
+    """What `score` gives on all the logits."""
+    shape = head.x.shape[:-1]
+    tokens = math.prod(shape)
+    size = _chunk_size(head)
     count = -(-tokens // size)
     size = -(-tokens // count)
 

@@ -2,17 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from nnkit.compiler.passes.logits import Ending
 from nnkit.graph.analysis import Step
+from nnkit.losses.alignment import Arguments
 from nnkit.metrics.host import OnHost
-from nnkit.training.objective.fused_head import chunked_sums
+from nnkit.training.objective.fused_head import chunked_sums, is_worth_chunks
 from nnkit.training.objective.measures import CATEGORICAL_LOSSES, PER_TOKEN_LOSSES, Measure
 from nnkit.training.objective.outputs import Metrics, OutputKey
+from nnkit.training.objective.proofs import are_apart, resized
 from nnkit.training.objective.suiting import suited_loss, suited_metric
 from nnkit.training.objective.target_checks import OutputShape, check_for_loss, check_for_metric
 from nnkit.weights.weight import Deferred
@@ -55,25 +60,39 @@ class Head:
         return [self.log_name(name) for name in names]
 
     def fusible(self, end: Ending | None, output: object) -> bool:
-        """Whether the loss and metrics can all take the logits a few tokens at a time."""
-        per_token = self.loss is not None and self.loss.function in PER_TOKEN_LOSSES
-        if not per_token or not isinstance(output, Step):
+        """Whether the loss and metrics might all take the logits a few tokens at a time."""
+        if self.loss is None or not isinstance(output, Step):
             return False
+        if self.loss.is_ours and self.loss.function not in PER_TOKEN_LOSSES:
+            return False
+        return all(one.may_be_padded and (end is None or one.on_logits) for one in self.measures)
+
+    def _takes_tokens_apart(self, output: jax.ShapeDtypeStruct, ids: object) -> bool:
+        arguments = Arguments(output, ids, ids)
         return all(
-            measure.is_ours and (end is None or measure.on_logits) for measure in self.measures
+            are_apart(self.measures, Arguments(*resized(arguments, axis)), axis, training=True)
+            for axis in range(output.ndim - 1)
         )
 
+    def _chunk_sums(
+        self, like: jax.ShapeDtypeStruct, logits: Array, ids: Array, weights: Array
+    ) -> list[Any]:
+        """A function of the user's gets the tokens in the rank and dtype of the whole output."""
+        if not all(measure.is_ours for measure in self.measures):
+            ones = range(1, like.ndim - 1)
+            logits, ids, weights = (jnp.expand_dims(a, ones) for a in (logits, ids, weights))
+            logits = logits.astype(like.dtype)
+        return self.sums(logits, logits, ids, weights)
+
     def sums(
-        self, output: object, logits: object, targets: object, weights: Array | None
+        self, output: Any, logits: object, targets: object, weights: Array | None
     ) -> list[Any]:
         """The sums of each measure."""
         if isinstance(logits, Deferred):
-            chunked = chunked_sums(
-                lambda y, *rest: self.sums(y, y, *rest), logits, targets, weights
-            )
-            if chunked is not None:
-                return chunked
-            output = logits = logits.logits()
+            like = jax.ShapeDtypeStruct(output.shape, output.dtype)
+            if is_worth_chunks(logits, targets) and self._takes_tokens_apart(like, targets):
+                return chunked_sums(partial(self._chunk_sums, like), logits, targets, weights)
+            output = logits = logits.logits().astype(output.dtype)
         return [measure.sums(output, logits, targets, weights) for measure in self.measures]
 
     @property

@@ -22,6 +22,7 @@ PER_TOKEN_LOSSES = (losses.cross_entropy, losses.focal, losses.kl_divergence)
 CATEGORICAL_LOSSES = (*PER_TOKEN_LOSSES, losses.ctc)
 BINARY_LOSSES = (losses.binary_cross_entropy, losses.binary_focal)
 MARGIN_LOSSES = (losses.hinge, losses.soft_margin, losses.margin_ranking)
+COMPARING_LOSSES = ()
 BUILT_IN_LOSSES = tuple(getattr(losses, name) for name in losses.__all__)
 
 Function = Callable[..., object]
@@ -48,13 +49,16 @@ class Measure:
             options = {**self.options, "weights": weights, "reduction": SUM_AND_COUNT}
             return self.function(predictions, targets, **options)
 
-        def call(arguments: Arguments) -> object:
-            return self.function(arguments.predictions, arguments.targets, **self.options)
-
-        values = unreduced(
-            self.name, call, Arguments(predictions, targets, weights), self.is_metric
-        )
+        arguments = Arguments(predictions, targets, weights)
+        values = unreduced(self.name, self.call, arguments, self.is_metric)
         return reduced(values, element_weights(values, None, weights), SUM_AND_COUNT)
+
+    def call(self, arguments: Arguments) -> object:
+        """What a function of the user's gives for arguments that are lined up."""
+        predictions, targets, weights = arguments
+        if isinstance(self.function, Metric):
+            return self.function.tally(predictions, targets, **self.options, weights=weights)
+        return self.function(predictions, targets, **self.options)
 
     def result(self, sums: Any) -> Array:
         if isinstance(self.function, Metric):
@@ -68,6 +72,21 @@ class Measure:
     @property
     def is_ours(self) -> bool:
         return str(getattr(self.function, "__module__", "")).startswith("nnkit.")
+
+    @property
+    def is_tally(self) -> bool:
+        """Whether it gives sums, and not a value for each example."""
+        return isinstance(self.function, Metric)
+
+    @property
+    def compares_rows(self) -> bool:
+        """Whether it is a built-in loss that needs the whole batch, but leaves padding out."""
+        return self.function in COMPARING_LOSSES
+
+    @property
+    def may_be_padded(self) -> bool:
+        """No proof shows that the user's sums leave out what has a weight of zero."""
+        return self.is_ours or not self.is_tally
 
     @property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

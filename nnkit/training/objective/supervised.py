@@ -1,6 +1,6 @@
 """A model with its losses and metrics: from a batch to sums, and from sums to logs."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, listing, warn
 from nnkit.functional.arrays import trailing, wide
 from nnkit.graph.analysis import Graph
+from nnkit.losses.alignment import Arguments
 from nnkit.training.objective.base import ADDED, Counts, Moment, Objective, Scored, Scoring, Sums
 from nnkit.training.objective.batches import Batch
 from nnkit.training.objective.heads import Head
@@ -27,6 +28,7 @@ from nnkit.training.objective.outputs import (
     part_of,
     without_step_logs,
 )
+from nnkit.training.objective.proofs import are_apart, resized
 
 Shaped = Array | np.ndarray | jax.ShapeDtypeStruct
 
@@ -87,17 +89,41 @@ class SupervisedObjective(Objective[Batch]):
         self._shapes: dict[Hashable, tuple[Any, ...]] = {}
 
     def survey(self, state: ModelState, x: Mapping[str, Shaped], training: bool) -> Survey:
-        """How independent the rows are. A user's loss or metric might compare one with another."""
-        if not all(measure.is_ours for head in self.heads for measure in head.measures):
-            return Survey(Rows.MIXED)
+        """How independent the rows are in the model."""
         shapes = [(name, a.shape[1:], a.dtype) for name, a in x.items()]
         key = (training, jax.tree.structure(state), *shapes)
         if key not in self._surveys:
             self._surveys[key] = survey(self.program, state, x, training)
         return self._surveys[key]
 
-    def splitting(self, state: ModelState, batch: Batch) -> Survey:
-        return self.survey(state, batch.x, training=True)
+    def _are_apart(self, surveyed: Survey, batch: Batch, training: bool, padding: bool) -> bool:
+        """Whether the losses and metrics let a batch be padded or, if not `padding`, sliced."""
+        outputs = self._by_head_key(surveyed.outputs[0])
+        for head, output, *rest in zip(
+            self.heads, outputs, batch.targets, batch.weights, strict=True
+        ):
+            measures = [one for one in head.measures if not (padding and one.is_ours)]
+            if padding and not all(measure.may_be_padded for measure in measures):
+                return False
+            if not are_apart(measures, Arguments(output, *resized(rest, 0)), 0, training):
+                return False
+        return True
+
+    def pads(self, state: ModelState, batch: Batch, training: bool, is_uneven: bool) -> bool:
+        """Whether batches like this one should be padded, which must change no result."""
+        is_ours = all(measure.is_ours for head in self.heads for measure in head.measures)
+        if not (is_uneven or is_ours):
+            return False
+        surveyed = self.survey(state, batch.x, training)
+        # Where only the loss reads the marks they are free, and one program serves any length.
+        is_free = surveyed.rows == Rows.APART or (surveyed.rows == Rows.MASKED and is_uneven)
+        return is_free and self._are_apart(surveyed, batch, training, padding=True)
+
+    def slice_size(self, state: ModelState, batch: Batch, choose: Callable[[Survey], int]) -> int:
+        surveyed = self.survey(state, batch.x, training=True)
+        size = choose(surveyed) if surveyed.rows == Rows.APART else batch.rows
+        is_sliced = size < batch.rows and self._are_apart(surveyed, batch, True, padding=False)
+        return size if is_sliced else batch.rows
 
     def by_head(self, label: str, given: object) -> tuple[object, ...]:
         """Targets or weights as users give them, with an entry for each head."""

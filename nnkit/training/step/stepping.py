@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from nnkit.compiler.caching import jit
-from nnkit.compiler.independence.rows import Rows
+from nnkit.compiler.independence.rows import Survey
 from nnkit.compiler.initialization import initialize
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.passes import on_cpu
@@ -204,8 +204,9 @@ class Stepper:
             counts = self.objective.counts(model_state, batch)
             return self.sliced_loss(model_state, sliced(batch, asked), moment, counts)
 
+        def fitting(survey: Survey) -> int:
+            return slice_rows(survey, state.model_state, batch.rows)
+
         if self.objective.program.optimize and self.placement.mesh is None and on_cpu():
-            survey = self.objective.splitting(state.model_state, batch)
-            if survey.rows == Rows.APART:
-                size = min(size, slice_rows(survey, state.model_state, batch.rows))
+            size = min(size, self.objective.slice_size(state.model_state, batch, fitting))
         return self.update(state, self.sliced_gradient(state, batch, moment, size), loss)
