@@ -22,7 +22,7 @@ PER_TOKEN_LOSSES = (losses.cross_entropy, losses.focal, losses.kl_divergence)
 CATEGORICAL_LOSSES = (*PER_TOKEN_LOSSES, losses.ctc)
 BINARY_LOSSES = (losses.binary_cross_entropy, losses.binary_focal)
 MARGIN_LOSSES = (losses.hinge, losses.soft_margin, losses.margin_ranking)
-COMPARING_LOSSES = ()
+COMPARING_LOSSES = (losses.info_nce, losses.triplet)
 BUILT_IN_LOSSES = tuple(getattr(losses, name) for name in losses.__all__)
 
 Function = Callable[..., object]
