@@ -115,7 +115,9 @@ from nnkit.layers.waves import sinusoidal_embedding
 from nnkit.storage.export.stablehlo import export
 from nnkit.storage.files import load, load_weights, save, save_weights
 from nnkit.training.evaluate import evaluate
-from nnkit.training.fit import Run, fit
+from nnkit.training.fit import fit
+from nnkit.training.loop import loop
+from nnkit.training.result import Run
 from nnkit.training.step.train_state import TrainState
 from nnkit.training.train_step import train_step
 
@@ -205,6 +207,7 @@ __all__ = [
     "load_weights",
     "log_sigmoid",
     "log_softmax",
+    "loop",
     "losses",
     "lp_pool",
     "lstm",
