@@ -49,6 +49,7 @@ nav:
       - reference/initializers.md
       - reference/losses.md
       - reference/metrics.md
+      - reference/transforms.md
       - reference/callbacks.md
       - reference/models.md
       - format.md

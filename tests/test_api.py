@@ -12,6 +12,7 @@ import nnkit as nk
 
 PINS = Path(__file__).with_name("api.txt")
 MODULES = [nk, nk.callbacks, nk.functional, nk.initializers, nk.losses, nk.metrics, nk.models]
+MODULES += [nk.transforms]
 CONSTRUCTED = (nk.ModelState, nk.callbacks.Callback)  # users are handed those of other classes
 # Public by their spelling alone: the other packages of nnkit read them.
 INTERNAL = {
