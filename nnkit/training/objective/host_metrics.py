@@ -11,6 +11,7 @@ from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.arrays import describe
 from nnkit.metrics.host import OnHost
 from nnkit.training.objective.base import host_figure
+from nnkit.training.objective.functions import is_real
 
 
 class Examples(NamedTuple):
@@ -67,7 +68,7 @@ def on_all(metric: OnHost, batches: Sequence[Examples]) -> float | np.ndarray:
     examples = _joined(batches)
     options = weight_options(metric, examples.weights)
     value = metric.function(examples.targets, examples.outputs, **options)
-    if np.asarray(value).dtype.kind not in "biuf":
+    if not is_real(np.asarray(value)):
         raise BadTypeError(
             f"{metric.__name__} must return a number or an array, got {describe(value)}."
         )
