@@ -14,7 +14,7 @@ from nnkit.paths import StrPath, local_path
 from nnkit.storage import files, graphs
 from nnkit.storage.values import Encoder
 
-_RISING = ("accuracy", "precision", "recall", "specificity", "f1")
+_RISING = ("accuracy", "precision", "recall", "specificity", "f1", "_roc_auc", "_r2", "_iou")
 _FALLING = ("loss", "mae", "mse", "perplexity")
 
 
@@ -22,11 +22,11 @@ class _Monitor:
     """Follows one log. Its notes are in the event's memory, with the sign at which less is better."""
 
     def __init__(self, name: str, mode: str | None, min_delta: float) -> None:
-        if mode is None and not str(name).endswith(_RISING + _FALLING):
+        if mode is None and not f"_{name}".endswith(_RISING + _FALLING):
             raise BadValueError(
                 f'Say whether {name!r} should fall or rise, with mode="min" or "max".'
             )
-        mode = mode or ("max" if name.endswith(_RISING) else "min")
+        mode = mode or ("max" if f"_{name}".endswith(_RISING) else "min")
         self.name = name
         self._sign = -1 if checks.choice("mode", mode, ("min", "max")) == "max" else 1
         self._margin = checks.number("min_delta", min_delta, 0, ends="[)")

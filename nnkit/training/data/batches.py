@@ -111,8 +111,8 @@ class Supervised(Format[Batch]):
         targets = self._by_head("y", y)
         for head, part in zip(self._objective.heads, targets, strict=True):
             is_array = not (part is None or isinstance(part, dict | tuple))
-            is_ours = all(measure.is_ours for measure in head.measures)
-            if head.measures and is_ours and not is_array:
+            takes_array = all(one.is_ours and not one.compares_rows for one in head.measures)
+            if head.measures and takes_array and not is_array:
                 raise BadValueError(f"y must be one array of targets, got {type(part).__name__}.")
         batch = Batch(self._input_arrays(x), targets, self._by_head("weights", weights))
         check_lengths(batch.labelled())

@@ -19,6 +19,7 @@ from nnkit.compiler.passes import on_cpu
 from nnkit.functional.arrays import is_floating, wide, wide_dtype
 from nnkit.functional.derivatives import with_reverse_rule
 from nnkit.losses.targets import element_weights
+from nnkit.training.objective.tallies import total_of_stack
 from nnkit.weights.weight import Deferred, Plain
 
 CHUNK_LOGITS = {"cpu": 1 << 22, "accelerator": 1 << 28}
@@ -58,7 +59,7 @@ def _loop(
     zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, dtype), (kernel, bias)) if pull else None
     looped: tuple[Any, tuple[Sums, Any]] = jax.lax.scan(add, zeros, (inputs, ids, weights))
     to_weights, (sums, to_inputs) = looped
-    sums = jax.tree.map(lambda a: a.sum(0), sums)
+    sums = total_of_stack(sums)
     if not pull:
         return sums, None
     return sums, (to_inputs, *jax.tree.map(lambda a: a[..., :classes], to_weights))
@@ -111,4 +112,4 @@ def chunked_sums(score: Score, head: Deferred, ids: Any, weights: Array | None) 
         return score(head._replace(x=chunk[0]).logits(), *chunk[1:])
 
     each = jax.lax.map(sums, (chunks(head.x), chunks(ids), chunks(weights)))
-    return jax.tree.map(lambda a: a.sum(0), each)
+    return total_of_stack(each)

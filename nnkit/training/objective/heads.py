@@ -15,7 +15,7 @@ from nnkit.graph.analysis import Step
 from nnkit.losses.alignment import Arguments
 from nnkit.metrics.host import OnHost
 from nnkit.training.objective.fused_head import chunked_sums, is_worth_chunks
-from nnkit.training.objective.measures import CATEGORICAL_LOSSES, PER_TOKEN_LOSSES, Measure
+from nnkit.training.objective.measures import ID_LOSSES, PER_TOKEN_LOSSES, Measure
 from nnkit.training.objective.outputs import Metrics, OutputKey
 from nnkit.training.objective.proofs import are_apart, resized
 from nnkit.training.objective.suiting import suited_loss, suited_metric
@@ -98,7 +98,7 @@ class Head:
     @property
     def target_dtype(self) -> type[np.float64] | None:
         """float64 where integer targets are plain numbers, which must not be narrowed as ids are."""
-        plain = self.loss and self.loss.is_ours and self.loss.function not in CATEGORICAL_LOSSES
+        plain = self.loss and self.loss.is_ours and self.loss.function not in ID_LOSSES
         return np.float64 if plain else None
 
     def check(self, shape: OutputShape, targets: object, weights: np.ndarray | None) -> None:

@@ -23,6 +23,8 @@ CATEGORICAL_LOSSES = (*PER_TOKEN_LOSSES, losses.ctc)
 BINARY_LOSSES = (losses.binary_cross_entropy, losses.binary_focal)
 MARGIN_LOSSES = (losses.hinge, losses.soft_margin, losses.margin_ranking)
 COMPARING_LOSSES = (losses.info_nce, losses.triplet)
+TUPLE_LOSSES = (losses.margin_ranking, *COMPARING_LOSSES)  # of several outputs at once
+ID_LOSSES = (*CATEGORICAL_LOSSES, *COMPARING_LOSSES, losses.dice)  # whose integer targets are ids
 BUILT_IN_LOSSES = tuple(getattr(losses, name) for name in losses.__all__)
 
 Function = Callable[..., object]

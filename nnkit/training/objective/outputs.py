@@ -3,10 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from nnkit import losses
 from nnkit.errors import BadValueError, listing, suggestion
 from nnkit.metrics.host import OnHost
-from nnkit.training.objective.measures import Measure, measure
+from nnkit.training.objective.measures import TUPLE_LOSSES, Measure, measure
 
 OutputKey = str | int | None  # in the model's dict or tuple; None stands for the whole
 Metrics = dict[str, Measure | OnHost]
@@ -43,7 +42,7 @@ def losses_by_output(loss: object, keys: Sequence[OutputKey]) -> dict[OutputKey,
         specs = by_output("loss", loss, keys)
         return {key: measure(spec, "loss") for key, spec in specs.items() if spec is not None}
     shared = measure(loss, "loss")
-    if keys and shared.is_ours and shared.function is not losses.margin_ranking:
+    if keys and shared.is_ours and shared.function not in TUPLE_LOSSES:
         return dict.fromkeys(keys, shared)
     return {None: shared}
 

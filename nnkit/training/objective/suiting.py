@@ -14,7 +14,7 @@ from nnkit.training.objective.measures import (
 )
 
 _REGRESSION_LOSSES = (
-    *(losses.mse, losses.mae, losses.huber, losses.log_cosh, losses.poisson),
+    *(losses.mse, losses.mae, losses.huber, losses.log_cosh, losses.poisson, losses.quantile),
     *(optax.l2_loss, optax.squared_error, optax.huber_loss, optax.log_cosh),
 )
 
@@ -23,6 +23,8 @@ def _squashes_for(loss: Measure) -> tuple[str, ...]:
     """The functions that a built-in loss applies to its logits, if it takes logits."""
     if loss.function in CATEGORICAL_LOSSES:
         return CATEGORICAL
+    if loss.function is losses.dice:
+        return BINARY if loss.setting("multilabel") else CATEGORICAL
     return BINARY if loss.function in BINARY_LOSSES else ()
 
 
@@ -48,6 +50,8 @@ def _ambiguous(loss: Measure, end: Ending) -> BadValueError:
 
 def suited_loss(loss: Measure, end: Ending | None) -> Measure:
     """Decide whether a loss gets the output or the logits, or raise if nothing says."""
+    if loss.function is losses.dice and end and end.squash in BINARY:  # as for its one channel
+        loss = Measure(loss.function, {"multilabel": True, **loss.options})
     squashes = _squashes_for(loss)
     if end is None or (loss.is_ours and not squashes):
         return loss
@@ -68,9 +72,13 @@ def _gives_logits(loss: Measure | None, end: Ending | None) -> bool:
     return loss is None or loss.setting("from_logits") is not False
 
 
+def _is_multilabel_dice(loss: Measure | None) -> bool:
+    return loss is not None and loss.function is losses.dice and loss.setting("multilabel")
+
+
 def _is_multilabel(loss: Measure | None, end: Ending | None) -> bool:
     function = loss.function if loss else None
-    if function in BINARY_LOSSES + MARGIN_LOSSES:
+    if function in BINARY_LOSSES + MARGIN_LOSSES or _is_multilabel_dice(loss):
         return True
     return end is not None and end.squash in BINARY and function not in CATEGORICAL_LOSSES
 

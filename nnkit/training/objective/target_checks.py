@@ -13,12 +13,14 @@ from nnkit.losses.host_checks import (
     check_distributions,
     check_labels,
     check_one_class_a_row,
+    check_several_groups,
     counted,
 )
 from nnkit.losses.sequences import check_alignable
 from nnkit.training.objective.measures import (
     BINARY_LOSSES,
     CATEGORICAL_LOSSES,
+    COMPARING_LOSSES,
     MARGIN_LOSSES,
     Measure,
 )
@@ -33,7 +35,7 @@ _OPTAX_BINARY = (optax.sigmoid_binary_cross_entropy, optax.sigmoid_focal_loss)
 _OPTAX_ELEMENTWISE = (*_OPTAX_BINARY, optax.huber_loss, optax.log_cosh, optax.hinge_loss)
 _CLASS_METRICS = (
     *(metrics.accuracy, metrics.top_k_accuracy, metrics.confusion_matrix),
-    *(metrics.precision, metrics.recall, metrics.f1, metrics.specificity),
+    *(metrics.precision, metrics.recall, metrics.f1, metrics.specificity, metrics.iou),
 )
 
 
@@ -51,7 +53,8 @@ def _check_classes(
     if loss.function is losses.ctc:
         if len(row_shape) == 2 and targets.ndim == 2 and targets.dtype.kind in "iu":
             check_labels(targets, row_shape[-1], None)
-            check_alignable(targets, row_shape[0], loss.setting("blank"), weights)
+            if not loss.setting("zero_infinity"):
+                check_alignable(targets, row_shape[0], loss.setting("blank"), weights)
     elif targets.shape[1:] != row_shape:
         check_labels(targets, row_shape[-1], loss.setting("ignore_index"), weights)
     elif targets.dtype.kind not in "iu":
@@ -66,6 +69,10 @@ def check_for_loss(
         _check_classes(loss, _row_shape(shape), targets, weights)
     elif loss.function in BINARY_LOSSES + _OPTAX_BINARY:
         check_binary(targets, 0, weights)
+    elif loss.function is losses.dice and not loss.setting("multilabel"):
+        _check_classes(loss, _row_shape(shape), targets, weights)
+    elif loss.function in COMPARING_LOSSES and targets.dtype.kind in "iu" and targets.ndim < 3:
+        check_several_groups(targets)
     elif loss.function in MARGIN_LOSSES:
         check_binary(targets, -1, weights)
     if loss.function in _OPTAX_ELEMENTWISE:

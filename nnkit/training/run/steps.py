@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from nnkit.compiler.caching import jit
 from nnkit.compiler.keys import as_key, tag
+from nnkit.functional.arrays import wide_dtype
 from nnkit.training.data.blocks import pick
 from nnkit.training.data.formats import BatchT, row_count
 from nnkit.training.run.totals import Sums, Totals
@@ -76,12 +77,13 @@ class Steps(Generic[StateT, BatchT]):
         def one(now: Outcome[StateT]) -> Outcome[StateT]:
             key = step_key(span, now.reached)
             state, sums = self._step(now.state, pick(part, now.reached), key)
-            sums = jax.tree.map(lambda new, old: new.astype(old.dtype), sums, now.last)
+            sums = jax.tree.map(lambda leaf: leaf.astype(wide_dtype(leaf.dtype)), sums)
             totals = now.totals.plus(sums)
             return Outcome(state, totals, sums, now.reached + 1, self._is_sound(state, sums))
 
         start, stop = span[:2].astype(jnp.int32)
-        zeros = jax.tree.map(jnp.zeros_like, totals.high)
+        shapes = self.sum_shapes(state, pick(part, start), step_key(span, start))
+        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, wide_dtype(leaf.dtype)), shapes)
         first = Outcome(state, totals, zeros, start, jnp.asarray(True))
         if row_count(part) == 1:
             return one(first)

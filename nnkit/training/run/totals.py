@@ -1,19 +1,29 @@
 """Sums over an epoch, kept on the device."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnkit.functional.arrays import wide_dtype
+from nnkit.metrics import summaries
+from nnkit.metrics.summaries import is_summary
 from nnkit.training.placement import to_host
 
 Sums = dict[str, Any]  # what a step logs: by name, pytrees of arrays that add up over steps
 
 
+def _map(function: Callable[..., object], *trees: Sums) -> Sums:
+    """`jax.tree.map`, for which a summary is one leaf."""
+    return jax.tree.map(function, *trees, is_leaf=is_summary)
+
+
 class Totals(NamedTuple):
-    """Compensated sums: float32 alone would stop counting at 2 ** 24."""
+    """Compensated sums: float32 alone would stop counting at 2 ** 24.
+
+    A metric's summary merges by its own rule, and has None in `low`.
+    """
 
     high: Sums
     low: Sums
@@ -21,14 +31,27 @@ class Totals(NamedTuple):
     @staticmethod
     def zeros(like: Sums) -> "Totals":
         """Host zeros for sums with the shapes of `like`."""
-        high = jax.tree.map(lambda leaf: np.zeros(leaf.shape, wide_dtype(leaf.dtype)), like)
-        return Totals(high, jax.tree.map(np.copy, high))
+        plain = _map(lambda leaf: None if is_summary(leaf) else leaf, like)
+        return Totals(summaries.zeros(like), summaries.zeros(plain))
 
     def plus(self, sums: Sums) -> "Totals":
-        terms = jax.tree.map(lambda new, low: new.astype(low.dtype) + low, sums, self.low)
-        high = jax.tree.map(jnp.add, self.high, terms)
-        lost = jax.tree.map(lambda term, new, old: term - (new - old), terms, high, self.high)
-        return Totals(high, jax.tree.map(lambda a: jnp.where(jnp.isfinite(a), a, 0), lost))
+        def term(new: Any, low: Any) -> object:
+            return new if low is None else new.astype(low.dtype) + low
+
+        def lost(term: Any, new: Any, old: Any) -> object:
+            if is_summary(term):
+                return None
+            error = term - (new - old)
+            return jnp.where(jnp.isfinite(error), error, 0)
+
+        terms = _map(term, sums, self.low)
+        high = summaries.combined(self.high, terms)
+        return Totals(high, _map(lost, terms, high, self.high))
 
     def on_host(self) -> Sums:
-        return jax.tree.map(lambda a, b: to_host(a).astype(np.float64) + to_host(b), *self)
+        def total(high: Any, low: Any) -> object:
+            if low is None:
+                return jax.tree.map(to_host, high)
+            return to_host(high).astype(np.float64) + to_host(low)
+
+        return _map(total, *self)

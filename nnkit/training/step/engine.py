@@ -16,11 +16,13 @@ from nnkit.compiler.state import Leaves, ModelState
 from nnkit.errors import BadValueError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
+from nnkit.metrics.summaries import combined
 from nnkit.training.data.batches import Supervised
 from nnkit.training.data.blocks import pick
 from nnkit.training.objective.base import Counts, Moment, Scoring, Sums
 from nnkit.training.objective.batches import AnyBatch, Given
 from nnkit.training.objective.supervised import SupervisedObjective
+from nnkit.training.objective.tallies import empty
 from nnkit.training.placement import Placement
 from nnkit.training.run.steps import Outcome, Span, Steps, step_key
 from nnkit.training.run.totals import Totals
@@ -114,7 +116,9 @@ class Engine(Evaluator):
         batch, first_row = pick(part, 0)
         moment = Moment(True, step_key(span, 0), state.step, first_row)
         gradient = self.stepper.gradient(state, batch, moment, counts)
-        return gradient if before is None else before.then(gradient)
+        if before is None:  # a summary takes the size of a total, which later calls can reuse
+            return gradient._replace(sums=combined(empty(gradient.sums), gradient.sums))
+        return before.then(gradient)
 
     def _apply(
         self,

@@ -12,12 +12,14 @@ from nnkit.callbacks.protocol import Logs
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.state import ModelState
 from nnkit.errors import NonFiniteError, warn
+from nnkit.metrics.summaries import combined
 from nnkit.training.data.blocks import Block, Position
 from nnkit.training.data.sources import Source
 from nnkit.training.objective.base import Sums
 from nnkit.training.objective.host_metrics import Examples, on_all, weight_options
 from nnkit.training.placement import to_host
 from nnkit.training.run.steps import Span
+from nnkit.training.run.totals import Totals
 from nnkit.training.step.evaluator import Evaluator
 from nnkit.training.step.soundness import causes
 
@@ -26,10 +28,6 @@ Gathered = dict[int, list[Examples]]  # by head
 
 def _is_finite(tree: object) -> bool:
     return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
-
-
-def _plus(totals: Sums | None, sums: Sums) -> Sums:
-    return sums if totals is None else jax.tree.map(np.add, totals, sums)
 
 
 class Scorer:
@@ -56,7 +54,9 @@ class Scorer:
             span = Span(index, index + 1, done + index, self._key_data)
             results = self._engine.run_one(state, block.parts[0], span.packed(), step)
             sums, outputs = jax.tree.map(to_host, results)
-            totals = _plus(totals, jax.tree.map(lambda a: a.astype(np.float64), sums))
+            if totals is None:
+                totals = Totals.zeros(sums).on_host()  # in float64
+            totals = combined(totals, sums)
             (batch,) = block.batches(index)
             for head, output in outputs.items():
                 examples = Examples(output, batch.targets[head], batch.weights[head])
@@ -97,7 +97,7 @@ class Scorer:
                     sums = self._sums(state, block, done, step)
                 if not _is_finite(sums) and _is_finite(totals):
                     warn(self._explain(state, block, done))
-                totals = _plus(totals, sums)
+                totals = sums if totals is None else combined(totals, sums)
                 done += block.steps
         assert totals is not None
         self._objective.check_counted(totals)

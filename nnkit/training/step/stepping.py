@@ -17,8 +17,10 @@ from nnkit.compiler.keys import as_key
 from nnkit.compiler.passes import on_cpu
 from nnkit.compiler.state import Leaves, ModelState, all_leaves
 from nnkit.errors import warn
+from nnkit.metrics.summaries import combined
 from nnkit.training.objective.base import FIGURES, Counts, Moment, Objective, Scored, Sums
 from nnkit.training.objective.batches import AnyBatch
+from nnkit.training.objective.tallies import empty
 from nnkit.training.placement import Placement, is_key
 from nnkit.training.run.steps import training_key
 from nnkit.training.step import averaging
@@ -41,7 +43,7 @@ class Gradient(NamedTuple):
 
     def then(self, later: "Gradient") -> "Gradient":
         grads = jax.tree.map(jnp.add, self.grads, later.grads)
-        return Gradient(grads, later.buffers, jax.tree.map(jnp.add, self.sums, later.sums))
+        return Gradient(grads, later.buffers, combined(self.sums, later.sums))
 
 
 def _strong(tree: Tree, like: Tree) -> Tree:
@@ -137,8 +139,7 @@ class Stepper:
         even, *rest = sliced(batch, size)
         buffers = state.model_state.buffers
         shapes = jax.eval_shape(part, buffers, even.first())
-        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
-        total, _ = jax.lax.scan(add, zeros._replace(buffers=buffers), even)
+        total, _ = jax.lax.scan(add, empty(shapes)._replace(buffers=buffers), even)
         for last in rest:
             total, _ = add(total, last.first())
         return total
