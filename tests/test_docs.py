@@ -56,7 +56,9 @@ def test_a_docstring(test):
 
 def test_the_messages_that_the_manual_quotes_exist():
     source = "".join(path.read_text() for path in ROOT.glob("nnkit/**/*.py"))
-    quoted = re.findall(r'^\| "(.*?)"', (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
+    source = re.sub(r'"\n *f?"', "", source)  # a message may go on in the next line
+    cells = re.findall(r'^\| (".*?) \|', (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
+    quoted = re.findall(r'"(.*?)"', "".join(cells))
     assert quoted and [words for words in quoted if words not in source] == []
 
 
