@@ -40,7 +40,7 @@ def tables(results):
         steps[f"geometric mean of the first {len(MAIN)}"] = {
             name: f"{statistics.geometric_mean(slowdowns):.2f}x"
             for name in names[1:]
-            if (slowdowns := ratios(name, pairs))
+            if len(slowdowns := ratios(name, pairs)) == len(MAIN)
         }
     growth = {
         label: {
@@ -65,8 +65,11 @@ def plot(results, path):
     from matplotlib.figure import Figure
 
     shown = [label for label in results if label in MAIN] or list(results)
-    figure = Figure((2 * len(shown), 2.8), layout="constrained")
-    for axes, label in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
+    columns = min(len(shown), 6)
+    rows = -(-len(shown) // columns)
+    figure = Figure((1.8 * columns, 2.6 * rows), layout="constrained")
+    for place, label in enumerate(shown, start=1):
+        axes = figure.add_subplot(rows, columns, place)
         row = {name: result for name, result in results[label].items() if name != "nnkit fit"}
         times = [result["median"] * 1e3 for result in row.values()]
         errors = [result["median"] * result["spread"] * 1e3 for result in row.values()]

@@ -22,6 +22,7 @@ from benchmarks.workloads import WORKLOADS
 CPU = {
     "nnkit": ("nnkit", {}),
     "nnkit fit": ("nnkit", {"fit": True}),
+    "nnkit bfloat16": ("nnkit", {"precision": "bfloat16"}),
     "Flax": ("flax", {}),
     "Keras": ("keras", {}),
     "PyTorch": ("torch", {}),
@@ -33,6 +34,7 @@ GPU = {
     "PyTorch": ("torch", {}),
     "torch.compile": ("torch", {"compiled": True}),
 }
+ON_REQUEST = ("nnkit bfloat16",)
 ROUND_SECONDS = 1.0
 
 
@@ -106,7 +108,9 @@ def main():
             label: entry
             for label, entry in (GPU if workload.half else CPU).items()
             if importlib.util.find_spec(entry[0])
-            and (label in given.only if given.only else label not in workload.without)
+            and (
+                label in given.only if given.only else label not in (*workload.without, *ON_REQUEST)
+            )
         }
         if given.against:
             contestants["other nnkit"] = ("nnkit", {}, given.against.resolve())

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 
 import nnkit as nk
-from benchmarks.workloads import RESNET_STAGES
+from benchmarks.workloads import RESNET_STAGES, SMALL_STAGES
 
 
 def mlp():
@@ -33,8 +33,8 @@ def lstm():
     return nk.input("x") >> nk.embedding(2000, 128) >> last >> nk.dense(2)
 
 
-def blocks(depth, width, heads, rate):
-    attend = nk.layer_norm() >> nk.attention(heads, causal=True) >> nk.dropout(rate)
+def blocks(depth, width, heads, rate, causal=True):
+    attend = nk.layer_norm() >> nk.attention(heads, causal=causal) >> nk.dropout(rate)
     expand = nk.layer_norm() >> nk.dense(4 * width) >> nk.gelu() >> nk.dense(width)
     block = nk.residual(attend) >> nk.residual(expand >> nk.dropout(rate))
     return nk.repeat(depth, block) >> nk.layer_norm()
@@ -52,11 +52,76 @@ def gpt2():
     return nk.tie(model, "dense_0/kernel", "embedding_0/table", transpose=True)
 
 
-def resnet50():
-    def unit(width, size, strides=1):
-        conv = nk.conv(width, size, strides=strides, padding=size // 2, use_bias=False)
-        return conv >> nk.batch_norm()
+def vit():
+    patches = nk.input("x") >> nk.conv(192, 4, strides=4) >> nk.reshape((-1, 192))
+    x = patches >> nk.learned_positions(64) >> blocks(4, 192, 3, 0.0, causal=False)
+    return x >> nk.global_avg_pool() >> nk.dense(10)
 
+
+def bert(vocabulary, length, depth, width):
+    ids = nk.input("x", (None, None), "int32")
+    attend = nk.attention(width // 64, dropout=0.1).using(mask=ids >> nk.fn(lambda ids: ids > 0))
+    expand = nk.dense(4 * width) >> nk.gelu(approximate=False) >> nk.dense(width)
+    drop = nk.dropout(0.1)
+    block = nk.residual(attend >> drop) >> nk.layer_norm()
+    block = block >> nk.residual(expand >> drop) >> nk.layer_norm()
+    x = ids >> nk.embedding(vocabulary, width) >> nk.learned_positions(length) >> nk.layer_norm()
+    return (x >> nk.repeat(depth, block))[:, 0] >> nk.dense(2)
+
+
+def lora():
+    return nk.input("x") >> nk.embedding(1000, 512) >> blocks(4, 512, 8, 0.0) >> nk.dense(1000)
+
+
+def recommender():
+    ids = nk.input("x", (None, 2), "int32")
+    both = nk.concatenate(*(ids[:, column] >> nk.embedding(200_000, 64) for column in range(2)))
+    return both >> nk.dense(256) >> nk.relu() >> nk.dense(5)
+
+
+def unet():
+    def stage(width):
+        return nk.repeat(2, nk.conv(width, 3, padding="same") >> nk.group_norm(8) >> nk.silu())
+
+    x = nk.input("x")
+    skips = []
+    for width in (32, 64):
+        skips.append(x >> stage(width))
+        x = skips[-1] >> nk.max_pool(2)
+    x = x >> stage(128)
+    for width in (64, 32):
+        larger = x >> nk.conv_transpose(width, 4, strides=2, padding="same")
+        x = nk.concatenate(larger, skips.pop()) >> stage(width)
+    return x >> nk.conv(4, 1)
+
+
+def convnext():
+    x = nk.input("x")
+    for width, patch in ((96, 4), (192, 2)):
+        mix = nk.depthwise_conv(7, padding="same") >> nk.layer_norm()
+        expand = nk.dense(4 * width) >> nk.gelu(approximate=False) >> nk.dense(width)
+        x = x >> nk.conv(width, patch, strides=patch) >> nk.layer_norm()
+        x = x >> nk.repeat(3, nk.residual(mix >> expand >> nk.scale()))
+    return x >> nk.global_avg_pool() >> nk.layer_norm() >> nk.dense(10)
+
+
+def unit(width, size, strides=1):
+    conv = nk.conv(width, size, strides=strides, padding=size // 2, use_bias=False)
+    return conv >> nk.batch_norm()
+
+
+def resnet():
+    x = nk.input("x") >> unit(32, 3) >> nk.relu()
+    for width, stride in SMALL_STAGES:
+        shortcut = x if stride == 1 else x >> unit(width, 1, stride)
+        x = (
+            nk.add(shortcut, x >> unit(width, 3, stride) >> nk.relu() >> unit(width, 3))
+            >> nk.relu()
+        )
+    return x >> nk.global_avg_pool() >> nk.dense(10)
+
+
+def resnet50():
     x = nk.input("x") >> unit(64, 7, 2) >> nk.relu() >> nk.max_pool(3, strides=2, padding=1)
     for width, count, first in RESNET_STAGES:
         for index in range(count):
@@ -67,20 +132,25 @@ def resnet50():
     return x >> nk.global_avg_pool() >> nk.dense(1000)
 
 
-def options(workload):
+def options(workload, precision):
     return {
         "loss": "cross_entropy",
         "optimizer": optax.adamw(1e-3) if workload.half else optax.adam(1e-3),
-        "precision": "bfloat16" if workload.half else None,
+        "precision": "bfloat16" if workload.half else precision,
     }
 
 
-def contestant(workload, fit=False):
+def contestant(workload, fit=False, precision=None):
     """The number of parameters, and a function that takes some steps and waits for them."""
     model = globals()[workload.model](*workload.options)
-    init, step = nk.train_step(model, donate=True, **options(workload))
     x, y = jax.device_put(workload.batch())
-    state, data = init(0, x), {}
+    start = None
+    if workload.model == "lora":
+        adapted = ["*/query_kernel", "*/value_kernel"]
+        model, start = nk.models.lora(model, nk.build(model)[0](0, x), adapted)
+    init, step = nk.train_step(model, donate=True, **options(workload, precision))
+    state = init(0, x, start=start)
+    data = {}
 
     def take(steps):
         nonlocal state
@@ -92,7 +162,7 @@ def contestant(workload, fit=False):
         if steps not in data:
             data[steps] = tuple(np.concatenate([a] * steps) for a in workload.batch())
         settings = {"state": state.model_state, "batch_size": len(x), "progress": False}
-        run = nk.fit(model, data[steps], **settings, **options(workload))
+        run = nk.fit(model, data[steps], **settings, **options(workload, precision))
         jax.block_until_ready(run.state)
 
     return sum(

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as T
 from torch import nn
 
-from benchmarks.workloads import RESNET_STAGES
+from benchmarks.workloads import RESNET_STAGES, SMALL_STAGES
 
 
 class Apply(nn.Module):
@@ -51,20 +51,31 @@ def lstm():
     ]
 
 
-def blocks(depth, width, heads, rate):
-    def attend(x):
-        query, key, value = x.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = T.scaled_dot_product_attention(query, key, value, is_causal=True)
-        return mixed.transpose(1, 2).flatten(2)
+def residual(*layers):
+    return Apply(lambda x, branch: x + branch(x), nn.Sequential(*layers))
 
-    def sublayer(grow, middle, shrink):
-        first, last = nn.Linear(width, grow * width), nn.Linear(shrink * width, width)
-        branch = nn.Sequential(nn.LayerNorm(width), first, middle, last, nn.Dropout(rate))
-        return Apply(lambda x, branch: x + branch(x), branch)
 
+def attend(x, heads, **options):
+    """Attention, from the query, key and value side by side."""
+    query, key, value = x.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    return T.scaled_dot_product_attention(query, key, value, **options).transpose(1, 2).flatten(2)
+
+
+def expand(width, approximate="none"):
+    return [nn.Linear(width, 4 * width), nn.GELU(approximate), nn.Linear(4 * width, width)]
+
+
+def positions(length, width):
+    return Apply(lambda x, learned: x + learned.weight, nn.Embedding(length, width))
+
+
+def blocks(depth, width, heads, rate, causal=True, project=nn.Linear):
     layers = []
     for _ in range(depth):
-        layers += [sublayer(3, Apply(attend), 1), sublayer(4, nn.GELU("tanh"), 4)]
+        mix = Apply(lambda x: attend(x, heads, is_causal=causal))
+        attention = [project(width, 3 * width), mix, nn.Linear(width, width)]
+        for branch in (attention, expand(width, "tanh")):
+            layers.append(residual(nn.LayerNorm(width), *branch, nn.Dropout(rate)))
     return [*layers, nn.LayerNorm(width)]
 
 
@@ -75,14 +86,116 @@ def gpt(depth, classes):
 def gpt2():
     table, head = nn.Embedding(50257, 768), nn.Linear(768, 50257, bias=False)
     table.weight = head.weight
-    positions = Apply(lambda x, learned: x + learned.weight, nn.Embedding(1024, 768))
-    return [table, positions, *blocks(12, 768, 12, 0.0), head]
+    return [table, positions(1024, 768), *blocks(12, 768, 12, 0.0), head]
+
+
+def vit():
+    patches = [nn.Conv2d(3, 192, 4, 4), Apply(lambda x: x.movedim(1, -1).flatten(1, 2))]
+    body = [positions(64, 192), *blocks(4, 192, 3, 0.0, causal=False)]
+    return [*patches, *body, Apply(lambda x: x.mean(1)), nn.Linear(192, 10)]
+
+
+def bert(vocabulary, length, depth, width):
+    def encode(ids, start, *layers):
+        x = start(ids)
+        mask = (ids > 0)[:, None, None]
+        for project, output, rest in layers:
+            mixed = attend(project(x), width // 64, attn_mask=mask, dropout_p=0.1)
+            x = rest(x + T.dropout(output(mixed), 0.1))
+        return x[:, 0]
+
+    def layer():
+        feed = residual(*expand(width), nn.Dropout(0.1))
+        rest = nn.Sequential(nn.LayerNorm(width), feed, nn.LayerNorm(width))
+        return nn.ModuleList([nn.Linear(width, 3 * width), nn.Linear(width, width), rest])
+
+    start = [nn.Embedding(vocabulary, width), positions(length, width), nn.LayerNorm(width)]
+    layers = (layer() for _ in range(depth))
+    return [Apply(encode, nn.Sequential(*start), *layers), nn.Linear(width, 2)]
+
+
+class Adapted(nn.Module):
+    """The query, key and value, with LoRA on the first and the last."""
+
+    def __init__(self, given, width):
+        super().__init__()
+        self.base = nn.Linear(given, width)
+        self.adapters = nn.ModuleList(
+            nn.Sequential(nn.Linear(given, 8, bias=False), nn.Linear(8, given, bias=False))
+            for _ in range(2)
+        )
+
+    def forward(self, x):
+        query, key, value = self.base(x).chunk(3, -1)
+        to_query, to_value = (2 * adapter(x) for adapter in self.adapters)
+        return torch.cat([query + to_query, key, value + to_value], -1)
+
+
+def lora():
+    body = blocks(4, 512, 8, 0.0, project=Adapted)
+    model = nn.Sequential(nn.Embedding(1000, 512), *body, nn.Linear(512, 1000))
+    for name, param in model.named_parameters():
+        param.requires_grad_("adapters" in name)
+    return [model]
+
+
+def recommender():
+    def both(ids, users, items):
+        return torch.cat([users(ids[:, 0]), items(ids[:, 1])], 1)
+
+    tables = (nn.Embedding(200_000, 64) for _ in range(2))
+    return [Apply(both, *tables), nn.Linear(128, 256), nn.ReLU(True), nn.Linear(256, 5)]
+
+
+def unet():
+    def stage(given, width):
+        convs = (nn.Conv2d(channels, width, 3, padding=1) for channels in (given, width))
+        return [part for conv in convs for part in (conv, nn.GroupNorm(8, width), nn.SiLU(True))]
+
+    def level(given, width, inner):
+        below = nn.Sequential(
+            nn.MaxPool2d(2), *inner, nn.ConvTranspose2d(2 * width, width, 4, 2, 1)
+        )
+        join = Apply(lambda x, below: torch.cat([below(x), x], 1), below)
+        return [*stage(given, width), join, *stage(2 * width, width)]
+
+    body = level(3, 32, level(32, 64, stage(64, 128)))
+    return [*body, nn.Conv2d(32, 4, 1), Apply(lambda x: x.movedim(1, -1))]
+
+
+def convnext():
+    def on_images(conv):
+        return Apply(lambda x, conv: conv(x.movedim(-1, 1)).movedim(1, -1), conv)
+
+    layers = [Apply(lambda x: x.movedim(1, -1))]
+    for given, width, patch in ((3, 96, 4), (96, 192, 2)):
+        layers += [on_images(nn.Conv2d(given, width, patch, patch)), nn.LayerNorm(width)]
+        for _ in range(3):
+            mix = on_images(nn.Conv2d(width, width, 7, padding=3, groups=width))
+            scale = Apply(lambda x, gains: x * gains.weight, nn.Embedding(1, width))
+            layers.append(residual(mix, nn.LayerNorm(width), *expand(width), scale))
+    return [*layers, Apply(lambda x: x.mean((1, 2))), nn.LayerNorm(192), nn.Linear(192, 10)]
+
+
+def unit(given, width, size, stride=1):
+    return [nn.Conv2d(given, width, size, stride, size // 2, bias=False), nn.BatchNorm2d(width)]
+
+
+def joined(branch, shortcut):
+    sides = nn.Sequential(*branch), nn.Sequential(*shortcut)
+    return Apply(lambda x, a, b: T.relu(a(x) + b(x), True), *sides)
+
+
+def resnet():
+    layers = [*unit(3, 32, 3), nn.ReLU(True)]
+    for width, stride in SMALL_STAGES:
+        given = width // stride
+        branch = [*unit(given, width, 3, stride), nn.ReLU(True), *unit(width, width, 3)]
+        layers.append(joined(branch, [] if stride == 1 else unit(given, width, 1, stride)))
+    return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)]
 
 
 def resnet50():
-    def unit(given, width, size, stride=1):
-        return [nn.Conv2d(given, width, size, stride, size // 2, bias=False), nn.BatchNorm2d(width)]
-
     layers, given = [*unit(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], 64
     for width, count, first in RESNET_STAGES:
         for index in range(count):
@@ -90,8 +203,7 @@ def resnet50():
             branch = [*unit(given, width, 1), nn.ReLU(True), *unit(width, width, 3, stride)]
             branch += [nn.ReLU(True), *unit(width, 4 * width, 1)]
             shortcut = [] if index else unit(given, 4 * width, 1, stride)
-            sides = nn.Sequential(*branch), nn.Sequential(*shortcut)
-            layers.append(Apply(lambda x, a, b: T.relu(a(x) + b(x), True), *sides))
+            layers.append(joined(branch, shortcut))
             given = 4 * width
     return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(given, 1000)]
 
