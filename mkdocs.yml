@@ -33,6 +33,7 @@ nav:
   - Guides:
       - building.md
       - training.md
+      - objectives.md
       - losses.md
       - scaling.md
       - files.md
