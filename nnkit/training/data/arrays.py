@@ -99,6 +99,13 @@ class Arrays(Generic[BatchT]):
         roomy = jax.tree.map(lambda leaf: _with_room(leaf, capacity), part)
         return Block([self._placement.send(roomy, 1)], row_count(part), [part])
 
+    def _last_block(self, order: np.ndarray) -> Block[BatchT]:
+        """A short batch. Its one call sends it to one device sooner than `send` would."""
+        if self._placement.mesh is not None:
+            return self._block(order, len(order), 1)
+        part = self._stacked(order, len(order))
+        return Block([part], 1, [part])
+
     def _blocks(self, position: Position) -> Generator[Block[BatchT], None, None]:
         order = np.arange(self.rows)
         if self._seed is not None:
@@ -112,7 +119,7 @@ class Arrays(Generic[BatchT]):
         for start in range(position.step * size, len(even), capacity * size):
             yield self._block(even[start : start + capacity * size], size, capacity)
         if left_over and position.step < self.steps:
-            yield self._block(order[-left_over:], left_over, 1)
+            yield self._last_block(order[-left_over:])
 
     def blocks(
         self, position: Position, resumable: bool = False
