@@ -104,10 +104,16 @@ class Epochs(Generic[StateT, BatchT]):
             self._checkpoints.save(self._run)
             self.has_unsaved_work = False
 
+    def _no_totals(self) -> Totals:
+        """The compiled call sends zeros to one device sooner than `put` would."""
+        zeros = Totals.zeros(self._sum_shapes)
+        everywhere = self._task.placement.replicated
+        return zeros if everywhere is None else put(zeros, everywhere)
+
     def _call(self, block: Block[BatchT], start: int, count: int) -> None:
         """Take steps, and bring the snapshot up to date."""
         run = self._run
-        totals = run.totals or put(Totals.zeros(self._sum_shapes), self._task.placement.replicated)
+        totals = run.totals or self._no_totals()
         span = Span(start, start + count, run.step, self._key_data)
         outcome = self._task.advance(run.state, totals, block, span)
         is_sound = bool(outcome.sound)
