@@ -297,7 +297,7 @@ def test_the_rate_and_the_norm_are_those_of_each_step(options):
 
 @pytest.mark.parametrize("options", [{}, slow({"sharding": "data"})])
 def test_a_metric_on_the_host_gets_each_example_once(options):
-    model, data = X >> nk.dense(1) >> nk.sigmoid(), (DATA[0], labels(2, 11))
+    model, data = X >> nk.dense(1) >> nk.sigmoid(), (DATA[0], labels(2, 11).astype(int))
     given = []
     asked = {
         "auc": nk.metrics.on_host(reference.roc_auc_score),
@@ -308,7 +308,7 @@ def test_a_metric_on_the_host_gets_each_example_once(options):
     run = fit(model, data, validation=data, **more, **options)
     probabilities = nk.build(model)[1](run.state, data[0])
     close(given, [(data[1], probabilities)])
-    assert all(type(array) is np.ndarray for array in given[0])
+    assert all(type(array) is np.ndarray for array in given[0]) and given[0][0].dtype == np.int32
     assert sorted(run.history) == ["loss", "val_auc", "val_loss", "val_spy"]
     close(run.history["val_auc"][0], reference.roc_auc_score(data[1], probabilities))
 

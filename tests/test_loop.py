@@ -132,11 +132,15 @@ def test_what_a_callback_sees():
     ("returned", "message"),
     [
         (lambda s, x: (s | {"n": x.sum()}, {}), r"'n' was int32\[\] and is float32\[\]"),
-        (lambda s, x: (s | {"w": x}, {}), r"'w' was float32\[3\] and is float32\[1\]"),
+        (
+            lambda s, x: (s | {"w": x}, {}),
+            r"'w' was float32\[3\] and is float32\[1\].*\n.*only 1 rows",
+        ),
         (lambda s, x: (s | {"more": [x]}, {}), "'more/0' is new"),
         (lambda s, x: ({"n": 1}, {}), "'w' is gone"),
         (lambda s, x: (s | {"more": None}, {}), "it was PyTreeDef"),
         (lambda s, x: (s | {"n": "one"}, {}), "'n' is of type str"),
+        (lambda s, x: (s, {f"of {len(x)}": 1}), "only some have 'of 1', 'of 3'"),
         (lambda s, x: s, r"must return \(state, logs\)"),
         (lambda s, x: (s, x.sum()), "dict of scalars"),
         (
@@ -164,6 +168,7 @@ def test_a_bad_step_is_refused_before_the_first(returned, message):
         ({"data": 7}, "Data must be an array"),
         ({"data": iter([VALUES])}, "one-shot"),
         ({"sharding": "fsdp"}, "cannot tell which leaves"),
+        ({"callbacks": [callbacks.reduce_lr_on_plateau("mean", mode="min")]}, "no lr_scale"),
         ({"verbose": 0}, "progress=False"),
         ({"callbacks": [callbacks.early_stopping("loss")]}, "Cannot monitor 'loss'"),
     ],

@@ -155,9 +155,13 @@ def reduce_lr_on_plateau(
     checks.number("min_scale", min_scale, 0, 1, "[]")
     patience = max(checks.integer("patience", patience, minimum=0), 1)
 
+    def on_start(event: Event) -> None:
+        _ = event.lr_scale  # which raises in a run that has none
+        watched.start(event)
+
     def on_epoch(event: Event) -> None:
         if watched.waited(event) >= patience:
             event.lr_scale = min(event.lr_scale, max(event.lr_scale * factor, min_scale))
             event.memory["waited"] = 0
 
-    return BuiltIn(on_start=watched.start, on_epoch=on_epoch, reads=(monitor,))
+    return BuiltIn(on_start=on_start, on_epoch=on_epoch, reads=(monitor,))

@@ -46,7 +46,9 @@ def is_whole(data: object) -> bool:
 class Trees(Format[Given]):
     """`inputs` are those of the model, if there is one."""
 
-    expected = "an array, a tuple or dict of arrays, or an iterable of batches"
+    expected = (
+        "an array (such as np.arange(steps)), a tuple or dict of them, or an iterable of batches"
+    )
 
     def __init__(self, columns: Columns, inputs: Inputs | None = None) -> None:
         self.columns = columns

@@ -1,6 +1,6 @@
 """`objective=`: a loss that the user works out from the model and a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -90,6 +90,7 @@ class CustomObjective(Objective[Given]):
                     "its shape in nk.input, or pass state=nk.build(model)[0](key, x)."
                 ) from None
         graph = self.program.graph
+        start = ModelState(dict(start)) if isinstance(start, Mapping) else start
         return {
             path: Spec(np.shape(leaf), initializers.zeros(), is_buffer=group == "buffers")
             for path, (group, leaf) in all_leaves(check_state(start)).items()
@@ -108,6 +109,14 @@ class CustomObjective(Objective[Given]):
         added = {name: jnp.stack(values).mean() for name, values in calls.losses.items()}
         return added | dict.fromkeys(lost, jnp.float32(0))
 
+    def _called(self, net: Net, batch: object, key: Array) -> object:
+        try:
+            return self._function(net, batch, key)
+        except TypeError as error:
+            if "forward-mode autodiff" in str(error):
+                error.add_note("In the objective, take that derivative inside nk.forward_mode().")
+            raise
+
     def run(self, state: ModelState, batch: Given, moment: Moment) -> Scored:
         first_row = 0 if moment.first_row is None else moment.first_row
         tree = batch.tree
@@ -116,7 +125,7 @@ class CustomObjective(Objective[Given]):
         of_net = moment._replace(key=jax.random.fold_in(moment.key, first_row))
         calls = Calls(self._parts, state, of_net, is_lone=batch.real is not None)
         key = folded(moment.key, tag("objective"), first_row)
-        loss, logs = _loss_and_logs(self._function(Net(calls), tree, key))
+        loss, logs = _loss_and_logs(self._called(Net(calls), tree, key))
         if moment.training and not calls.count:
             raise BadValueError("The objective never calls net, so no weight would get a gradient.")
         rows = jnp.float32(batch.rows)

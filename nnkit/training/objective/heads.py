@@ -15,7 +15,13 @@ from nnkit.graph.analysis import Step
 from nnkit.losses.alignment import Arguments
 from nnkit.metrics.host import OnHost
 from nnkit.training.objective.fused_head import chunked_sums, is_worth_chunks
-from nnkit.training.objective.measures import ID_LOSSES, PER_TOKEN_LOSSES, Measure
+from nnkit.training.objective.measures import (
+    BINARY_LOSSES,
+    ID_LOSSES,
+    MARGIN_LOSSES,
+    PER_TOKEN_LOSSES,
+    Measure,
+)
 from nnkit.training.objective.outputs import Metrics, OutputKey
 from nnkit.training.objective.proofs import are_apart, resized
 from nnkit.training.objective.suiting import suited_loss, suited_metric
@@ -99,7 +105,9 @@ class Head:
     def target_dtype(self) -> type[np.float64] | None:
         """float64 where integer targets are plain numbers, which must not be narrowed as ids are."""
         plain = self.loss and self.loss.is_ours and self.loss.function not in ID_LOSSES
-        return np.float64 if plain else None
+        has_labels = self.loss and self.loss.function in BINARY_LOSSES + MARGIN_LOSSES
+        # A function on the host gets labels as the integers that they were.
+        return np.float64 if plain and not (has_labels and self.host_metrics) else None
 
     def check(self, shape: OutputShape, targets: object, weights: np.ndarray | None) -> None:
         """Raise or warn where host targets do not suit a measure. `shape()` gives the output's."""

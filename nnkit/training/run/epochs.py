@@ -12,7 +12,7 @@ from nnkit.callbacks.protocol import BuiltIn, check_reads
 from nnkit.compiler.host import put
 from nnkit.display.progress import Progress
 from nnkit.training.data.blocks import Block, Position
-from nnkit.training.data.formats import BatchT
+from nnkit.training.data.formats import BatchT, row_count
 from nnkit.training.data.sources import Source
 from nnkit.training.placement import to_host
 from nnkit.training.run import history
@@ -23,7 +23,7 @@ from nnkit.training.run.signals import Signals
 from nnkit.training.run.snapshots import Due, Snapshot, Stop
 from nnkit.training.run.steps import Span, StateT, training_key
 from nnkit.training.run.tasks import Task
-from nnkit.training.run.totals import Totals
+from nnkit.training.run.totals import Totals, check_alike
 
 # How long one compiled call should last: short enough for the bar and for Ctrl-C.
 CALL_SECONDS = 0.2
@@ -55,8 +55,7 @@ class Epochs(Generic[StateT, BatchT]):
         key = training_key(options.seed)
         self._key_data = np.asarray(jax.random.key_data(key))
         self._sum_shapes = task.steps.sum_shapes(run.state, data.first_batch(), key)
-        if (short := data.short_batch()) is not None:  # its errors should not wait for an epoch
-            task.steps.sum_shapes(run.state, short, key)
+        self._trace_short_batch(key)
         self._steps_per_call = 1
         self._checked: StateT | None = None
         # Such a run has yet to end the epoch in which a callback stops it.
@@ -64,6 +63,16 @@ class Epochs(Generic[StateT, BatchT]):
         self._loader_is_gone = False
         self.signal = 0  # the one that any process has received
         self.has_unsaved_work = False
+
+    def _trace_short_batch(self, key: jax.Array) -> None:
+        """Raise now what an epoch's last batch would."""
+        if (batch := self._data.short_batch()) is None:
+            return
+        try:
+            check_alike(self._sum_shapes, self._task.steps.sum_shapes(self._run.state, batch, key))
+        except Exception as error:
+            error.add_note(f"This is for the last batch, which has only {row_count(batch)} rows.")
+            raise
 
     @property
     def _is_ending(self) -> bool:

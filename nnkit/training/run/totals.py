@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nnkit.errors import BadValueError, listing
 from nnkit.metrics import summaries
 from nnkit.metrics.summaries import is_summary
 from nnkit.training.placement import to_host
@@ -17,6 +18,19 @@ Sums = dict[str, Any]  # what a step logs: by name, pytrees of arrays that add u
 def _map(function: Callable[..., object], *trees: Sums) -> Sums:
     """`jax.tree.map`, for which a summary is one leaf."""
     return jax.tree.map(function, *trees, is_leaf=is_summary)
+
+
+def _names(sums: Sums) -> set[str]:
+    """Those of the logs, some of which are in groups."""
+    groups = [value for value in sums.values() if isinstance(value, dict) and not is_summary(value)]
+    return {str(name) for group in [sums, *groups] for name in group}
+
+
+def check_alike(first: Sums, later: Sums) -> None:
+    if odd := _names(first) ^ _names(later):
+        raise BadValueError(
+            f"Every batch must log the same names, but only some have {listing(sorted(odd))}."
+        )
 
 
 class Totals(NamedTuple):
@@ -35,6 +49,8 @@ class Totals(NamedTuple):
         return Totals(summaries.zeros(like), summaries.zeros(plain))
 
     def plus(self, sums: Sums) -> "Totals":
+        check_alike(self.high, sums)
+
         def term(new: Any, low: Any) -> object:
             return new if low is None else new.astype(low.dtype) + low
 

@@ -1,5 +1,6 @@
 """The training of a model, as a task for the loop."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -78,16 +79,22 @@ class Training(Task[TrainState, Any]):
         except TypeError:  # a user's metric may work out its result with NumPy
             return None
         validated |= dict.fromkeys(self._objective.host_metrics, ())
-        return shapes | {f"val_{name}": shape for name, shape in validated.items()}
+        validated = {f"val_{name}": shape for name, shape in validated.items()}
+        if taken := shapes.keys() & validated.keys():
+            raise BadValueError(f"Two logs would be named {listing(taken)}.")
+        return shapes | validated
 
     def _causes(self, state: TrainState, batches: list[Any]) -> str:
         """What in the batches of the step that gave `state` could have made its loss non-finite."""
-        if self._engine.transformer is not None:
-            key = jax.random.fold_in(state.key, state.step - 1)
-            if raw := "".join(spoiled_arrays(batch) for batch in batches):
-                return raw
-            batches = jax.tree.map(to_host, self._engine.as_seen(batches, key)[0])
-        return "".join(causes(self._objective, state.model_state, batch) for batch in batches)
+        explained = partial(causes, self._objective, state.model_state)
+        if self._engine.transformer is None:
+            return "".join(map(explained, batches))
+        if cause := "".join(map(spoiled_arrays, batches)):
+            return cause
+        key = jax.random.fold_in(state.key, state.step - 1)
+        transformed = jax.tree.map(to_host, self._engine.as_seen(batches, key)[0])
+        cause = "".join(map(explained, transformed))
+        return cause and f"{cause} That is after the transform: look for a label out of range."
 
     def failure(self, block: Block[Any], outcome: Outcome[TrainState], when: str) -> Exception:
         model_state = outcome.state.model_state
