@@ -63,19 +63,25 @@ def step(state, batch, key):
     return state, {"discriminator_loss": first, "generator_loss": second}
 
 
-def train(epochs, **options):
+def train(epochs, folder=None, fatal_epoch=None):
+    def crash(event):
+        if event.epoch == fatal_epoch:
+            os._exit(1)  # as with kill -9, nothing more is saved
+
     nets = {"generator": init_generator(0), "discriminator": normed}
     state = {name: (net, optimizers[name].init(net.params)) for name, net in nets.items()}
-    data = images[:1792], digits[:1792]
-    return nk.loop(step, state, data, epochs=epochs, batch_size=64, progress=False, **options).state
-
-
-def train_until_killed(epochs, folder):
-    def kill(event):
-        if event.epoch > epochs // 2:
-            os._exit(1)  # as in a crash, nothing more is saved
-
-    train(epochs, checkpoint_dir=folder, checkpoint_every=epochs * 5, callbacks=[kill])
+    saving = {"checkpoint_dir": folder, "checkpoint_every": 5 * epochs, "resume": True}
+    run = nk.loop(
+        step,
+        state,
+        (images[:1792], digits[:1792]),
+        epochs=epochs,
+        batch_size=64,
+        callbacks=[crash],
+        progress=False,
+        **saving if folder else {},
+    )
+    return run.state
 
 
 if __name__ == "__main__":
@@ -94,12 +100,11 @@ if __name__ == "__main__":
     )
 
     with tempfile.TemporaryDirectory() as folder:
-        doomed = multiprocessing.get_context("spawn").Process(
-            target=train_until_killed, args=(epochs, folder)
-        )
+        processes = multiprocessing.get_context("spawn")
+        doomed = processes.Process(target=train, args=(epochs, folder, epochs // 2))
         doomed.start()
         doomed.join()
-        assert os.listdir(folder), "The killed run left no checkpoint."
-        resumed = train(epochs, checkpoint_dir=folder, checkpoint_every=epochs * 5, resume=True)
+        assert doomed.exitcode and os.listdir(folder), "No run was killed after a checkpoint."
+        resumed = train(epochs, folder)
     is_same = jax.tree.all(jax.tree.map(np.array_equal, resumed, state))
     print(f"the resumed run equals the unbroken one bit for bit: {is_same}")

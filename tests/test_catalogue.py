@@ -55,6 +55,8 @@ def test_standardize_takes_the_statistics_of_a_frame():
         run(X >> nk.standardize(frame.mean(), frame.std()), frame),
         ((frame - frame.mean()) / frame.std()).to_numpy(),
     )
+    with refused(r"write standardize\(", TypeError):
+        X >> nk.standardize
     with refused("constant column"):
         nk.standardize(0, [1, 0])
     with refused("must be finite"):

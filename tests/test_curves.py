@@ -53,6 +53,7 @@ def test_forms_of_one_yes_or_no():
     for targets in (truth, truth > 0, 2.0 * truth - 1, truth[:, None]):
         check_curves(scores, targets, truth, scores)
     check_curves(scores[:, None], truth, truth, scores, weights=None)
+    check_curves(1e9 + scores.astype(float), truth, truth, scores)
     saturating = 100 * SCORES[:, :2]
     check_curves(saturating, truth, truth, saturating[:, 1] - saturating[:, 0])
     kept = IDS > 0

@@ -28,19 +28,19 @@ def first_figure(line):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "epochs", "low", "high"),
+    ("name", "length", "low", "high"),
     [
-        ("contrastive", 20, 3, 100),
-        ("diffusion", 10, 30, 100),
-        ("distillation", 5, 30, 100),
-        ("graph_network", 2, 30, 100),
-        ("physics_informed", 30, 0, 1),
-        ("vae", 5, 15, 35),
+        ("contrastive", "--epochs=20", 3, 100),
+        ("diffusion", "--epochs=10", 30, 100),
+        ("distillation", "--steps=80", 30, 100),
+        ("graph_network", "--epochs=2", 30, 100),
+        ("physics_informed", "--epochs=30", 0, 1),
+        ("vae", "--epochs=5", 15, 35),
     ],
 )
-def test_a_recipe_starts_to_learn(name, epochs, low, high, tmp_path, capsys, monkeypatch):
+def test_a_recipe_starts_to_learn(name, length, low, high, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert low < first_figure(printed(name, capsys, monkeypatch, "--epochs", epochs)) < high
+    assert low < first_figure(printed(name, capsys, monkeypatch, length)) < high
     assert (tmp_path / "digits.png").exists() == (name == "diffusion")
 
 

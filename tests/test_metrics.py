@@ -1,5 +1,6 @@
 """Metrics equal scikit-learn's, at any batch size."""
 
+import pickle
 from functools import partial
 
 import jax
@@ -144,3 +145,8 @@ def test_a_regression_on_zeros_and_ones_is_not_cut_at_zero_in_silence():
 def test_several_labels_are_not_read_as_one_class_in_silence():
     with pytest.warns(UserWarning, match="multilabel=True"):
         measured((SCORES, labels(2, 53, 4).astype(float)), ["accuracy"], loss=None)
+
+
+def test_built_in_metrics_pickle():
+    metrics = [getattr(nk.metrics, name) for name in nk.metrics.__all__]
+    assert pickle.loads(pickle.dumps(metrics)) == metrics

@@ -55,3 +55,6 @@ def standardize(
     means = np.asarray(as_array("mean", mean), np.float64)
     scales = np.asarray(as_array("scale", scale), np.float64)
     return _standardize(means, scales, name=name)
+
+
+vars(standardize)["definition"] = vars(_standardize)["definition"]  # as any maker of layers has

@@ -72,6 +72,14 @@ def _log_odds(logits: Array) -> Array:
     return jnp.where(is_top, -jax.nn.logsumexp(gaps, -1, keepdims=True), of_others)
 
 
+def _in_order(scores: ArrayLike) -> Array:
+    """Floats in the order of these scores. Host scores of 64 bits would tie in float32."""
+    if not checks.on_host(scores) or (given := np.asarray(scores)).dtype.itemsize <= 4:
+        return wide(scores)
+    ranks = np.unique(given, return_inverse=True)[1].reshape(given.shape)
+    return wide(np.where(np.isnan(given), np.nan, ranks))
+
+
 def _class_columns(
     predictions: Array,
     targets: ArrayLike,
@@ -112,6 +120,8 @@ def _curve(name: str, area: Area, summary: str, undefined: str) -> Metric[...]:
         checks.choice("average", average, AVERAGES)
         checks.flags(from_logits=from_logits, multilabel=multilabel)
         scores = wide(predictions)
+        if is_yes_or_no(scores, multilabel) or not from_logits:
+            scores = _in_order(predictions)
         if is_yes_or_no(scores, multilabel):
             labels = scores.shape[-1] if scores.ndim > 1 and average != "binary" else 1
             arrays = read_labels(scores, targets, weights, ignore_index)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, ParamSpec
+from typing import Any, Generic, ParamSpec, SupportsIndex
 
 from jax import Array
 
@@ -23,12 +23,13 @@ class Metric(Generic[P]):
         self.result = result
         self.__name__ = tally.__name__
         functools.update_wrapper(self, tally)
+        self._is_built_in = str(self.__module__).startswith("nnkit.")
         self._result_options = list(inspect.signature(result).parameters)[1:]
 
     def sums(self, predictions: object, targets: object, options: Mapping[str, object]) -> object:
         """What `tally` gives. A built-in one lines its arguments up, and checks them, by itself."""
         tally: Callable[..., object] = self.tally
-        if str(self.__module__).startswith("nnkit."):
+        if self._is_built_in:
             return tally(predictions, targets, **options)
 
         def call(arguments: Arguments) -> object:
@@ -46,6 +47,9 @@ class Metric(Generic[P]):
         if len(args) == 2:
             return self.finish(self.sums(args[0], args[1], options), options)
         return self.finish(self.tally(*args, **options), options)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return self.__name__ if self._is_built_in else super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         return f"<metric {self.__name__}>"
