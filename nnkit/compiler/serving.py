@@ -31,9 +31,8 @@ class Server:
         self._state = jax.device_put(state)
         self._leaves, structure = jax.tree.flatten(self._state)
         self._apart: dict[Hashable, bool] = {}
-        self._direct: set[tuple[object, ...]] = (
-            set()
-        )  # arrays like these need no check and no padding
+        # Arrays like these need no check and no padding.
+        self._direct: set[tuple[object, ...]] = set()
 
         def forward(leaves: list[Array], x: object, key: Array | None = None) -> object:
             return program.apply(jax.tree.unflatten(structure, leaves), x, False, key=key).outputs
@@ -77,7 +76,7 @@ class Server:
             return 0
         form = tuple((name, a.shape[1:], a.dtype) for name, a in data.items())
         if form not in self._apart:
-            rows, shapes = survey(self._program, self._state, data, False, with_losses=False)
+            rows, shapes, _ = survey(self._program, self._state, data, False, with_losses=False)
             batched = all(step in shapes for step in self._program.graph.outputs)
             self._apart[form] = rows == Rows.APART and batched
         return lengths.pop()[0] if self._apart[form] else 0

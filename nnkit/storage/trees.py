@@ -52,8 +52,8 @@ def _named(tree: object) -> dict[str, Any]:
 def parts(tree: object) -> tuple[dict[str, Array], dict[str, object]]:
     """The tensors of a model's state or of any other pytree, and its entry in a description."""
     if isinstance(tree, ModelState):
-        tensors, record = state_parts(tree)
-        return tensors, {"state": record}
+        leaves, record = state_parts(tree)
+        return leaves, {"state": record}
     tensors: dict[str, Any] = {}
     key_kinds: dict[str, str | None] = {}
     for name, leaf in _named(tree).items():
