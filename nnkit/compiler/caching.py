@@ -78,13 +78,22 @@ class Jitted(Generic[T]):
     def eval_shape(self, *args: object) -> T:
         return self._plain.eval_shape(*args)
 
+    def lower(self, *args: object) -> jax.stages.Lowered:
+        """Compiling the result, in any thread, spares the first call with such arguments."""
+        compiled, leaves = self._program(args)
+        return cast(jax.stages.Wrapped, compiled.run).lower(*leaves)
+
     def __call__(self, *args: object) -> T:
-        arrays = [None if i in self._static else arg for i, arg in enumerate(args)]
-        leaves, structure = jax.tree.flatten(arrays)
         # Under a transformation, derivative rules matter too, and they cannot be compared.
         eager = jax.config.jax_disable_jit  # type: ignore[attr-defined]
-        if eager or any(isinstance(a, jax.core.Tracer) for a in leaves):
+        if eager or any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(args)):
             return self._plain(*args)
+        compiled, leaves = self._program(args)
+        return compiled.result.unflatten(compiled.run(*leaves))
+
+    def _program(self, args: tuple[object, ...]) -> tuple[_Compiled, list[object]]:
+        arrays = [None if i in self._static else arg for i, arg in enumerate(args)]
+        leaves, structure = jax.tree.flatten(arrays)
         signature = (
             structure,
             *map(jax.typeof, leaves),
@@ -96,7 +105,7 @@ class Jitted(Generic[T]):
         )
         if (compiled := self._compiled.get(signature)) is None:
             compiled = self._compiled[signature] = self._find(args, arrays)
-        return compiled.result.unflatten(compiled.run(*leaves))
+        return compiled, leaves
 
     def _find(self, args: tuple[object, ...], arrays: list[object]) -> _Compiled:
         trace = jax.make_jaxpr(self._plain, static_argnums=self._static, return_shape=True)

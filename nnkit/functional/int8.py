@@ -9,12 +9,12 @@ from jax import Array
 from nnkit.functional.arrays import ratio, wide, wide_dtype
 from nnkit.functional.kernels.forms import kernel
 from nnkit.functional.kernels.int8_product import INT8_BLOCKS, MOST_STEPS, TWO_BYTES
+from nnkit.functional.matrices import Matrix, copied, dot
 
 
-def _int8_product(transposed: bool, x: Array, levels: Array) -> Array:
+def _int8_product(transposed: bool, x: Array, levels: Matrix) -> Array:
     """`x @ levels`, or with its transpose, for a matrix `x`. The result is in at least float32."""
-    matrix = levels.T if transposed else levels
-    return jax.lax.dot(x, matrix, preferred_element_type=wide_dtype(x.dtype))
+    return dot(transposed, x, copied(levels), wide_dtype(x.dtype))
 
 
 int8_product = kernel(_int8_product, cpu=[INT8_BLOCKS])
@@ -23,7 +23,7 @@ whole_product = kernel(_int8_product, cpu=[TWO_BYTES])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def rounded_product(transposed: bool, x: Array, levels: Array) -> Array:
+def rounded_product(transposed: bool, x: Array, levels: Matrix) -> Array:
     """`int8_product` of `x` rounded to 16 bits, with the derivative that it would have unrounded.
 
     Each row has a step of its own, so no row affects another. With 8 bits, one large channel
@@ -36,7 +36,7 @@ def rounded_product(transposed: bool, x: Array, levels: Array) -> Array:
 
 @rounded_product.defjvp
 def _straight_through(
-    transposed: bool, arrays: tuple[Array, Array], tangents: tuple[Array, Array]
+    transposed: bool, arrays: tuple[Array, Matrix], tangents: tuple[Array, Matrix]
 ) -> tuple[Array, Array]:
     x, levels = arrays
     return rounded_product(transposed, x, levels), int8_product(transposed, tangents[0], levels)

@@ -68,6 +68,8 @@ class Decoding(NamedTuple):
     step: Callable[[Context, Array, Any, Cursor], tuple[Array, object]]
     # (ctx, prompts padded at their end, the cursor) -> the cache of what precedes the cursor
     start: Callable[[Context, Array, Cursor], object] = lambda ctx, x, cursor: ()
+    # The axis of the cache's arrays that counts positions, if a step writes only at the cursor.
+    time_axis: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

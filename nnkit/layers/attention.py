@@ -160,7 +160,7 @@ def attention(
         positionwise=False,
         draws_by_row=True,
         matrices=tuple(f"{part}_kernel" for part in _PARTS),
-        decoding=Decoding(attend.step, attend.start) if causal else None,
+        decoding=Decoding(attend.step, attend.start, time_axis=2) if causal else None,
         max_length=max_length,
     )
     return Declared(attend.forward, traits)

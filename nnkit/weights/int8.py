@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from nnkit import functional as F
 from nnkit.functional.arrays import add_bias, floating, wide, wide_dtype
 from nnkit.functional.int8 import int8_product, rounded_product
+from nnkit.functional.matrices import Matrix, copied
 
 STEP = "_step"  # ends the name of the leaf that holds the step sizes
 
@@ -29,7 +30,7 @@ def rounded(matrix: Array, axis: int = 0) -> tuple[Array, Array]:
 class Int8:
     """`levels * steps`, or its transpose. The steps scale a product, and never the levels."""
 
-    levels: Array
+    levels: Matrix
     steps: Array  # `(1, columns)` or `(rows, 1)`
     dtype: np.dtype[np.generic] = field(metadata={"static": True})
     rounds_inputs: bool = field(default=False, metadata={"static": True})
@@ -54,7 +55,7 @@ class Int8:
         return add_bias(y, bias).astype(x.dtype).reshape(*x.shape[:-1], self.shape[1])
 
     def rows(self, ids: Array) -> Array:
-        levels = self._turned(self.levels)
+        levels = self._turned(copied(self.levels))
         steps = wide(self._turned(self.steps))
         # `F.embedding` checks the ids, and gives NaN for those out of range.
         if len(steps) == 1:
@@ -66,7 +67,7 @@ class Int8:
 
     def dense(self) -> Array:
         steps = wide(self.steps)
-        return self._turned((self.levels.astype(steps.dtype) * steps).astype(self.dtype))
+        return self._turned((copied(self.levels).astype(steps.dtype) * steps).astype(self.dtype))
 
     def transposed(self) -> "Int8":
         return replace(self, is_transposed=not self.is_transposed)

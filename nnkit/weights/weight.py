@@ -11,7 +11,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnkit import functional as F
-from nnkit.functional.arrays import is_floating
+from nnkit.functional.arrays import floating, is_floating
+from nnkit.functional.products import is_thin, thin_dense
 
 
 class Weight(Protocol):
@@ -45,7 +46,9 @@ class Plain:
         return self.array.shape
 
     def matmul(self, x: Array, bias: Array | None = None) -> Array:
-        return F.dense(x, self.array, bias)
+        x = floating(x)
+        multiply = thin_dense if is_thin(x, self.array) else F.dense
+        return multiply(x, self.array, bias)
 
     def rows(self, ids: Array) -> Array:
         return F.embedding(ids, self.array)

@@ -42,7 +42,7 @@ def _keep_weights_apart(graph: Graph, iterations: list[list[Step]]) -> bool:
 
 
 def _can_roll(graph: Graph, repeat: Scope, iterations: list[list[Step]]) -> bool:
-    if len(iterations) < FEWEST_ITERATIONS or len(set(map(len, iterations))) > 1:
+    if len(set(map(len, iterations))) > 1:
         return False
     steps = [step for iteration in iterations for step in iteration]
     inside = set(steps)
@@ -68,7 +68,7 @@ def _repeats(body: Plan) -> dict[Scope, Plan]:
     return repeats
 
 
-def roll_repeats(graph: Graph) -> Graph:
+def roll_repeats(graph: Graph, fewest: int | None = None) -> Graph:
     """The graph with its outermost long repeats as loops, where their iterations are alike."""
     sizes = Counter(scope for step in graph.steps for scope in lineage(step.node.scope))
     loops: dict[Scope, Construct] = {}
@@ -76,6 +76,7 @@ def roll_repeats(graph: Graph) -> Graph:
         whole = len(members(body)) == sizes[repeat]
         if whole and loops.keys().isdisjoint(lineage(repeat)):
             iterations = [members(units) for units in iterations_of(repeat, body)]
-            if _can_roll(graph, repeat, iterations):
+            is_long = len(iterations) >= (fewest or FEWEST_ITERATIONS)
+            if is_long and _can_roll(graph, repeat, iterations):
                 loops[repeat] = Construct.LOOP
     return Graph(pinned(graph, constructs=loops)) if loops else graph

@@ -56,7 +56,7 @@ def _leaves(store: Reader, steps: list[Step]) -> dict[str, Hashable]:
     return leaves
 
 
-def _paths(store: Reader, iterations: list[list[Step]]) -> Paths | None:
+def alike_paths(store: Reader, iterations: list[list[Step]]) -> Paths | None:
     leaves = [_leaves(store, steps) for steps in iterations]
     if len({tuple(iteration.values()) for iteration in leaves}) > 1:
         return None
@@ -102,7 +102,7 @@ def run_loop(frame: Frame, region: Region, results: Results) -> None:
     store = frame.store
     if isinstance(store, Reader) and results[entries_of(iterations)[0]] is not None:
         try:
-            if (paths := _paths(store, iterations)) is not None:
+            if (paths := alike_paths(store, iterations)) is not None:
                 return _roll(frame, store, plans, paths, results)
         except _UnevenError:
             pass

@@ -1,6 +1,7 @@
 """From the tokens so far to the logits of the next: with the layers' caches, or else without."""
 
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import jax
@@ -9,25 +10,32 @@ import numpy as np
 from jax import Array
 
 from nnkit.compiler.caching import jit
-from nnkit.compiler.calls import blamed
-from nnkit.compiler.context import LayerContext
-from nnkit.compiler.evaluation import run_graph, run_plan
-from nnkit.compiler.frames import Arguments, Call, Frame, Notes, Observer
+from nnkit.compiler.evaluation import run_plan
+from nnkit.compiler.frames import Frame, Notes, Observer, Results
+from nnkit.compiler.host import AnyArray
 from nnkit.compiler.independence.layers import SIZE, dependents
 from nnkit.compiler.independence.positions import Obstacle, ObstacleError, PositionSurveyor
+from nnkit.compiler.passes import on_cpu
 from nnkit.compiler.passes.logits import ending
+from nnkit.compiler.passes.loops import roll_repeats
+from nnkit.compiler.planning import plan
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState
 from nnkit.compiler.stores import Reader
 from nnkit.errors import BadValueError, listing, warn
 from nnkit.functional.arrays import describe, wide
-from nnkit.graph.analysis import Graph, Step
+from nnkit.graph.analysis import Graph
 from nnkit.graph.traits import Cursor
+from nnkit.models.generation import rolling
+from nnkit.models.generation.caches import Advance, Start
+from nnkit.models.generation.choosing import Progress, Rules, extended
+
+Carry = tuple[Notes, Progress]
 
 
 class Continuation(Protocol):
-    def __call__(self, tokens: np.ndarray) -> Array:
-        """The logits after one more token in each row. The first are the prompts' last tokens."""
+    def __call__(self, progress: Progress, until: int) -> Progress:
+        """The progress after at least one more token, and at most until there are that many."""
 
 
 def _bucket(length: int, limit: int | None) -> int:
@@ -47,26 +55,31 @@ class Decoder:
                 f"has the inputs {listing(required)} and {len(graph.outputs)} outputs."
             )
         self._input = self.program.inputs.specs[required[0]]
+        # On an accelerator, each choice of a matrix in a loop would wait for the host.
+        self._graph = graph = roll_repeats(graph, rolling.FEWEST_ITERATIONS) if on_cpu() else graph
+        self._plan = plan(graph)
         self._timed = dependents(graph, set(required))
         limits = [step.traits.max_length for step in graph.steps if step in self._timed]
         self.context = min(filter(None, limits), default=None)
         self._obstacles: dict[Hashable, Obstacle | None] = {}
+        self._is_warm = False
         self._start = jit(self._caches, static=(3,))
-        self._step = jit(self._next, static=(4,), donate=(1,))
+        self._loop = jit(self._until, static=(5,), donate=(1,))
         self._whole = jit(
             lambda state, ids: self._last(self.program.apply(state, ids, False).outputs, ids)
         )
 
     def _trace(self, state: ModelState, ids: Array, observer: Observer) -> tuple[object, Notes]:
         """The output and the caches. The length that the input declares does not apply."""
-        graph = self.program.graph
+        graph = self._graph
         store = Reader(graph, state)
         store.check_layers()
         frame = Frame(store, run_plan, store.dtype or np.float32, training=False, observer=observer)
         inputs = {self._input.step.name: ids.astype(self._input.dtype or frame.dtype)}
-        output = run_graph(frame, graph, self.program.plan, inputs)
+        results: Results = {step: inputs.get(name) for name, step in graph.inputs.items()}
+        rolling.run_rolled(frame, store, self._plan, results)
         store.check_all_read()
-        return output, frame.notes
+        return results[graph.outputs[0]], frame.notes
 
     def _last(self, output: object, ids: Array) -> Array:
         """The logits at the last position."""
@@ -97,67 +110,74 @@ class Decoder:
 
     def _caches(self, state: ModelState, ids: Array, position: Array, capacity: int) -> Notes:
         """Those of prompts padded at their end. XLA drops the logits, which nothing reads."""
+        return self._trace(state, ids, Start(self._timed, Cursor(position, capacity)))[1]
 
-        def start(frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
-            if step in self._timed and (decoding := step.traits.decoding):
-                (x,) = jax.tree.leaves(arguments)
-                cursor = Cursor(position, capacity)
-                frame.notes[step.name] = decoding.start(LayerContext(frame, step), x, cursor)
-            return call(frame, arguments)
+    def _until(
+        self,
+        state: ModelState,
+        carry: Carry,
+        until: Array,
+        first: Array,
+        rules: Rules,
+        capacity: int,
+    ) -> Carry:
+        """Decode until there are that many new tokens. `first` has the position of each row's start."""
 
-        return self._trace(state, ids, start)[1]
+        def step(carry: Carry) -> Carry:
+            caches, progress = carry
+            cursor = Cursor(first + progress.count, capacity)
+            ids = jnp.asarray(progress.tokens)[:, None]
+            output, caches = self._trace(state, ids, Advance(self._timed, cursor, caches))
+            return caches, extended(progress, self._last(output, ids), rules)
 
-    def _next(
-        self, state: ModelState, caches: Notes, tokens: Array, position: Array, capacity: int
-    ) -> tuple[Array, Notes]:
-        def advance(frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
-            if step not in self._timed or not (decoding := step.traits.decoding):
-                return call(frame, arguments)
-            (x,) = jax.tree.leaves(arguments)
-            ctx = LayerContext(frame, step)
-            with blamed(step, [x]):
-                y, cache = decoding.step(ctx, x, caches[step.name], Cursor(position, capacity))
-            frame.notes[step.name] = cache
-            return y
+        def goes_on(carry: Carry) -> AnyArray:
+            return carry[1].goes_on() & (carry[1].count < until)
 
-        output, new = self._trace(state, tokens[:, None], advance)
-        return self._last(output, tokens[:, None]), new
+        return jax.lax.while_loop(goes_on, step, carry)
 
     def _cached(
-        self, state: ModelState, table: np.ndarray, lengths: np.ndarray, count: int
+        self, state: ModelState, table: np.ndarray, lengths: np.ndarray, count: int, rules: Rules
     ) -> Continuation:
         capacity = _bucket(int(lengths.max()) + count, self.context)
-        position = lengths - 1
-        caches = self._start(state, table, position, capacity)
+        first = lengths - 1
+        starting = state, table, first, capacity
+        if not self._is_warm and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            # XLA compiles one program while this thread traces and compiles the other.
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(self._start.lower(*starting).compile)
+                carry = self._start.eval_shape(*starting), Progress.at_start(list(table), count)
+                self._loop.lower(state, carry, np.int32(0), first, rules, capacity).compile()
+            self._is_warm = True
+        caches = self._start(*starting)
 
-        def advance(tokens: np.ndarray) -> Array:
-            nonlocal caches, position
-            logits, caches = self._step(state, caches, tokens, position, capacity)
-            position = position + 1
-            return logits
+        def advance(progress: Progress, until: int) -> Progress:
+            nonlocal caches
+            carry = caches, progress
+            caches, progress = self._loop(state, carry, np.int32(until), first, rules, capacity)
+            return progress
 
         return advance
 
-    def _uncached(self, state: ModelState, prompts: list[np.ndarray]) -> Continuation:
+    def _uncached(self, state: ModelState, prompts: list[np.ndarray], rules: Rules) -> Continuation:
         """Rows of each length run together, since any padding might change a result."""
         rows = [list(prompt[:-1]) for prompt in prompts]
 
-        def advance(tokens: np.ndarray) -> Array:
+        def advance(progress: Progress, until: int) -> Progress:
             logits: dict[int, np.ndarray] = {}
-            for row, token in zip(rows, tokens, strict=True):
+            for row, token in zip(rows, progress.tokens, strict=True):
                 row.append(token)
             for length in set(map(len, rows)):
                 places = [place for place, row in enumerate(rows) if len(row) == length]
                 ids = np.array([rows[place] for place in places], np.int32)
                 logits.update(zip(places, np.asarray(self._whole(state, ids)), strict=True))
-            return jnp.asarray(np.stack([logits[place] for place in range(len(rows))]))
+            return extended(progress, np.stack([logits[at] for at in range(len(rows))]), rules)
 
         return advance
 
     def continuation(
-        self, state: ModelState, prompts: list[np.ndarray], count: int
+        self, state: ModelState, prompts: list[np.ndarray], count: int, rules: Rules
     ) -> Continuation:
-        """What gives the logits of `count` new tokens for each prompt."""
+        """What gives `count` new tokens for each prompt."""
         lengths = np.array([len(prompt) for prompt in prompts], np.int32)
         if self.context and (total := lengths.max() + count) > self.context:
             raise BadValueError(
@@ -176,5 +196,5 @@ class Decoder:
                 "layer of yours treats each position alike and alone, say so with "
                 "@nk.layer(positionwise=True)."
             )
-            return self._uncached(state, prompts)
-        return self._cached(state, table.astype(np.int32), lengths, count)
+            return self._uncached(state, prompts, rules)
+        return self._cached(state, table.astype(np.int32), lengths, count, rules)

@@ -1,47 +1,26 @@
 """`generate`: from prompts to their continuations."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from nnkit import checks
-from nnkit import functional as F
 from nnkit.compiler.caching import cached
 from nnkit.compiler.host import as_array
 from nnkit.compiler.keys import as_key
+from nnkit.compiler.passes import on_cpu
+from nnkit.compiler.passes.norms import merge_norms
 from nnkit.compiler.state import ModelState, check_state
 from nnkit.errors import BadValueError, NonFiniteError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
-from nnkit.models.generation.decoding import Decoder
+from nnkit.models.generation.choosing import MOST_TOKENS, NAN, NO_TOKEN, Progress, Rules
+from nnkit.models.generation.decoding import Continuation, Decoder
 
-
-@partial(jax.jit, static_argnames="top_k")
-def _choose(
-    logits: Array,
-    key: Array | None,
-    count: int,
-    temperature: float,
-    top_k: int | None,
-    top_p: float | None,
-) -> Array:
-    """Each row's next token, or -1 where its logits hold a NaN."""
-    ids = logits.argmax(-1)
-    if key is not None:
-        best, ids = jax.lax.top_k(logits, min(top_k or logits.shape[1], logits.shape[1]))
-        # Measured from the best, so that no temperature can make that one overflow.
-        scores = jnp.where(best == best[:, :1], 0, (best - best[:, :1]) / temperature)
-        if top_p is not None:
-            shares = F.softmax(scores)
-            scores = jnp.where(jnp.cumsum(shares, -1) - shares < top_p, scores, -jnp.inf)
-        choices = jax.random.categorical(jax.random.fold_in(key, count), scores)
-        ids = ids[jnp.arange(len(ids)), choices]
-    return jnp.where(jnp.isnan(logits).any(-1), -1, ids)
+Stream = Callable[[np.ndarray], object]
 
 
 def _prompts(ids: object) -> tuple[list[np.ndarray], str]:
@@ -58,6 +37,26 @@ def _prompts(ids: object) -> tuple[list[np.ndarray], str]:
     return rows, form
 
 
+def _decoded(
+    advance: Continuation, prompts: list[np.ndarray], count: int, stream: Stream | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's new tokens, and how many of them it has."""
+    progress = Progress.at_start(prompts, count)
+    new = np.zeros((len(prompts), count), np.int32)
+    while progress.goes_on():
+        before = int(progress.count)
+        progress = jax.device_get(
+            advance(progress, before + (MOST_TOKENS if stream is None else 1))
+        )
+        places = np.arange(before, progress.count)
+        new[:, places] = progress.recent[places % MOST_TOKENS].T
+        if NAN in progress.tokens:
+            raise NonFiniteError(f"The logits for new token {progress.count} hold a NaN.")
+        if stream is not None:
+            stream(progress.tokens.copy())
+    return new, np.asarray(progress.ends)
+
+
 def generate(
     model: Model,
     state: ModelState,
@@ -69,7 +68,7 @@ def generate(
     top_p: float | None = None,
     key: Array | int | None = None,
     stop_token: int | Sequence[int] | None = None,
-    stream: Callable[[np.ndarray], object] | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """The prompt `ids` followed by new ones, from any model that gives logits for each position.
 
@@ -99,24 +98,15 @@ def generate(
         raise BadValueError("key= has no effect on greedy decoding. To sample, give temperature=1.")
     key = as_key(key) if sampling else None
     heat = min(max(heat, 1e-30), 1e30)  # within what float32 can divide by
+    padded = np.array([*stops, *[NO_TOKEN] * (8 - len(stops) % 8)])  # so that few sizes compile
+    padded = np.where(padded < 2**31, padded, NO_TOKEN).astype(np.int32)
+    rules = Rules(key, heat, top_p if sampling else None, padded, top_k if sampling else None)
 
-    graph = Graph(model)
-    decoder = cached(graph, (Decoder,), lambda: Decoder(graph))
+    graph, state = merge_norms(Graph(model), check_state(state))
+    decoder = cached(graph, (Decoder, on_cpu()), lambda: Decoder(graph))
     prompts, form = _prompts(ids)
-    advance = decoder.continuation(jax.device_put(check_state(state)), prompts, count)
-    tokens = np.array([prompt[-1] for prompt in prompts], np.int32)
-    new = np.zeros((len(prompts), count), np.int32)
-    ends = np.full(len(prompts), count)
-    for index in range(count):
-        chosen = np.asarray(_choose(advance(tokens), key, index, heat, top_k, top_p), np.int32)
-        tokens = new[:, index] = np.where(ends > index, chosen, tokens)
-        if (tokens < 0).any():
-            raise NonFiniteError(f"The logits for new token {index + 1} hold a NaN.")
-        if stream is not None:
-            stream(tokens.copy())
-        ends = np.where(np.isin(tokens, stops), np.minimum(ends, index + 1), ends)
-        if ends.max() == index + 1:
-            break
+    advance = decoder.continuation(jax.device_put(state), prompts, count, rules)
+    new, ends = _decoded(advance, prompts, count, stream)
     ends = ends if form == "list" else np.full_like(ends, ends.max())
     rows = [
         np.concatenate([row.astype(np.int32), more[:end]])

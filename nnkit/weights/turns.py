@@ -1,0 +1,52 @@
+"""A weight in a loop over layers, whose matrix differs from turn to turn."""
+
+from dataclasses import dataclass, replace
+
+import jax
+from jax import Array
+from jax.typing import DTypeLike
+
+from nnkit.functional.matrices import OneOf, copied
+from nnkit.functional.products import thin_dense
+from nnkit.weights.int8 import Int8
+from nnkit.weights.low_rank import LowRank
+from nnkit.weights.weight import Plain, Weight
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class InTurn:
+    """`Plain`, which multiplies where its matrix lies, and copies it for anything else."""
+
+    matrix: OneOf
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape
+
+    def _plain(self) -> Plain:
+        return Plain(copied(self.matrix))
+
+    def matmul(self, x: Array, bias: Array | None = None) -> Array:
+        if x.dtype != self.matrix.dtype:
+            return self._plain().matmul(x, bias)
+        return thin_dense(x, self.matrix, bias)
+
+    def rows(self, ids: Array) -> Array:
+        return self._plain().rows(ids)
+
+    def dense(self) -> Array:
+        return self._plain().dense()
+
+    def transposed(self) -> Weight:
+        return self._plain().transposed()
+
+    def astype(self, dtype: DTypeLike) -> Weight:
+        return self if dtype == self.matrix.dtype else self._plain().astype(dtype)
+
+
+def in_turn(weight: Weight, matrix: OneOf) -> Weight:
+    """A weight that has no norm, with `matrix` in place of the one that it stores."""
+    if isinstance(weight, LowRank):
+        return replace(weight, base=in_turn(weight.base, matrix))
+    return replace(weight, levels=matrix) if isinstance(weight, Int8) else InTurn(matrix)
