@@ -17,6 +17,7 @@ from benchmarks.layer_grid import grid
 from benchmarks.timing import Timing, machine, seconds
 
 ROUND_SECONDS = 0.04
+PASSES = 4
 COUNTED_FROM = 1e-3  # PyTorch's seconds: below, a call's fixed cost decides
 
 
@@ -28,7 +29,7 @@ def example(case):
 
 
 def ours(case):
-    """A call that takes the pass alone, and one that takes it twice in a loop."""
+    """A call that takes the pass alone, and one that takes it several times in a loop."""
     x = jax.numpy.asarray(example(case), None if case.vocabulary else case.dtype)
     model = case.layer(nk.input("x"))
     init, predict = nk.build(model, mode="train", precision=case.dtype)
@@ -41,18 +42,21 @@ def ours(case):
         y, pull = jax.vjp(forward, params, x)
         return y, pull(cotangent)[: 1 if case.vocabulary else 2]
 
-    def looped(params, *stacks):
-        return jax.lax.map(lambda pair: both(params, *pair), stacks)
+    def looped(passes, *arguments):
+        def again(index, _):  # the barrier ties the work to the index, which keeps it in the loop
+            return both(*jax.lax.optimization_barrier((arguments, index))[0])
+
+        zeros = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(both, *arguments))
+        return jax.lax.fori_loop(0, passes, again, zeros)
 
     shape = jax.eval_shape(forward, state.params, x)
     cotangent = jax.device_put(
         np.random.default_rng(1).normal(size=shape.shape).astype(shape.dtype)
     )
-    stacks = [jax.numpy.stack([array] * 2) for array in (x, cotangent)]
-    alone, twice = jax.jit(both), jax.jit(looped)
+    alone, often = jax.jit(both), jax.jit(looped)
     return (
         lambda: jax.block_until_ready(alone(state.params, x, cotangent)),
-        lambda: jax.block_until_ready(twice(state.params, *stacks)),
+        lambda: jax.block_until_ready(often(PASSES, state.params, x, cotangent)),
     )
 
 
@@ -81,7 +85,8 @@ def race(case, rounds):
     calls = [max(1, round(ROUND_SECONDS / seconds(function))) for function in functions]
     taken = [[], [], []]
     for _ in range(rounds):
-        for times, function, count, passes in zip(taken, functions, calls, (1, 1, 2), strict=True):
+        entries = zip(taken, functions, calls, (1, 1, PASSES), strict=True)
+        for times, function, count, passes in entries:
             time.sleep(0.01)  # for the threads of the one before to stop spinning
             times.append(seconds(function, count) / passes)
     return [Timing.of(times) for times in taken]

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 import nnkit as nk
 from nnkit.graph.analysis import Graph
@@ -156,3 +158,56 @@ def test_a_file_gives_the_same_model_back(name, tmp_path):
     loaded, loaded_state = nk.load(tmp_path / "model")
     assert Graph(loaded).signature == Graph(model).signature
     same(loaded_state, state)
+
+
+# Their reverse rules give way to forward mode only inside `nk.forward_mode()`.
+REVERSE_ONLY = (
+    "softmax log_softmax conv conv_transpose depthwise_conv separable_conv max_pool blur_pool rnn "
+    "lstm gru conv_lstm attention pad-infinite bidirectional"
+).split()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [name for name in TABLE if {name, name.partition("-")[0]}.isdisjoint(REVERSE_ONLY)]
+)
+def test_a_bare_jvp_is_the_transpose_of_the_gradient(name):
+    model, state, x = prepared(name)
+    predict = in_training(model)
+    variables = (state.params, floats_of(x))
+    direction = random_like(variables, seed=7)
+
+    def output(params, floats):
+        return predict(state.replace(params=params), x | floats)[0]
+
+    @jax.jit
+    def both(variables, direction):
+        y, tangent = jax.jvp(output, variables, direction)
+        return y, tangent, jax.vjp(output, *variables)[1](y)
+
+    y, tangent, gradient = both(variables, direction)
+    close(np.float32(inner_product(tangent, y)), inner_product(gradient, direction), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["batch_norm", "layer_norm", "group_norm", "conv", "depthwise_conv", "resize"]
+)
+def test_gradients_under_shard_map_sum_those_of_the_shards(name):
+    model, state, x = prepared(name)
+    predict = in_training(model)
+    shards = [x, {key: 1 - a for key, a in x.items()}]
+
+    def loss(params, x):
+        return jnp.sin(predict(state.replace(params=params), x)[0]).sum()
+
+    def of_a_shard(params, x):
+        return jax.grad(loss, (0, 1))(params, jax.tree.map(lambda a: a[0], x))
+
+    mesh = Mesh(jax.devices("cpu")[:2], ("data",))
+    specs = (P(), P("data"))
+    mapped = jax.shard_map(of_a_shard, mesh=mesh, in_specs=specs, out_specs=specs)
+    got = jax.jit(mapped)(state.params, stacked(*shards))
+    gradient = jax.jit(jax.grad(loss, (0, 1)))
+    to_params, to_x = zip(*(gradient(state.params, shard) for shard in shards), strict=True)
+    summed = jax.tree.map(np.add, *to_params)
+    close(got, (summed, jax.tree.map(lambda *a: np.concatenate(a), *to_x)), 1e-4)

@@ -14,9 +14,14 @@ from jax.sharding import PartitionSpec as P
 import nnkit as nk
 from nnkit import functional as F
 from nnkit.functional.int8 import int8_product
-from nnkit.functional.kernels import blocked_attention, cudnn_attention, resize
+from nnkit.functional.kernels import (
+    blocked_attention,
+    convolution_gradients,
+    cudnn_attention,
+    gathers,
+)
 from nnkit.functional.kernels.blocked_attention import IN_BLOCKS
-from nnkit.functional.kernels.convolution import AS_PLANES, AS_PRODUCT
+from nnkit.functional.kernels.convolution import AS_PLANES, AS_PRODUCT, AS_TILES, BY_GROUP
 from nnkit.functional.kernels.convolution_gradients import (
     CHANNELS_LAST,
     GROUPED_TRANSPOSE,
@@ -27,11 +32,19 @@ from nnkit.functional.kernels.cudnn_attention import CUDNN
 from nnkit.functional.kernels.depthwise import SHIFTED_PRODUCTS
 from nnkit.functional.kernels.even_bins import EVEN_BINS
 from nnkit.functional.kernels.forms import KERNELS, Form, Kernel
+from nnkit.functional.kernels.gathers import GATHERED_MAXIMA, GATHERS
+from nnkit.functional.kernels.gelu import BY_ERF
 from nnkit.functional.kernels.int8_product import INT8_BLOCKS
 from nnkit.functional.kernels.max_pool import AXIS_BY_AXIS, TILES
-from nnkit.functional.kernels.normalization import ONE_PASS, PIXELS_FIRST
+from nnkit.functional.kernels.normalization import (
+    LEAN_MOMENTS,
+    LEAN_RESCALING,
+    LEAN_STANDARDIZING,
+    MASKED_LAST,
+    ONE_PASS,
+)
 from nnkit.functional.kernels.recurrence import LEAN_LOOP
-from nnkit.functional.kernels.resize import GATHERS
+from nnkit.functional.kernels.window_sums import GATHERED_WINDOWS
 from tests import cudnn
 from tests.support import KEY, close, labels, normal
 
@@ -91,6 +104,13 @@ ROWS = {
         SHIFTED_PRODUCTS, F.conv_transpose, (2, 7, 2), (2, 1, 2), groups=2, padding=2
     ),
     "pointwise": row(AS_PRODUCT, F.conv, IMAGES, (1, 1, 4, 3), strides=(2, 1), padding=[(1, 0), 0]),
+    "patches": row(AS_PRODUCT, F.conv, IMAGES, (3, 1, 4, 3), strides=(3, 2), padding=[(1, 0), 1]),
+    "tiles": row(AS_TILES, F.conv_transpose, IMAGES, (2, 3, 4, 3), strides=(2, 3)),
+    "few-groups": row(BY_GROUP, F.conv, IMAGES, (3, 2, 2, 6), groups=2, strides=(2, 1)),
+    "many-groups": row(BY_GROUP, F.conv, (2, 4, 18), (2, 2, 9), groups=9),
+    "volume-transposed": row(
+        AS_PLANES, F.conv_transpose, (2, 3, 2, 2, 2), (3, 1, 2, 2, 3), strides=2
+    ),
     "volume": row(
         AS_PLANES,
         F.conv,
@@ -131,7 +151,17 @@ ROWS = {
     "nearest": row(GATHERS, F.resize, IMAGES, size=(3, 12), method="nearest"),
     "linear": row(GATHERS, F.resize, IMAGES, size=(2, 8)),
     "cubic-many-taps": row(GATHERS, F.resize, (2, 11, 2), size=4, method="cubic", antialias=True),
-    "group-norm": row(PIXELS_FIRST, F.group_norm, IMAGES, groups=2),
+    "uneven-bins": row(GATHERS, F.adaptive_avg_pool, IMAGES, size=(3, 7)),
+    "bin-maxima": row(GATHERED_MAXIMA, F.adaptive_max_pool, tied(*IMAGES), size=(3, 7)),
+    "window-means": row(
+        GATHERED_WINDOWS, F.avg_pool, IMAGES, window=(3, 2), strides=(2, 1), padding=1
+    ),
+    "gelu": row(BY_ERF, F.gelu, STEPS, approximate=False),
+    "layer-norm": row(LEAN_STANDARDIZING, F.layer_norm, IMAGES, (5, 4), (5, 4), axis=(2, 3)),
+    "rms-norm": row(LEAN_STANDARDIZING, F.rms_norm, IMAGES, (4,)),
+    "group-norm": row(LEAN_RESCALING, F.group_norm, IMAGES, (4,), (4,), groups=2),
+    "moments": (LEAN_MOMENTS, lambda x: F.batch_statistics(x)[:2], STEPS),
+    "moments-of-rows": (MASKED_LAST, lambda x: F.batch_statistics(x, mask=KEPT[0, :3])[:2], STEPS),
     "statistics": (ONE_PASS, lambda x: F.batch_statistics(x)[:2], (3, 37, 2)),
     "statistics-masked": (ONE_PASS, lambda x: F.batch_statistics(x, mask=KEPT)[:2], STEPS),
     "lstm": recurring(F.lstm, 4, (8,), mask=KEPT),
@@ -150,13 +180,14 @@ ROWS = {
 
 # The other rows of a form differ from its first in their indices, not in their derivative rules.
 FIRST_ROWS = {form: name for name, (form, *_) in reversed(ROWS.items())}.values()
-MASKED_BY_ROW = ("statistics-masked", "lstm", "blocks-padded")
+MASKED_BY_ROW = ("statistics-masked", "moments-of-rows", "lstm", "blocks-padded")
 
 
 @pytest.fixture(autouse=True)
 def _small_programs(monkeypatch):
     monkeypatch.setattr(blocked_attention, "BLOCK", 4)
-    monkeypatch.setattr(resize, "_MOST_TERMS", 4)
+    monkeypatch.setattr(gathers, "_MOST_TERMS", 4)
+    monkeypatch.setattr(convolution_gradients, "PART_VALUES", 256)
 
 
 @pytest.fixture

@@ -7,6 +7,10 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.functional.arrays import floating, spread
+from nnkit.functional.kernels.forms import kernel
+from nnkit.functional.kernels.gelu import BY_ERF
+
+_exact_gelu = kernel(lambda _, x: jax.nn.gelu(x, approximate=False), default=[BY_ERF])
 
 
 def relu(x: ArrayLike) -> Array:
@@ -49,7 +53,7 @@ def selu(x: ArrayLike) -> Array:
 
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     """`x * Phi(x)`, with the normal distribution function. PyTorch's default is the exact form."""
-    return jax.nn.gelu(floating(x), approximate)
+    return jax.nn.gelu(floating(x)) if approximate else _exact_gelu(None, floating(x))
 
 
 def sigmoid(x: ArrayLike) -> Array:

@@ -1,67 +1,52 @@
 """Pooling to a fixed size: adaptive, into bins, and global, over all of space or time."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.checks import Ints
-from nnkit.functional.arrays import floating, leading_mask, ratio, root, trailing, wide
+from nnkit.functional.arrays import floating, leading_mask, ratio, root, wide
+from nnkit.functional.bins import Bins
 from nnkit.functional.kernels.even_bins import EVEN_BINS
 from nnkit.functional.kernels.forms import kernel
+from nnkit.functional.kernels.gathers import GATHERED_MAXIMA, GATHERS
+from nnkit.functional.taps import largest_of_taps, sum_of_taps
 from nnkit.functional.windows import per_axis, spatial_rank
 
-
-def _bin_counts(x: Array, size: Ints) -> tuple[int, ...]:
-    return per_axis("size", size, spatial_rank(x, size))
-
-
-def _binned(x: Array, counts: tuple[int, ...], pool: Callable[[Array, Array, int], Array]) -> Array:
-    """Apply `pool(values, real, axis)` to the bins of each spatial axis, last axis first."""
-    for axis, count in reversed(list(enumerate(counts, start=1))):
-        edges = np.arange(count + 1) * x.shape[axis]
-        starts = edges[:-1, None] // count
-        ends = -(-edges[1:, None] // count)
-        places = starts + np.arange((ends - starts).max())
-        values = jnp.take(x, np.minimum(places, ends - 1), axis)
-        real = jnp.expand_dims(places < ends, range(axis))
-        x = pool(values, trailing(real, values.ndim), axis + 1)
-    return x
+_bin_sums = kernel(sum_of_taps, default=[EVEN_BINS, GATHERS])
+_bin_maxima = kernel(largest_of_taps, default=[GATHERED_MAXIMA])
 
 
-def _mean_of_bins(counts: tuple[int, ...], x: Array) -> Array:
-    return _binned(x, counts, lambda values, real, axis: values.mean(axis, where=real))
-
-
-_bin_means = kernel(_mean_of_bins, default=[EVEN_BINS])
+def _bins(x: Array, size: Ints, averaged: bool = False) -> list[Bins]:
+    counts = per_axis("size", size, spatial_rank(x, size))
+    return [Bins(axis, x.shape[axis], new, averaged) for axis, new in enumerate(counts, start=1)]
 
 
 def adaptive_avg_pool(x: ArrayLike, size: Ints) -> Array:
     """The mean of each of `size` bins. Bin `i` is `[floor(i n / size), ceil((i + 1) n / size))`."""
     x = floating(x)
-    return _bin_means(_bin_counts(x, size), wide(x)).astype(x.dtype)
+    means = wide(x)
+    for bins in _bins(x, size, averaged=True):
+        means = _bin_sums(bins, means)
+    return means.astype(x.dtype)
 
 
 def adaptive_max_pool(x: ArrayLike, size: Ints) -> Array:
     """The largest value of each bin of `adaptive_avg_pool`. In a tie, the first gets the gradient."""
-
-    def first_largest(values: Array, _: Array, axis: int) -> Array:
-        return jnp.take_along_axis(values, values.argmax(axis, keepdims=True), axis).squeeze(axis)
-
     x = floating(x)
-    return _binned(x, _bin_counts(x, size), first_largest)
+    for bins in reversed(_bins(x, size)):
+        x = _bin_maxima(bins, x)
+    return x
 
 
 def adaptive_lp_pool(x: ArrayLike, size: Ints, *, p: float = 2.0) -> Array:
     """`sum(|x| ** p) ** (1 / p)` over each bin of `adaptive_avg_pool`."""
     x = floating(x)
     p = checks.norm_order(p)
-    powers = jnp.abs(wide(x)) ** p
-    counts = _bin_counts(x, size)
-    sums = _binned(powers, counts, lambda values, real, axis: values.sum(axis, where=real))
+    sums = jnp.abs(wide(x)) ** p
+    for bins in _bins(x, size):
+        sums = _bin_sums(bins, sums)
     return root(sums, p).astype(x.dtype)
 
 

@@ -10,16 +10,11 @@ from nnkit.errors import BadValueError
 from nnkit.functional.arrays import add_bias, floating, weight
 from nnkit.functional.correlation import Geometry, correlate
 from nnkit.functional.kernels import forms
-from nnkit.functional.kernels.convolution import AS_PLANES, AS_PRODUCT
+from nnkit.functional.kernels.convolution import ON_CPU
 from nnkit.functional.kernels.convolution_gradients import WITH_TUNED_GRADIENTS
-from nnkit.functional.kernels.depthwise import SHIFTED_PRODUCTS
 from nnkit.functional.windows import Padding, fitted_window, per_axis, spatial_rank, window_over
 
-_correlate = forms.kernel(
-    correlate,
-    cpu=[AS_PRODUCT, SHIFTED_PRODUCTS, AS_PLANES],
-    default=[WITH_TUNED_GRADIENTS],
-)
+_correlate = forms.kernel(correlate, cpu=ON_CPU, default=[WITH_TUNED_GRADIENTS])
 
 
 def _checked_kernel(x: Array, kernel: ArrayLike, groups: int) -> Array:

@@ -1,7 +1,8 @@
 """Derivative rules: the one door to `jax.custom_vjp`, and scalar functions with their own slope."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit.errors import BadTypeError, BadValueError
-from nnkit.functional.arrays import describe, floating
+from nnkit.functional.arrays import describe, floating, is_floating
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -34,6 +35,18 @@ def forward_mode() -> Iterator[None]:
 def in_forward_mode() -> bool:
     """Whether the caller is inside `forward_mode`."""
     return bool(_forward_mode.value)
+
+
+def _varying_alike(arrays: T) -> T:
+    """Inside `jax.shard_map`, weights made to vary with the data, as a rule's gradients of them do."""
+
+    def axes_of(array: object) -> frozenset[str]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    axes = frozenset().union(*map(axes_of, jax.tree.leaves(arrays)))
+    if not axes:
+        return arrays
+    return jax.tree.map(lambda a: jax.lax.pcast(a, tuple(axes - axes_of(a)), to="varying"), arrays)
 
 
 def with_reverse_rule(
@@ -64,7 +77,45 @@ def with_reverse_rule(
     def call(options: object, *arrays: object) -> R:
         if _forward_mode.value:
             return plain(options, *arrays)
-        result: R = ruled((jax.default_matmul_precision.value, options), *arrays)
+        result: R = ruled((jax.default_matmul_precision.value, options), *_varying_alike(arrays))
+        return result
+
+    return call
+
+
+def with_two_way_rule(
+    plain: Callable[..., R],
+    forward: Callable[..., tuple[R, object]],
+    backward: Callable[..., tuple[object, ...]],
+) -> Callable[..., R]:
+    """`with_reverse_rule` for what must also work under a bare `jax.jvp`, and has no product.
+
+    The tangent is the transpose of `backward`, so reverse mode, which transposes that, runs
+    `backward` itself. That must be linear in its cotangent by operations that JAX can transpose.
+    """
+    ruled = jax.custom_jvp(lambda *args: forward(*args)[0], nondiff_argnums=(0,))
+
+    @ruled.defjvp
+    def rule(options: object, arrays: Sequence[Array], tangents: Sequence[Array]) -> tuple[R, R]:
+        result, saved = forward(options, *arrays)
+        moving = [place for place, array in enumerate(arrays) if is_floating(array.dtype)]
+        like = jax.tree.map(jax.typeof, result)
+
+        # Without the checkpoint, its parts would be kept in place of `saved`.
+        @partial(jax.checkpoint, prevent_cse=False)
+        def push(saved: object, tangents: list[Array]) -> R:
+            def pull(cotangent: R) -> list[object]:
+                gradients = backward(options, saved, cotangent)
+                return [gradients[place] for place in moving]
+
+            return jax.linear_transpose(pull, like)(tangents)[0]
+
+        return result, push(saved, [tangents[place] for place in moving])
+
+    def call(options: object, *arrays: Array) -> R:
+        if _forward_mode.value:
+            return plain(options, *arrays)
+        result: R = ruled(options, *_varying_alike(arrays))
         return result
 
     return call

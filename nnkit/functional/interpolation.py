@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-Table = np.ndarray | Array
+from nnkit.functional.taps import Taps
 
 _RADII = {"linear": 1, "cubic": 2}
 
@@ -21,15 +20,11 @@ class Resizing(NamedTuple):
     antialias: bool
     align_corners: bool = False
 
-
-class Taps(NamedTuple):
-    """Pixel `i` is the sum over `k` of `weights[i, k]` times the old pixel `sources[i, k]`."""
-
-    sources: Table
-    weights: Table
+    def taps(self) -> Taps:
+        return _taps_of(self)
 
 
-def taps_of(resizing: Resizing) -> Taps:
+def _taps_of(resizing: Resizing) -> Taps:
     """NumPy tables, worked out in float64, or traced ones if the old length is symbolic."""
     _, old, new, method, antialias, align_corners = resizing
     xp = np if isinstance(old, int) else jnp
@@ -60,16 +55,3 @@ def taps_of(resizing: Resizing) -> Taps:
         weights = xp.where((sources >= 0) & (sources < length), weights, 0)
     inside = xp.clip(sources, 0, length - 1).astype(np.int32)
     return Taps(inside, weights / weights.sum(axis=1, keepdims=True))
-
-
-def weighted_taps(x: Array, axis: int, sources: Table, weights: Table) -> Array:
-    """`weights * x[sources]` along `axis`. Under a weight of zero, even NaN gives zero."""
-    values = x.at[(slice(None),) * axis + (sources,)].get(mode="promise_in_bounds")
-    shape = (1,) * axis + weights.shape + (1,) * (x.ndim - axis - 1)
-    factors = jnp.asarray(weights.reshape(shape), x.dtype)
-    return jnp.where(factors == 0, 0, values * factors)
-
-
-def resize_axis(resizing: Resizing, x: Array) -> Array:
-    """Each new pixel from its few neighbors. A matrix product would spread one NaN to all."""
-    return weighted_taps(x, resizing.axis, *taps_of(resizing)).sum(resizing.axis + 1)

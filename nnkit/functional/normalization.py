@@ -12,10 +12,22 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import warn
-from nnkit.functional.arrays import at_least, floating, leading_mask, ratio, spread, wide
+from nnkit.functional.arrays import at_least, floating, leading_mask, spread, wide
 from nnkit.functional.kernels.forms import kernel
-from nnkit.functional.kernels.normalization import ONE_PASS, PIXELS_FIRST, Moments, kept_count
+from nnkit.functional.kernels.normalization import LEAN_MOMENTS, LEAN_RESCALING, LEAN_STANDARDIZING
+from nnkit.functional.moments import (
+    Axes,
+    Standardizing,
+    kept_count,
+    moments,
+    rescaled,
+    standardized,
+)
 from nnkit.functional.windows import spatial_rank
+
+_moments = kernel(moments, default=[LEAN_MOMENTS])
+_rescaled = kernel(rescaled, default=[LEAN_RESCALING])
+_standardized = kernel(standardized, default=[LEAN_STANDARDIZING])
 
 
 def _warn_of_single_value(name: str, x: Array, fix: str, result: str = "its bias") -> None:
@@ -34,40 +46,18 @@ def _normalized_axes(name: str, x: Array, axis: checks.Axis, result: str) -> tup
     return axes
 
 
-def _unit_power(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
-    power = jnp.square(x).mean(axes, keepdims=True)
-    return x * jax.lax.rsqrt(power + checks.positive("epsilon", epsilon))
-
-
-def _standardize(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
-    return _unit_power(x - x.mean(axes, keepdims=True), axes, epsilon)
-
-
-def _standardize_groups(options: tuple[int, float], x: Array) -> Array:
-    groups, epsilon = options
-    grouped = x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    space_and_group = (*range(1, x.ndim - 1), x.ndim)
-    return _standardize(grouped, space_and_group, epsilon).reshape(x.shape)
-
-
-def _two_passes(_: None, x: Array, keep: Array) -> Moments:
-    axes = tuple(range(x.ndim - 1))
-    count = kept_count(x, keep)
-    mean = ratio(jnp.where(keep, x, 0).sum(axes), count)
-    deviations = jnp.where(keep, x - spread("mean", mean, x), 0)
-    return mean, ratio(jnp.square(deviations).sum(axes), count), count
-
-
-_standard_groups = kernel(_standardize_groups, default=[PIXELS_FIRST])
-_moments = kernel(_two_passes, default=[ONE_PASS])
-
-
 def _affine(
-    x: Array, scale: ArrayLike | None, bias: ArrayLike | None, axes: tuple[int, ...] = (-1,)
-) -> Array:
-    if scale is not None:
-        x = x * spread("scale", scale, x, axes)
-    return x if bias is None else x + spread("bias", bias, x, axes)
+    x: Array, scale: ArrayLike | None, bias: ArrayLike | None, axes: Axes = (-1,)
+) -> tuple[Array, Array]:
+    """The scale and the bias, in at least float32 and with the rank of `x`."""
+    shape = [x.shape[axis] for axis in checks.axes(axes, x.ndim)]
+    scale = jnp.ones(shape, x.dtype) if scale is None else scale
+    bias = jnp.zeros(shape, x.dtype) if bias is None else bias
+    return spread("scale", scale, wide(x), axes), spread("bias", bias, wide(x), axes)
+
+
+def _unmasked(x: Array) -> Array:
+    return jnp.ones((1,) * x.ndim, bool)
 
 
 def layer_norm(
@@ -84,7 +74,8 @@ def layer_norm(
     """
     x = floating(x)
     axes = _normalized_axes("layer_norm", x, axis, "its bias")
-    return _affine(_standardize(wide(x), axes, epsilon), scale, bias, axes).astype(x.dtype)
+    options = Standardizing(axes, checks.positive("epsilon", epsilon), centered=True)
+    return _standardized(options, x, *_affine(x, scale, bias, axes))
 
 
 def rms_norm(
@@ -93,14 +84,25 @@ def rms_norm(
     """`x / sqrt(mean(x ** 2) + epsilon) * scale`. PyTorch's default `epsilon` is the dtype's."""
     x = floating(x)
     axes = _normalized_axes("rms_norm", x, axis, "plus or minus its scale")
-    return _affine(_unit_power(wide(x), axes, epsilon), scale, None, axes).astype(x.dtype)
+    options = Standardizing(axes, checks.positive("epsilon", epsilon), centered=False)
+    return _standardized(options, x, *_affine(x, scale, None, axes))
 
 
 def _group_norm(
     x: Array, scale: ArrayLike | None, bias: ArrayLike | None, groups: int, epsilon: float
 ) -> Array:
-    standard = _standard_groups((groups, checks.positive("epsilon", epsilon)), wide(x))
-    return _affine(standard, scale, bias).astype(x.dtype)
+    def group_mean(values: Array) -> Array:
+        grouped = values.reshape(*values.shape[:-1], groups, x.shape[-1] // groups)
+        means = grouped.mean(-1, keepdims=True)
+        return jnp.broadcast_to(means, grouped.shape).reshape(values.shape)
+
+    # A sum over pixels runs along whole rows of channels, where a group's few would fill no vector.
+    means, variances = _moments(tuple(range(1, x.ndim - 1)), x, _unmasked(x))
+    mean = group_mean(means)
+    variance = group_mean(variances + jnp.square(means - mean))
+    scale, bias = _affine(x, scale, bias)
+    gain = jax.lax.rsqrt(variance + checks.positive("epsilon", epsilon)) * scale
+    return _rescaled(None, x, mean, gain, bias)
 
 
 def group_norm(
@@ -139,11 +141,13 @@ def batch_statistics(x: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Ar
 
     `mask` covers leading axes of `x`. The results are in at least float32.
     """
-    x = at_least(wide(x), 2, "(batch, ..., channels)")
-    keep = jnp.ones((1,) * x.ndim, bool)
+    x = at_least(floating(x), 2, "(batch, ..., channels)")
+    keep = _unmasked(x)
     if mask is not None:
         keep = leading_mask(mask, x, min(jnp.ndim(mask), x.ndim - 1))
-    return _moments(None, x, keep)
+    axes = tuple(range(x.ndim - 1))
+    mean, variance = _moments(axes, x, keep)
+    return mean.squeeze(axes), variance.squeeze(axes), kept_count(axes, x, keep).squeeze()
 
 
 def batch_norm(
@@ -160,6 +164,7 @@ def batch_norm(
     In training, pass the `mean` and `var` of `batch_statistics`.
     """
     x = floating(x)
-    values = wide(x)
-    gain = jax.lax.rsqrt(spread("var", var, values) + checks.positive("epsilon", epsilon))
-    return _affine((values - spread("mean", mean, values)) * gain, scale, bias).astype(x.dtype)
+    var = spread("var", var, wide(x))
+    scale, bias = _affine(x, scale, bias)
+    gain = jax.lax.rsqrt(var + checks.positive("epsilon", epsilon)) * scale
+    return _rescaled(None, x, spread("mean", mean, wide(x)), gain, bias)

@@ -17,9 +17,11 @@ from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import floating, root, wide
+from nnkit.functional.bins import Slide
 from nnkit.functional.convolution import depthwise_conv
 from nnkit.functional.kernels import forms
 from nnkit.functional.kernels.max_pool import AXIS_BY_AXIS, TILES
+from nnkit.functional.kernels.window_sums import GATHERED_WINDOWS
 from nnkit.functional.shapes import pad
 from nnkit.functional.windows import (
     Padding,
@@ -63,15 +65,13 @@ def _window(
 
 def _counts(x: Array, window: Window) -> list[np.ndarray]:
     """For each axis, how many real values each of its windows holds."""
-    counts = []
-    for axis, outputs in enumerate(window.output(x.shape[1:-1])):
-        starts = np.arange(outputs) * window.strides[axis] - window.padding[axis][0]
-        places = starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
-        counts.append(((places >= 0) & (places < x.shape[axis + 1])).sum(axis=1))
-    return counts
+    slides = (Slide(axis, x.shape[axis], window) for axis in range(1, x.ndim - 1))
+    return [slide.places()[1].sum(axis=1) for slide in slides]
 
 
-def _window_sums(x: Array, window: Window) -> Array:
+def _summed(options: tuple[Window, bool], x: Array) -> Array:
+    """Each window's sum, or on request the mean of its real values."""
+    window, averaged = options
     sums: Array = jax.lax.reduce_window(
         x,
         0.0,
@@ -81,7 +81,8 @@ def _window_sums(x: Array, window: Window) -> Array:
         padding=((0, 0), *window.padding, (0, 0)),
         window_dilation=(1, *window.dilation, 1),
     )
-    return sums
+    counts = reduce(np.multiply.outer, _counts(x, window))
+    return sums / counts[None, ..., None].astype(sums.dtype) if averaged else sums
 
 
 def _first_largest(window: Window, x: Array) -> Array:
@@ -90,6 +91,7 @@ def _first_largest(window: Window, x: Array) -> Array:
     return jnp.take_along_axis(candidates, winners, axis=0)[0]
 
 
+_window_sums = forms.kernel(_summed, cpu=[GATHERED_WINDOWS])
 _window_maxima = forms.kernel(_first_largest, default=[TILES, AXIS_BY_AXIS])
 
 
@@ -119,9 +121,7 @@ def avg_pool(
     """The mean of each window's real values, as with PyTorch's `count_include_pad=False`."""
     x = floating(x)
     full = _window(x, window, strides, padding, dilation, ceil_mode)
-    sums = _window_sums(wide(x), full)
-    counts = reduce(np.multiply.outer, _counts(x, full))
-    return (sums / counts[None, ..., None].astype(sums.dtype)).astype(x.dtype)
+    return _window_sums((full, True), wide(x)).astype(x.dtype)
 
 
 def lp_pool(
@@ -138,7 +138,7 @@ def lp_pool(
     x = floating(x)
     p = checks.norm_order(p)
     full = _window(x, window, strides, padding, dilation, ceil_mode)
-    return root(_window_sums(jnp.abs(wide(x)) ** p, full), p).astype(x.dtype)
+    return root(_window_sums((full, False), jnp.abs(wide(x)) ** p), p).astype(x.dtype)
 
 
 def _binomial(size: int) -> np.ndarray:

@@ -10,15 +10,16 @@ from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import at_least, floating, wide
-from nnkit.functional.interpolation import Resizing, resize_axis
+from nnkit.functional.interpolation import Resizing
 from nnkit.functional.kernels.forms import fixed, kernel
-from nnkit.functional.kernels.resize import GATHERS
+from nnkit.functional.kernels.gathers import GATHERS
+from nnkit.functional.taps import sum_of_taps
 from nnkit.functional.windows import Padding, explicit_padding, per_axis, spatial_rank
 
 PAD_MODES = ("constant", "reflect", "edge", "wrap")
 RESIZE_METHODS = ("nearest", "linear", "cubic")
 
-_resize_axis = kernel(resize_axis, default=[GATHERS])
+_resize_axis = kernel(sum_of_taps, default=[GATHERS])
 
 
 def reshape(x: ArrayLike, shape: Ints) -> Array:

@@ -137,6 +137,8 @@ class _Proof:
         if name == "cond" and marks[0] is _Mark.CONSTANT:
             branches = [self.marks(opened(body), marks[1:]) for body in equation.params["branches"]]
             return [_joined(choices) for choices in zip(*branches, strict=True)]
+        if name == "optimization_barrier":
+            return marks
         if name == "scan":
             return self._scan(equation, marks)
         return [self._operation(equation, marks)] * len(equation.outvars)

@@ -12,12 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from nnkit.functional.arrays import wide
 from nnkit.functional.correlation import Geometry, correlate
 from nnkit.functional.derivatives import with_reverse_rule
 from nnkit.functional.kernels.forms import Form, fixed, kernel
 from nnkit.functional.windows import spans_of
 
 Gradients = tuple[Array, Array]  # of the input and of the kernel
+
+PART_VALUES = 1 << 18  # of the input and the cotangent together
 
 
 def _mirrored(weights: Array, groups: int) -> Array:
@@ -58,16 +61,38 @@ def _kernel_gradient(geometry: Geometry, x: Array, weights: Array, cotangent: Ar
     return jnp.moveaxis(correlate(across, swapped, jnp.moveaxis(cotangent, 0, -2)), 0, -2)
 
 
+def _kernel_gradient_in_parts(
+    geometry: Geometry, x: Array, weights: Array, cotangent: Array
+) -> Array:
+    """The same, summed over parts of the batch whose transposes stay in the cache."""
+    rows = x.shape[0]
+    values = x.size + cotangent.size
+    if not fixed(rows, values) or values <= 2 * PART_VALUES:
+        return _kernel_gradient(geometry, x, weights, cotangent)
+    # Each part adds to the whole gradient, so it must be the larger.
+    size = min(rows, max(1, max(PART_VALUES, 2 * weights.size) * rows // values))
+
+    def add(total: Array, start: Array | int, size: int = size) -> tuple[Array, None]:
+        part, to_part = (jax.lax.dynamic_slice_in_dim(a, start, size) for a in (x, cotangent))
+        return total + wide(_kernel_gradient(geometry, part, weights, to_part)), None
+
+    whole = rows - rows % size
+    total, _ = jax.lax.scan(add, jnp.zeros_like(wide(weights)), jnp.arange(0, whole, size))
+    if whole < rows:
+        total, _ = add(total, whole, rows - whole)
+    return total.astype(weights.dtype)
+
+
 def _channels_last(geometry: Geometry, x: Array, weights: Array, cotangent: Array) -> Gradients:
     adjoint = _adjoint(geometry, x, weights, cotangent)
     to_x = correlate(adjoint, cotangent, _mirrored(weights, geometry.groups))
-    return to_x, _kernel_gradient(geometry, x, weights, cotangent)
+    return to_x, _kernel_gradient_in_parts(geometry, x, weights, cotangent)
 
 
 def _through_adjoint(geometry: Geometry, x: Array, weights: Array, cotangent: Array) -> Gradients:
     adjoint = _adjoint(geometry, x, weights, cotangent)
     mirrored = _mirrored(weights, geometry.groups)
-    to_mirrored = _kernel_gradient(adjoint, cotangent, mirrored, x)
+    to_mirrored = _kernel_gradient_in_parts(adjoint, cotangent, mirrored, x)
     return correlate(adjoint, cotangent, mirrored), _mirrored(to_mirrored, geometry.groups)
 
 

@@ -1,20 +1,15 @@
-"""Adaptive pooling into bins of one size, by a reshape: a gather's gradient is slow on CPU."""
+"""Sums over bins of one size, by a reshape, which needs no table."""
 
 from jax import Array
 
+from nnkit.functional.bins import Bins
 from nnkit.functional.kernels.forms import Form, fixed
 
 
-def _divides(counts: tuple[int, ...], x: Array) -> bool:
-    axes = zip(x.shape[1:-1], counts, strict=True)
-    return all(fixed(length) and length % count == 0 for length, count in axes)
+def _of_tiles(bins: Bins, x: Array) -> Array:
+    axis = bins.axis
+    tiles = x.reshape(*x.shape[:axis], bins.new, bins.old // bins.new, *x.shape[axis + 1 :])
+    return tiles.mean(axis + 1) if bins.averaged else tiles.sum(axis + 1)
 
 
-def _mean_of_tiles(counts: tuple[int, ...], x: Array) -> Array:
-    for axis, count in enumerate(counts, start=1):
-        bins = x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
-        x = bins.mean(axis + 1)
-    return x
-
-
-EVEN_BINS = Form(_mean_of_tiles, _divides)
+EVEN_BINS = Form(_of_tiles, lambda bins, _: fixed(bins.old) and bins.old % bins.new == 0)

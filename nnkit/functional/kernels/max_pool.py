@@ -15,13 +15,13 @@ from nnkit.functional.windows import Window
 _MOST_PLACES = 27  # each place of a tile is a term of the compiled program
 
 
-def _beats(other: Array, best: Array) -> Array:
+def beats(other: Array, best: Array) -> Array:
     """In a tie the earlier value stays, and NaN always wins."""
     return (other > best) | jnp.isnan(other)
 
 
 def _first_largest(best: Array, other: Array) -> Array:
-    return jnp.where(_beats(other, best), other, best)
+    return jnp.where(beats(other, best), other, best)
 
 
 def _axis_by_axis(window: Window, x: Array) -> Array:
@@ -34,7 +34,7 @@ def _forward(window: Window, x: Array) -> tuple[Array, Array]:
     best, *others = (tap for _, tap in window.taps(x))
     winner = jnp.zeros(best.shape, jnp.int8)
     for place, other in enumerate(others, start=1):
-        wins = _beats(other, best)
+        wins = beats(other, best)
         best = jnp.where(wins, other, best)
         winner = jnp.where(wins, place, winner)
     return best, winner

@@ -29,7 +29,7 @@ class Rules:
 
 
 class Progress(NamedTuple):
-    count: AnyArray  # of the new tokens so far
+    made: AnyArray  # the count of new tokens so far
     tokens: AnyArray  # the last of each row, which a row that has ended repeats
     ends: AnyArray  # the most new tokens that each row can have
     recent: AnyArray  # `(MOST_TOKENS, rows)`: new token `i` is at `i % MOST_TOKENS`
@@ -41,7 +41,7 @@ class Progress(NamedTuple):
         return Progress(np.zeros((), np.int32), tokens, np.full_like(tokens, count), recent)
 
     def goes_on(self) -> AnyArray:
-        return (self.count < self.ends.max()) & (self.tokens != NAN).all()
+        return (self.made < self.ends.max()) & (self.tokens != NAN).all()
 
 
 def _choose(logits: Array, rules: Rules, count: AnyArray) -> Array:

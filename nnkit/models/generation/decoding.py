@@ -125,13 +125,13 @@ class Decoder:
 
         def step(carry: Carry) -> Carry:
             caches, progress = carry
-            cursor = Cursor(first + progress.count, capacity)
+            cursor = Cursor(first + progress.made, capacity)
             ids = jnp.asarray(progress.tokens)[:, None]
             output, caches = self._trace(state, ids, Advance(self._timed, cursor, caches))
             return caches, extended(progress, self._last(output, ids), rules)
 
         def goes_on(carry: Carry) -> AnyArray:
-            return carry[1].goes_on() & (carry[1].count < until)
+            return carry[1].goes_on() & (carry[1].made < until)
 
         return jax.lax.while_loop(goes_on, step, carry)
 

@@ -44,14 +44,14 @@ def _decoded(
     progress = Progress.at_start(prompts, count)
     new = np.zeros((len(prompts), count), np.int32)
     while progress.goes_on():
-        before = int(progress.count)
+        before = int(progress.made)
         progress = jax.device_get(
             advance(progress, before + (MOST_TOKENS if stream is None else 1))
         )
-        places = np.arange(before, progress.count)
+        places = np.arange(before, progress.made)
         new[:, places] = progress.recent[places % MOST_TOKENS].T
         if NAN in progress.tokens:
-            raise NonFiniteError(f"The logits for new token {progress.count} hold a NaN.")
+            raise NonFiniteError(f"The logits for new token {progress.made} hold a NaN.")
         if stream is not None:
             stream(progress.tokens.copy())
     return new, np.asarray(progress.ends)
