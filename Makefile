@@ -20,7 +20,7 @@ lint: $(VENV)/.extra-lint
 docs: $(VENV)/.extra-docs
 	$(VENV)/bin/mkdocs build --strict
 
-bench: $(VENV)/.extra-peers
+bench: $(VENV)/.extra-bench
 	$(RUN) -m benchmarks.steps $(ARGS)
 
 $(RUN):

@@ -35,6 +35,7 @@ nav:
       - training.md
       - objectives.md
       - losses.md
+      - recipes.md
       - scaling.md
       - files.md
       - serving.md

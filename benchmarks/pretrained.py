@@ -1,9 +1,12 @@
-"""Pretrained models on CPU in float32, beside transformers: loading, decoding and latency."""
+"""Pretrained models on CPU in float32, beside PyTorch and ONNX Runtime: loading and latency."""
 
+import tempfile
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
+import onnxruntime
 import torch
 import transformers
 
@@ -11,9 +14,9 @@ import nnkit as nk
 from benchmarks.timing import compare, extra_memory, in_turns, machine
 from nnkit import models
 
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-RESNET, MINILM = "microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2"
-NEW_TOKENS = 50
+GPT2 = "openai-community/gpt2"
+RESNET = "microsoft/resnet-50"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def loading(name):
@@ -27,30 +30,31 @@ def loading(name):
     print(f"\n{name}: {size / 1e6:.0f} MB load in {taken:.1f} s, and peak at {peak / size:.2f}x")
 
 
-def decoding(name):
-    model, state = models.from_pretrained(name)
-    peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    peer.generation_config.eos_token_id = None
-    ids = transformers.AutoTokenizer.from_pretrained(name)(["The capital of France is"]).input_ids
-    contestants = {
-        "nnkit": lambda: models.generate(model, state, np.array(ids), NEW_TOKENS),
-        "transformers": lambda: peer.generate(
-            torch.tensor(ids), max_new_tokens=NEW_TOKENS, do_sample=False
-        ),
-    }
-    np.testing.assert_array_equal(*(function() for function in contestants.values()))
-    compare(f"{name}: {NEW_TOKENS} greedy tokens at batch 1", in_turns(contestants, rounds=5))
+def in_onnx_runtime(peer, x):
+    """PyTorch's own export, for this very shape, with all of the runtime's optimizations."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        torch.onnx.export(peer, (x,), path, input_names=["x"], verbose=False)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        session = onnxruntime.InferenceSession(path, options)
+    feed = {"x": x.contiguous().numpy()}
+    return lambda: session.run(None, feed)
 
 
 def latency(name, kind, x):
-    serve, peer = nk.compile(*models.from_pretrained(name)), kind.from_pretrained(name).eval()
-    theirs = torch.from_numpy(x)
-    if x.ndim == 4:
-        peer, theirs = peer.to(memory_format=torch.channels_last), theirs.movedim(-1, 1)
+    serve = nk.compile(*models.from_pretrained(name))
+    peer = kind.from_pretrained(name).eval()
+    theirs = torch.from_numpy(x).movedim(-1, 1)
+    exported = in_onnx_runtime(peer, theirs.contiguous())
+    peer = peer.to(memory_format=torch.channels_last)
     contestants = {
         "nnkit": lambda: jax.block_until_ready(serve(x)),
         "PyTorch": torch.inference_mode()(lambda: peer(theirs)),
+        "ONNX Runtime": exported,
     }
+    ours = jax.tree.leaves(serve(x))[0]
+    np.testing.assert_allclose(ours, exported()[0], atol=1e-3)
     compare(f"{name}: an input of {x.shape}", in_turns(contestants, calls=10))
 
 
@@ -59,8 +63,6 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     print(machine())
     loading(GPT2)
-    for name in (GPT2, SMOL):
-        decoding(name)
     rng = np.random.default_rng(0)
     for batch in (1, 8):
         images = rng.standard_normal((batch, 224, 224, 3), np.float32)

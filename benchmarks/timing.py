@@ -69,7 +69,7 @@ def extra_memory(function):
 def machine():
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     installed = {package.name.lower(): package.version for package in metadata.distributions()}
-    libraries = ("jax", "flax", "keras", "torch", "transformers")
+    libraries = ("jax", "flax", "keras", "torch", "transformers", "onnxruntime")
     versions = ", ".join(f"{name} {installed[name]}" for name in libraries if name in installed)
     cores = len(os.sched_getaffinity(0))
     name = processor[1] if processor else platform.machine()

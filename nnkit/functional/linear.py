@@ -1,12 +1,12 @@
 """Linear maps and table look-ups."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError
-from nnkit.functional.activations import silu
 from nnkit.functional.arrays import add_bias, at_least, floating, spread, weight
 from nnkit.functional.padding_rows import checked_padding_id, with_fixed_padding
 
@@ -72,4 +72,4 @@ def swiglu(
     """`(silu(x @ gate_kernel) * (x @ up_kernel)) @ down_kernel`, Llama's feed-forward block."""
     x = floating(x)
     up_kernel = weight("up_kernel", up_kernel, jnp.shape(gate_kernel), x)
-    return dense(silu(dense(x, gate_kernel)) * dense(x, up_kernel), down_kernel)
+    return dense(jax.nn.silu(dense(x, gate_kernel)) * dense(x, up_kernel), down_kernel)
