@@ -5,6 +5,7 @@ from functools import reduce
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from nnkit.functional.arrays import wide
@@ -15,6 +16,7 @@ from nnkit.functional.windows import Window, spans_of
 
 _MOST_PLACES = 49  # each place of a kernel is a term of the compiled program
 _ROWS_A_PASS = 8
+_MOST_STACKED = 2**22  # values: a larger stack of products leaves the cache
 
 
 def _sum_of_taps(window: Window, x: Array, kernel: Array) -> Array:
@@ -25,17 +27,40 @@ def _sum_of_taps(window: Window, x: Array, kernel: Array) -> Array:
     return reduce(jnp.add, terms).astype(x.dtype)
 
 
-def _channel_sums(products: list[Array]) -> Array:
+def _all_places(window: Window, x: Array, cotangent: Array, rows: int) -> Array:
     """Adding a few rows in the pass that multiplies them leaves less for the slow reduction."""
-    batch = products[0].shape[0]
-    rows = math.gcd(batch, _ROWS_A_PASS) if fixed(batch) else 1
 
     def add_rows(product: Array) -> Array:
         grouped = product.reshape(rows, -1, *product.shape[1:])
         return reduce(jnp.add, (grouped[row] for row in range(rows)))
 
-    sums = jnp.stack([add_rows(product) for product in products])
+    sums = jnp.stack([add_rows(wide(tap) * cotangent) for _, tap in window.taps(x)])
     return sums.sum(range(1, sums.ndim - 1))
+
+
+def _place_by_place(window: Window, x: Array, cotangent: Array) -> Array:
+    padded = window.pad(x)
+    strides = (1, *window.strides, 1)
+    reach = spans_of(cotangent.shape, strides)
+
+    def at(start: Array) -> Array:
+        covered = jax.lax.dynamic_slice(padded, start, reach, allow_negative_indices=False)
+        tap = jax.lax.slice(covered, (0,) * x.ndim, reach, strides)
+        return (wide(tap) * cotangent).sum(range(x.ndim - 1))
+
+    places = np.array(list(np.ndindex(1, *window.size, 1)))
+    sums: Array = jax.lax.map(at, (places * [(1, *window.dilation, 1)]).astype(np.int32))
+    return sums
+
+
+def _kernel_gradient(window: Window, x: Array, cotangent: Array) -> Array:
+    """Of shape `(places, channels)`."""
+    if not fixed(*x.shape):
+        return _all_places(window, x, cotangent, rows=1)
+    rows = math.gcd(len(x), _ROWS_A_PASS)
+    if math.prod(window.size) * cotangent.size // rows > _MOST_STACKED:
+        return _place_by_place(window, x, cotangent)
+    return _all_places(window, x, cotangent, rows)
 
 
 def _input_gradient(window: Window, x: Array, kernel: Array, cotangent: Array) -> Array:
@@ -53,8 +78,7 @@ def _input_gradient(window: Window, x: Array, kernel: Array, cotangent: Array) -
 
 def _backward(window: Window, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    sums = _channel_sums([wide(tap) * wide(cotangent) for _, tap in window.taps(x)])
-    to_kernel = sums.reshape(kernel.shape).astype(x.dtype)
+    to_kernel = _kernel_gradient(window, x, wide(cotangent)).reshape(kernel.shape).astype(x.dtype)
     return _input_gradient(window, x, kernel, cotangent), to_kernel
 
 
