@@ -111,7 +111,7 @@ class Once:
         ((pd.DataFrame(X)[::-1], pd.Series(Y)), "same index in different orders"),
         (({"x": pd.DataFrame(X)}, Y, pd.Series(Y)[::-1]), "same index in different orders"),
         ((X, Y + 1), r"Label 2 at index"),
-        ((X, Y.astype(np.int64) + 2**32), "Label 429496729"),
+        ((X, Y.astype(np.int64) + 2**32), "cannot hold its value 429496729"),
         ((X, Y, -np.ones(10)), "not negative"),
         ((X[:, :2], Y), r"expected shape \(None, 3\)"),
         (X, "must be .x, y."),

@@ -134,7 +134,7 @@ def test_what_a_callback_sees():
         (lambda s, x: (s | {"n": x.sum()}, {}), r"'n' was int32\[\] and is float32\[\]"),
         (
             lambda s, x: (s | {"w": x}, {}),
-            r"'w' was float32\[3\] and is float32\[1\].*\n.*only 1 rows",
+            r"(?s)'w' was float32\[3\] and is float32\[1\].*only 1 rows",
         ),
         (lambda s, x: (s | {"more": [x]}, {}), "'more/0' is new"),
         (lambda s, x: ({"n": 1}, {}), "'w' is gone"),
