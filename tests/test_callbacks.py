@@ -81,6 +81,7 @@ def board(folder, tag):
     return points
 
 
+@pytest.mark.slow
 def test_csv_and_tensorboard_hold_each_epoch_as_it_ends_and_across_a_resume(tmp_path):
     log = tmp_path / "new" / "log.csv"
     counts = []

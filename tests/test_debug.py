@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import nnkit as nk
-from tests.support import KEY, close, labels, normal, random_state, refused, run
+from tests.support import KEY, close, labels, normal, random_state, refused, run, swept
 from tests.table import TABLE, case
 
 X = nk.input("x", (None, 2))
@@ -139,6 +139,7 @@ def test_switched_off_the_program_is_the_bare_arithmetic():
     assert operations(lambda x: predict(NOTHING, x)) == operations(lambda x: jnp.tanh(jnp.log(x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     "attention-cross pad-infinite softmax-where embedding lstm scan cond shared fallback".split(),
@@ -187,7 +188,12 @@ def test_train_step_finds_a_gradient_or_a_loss_that_is_not_finite():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [{}, {"accumulate": 2}, {"precision": "float16"}, {"sharding": "data"}], ids=str
+    "options",
+    swept(
+        [{}, {"accumulate": 2}, {"precision": "float16"}, {"sharding": "data"}],
+        [{}, {"precision": "float16"}],
+    ),
+    ids=str,
 )
 def test_a_sound_run_is_the_same_under_watch(options):
     body = nk.embedding(5, 4) >> nk.batch_norm() >> nk.dropout(0.2) >> nk.dense(5, use_bias=False)

@@ -12,7 +12,16 @@ from jax.sharding import PartitionSpec as P
 
 import nnkit as nk
 from nnkit.graph.analysis import Graph
-from tests.support import KEY, close, no_compilation, random_like, random_state, refused, same
+from tests.support import (
+    KEY,
+    close,
+    no_compilation,
+    random_like,
+    random_state,
+    refused,
+    same,
+    swept,
+)
 from tests.table import HOLD_CODE, TABLE, case
 
 every_layer = pytest.mark.parametrize("name", TABLE)
@@ -128,6 +137,7 @@ def test_every_way_to_run_agrees_with_jit(name):
     check_vmap_and_gradient(name, (state, x), other, [predict(state, x), predict(*other)])
 
 
+@pytest.mark.slow
 @every_layer
 def test_both_directions_lower_for_every_platform(name):
     model, state, x = prepared(name)
@@ -167,10 +177,11 @@ REVERSE_ONLY = (
 ).split()
 
 
+FORWARD = [name for name in TABLE if {name, name.partition("-")[0]}.isdisjoint(REVERSE_ONLY)]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [name for name in TABLE if {name, name.partition("-")[0]}.isdisjoint(REVERSE_ONLY)]
-)
+@pytest.mark.parametrize("name", swept(FORWARD, FORWARD[::4]))
 def test_a_bare_jvp_is_the_transpose_of_the_gradient(name):
     model, state, x = prepared(name)
     predict = in_training(model)
@@ -189,6 +200,7 @@ def test_a_bare_jvp_is_the_transpose_of_the_gradient(name):
     close(np.float32(inner_product(tangent, y)), inner_product(gradient, direction), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["batch_norm", "layer_norm", "group_norm", "conv", "depthwise_conv", "resize"]
 )

@@ -58,7 +58,7 @@ def test_resuming_does_not_reread_a_grain_data_set(tmp_path):
     assert len(read) < 300
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_killed_processes_resume_bit_for_bit(tmp_path):
     assert kills.check(3, tmp_path) > 0
 

@@ -136,6 +136,7 @@ def uneven():
         (uneven(), None, False),
     ],
 )
+@pytest.mark.slow
 def test_a_repeat_is_a_loop_only_where_its_iterations_are_alike(model, frozen, rolled):
     model = model >> nk.scale() >> WHOLE
     state = random_state(model, dtype=np.float64)

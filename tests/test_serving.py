@@ -48,6 +48,7 @@ def exported(path, model, state, x=None):
 
 
 @pytest.mark.parametrize("name", READY)
+@pytest.mark.slow
 def test_every_ready_model_serves_exports_and_saves(name, tmp_path):
     model, x = READY[name]
     state, predict = random_state(model, x), nk.build(model)[1]
@@ -64,6 +65,7 @@ def test_every_ready_model_serves_exports_and_saves(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", sorted(set(TABLE) - {"add", "subtract"}))
+@pytest.mark.slow
 def test_every_layer_exports_with_a_free_batch_size(name, tmp_path):
     _, x = case(name)
     model = TABLE[name][0](
