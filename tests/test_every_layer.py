@@ -202,7 +202,7 @@ def test_a_bare_jvp_is_the_transpose_of_the_gradient(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["batch_norm", "layer_norm", "group_norm", "conv", "depthwise_conv", "resize"]
+    "name", "batch_norm layer_norm group_norm conv depthwise_conv resize adaptive_max_pool".split()
 )
 def test_gradients_under_shard_map_sum_those_of_the_shards(name):
     model, state, x = prepared(name)

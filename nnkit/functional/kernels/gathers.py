@@ -4,16 +4,16 @@ XLA's CPU backend fuses such a sum into one pass. The gradient that JAX gives a 
 scatter, which is several times slower, so the rules here gather by the transposed table.
 """
 
-from functools import reduce
+from functools import partial, reduce
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from nnkit.functional.derivatives import with_two_way_rule
 from nnkit.functional.kernels.forms import Form, fixed
 from nnkit.functional.kernels.max_pool import beats
-from nnkit.functional.taps import AxisMap, Table, Taps, gathered, lined_up, weighted_taps
+from nnkit.functional.taps import AxisMap, Taps, gathered, lined_up, weighted_taps
 
 _MOST_TERMS = 32  # each is a part of the compiled program
 
@@ -52,19 +52,19 @@ def _sums_backward(mapping: AxisMap, _: None, cotangent: Array) -> tuple[Array]:
 def _maxima(mapping: AxisMap, x: Array) -> tuple[Array, Array]:
     """The first largest value that each new pixel reads, and which old pixel that is."""
     axis = mapping.axis
-    first, *others = mapping.taps().sources.T
+    table = np.asarray(mapping.taps().sources, np.int32).T
+    places = partial(lined_up, axis=axis, ndim=x.ndim, dtype=np.int32)
 
-    def places(sources: Table) -> Array:
-        return lined_up(sources, axis, x.ndim, np.int32)
-
-    best = gathered(x, axis, first)
-    winner = jnp.broadcast_to(places(first), best.shape)
-    for sources in others:
+    def compared(leader: tuple[Array, Array], sources: Array) -> tuple[tuple[Array, Array], None]:
+        best, winner = leader
         other = gathered(x, axis, sources)
         wins = beats(other, best)
-        best = jnp.where(wins, other, best)
-        winner = jnp.where(wins, places(sources), winner)
-    return best, winner
+        return (jnp.where(wins, other, best), jnp.where(wins, places(sources), winner)), None
+
+    first = gathered(x, axis, table[0])
+    leader = first, jnp.zeros_like(first, np.int32) + places(table[0])
+    # A loop, since XLA would fuse the gathers of one axis into each gather of the next.
+    return lax.scan(compared, leader, table[1:])[0]
 
 
 def _maxima_backward(mapping: AxisMap, winner: Array, cotangent: Array) -> tuple[Array]:
