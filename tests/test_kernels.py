@@ -18,7 +18,6 @@ from nnkit.functional.kernels import (
     blocked_attention,
     convolution_gradients,
     cudnn_attention,
-    depthwise,
     gathers,
 )
 from nnkit.functional.kernels.blocked_attention import IN_BLOCKS
@@ -187,7 +186,6 @@ MASKED_BY_ROW = ("statistics-masked", "moments-of-rows", "lstm", "blocks-padded"
 @pytest.fixture(autouse=True)
 def _small_programs(monkeypatch):
     monkeypatch.setattr(blocked_attention, "BLOCK", 4)
-    monkeypatch.setattr(depthwise, "_MOST_STACKED", 300)
     monkeypatch.setattr(gathers, "_MOST_TERMS", 4)
     monkeypatch.setattr(convolution_gradients, "PART_VALUES", 256)
 

@@ -11,12 +11,10 @@ from jax import Array
 from nnkit.functional.arrays import wide
 from nnkit.functional.correlation import Geometry
 from nnkit.functional.derivatives import with_reverse_rule
-from nnkit.functional.kernels.forms import Form, fixed
+from nnkit.functional.kernels.forms import Form
 from nnkit.functional.windows import Window, spans_of
 
 _MOST_PLACES = 49  # each place of a kernel is a term of the compiled program
-_ROWS_A_PASS = 8
-_MOST_STACKED = 2**22  # values: a larger stack of products leaves the cache
 
 
 def _sum_of_taps(window: Window, x: Array, kernel: Array) -> Array:
@@ -27,18 +25,8 @@ def _sum_of_taps(window: Window, x: Array, kernel: Array) -> Array:
     return reduce(jnp.add, terms).astype(x.dtype)
 
 
-def _all_places(window: Window, x: Array, cotangent: Array, rows: int) -> Array:
-    """Adding a few rows in the pass that multiplies them leaves less for the slow reduction."""
-
-    def add_rows(product: Array) -> Array:
-        grouped = product.reshape(rows, -1, *product.shape[1:])
-        return reduce(jnp.add, (grouped[row] for row in range(rows)))
-
-    sums = jnp.stack([add_rows(wide(tap) * cotangent) for _, tap in window.taps(x)])
-    return sums.sum(range(1, sums.ndim - 1))
-
-
-def _place_by_place(window: Window, x: Array, cotangent: Array) -> Array:
+def _kernel_gradient(window: Window, x: Array, cotangent: Array) -> Array:
+    """Of shape `(places, channels)`. Unrolled, XLA would recompute the operands at each place."""
     padded = window.pad(x)
     strides = (1, *window.strides, 1)
     reach = spans_of(cotangent.shape, strides)
@@ -51,16 +39,6 @@ def _place_by_place(window: Window, x: Array, cotangent: Array) -> Array:
     places = np.array(list(np.ndindex(1, *window.size, 1)))
     sums: Array = jax.lax.map(at, (places * [(1, *window.dilation, 1)]).astype(np.int32))
     return sums
-
-
-def _kernel_gradient(window: Window, x: Array, cotangent: Array) -> Array:
-    """Of shape `(places, channels)`."""
-    if not fixed(*x.shape):
-        return _all_places(window, x, cotangent, rows=1)
-    rows = math.gcd(len(x), _ROWS_A_PASS)
-    if math.prod(window.size) * cotangent.size // rows > _MOST_STACKED:
-        return _place_by_place(window, x, cotangent)
-    return _all_places(window, x, cotangent, rows)
 
 
 def _input_gradient(window: Window, x: Array, kernel: Array, cotangent: Array) -> Array:
