@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import nnkit as nk
 from nnkit import functional as F
+from nnkit.functional.activations import WIDE_GELU
 from nnkit.functional.int8 import int8_product
 from nnkit.functional.kernels import (
     blocked_attention,
@@ -34,6 +35,7 @@ from nnkit.functional.kernels.even_bins import EVEN_BINS
 from nnkit.functional.kernels.forms import KERNELS, Form, Kernel
 from nnkit.functional.kernels.gathers import GATHERED_MAXIMA, GATHERS
 from nnkit.functional.kernels.gelu import BY_ERF
+from nnkit.functional.kernels.half_precision import WIDE_SUMS
 from nnkit.functional.kernels.int8_product import INT8_BLOCKS
 from nnkit.functional.kernels.max_pool import AXIS_BY_AXIS, TILES
 from nnkit.functional.kernels.normalization import (
@@ -45,6 +47,7 @@ from nnkit.functional.kernels.normalization import (
 )
 from nnkit.functional.kernels.recurrence import LEAN_LOOP
 from nnkit.functional.kernels.window_sums import GATHERED_WINDOWS
+from nnkit.functional.linear import WIDE_BIAS
 from tests import cudnn
 from tests.support import KEY, close, labels, normal
 
@@ -157,6 +160,9 @@ ROWS = {
         GATHERED_WINDOWS, F.avg_pool, IMAGES, window=(3, 2), strides=(2, 1), padding=1
     ),
     "gelu": row(BY_ERF, F.gelu, STEPS, approximate=False),
+    "half-gelu": row(WIDE_GELU, F.gelu, STEPS),
+    "half-bias": row(WIDE_BIAS, F.bias, STEPS, (2,)),
+    "half-product": row(WIDE_SUMS, F.dense, STEPS, (2, 3)),
     "layer-norm": row(LEAN_STANDARDIZING, F.layer_norm, IMAGES, (5, 4), (5, 4), axis=(2, 3)),
     "rms-norm": row(LEAN_STANDARDIZING, F.rms_norm, IMAGES, (4,)),
     "group-norm": row(LEAN_RESCALING, F.group_norm, IMAGES, (4,), (4,), groups=2),

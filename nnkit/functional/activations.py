@@ -9,7 +9,16 @@ from nnkit import checks
 from nnkit.functional.arrays import floating, spread
 from nnkit.functional.kernels.forms import kernel
 from nnkit.functional.kernels.gelu import BY_ERF
+from nnkit.functional.kernels.half_precision import rounded_once
 
+
+def _by_tanh(_: None, x: Array) -> Array:
+    return jax.nn.gelu(x)
+
+
+WIDE_GELU = rounded_once(_by_tanh)
+
+_approximate_gelu = kernel(_by_tanh, cpu=[WIDE_GELU])
 _exact_gelu = kernel(lambda _, x: jax.nn.gelu(x, approximate=False), default=[BY_ERF])
 
 
@@ -53,7 +62,7 @@ def selu(x: ArrayLike) -> Array:
 
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     """`x * Phi(x)`, with the normal distribution function. PyTorch's default is the exact form."""
-    return jax.nn.gelu(floating(x)) if approximate else _exact_gelu(None, floating(x))
+    return (_approximate_gelu if approximate else _exact_gelu)(None, floating(x))
 
 
 def sigmoid(x: ArrayLike) -> Array:

@@ -76,10 +76,6 @@ def spread(name: str, value: ArrayLike, x: Array, axes: Sequence[int] = (-1,)) -
     return jnp.expand_dims(value, [axis for axis in range(x.ndim) if axis not in resolved])
 
 
-def add_bias(x: Array, bias: ArrayLike | None) -> Array:
-    return x if bias is None else x + spread("bias", bias, x)
-
-
 def trailing(x: Array, ndim: int) -> Array:
     """Append axes of size one, so that `x` lines up with the leading axes of another array."""
     return x.reshape(x.shape + (1,) * (ndim - x.ndim))

@@ -7,11 +7,12 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import add_bias, floating, weight
+from nnkit.functional.arrays import floating, weight
 from nnkit.functional.correlation import Geometry, correlate
 from nnkit.functional.kernels import forms
 from nnkit.functional.kernels.convolution import ON_CPU
 from nnkit.functional.kernels.convolution_gradients import WITH_TUNED_GRADIENTS
+from nnkit.functional.linear import add_bias
 from nnkit.functional.windows import Padding, fitted_window, per_axis, spatial_rank, window_over
 
 _correlate = forms.kernel(correlate, cpu=ON_CPU, default=[WITH_TUNED_GRADIENTS])

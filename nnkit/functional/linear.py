@@ -7,8 +7,24 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError
-from nnkit.functional.arrays import add_bias, at_least, floating, spread, weight
+from nnkit.functional.arrays import at_least, floating, spread, weight
+from nnkit.functional.kernels import forms
+from nnkit.functional.kernels.half_precision import WIDE_SUMS, rounded_once
 from nnkit.functional.padding_rows import checked_padding_id, with_fixed_padding
+
+
+def _sum(_: None, x: Array, bias: Array) -> Array:
+    return x + bias
+
+
+WIDE_BIAS = rounded_once(_sum)
+
+_biased = forms.kernel(_sum, cpu=[WIDE_BIAS])
+_product = forms.kernel(lambda _, rows, matrix: rows @ matrix, cpu=[WIDE_SUMS])
+
+
+def add_bias(x: Array, bias: ArrayLike | None) -> Array:
+    return x if bias is None else _biased(None, x, spread("bias", bias, x))
 
 
 def dense(x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:
@@ -21,7 +37,7 @@ def dense(x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Arr
     kernel = weight("kernel", kernel, (x.shape[-1], *(jnp.shape(kernel)[-1:] or (1,))), x)
     # One plain matrix product: on CPU its gradient is faster than that of a product with batch axes.
     rows = jnp.atleast_2d(x) if x.ndim < 3 else x.reshape(-1, x.shape[-1])
-    return add_bias(rows @ kernel, bias).reshape(*x.shape[:-1], kernel.shape[1])
+    return add_bias(_product(None, rows, kernel), bias).reshape(*x.shape[:-1], kernel.shape[1])
 
 
 def bilinear(x: ArrayLike, y: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:

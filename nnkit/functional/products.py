@@ -2,9 +2,10 @@
 
 from jax import Array
 
-from nnkit.functional.arrays import add_bias, wide_dtype
+from nnkit.functional.arrays import wide_dtype
 from nnkit.functional.kernels.few_rows import TWO_ROWS
 from nnkit.functional.kernels.forms import fixed, kernel
+from nnkit.functional.linear import add_bias
 from nnkit.functional.matrices import Matrix, dot
 
 MOST_ROWS = 64

@@ -10,8 +10,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnkit import functional as F
-from nnkit.functional.arrays import add_bias, floating, wide, wide_dtype
+from nnkit.functional.arrays import floating, wide, wide_dtype
 from nnkit.functional.int8 import int8_product, rounded_product
+from nnkit.functional.linear import add_bias
 from nnkit.functional.matrices import Matrix, copied
 
 STEP = "_step"  # ends the name of the leaf that holds the step sizes
