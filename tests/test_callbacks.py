@@ -68,7 +68,7 @@ def rows_of(path):
 
 
 def board(folder, tag):
-    """The value of a tag at each step."""
+    """The value of a tag at each step. As in TensorBoard, a start hides the steps from its own on."""
     from tensorboardX.proto.event_pb2 import Event
 
     records = b"".join(path.read_bytes() for path in sorted(folder.iterdir()))
@@ -77,11 +77,12 @@ def board(folder, tag):
         (size,) = struct.unpack("<Q", records[:8])
         event = Event.FromString(records[12 : 12 + size])
         records = records[16 + size :]
+        if event.session_log.status == event.session_log.START:
+            points = [point for point in points if point[0] < event.step]
         points += [(event.step, v.simple_value) for v in event.summary.value if v.tag == tag]
     return points
 
 
-@pytest.mark.slow
 def test_csv_and_tensorboard_hold_each_epoch_as_it_ends_and_across_a_resume(tmp_path):
     log = tmp_path / "new" / "log.csv"
     counts = []

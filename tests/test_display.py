@@ -2,6 +2,7 @@
 
 import csv
 import re
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import jax
@@ -12,6 +13,7 @@ import pytest
 
 import nnkit as nk
 from nnkit import models
+from nnkit.display import plots
 from tests.support import labels, no_compilation, normal, random_state, refused
 
 matplotlib.use("agg")
@@ -193,3 +195,19 @@ def test_a_confusion_matrix_is_shaded_by_row():
         nk.plot_confusion_matrix([[1, 2]])
     with refused("2 classes, but 1 labels"):
         nk.plot_confusion_matrix(np.eye(2), ["a"])
+
+
+def test_a_live_plot_waits_four_times_as_long_as_it_took_to_draw(tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=100, drawn=[])
+
+    def take_a_second(*_):
+        clock.drawn.append(clock.now)
+        clock.now += 1
+
+    monkeypatch.setattr(plots, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(plots, "curves", take_a_second)
+    view = plots.LiveCurves(tmp_path / "curves.svg")
+    view.start()
+    for clock.now in range(100, 112, 2):
+        view.draw({}, [], final=clock.now == 110)
+    assert clock.drawn == [100, 106, 110]

@@ -159,7 +159,7 @@ def test_without_a_cache_the_tokens_are_those_of_a_plain_loop():
     model = SEQUENCE >> nk.fn(lambda x: x - 2 * x.mean(1, keepdims=True))
     state = random_state(model, np.zeros((1, 4), int))
     table = state.params["embedding_0"]["table"]
-    rows = [[1, 4], [0, 3, 2], [2, 2]]
+    rows = [[1, 4], [0, 3, 2], [2, 2], [3]]
     with pytest.warns(UserWarning, match="fn_0"):
         generated = generate(model, state, rows, 3)
     for row in rows * 3:

@@ -155,3 +155,27 @@ def test_a_stand_in_for_a_free_size_causes_no_warning():
     state = init(0)
     with pytest.warns(UserWarning, match="single value"):
         predict(state, np.ones((1, 192, 2)))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "precision", "expected"),
+    [
+        ("int8", "int8", None, "int8"),
+        ("int8", "uint8", None, "int32"),
+        ("float16", "float16", None, "float16"),
+        ("float16", "bfloat16", None, "float32"),
+        ("float32", "float16", "bfloat16", "bfloat16"),
+        ("int32", "int32", "bfloat16", "int32"),
+    ],
+)
+def test_declared_dtypes_hold_unless_they_differ_or_a_precision_is_given(
+    first, second, precision, expected
+):
+    seen = set()
+    joined = nk.concatenate(nk.input("a", (None, 2), first), nk.input("b", (None, 2), second))
+    model = joined >> nk.fn(lambda x: seen.add(x.dtype.name) or x)
+    init, predict = nk.build(model, precision=precision)
+    state = init(0)
+    seen.clear()
+    predict(state, {"a": np.ones((3, 2), int), "b": np.ones((3, 2), int)})
+    assert seen == {expected}

@@ -150,3 +150,11 @@ def test_several_labels_are_not_read_as_one_class_in_silence():
 def test_built_in_metrics_pickle():
     metrics = [getattr(nk.metrics, name) for name in nk.metrics.__all__]
     assert pickle.loads(pickle.dumps(metrics)) == metrics
+
+
+def test_a_score_at_the_threshold_says_no():
+    data = np.float32([[0], [0], [0.5], [1]]), np.array([0, 0, 0, 1])
+    for model in (PASS_ON >> nk.sigmoid(), PASS_ON):
+        state = nk.build(model)[0](0, data[0])
+        found = nk.evaluate(model, state, data, loss="binary_cross_entropy", metrics=["accuracy"])
+        assert found["accuracy"] == 0.75

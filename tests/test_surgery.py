@@ -51,6 +51,16 @@ def test_a_tied_head_is_a_view_of_the_table():
         nk.build(nk.tie(model, "dense_0/weight", "embedding_0/table"))[0](0)
 
 
+def test_a_view_follows_its_target_into_a_later_tie():
+    model = X >> nk.repeat(3, nk.dense(4, use_bias=False))
+    first, second, third = (f"{name}/kernel" for name in nk.build(model)[0](0).params)
+    model = nk.tie(nk.tie(model, third, second, transpose=True), second, first, transpose=True)
+    init, predict = nk.build(model)
+    state = init(0)
+    (kernel,) = (np.asarray(leaves["kernel"]) for leaves in state.params.values())
+    close(predict(state, DATA), DATA @ kernel @ kernel.T @ kernel)
+
+
 def test_two_extracted_halves_make_the_whole():
     front, back = nk.extract(MODEL, "body"), nk.extract(MODEL, inputs={"h": "body"})
     assert names(back) == ["h", "dropout_0", "dense_0", "relu_0", "dense_1"]
