@@ -9,7 +9,8 @@ from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.arrays import at_least, floating, spread, weight
 from nnkit.functional.kernels import forms
-from nnkit.functional.kernels.half_precision import WIDE_SUMS, rounded_once
+from nnkit.functional.kernels.dense import rows_times
+from nnkit.functional.kernels.half_precision import rounded_once
 from nnkit.functional.padding_rows import checked_padding_id, with_fixed_padding
 
 
@@ -20,7 +21,6 @@ def _sum(_: None, x: Array, bias: Array) -> Array:
 WIDE_BIAS = rounded_once(_sum)
 
 _biased = forms.kernel(_sum, cpu=[WIDE_BIAS])
-_product = forms.kernel(lambda _, rows, matrix: rows @ matrix, cpu=[WIDE_SUMS])
 
 
 def add_bias(x: Array, bias: ArrayLike | None) -> Array:
@@ -35,9 +35,7 @@ def dense(x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Arr
     """
     x = at_least(floating(x), 1, "(..., features)")
     kernel = weight("kernel", kernel, (x.shape[-1], *(jnp.shape(kernel)[-1:] or (1,))), x)
-    # One plain matrix product: on CPU its gradient is faster than that of a product with batch axes.
-    rows = jnp.atleast_2d(x) if x.ndim < 3 else x.reshape(-1, x.shape[-1])
-    return add_bias(_product(None, rows, kernel), bias).reshape(*x.shape[:-1], kernel.shape[1])
+    return add_bias(rows_times(x, kernel), bias).reshape(*x.shape[:-1], kernel.shape[1])
 
 
 def bilinear(x: ArrayLike, y: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:

@@ -9,9 +9,9 @@ from jax import Array
 
 from nnkit.functional.correlation import Geometry
 from nnkit.functional.kernels.convolution_gradients import WITH_TUNED_GRADIENTS
+from nnkit.functional.kernels.dense import rows_times
 from nnkit.functional.kernels.depthwise import SHIFTED_PRODUCTS
 from nnkit.functional.kernels.forms import Form, fixed
-from nnkit.functional.linear import dense
 from nnkit.functional.windows import Window
 
 _MOST_UNROLLED_GROUPS = 8
@@ -23,6 +23,10 @@ def _simpler(geometry: Geometry, x: Array, kernel: Array) -> Array:
     return next(form for form in forms if form.applies(geometry, x, kernel)).run(
         geometry, x, kernel
     )
+
+
+def _dense(x: Array, matrix: Array) -> Array:
+    return rows_times(x, matrix).reshape(*x.shape[:-1], matrix.shape[1])
 
 
 def _has_patches(geometry: Geometry, x: Array, kernel: Array) -> bool:
@@ -39,7 +43,7 @@ def _of_patches(geometry: Geometry, x: Array, kernel: Array) -> Array:
     rank = len(window.size)
     if math.prod(window.size) == 1:
         ((_, tap),) = window.taps(x)
-        return dense(tap, kernel.reshape(kernel.shape[-2:]))
+        return _dense(tap, kernel.reshape(kernel.shape[-2:]))
     outputs = window.output(x.shape[1:-1])
     cuts = (
         slice(None, None, stride) if size == 1 else slice(count * size)
@@ -48,7 +52,7 @@ def _of_patches(geometry: Geometry, x: Array, kernel: Array) -> Array:
     split = [length for pair in zip(outputs, window.size, strict=True) for length in pair]
     tiles = window.pad(x)[:, *cuts].reshape(x.shape[0], *split, x.shape[-1])
     patches = jnp.moveaxis(tiles, range(2, 2 * rank + 1, 2), range(rank + 1, 2 * rank + 1))
-    return dense(jax.lax.collapse(patches, rank + 1), jax.lax.collapse(kernel, 0, rank + 1))
+    return _dense(jax.lax.collapse(patches, rank + 1), jax.lax.collapse(kernel, 0, rank + 1))
 
 
 def _has_tiles(geometry: Geometry, x: Array, kernel: Array) -> bool:
@@ -63,7 +67,7 @@ def _to_tiles(geometry: Geometry, x: Array, kernel: Array) -> Array:
     *size, channels, features = kernel.shape
     rank = len(size)
     matrix = jnp.moveaxis(jnp.flip(kernel, range(rank)), -2, 0).reshape(channels, -1)
-    tiles = dense(x, matrix).reshape(*x.shape[:-1], *size, features)
+    tiles = rows_times(x, matrix).reshape(*x.shape[:-1], *size, features)
     tiles = jnp.moveaxis(tiles, range(rank + 1, 2 * rank + 1), range(2, 2 * rank + 1, 2))
     lengths = [length * times for length, times in zip(x.shape[1:-1], size, strict=True)]
     return tiles.reshape(x.shape[0], *lengths, features)

@@ -64,7 +64,7 @@ def _maxima(mapping: AxisMap, x: Array) -> tuple[Array, Array]:
     first = gathered(x, axis, table[0])
     leader = first, jnp.zeros_like(first, np.int32) + places(table[0])
     # A loop, since XLA would fuse the gathers of one axis into each gather of the next.
-    return lax.scan(compared, leader, table[1:])[0]
+    return lax.scan(compared, leader, jnp.asarray(table[1:]))[0]
 
 
 def _maxima_backward(mapping: AxisMap, winner: Array, cotangent: Array) -> tuple[Array]:
