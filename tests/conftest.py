@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+import signal
 
 import jax
 import pytest
@@ -43,6 +44,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out deaf
     if not config.getoption("--optimized"):
         flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=0"]
         flags.append("--xla_cpu_parallel_codegen_split_count=1")

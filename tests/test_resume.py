@@ -70,7 +70,6 @@ def test_a_finished_run_is_returned_and_can_be_extended(tmp_path):
 
 
 def test_ctrl_c_finishes_the_step_and_returns_the_run(tmp_path):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out deaf
     with pytest.warns(UserWarning, match="interrupted after step 7"):
         run = fit(tmp_path, at_step(7, sending(signal.SIGINT)))
     assert run.interrupted and run.train_state.step == 7
