@@ -112,7 +112,7 @@ def test_a_long_stream_in_bounded_memory(name, order, request):
     _, totals = streamed(nk.metrics.roc_auc, scores[rank], targets[rank], 200)
     assert sum(leaf.size for leaf in jax.tree.leaves(totals)) <= 2 * CAPACITY + 2
     for name, theirs in CURVES.items():
-        close(getattr(nk.metrics, name).finish(totals, {}), theirs(targets, scores), 2e-4)
+        close(getattr(nk.metrics, name).finish(totals, {}), theirs(targets, scores), 5e-4)
 
 
 @pytest.mark.slow

@@ -61,6 +61,11 @@ def agree(ours, theirs, *args):
     close(gradients, wanted, 1e-9)
 
 
+def packed(tensor):
+    """With plain strides even on axes of size 1, where others make PyTorch's convolutions raise."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def channels_first(function):
     """A PyTorch function of `(batch, channels, *spatial)`, for channels-last arrays."""
-    return lambda x, *rest: function(x.movedim(-1, 1), *rest).movedim(1, -1)
+    return lambda x, *rest: function(packed(x.movedim(-1, 1)), *rest).movedim(1, -1)

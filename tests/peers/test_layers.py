@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import nnkit as nk
 from nnkit import functional as F
 from nnkit.functional import draws
-from tests.peers.agreement import agree, channels_first, doubles, drawn, sizes
+from tests.peers.agreement import agree, channels_first, doubles, drawn, packed, sizes
 from tests.support import KEY, close, labels, random_state, same
 
 few = settings(max_examples=4)
@@ -107,11 +107,11 @@ def test_convolutions(rank, kind, data, groups, width, features):
     conv, transposed = (getattr(T, f"{name}{rank}d") for name in ("conv", "conv_transpose"))
 
     def plain(p, x, groups=groups, kernel="kernel"):
-        weight = p[kernel].movedim((-1, -2), (0, 1))
+        weight = packed(p[kernel].movedim((-1, -2), (0, 1)))
         return channels_first(conv)(x, weight, p.get("bias"), strides, padding, dilation, groups)
 
     def adjoint(p, x):
-        weight = torch.cat(p["kernel"].chunk(groups, -1), -2).movedim((-2, -1), (0, 1))
+        weight = packed(torch.cat(p["kernel"].chunk(groups, -1), -2).movedim((-2, -1), (0, 1)))
         return channels_first(transposed)(
             x, weight, p["bias"], strides, padding, extra, groups, dilation
         )
