@@ -202,6 +202,21 @@ def test_rounded_activations_bear_outliers_and_pass_gradients_straight_through()
         models.quantize(base, state, activations="yes")
 
 
+@pytest.mark.parametrize("activations", [False, True])
+def test_a_tied_int8_head_bears_a_large_channel_that_has_small_weights(activations):
+    """GPT-2 has such channels, and a step for each row of its table costs 5% of perplexity."""
+    head = nk.input("x", (None, 64)) >> nk.dense(50, use_bias=False)
+    both = nk.concatenate(head, nk.input("ids", (None,)) >> nk.embedding(50, 64))
+    model = nk.tie(both, "dense_0/kernel", "embedding_0/table", transpose=True)
+    table, x = normal(50, 64), normal(6, 64, seed=1)
+    table[:, 0] /= 300
+    x[:, 0] *= 300
+    state = nk.ModelState(params={"embedding_0": {"table": table}})
+    small = models.quantize(model, state, activations=activations)
+    logits = output(*small, {"ids": labels(50, 6), "x": x})[:, :50]
+    assert np.abs(logits - x @ table.T).max() < 0.02 * np.abs(x @ table.T).max()
+
+
 if __name__ == "__main__":
     GOLDEN.mkdir(exist_ok=True)
     for name, make in FORMS.items():

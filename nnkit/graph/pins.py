@@ -16,10 +16,8 @@ class Form(NamedTuple):
     rank: int = 0
     alpha: float = 0.0
     int8: bool = False
-    activations: bool = (
-        False  # the inputs of an int8 matrix are rounded too, and its steps go by row
-    )
-    turned: bool = False  # an int8 matrix is stored as its transpose
+    activations: bool = False  # the inputs of an int8 matrix are rounded too
+    turned: bool = False  # an int8 matrix and its steps are stored as their transposes
     norm: str = ""  # or "weight", or "spectral"
 
 

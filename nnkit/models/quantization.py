@@ -22,7 +22,7 @@ def quantize(
 
     `activations=True` is the fast form. It also rounds each row that enters a product, to 16 bits,
     and so multiplies in integers; gradients pass as if nothing were rounded. Its kernels are
-    stored as `(out, in)`, and its tables have a step size for each row.
+    stored as `(out, in)`.
 
     >>> model = nk.models.mlp(4, [16], 3)
     >>> model, state = nk.models.quantize(model, nk.build(model)[0](0), activations=True)
@@ -45,7 +45,7 @@ def quantize(
             steps = leaves[path + STEP][1]
             matrix = (wide(matrix) * wide(steps)).astype(steps.dtype)
         turned = activations and path.rpartition("/")[0] not in tables
-        levels, steps = rounded(matrix.T if turned else matrix, axis=int(activations))
+        levels, steps = rounded(matrix.T if turned else matrix, axis=int(turned))
         leaves |= {path: ("buffers", levels), path + STEP: ("buffers", steps)}
         forms[path] = form._replace(int8=True, activations=activations, turned=turned)
     marks = [*state.frozen_buffers, *paths, *(path + STEP for path in paths)]

@@ -57,7 +57,7 @@ def assembled(
     if form.int8:
         rows, columns = spec.shape[::-1] if form.turned else spec.shape
         levels = Spec((rows, columns), _only_from_weights, is_buffer=True, dtype=np.int8)
-        shape = (rows, 1) if form.activations else (1, columns)
+        shape = (rows, 1) if form.turned else (1, columns)
         steps = leaf(STEP, replace(levels, shape=shape, dtype=None))
         weight = Int8(leaf("", levels), steps, steps.dtype, form.activations, form.turned)
     elif form.norm == WEIGHT:
