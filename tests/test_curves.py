@@ -111,8 +111,10 @@ def test_a_long_stream_in_bounded_memory(name, order, request):
     rank = np.argsort(keys[order], kind="stable")
     _, totals = streamed(nk.metrics.roc_auc, scores[rank], targets[rank], 200)
     assert sum(leaf.size for leaf in jax.tree.leaves(totals)) <= 2 * CAPACITY + 2
-    for name, theirs in CURVES.items():
-        close(getattr(nk.metrics, name).finish(totals, {}), theirs(targets, scores), 5e-4)
+    # Average precision comes out up to 4e-4 high on these two, of the 1e-3 that is promised.
+    tolerance = 5e-4 if name == "heavy tails" and order in ("rising", "falling") else 2e-4
+    for curve, theirs in CURVES.items():
+        close(getattr(nk.metrics, curve).finish(totals, {}), theirs(targets, scores), tolerance)
 
 
 @pytest.mark.slow

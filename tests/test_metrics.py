@@ -156,5 +156,5 @@ def test_a_score_at_the_threshold_says_no():
     data = np.float32([[0], [0], [0.5], [1]]), np.array([0, 0, 0, 1])
     for model in (PASS_ON >> nk.sigmoid(), PASS_ON):
         state = nk.build(model)[0](0, data[0])
-        found = nk.evaluate(model, state, data, loss="binary_cross_entropy", metrics=["accuracy"])
-        assert found["accuracy"] == 0.75
+        logs = nk.evaluate(model, state, data, loss="binary_cross_entropy", metrics=["accuracy"])
+        assert logs["accuracy"] == 0.75
