@@ -15,8 +15,9 @@ from nnkit.errors import BadValueError
 from nnkit.functional.arrays import wide
 from nnkit.functional.positions import sequence
 from nnkit.graph.context import Context, Forward
+from nnkit.graph.decoding import Cursor, Decoding
 from nnkit.graph.definitions import layer
-from nnkit.graph.traits import Cursor, Declared, Decoding, Traits
+from nnkit.graph.traits import Declared, Traits
 from nnkit.initializers import InitializerLike
 from nnkit.layers.common import Matrix, OptionalParameter, channels, matrix, optional
 from nnkit.weights.weight import products

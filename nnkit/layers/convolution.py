@@ -18,8 +18,9 @@ from nnkit import functional as F
 from nnkit.checks import Ints
 from nnkit.functional.windows import Padding, check_options, per_axis, spatial_rank
 from nnkit.graph.context import Context, Forward
+from nnkit.graph.decoding import Cursor, Decoding
 from nnkit.graph.definitions import layer
-from nnkit.graph.traits import Cursor, Declared, Decoding
+from nnkit.graph.traits import Declared
 from nnkit.initializers import InitializerLike
 from nnkit.layers.activations import Activation, activator
 from nnkit.layers.common import channels, matrix, optional

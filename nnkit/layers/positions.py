@@ -8,8 +8,9 @@ from jax import Array
 from nnkit import checks, initializers
 from nnkit import functional as F
 from nnkit.graph.context import Context, Forward
+from nnkit.graph.decoding import Cursor, Decoding
 from nnkit.graph.definitions import layer
-from nnkit.graph.traits import Cursor, Declared, Decoding, Traits
+from nnkit.graph.traits import Declared, Traits
 from nnkit.initializers import InitializerLike
 from nnkit.layers.common import channels, parameter
 

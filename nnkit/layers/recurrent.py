@@ -19,8 +19,9 @@ from nnkit.checks import Ints
 from nnkit.functional.recurrent import RNN_CELLS
 from nnkit.functional.windows import check_options, per_axis
 from nnkit.graph.context import Context, Forward
+from nnkit.graph.decoding import Cursor, Decoding
 from nnkit.graph.definitions import layer
-from nnkit.graph.traits import Cursor, Declared, Decoding, Traits
+from nnkit.graph.traits import Declared, Traits
 from nnkit.initializers import InitializerLike
 from nnkit.layers.common import channels, optional, parameter
 

@@ -11,7 +11,7 @@ from nnkit.compiler.frames import Arguments, Call, Frame
 from nnkit.compiler.independence.layers import SIZE, Prover, arrays_of, has_axis
 from nnkit.errors import NNKitError
 from nnkit.graph.analysis import Step
-from nnkit.graph.traits import Cursor
+from nnkit.graph.decoding import Cursor
 
 
 class Obstacle(NamedTuple):

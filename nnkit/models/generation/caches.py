@@ -14,7 +14,7 @@ from nnkit.compiler.context import LayerContext
 from nnkit.compiler.frames import Arguments, Call, Frame, Notes
 from nnkit.compiler.passes import on_cpu
 from nnkit.graph.analysis import Step
-from nnkit.graph.traits import Cursor
+from nnkit.graph.decoding import Cursor
 
 
 @jax.tree_util.register_dataclass

@@ -25,7 +25,7 @@ from nnkit.compiler.stores import Reader
 from nnkit.errors import BadValueError, listing, warn
 from nnkit.functional.arrays import describe, wide
 from nnkit.graph.analysis import Graph
-from nnkit.graph.traits import Cursor
+from nnkit.graph.decoding import Cursor
 from nnkit.models.generation import rolling
 from nnkit.models.generation.caches import Advance, Start
 from nnkit.models.generation.choosing import Progress, Rules, extended
