@@ -70,6 +70,7 @@ from nnkit.layers.dropout import (
     feature_alpha_dropout,
     spatial_dropout,
 )
+from nnkit.layers.experts import moe
 from nnkit.layers.hooks import hook
 from nnkit.layers.linear import (
     bias,
@@ -93,7 +94,7 @@ from nnkit.layers.pooling import (
     lp_pool,
     max_pool,
 )
-from nnkit.layers.positions import learned_positions, sinusoidal_positions
+from nnkit.layers.positions import learned_positions, relative_position_bias, sinusoidal_positions
 from nnkit.layers.recurrent import conv_lstm, gru, lstm, rnn
 from nnkit.layers.reductions import max, mean, std, sum
 from nnkit.layers.scaling import l2_normalize, standardize
@@ -218,6 +219,7 @@ __all__ = [
     "metrics",
     "mish",
     "models",
+    "moe",
     "multiply",
     "negative",
     "pad",
@@ -229,6 +231,7 @@ __all__ = [
     "random_crop",
     "random_erase",
     "random_flip",
+    "relative_position_bias",
     "relu",
     "relu6",
     "remat",

@@ -13,6 +13,7 @@ from tests.support import labels, normal
 VECTORS, STEPS, IMAGES, VIDEO = (3, 4), (3, 5, 4), (2, 6, 5, 4), (2, 3, 4, 3, 2)
 MASK = np.array([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1], [0, 0, 0, 0, 0]], bool)
 IDS = labels(7, 3, 5)
+YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 16}
 
 ACTIVATIONS = (
     "celu elu exp gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid log_softmax mish "
@@ -96,6 +97,20 @@ TABLE = {
         STEPS,
         MASK,
     ),
+    "attention-window": (
+        nk.attention(2, causal=True, window=2, scale=0.9, softcap=1.5, qk_norm=True, rope=YARN),
+        (3, 5, 8),
+    ),
+    "attention-bias": (
+        lambda x, bias, at: nk.attention(2, rope=True, use_bias=("query",), return_weights=True)(
+            x, bias=bias, positions=at
+        ),
+        STEPS,
+        (1, 2, 5, 5),
+        IDS,
+    ),
+    "relative_position_bias": (nk.relative_position_bias(2, buckets=4, max_distance=3), STEPS),
+    "moe": (masked(nk.moe(4, 6, balance=0)), STEPS, MASK),
     "identity": (nk.identity(), VECTORS),
     "stop_gradient": (nk.stop_gradient(), VECTORS),
     "flatten": (nk.flatten(), IMAGES),

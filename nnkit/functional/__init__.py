@@ -46,6 +46,7 @@ from nnkit.functional.dropout import (
     feature_alpha_dropout,
     spatial_dropout,
 )
+from nnkit.functional.experts import moe
 from nnkit.functional.linear import bias, bilinear, dense, embedding, scale, swiglu
 from nnkit.functional.normalization import (
     batch_norm,
@@ -56,8 +57,10 @@ from nnkit.functional.normalization import (
     rms_norm,
 )
 from nnkit.functional.pooling import avg_pool, blur_pool, lp_pool, max_pool
-from nnkit.functional.positions import learned_positions, rope, sinusoidal_positions
+from nnkit.functional.positions import learned_positions, sinusoidal_positions
 from nnkit.functional.recurrent import conv_lstm, gru, lstm, rnn
+from nnkit.functional.relative_positions import relative_position_bias
+from nnkit.functional.rotary import rope
 from nnkit.functional.scaling import l2_normalize, standardize
 from nnkit.functional.scan import scan
 from nnkit.functional.shapes import flatten, pad, pixel_shuffle, reshape, resize
@@ -113,6 +116,7 @@ __all__ = [
     "lstm",
     "max_pool",
     "mish",
+    "moe",
     "pad",
     "pixel_shuffle",
     "prelu",
@@ -120,6 +124,7 @@ __all__ = [
     "random_crop",
     "random_erase",
     "random_flip",
+    "relative_position_bias",
     "relu",
     "relu6",
     "reshape",

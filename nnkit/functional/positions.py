@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import floating, weight, wide, wide_dtype
+from nnkit.functional.arrays import floating, weight, wide_dtype
 
 
 def sequence(x: ArrayLike) -> Array:
@@ -18,12 +18,12 @@ def sequence(x: ArrayLike) -> Array:
     return x
 
 
-def _angles(x: Array, offset: ArrayLike, base: float) -> Array:
+def _angles(x: Array, base: float) -> Array:
     """`position / base ** (2i / features)`, of shape `(time, ceil(features / 2))`."""
     dtype = wide_dtype(x.dtype)
     features = x.shape[-1]
     frequencies = checks.positive("base", base) ** (-np.arange(0, features, 2) / features)
-    positions = jnp.arange(x.shape[1], dtype=dtype) + jnp.asarray(offset, dtype)
+    positions = jnp.arange(x.shape[1], dtype=dtype)
     return jnp.outer(positions, jnp.asarray(frequencies, dtype))
 
 
@@ -41,23 +41,6 @@ def learned_positions(x: ArrayLike, table: ArrayLike) -> Array:
 def sinusoidal_positions(x: ArrayLike, *, base: float = 10_000.0) -> Array:
     """Add `sin(t / base ** (2i / features))` to channel `2i` of step `t`, the cosine to `2i + 1`."""
     x = sequence(x)
-    angles = _angles(x, 0, base)
+    angles = _angles(x, base)
     waves = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(1, x.shape[1], -1)
     return x + waves[..., : x.shape[-1]].astype(x.dtype)
-
-
-def rope(x: ArrayLike, *, base: float = 10_000.0, offset: ArrayLike = 0) -> Array:
-    """Rotary positions for `x` of shape `(batch, time, heads, size)`, starting at `offset`.
-
-    Channel `i` pairs with channel `i + size / 2`, as in transformers' Llama, and the pair turns
-    by `position / base ** (2i / size)`.
-    """
-    x = floating(x)
-    if x.ndim != 4 or x.shape[-1] % 2:
-        raise BadValueError(f"RoPE needs (batch, time, heads, an even head size), got {x.shape}.")
-    angles = _angles(x, offset, base)[None, :, None]
-    cos = jnp.cos(angles)
-    sin = jnp.sin(angles)
-    first, second = jnp.split(wide(x), 2, axis=-1)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(turned, axis=-1).astype(x.dtype)

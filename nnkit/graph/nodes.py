@@ -277,6 +277,7 @@ def make_layer(
         rowwise=definition.rowwise or declared.traits.rowwise,
         positionwise=definition.positionwise or declared.traits.positionwise,
     )
+    options |= {option: _snapshot(value) for option, value in declared.plain_options.items()}
     return Layer(definition, MappingProxyType(options), name, declared.forward, traits, origin)
 
 

@@ -1,7 +1,7 @@
 """What a layer declares about itself. The rest of nnkit asks these, and never a layer's kind."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
@@ -77,10 +77,15 @@ class Traits:
     rowwise: bool | None = None  # no row affects another, but through buffers
     positionwise: bool | None = None  # it treats each place on axis 1 alike and alone
     draws_by_row: bool = False  # a slice of a batch draws the random numbers that the whole would
+    masks_losses: bool = False  # the losses that it adds mix rows, but only those of `example_mask`
+    batch_free: bool = (
+        False  # it reads no value and not the batch's size, and gives one row for all
+    )
     counts_positions: bool = False  # padding at the start of a sequence changes its result
 
     # Its weights.
     matrices: tuple[str, ...] = ()  # the leaves that it asks for as a `Weight`, in any form
+    stacked: bool = False  # each of them is a stack of matrices, and no convolution's kernel
     linear_in: str | None = None  # this kernel, whose last axis is the output's, beside `use_bias`
     affine: Callable[[Mapping[str, Array]], Affine] | None = None  # all it is in inference
     projection: Projection | None = None
@@ -96,6 +101,8 @@ class Declared:
 
     forward: Forward
     traits: Traits
+    # Options that can be spelled in several ways, in the one way that is compared and saved.
+    plain_options: Mapping[str, object] = field(default_factory=dict)
 
     def __call__(self, *args: object, **named: object) -> object:
         return self.forward(*args, **named)

@@ -7,6 +7,7 @@ from jax import Array
 
 from nnkit import checks, initializers
 from nnkit import functional as F
+from nnkit.functional.relative_positions import bias_between, bucket_table
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.decoding import Cursor, Decoding
 from nnkit.graph.definitions import layer
@@ -53,3 +54,40 @@ def sinusoidal_positions(*, base: float = 10_000.0, name: str | None = None) -> 
     """Add fixed waves to a sequence: sines on the even channels, cosines on the odd."""
     checks.positive("base", base)
     return _adding(lambda ctx, x: F.sinusoidal_positions(x, base=base))
+
+
+@layer(rowwise=True)
+def relative_position_bias(
+    heads: int,
+    *,
+    buckets: int = 32,
+    max_distance: int = 128,
+    causal: bool = False,
+    table_init: InitializerLike = _SMALL_NORMAL,
+    name: str | None = None,
+) -> Forward:
+    """T5's learned `bias=` for attention over a sequence, of shape `(1, heads, time, time)`.
+
+    It depends on the distance from a query to a key. Half of the buckets serve the keys after the
+    query, unless `causal`. Near keys have a bucket each; farther ones share buckets, which widen up
+    to `max_distance`. One such node can serve many attention layers.
+
+    Parameters: `table` `(buckets, heads)`.
+
+    >>> x = nk.input("x", (None, None, 8))
+    >>> model = nk.attention(2)(x, bias=x >> nk.relative_position_bias(2))
+    """
+    shape = (buckets, checks.integer("heads", heads))
+    bucket_table(buckets, max_distance, causal)  # which checks them
+    table = parameter("table", table_init)
+
+    def forward(ctx: Context, x: Array) -> Array:
+        return F.relative_position_bias(
+            x, table(ctx, shape), max_distance=max_distance, causal=causal
+        )
+
+    def step(ctx: Context, x: Array, cache: object, cursor: Cursor) -> tuple[Array, object]:
+        query = cursor.position[:, None]
+        return bias_between(table(ctx, shape), query, cursor.capacity, max_distance, causal), cache
+
+    return Declared(forward, Traits(batch_free=True, decoding=Decoding(step, gives_pairs=True)))

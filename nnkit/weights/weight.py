@@ -75,13 +75,17 @@ class Deferred(NamedTuple):
 
 
 def products(x: Array, kernels: Sequence[Weight], biases: Sequence[Array | None]) -> list[Array]:
-    """`x @ kernel + bias` for several kernels. Either all or none have a bias."""
+    """`x @ kernel + bias` for several kernels."""
     rows = x.size // max(x.shape[-1], 1)
     arrays = [kernel.array for kernel in kernels if isinstance(kernel, Plain)]
     # One product is faster than several, once there are enough rows to pay for the joining.
     if 1 < len(kernels) == len(arrays) and isinstance(rows, int) and rows >= x.shape[-1]:
-        offsets = [bias for bias in biases if bias is not None]
-        joined = F.dense(x, jnp.hstack(arrays), jnp.hstack(offsets) if offsets else None)
+        offsets = [
+            jnp.zeros(array.shape[1], array.dtype) if bias is None else bias
+            for array, bias in zip(arrays, biases, strict=True)
+        ]
+        biased = any(bias is not None for bias in biases)
+        joined = F.dense(x, jnp.hstack(arrays), jnp.hstack(offsets) if biased else None)
         ends = itertools.accumulate(array.shape[1] for array in arrays[:-1])
         return jnp.split(joined, list(ends), axis=-1)
     return [kernel.matmul(x, bias) for kernel, bias in zip(kernels, biases, strict=True)]

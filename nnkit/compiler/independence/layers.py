@@ -19,11 +19,11 @@ from nnkit.weights.weight import Deferred
 SIZE = 1009
 
 
-def dependents(graph: Graph, inputs: set[str]) -> set[Step]:
-    """The steps that depend on any of these inputs."""
+def dependents(graph: Graph, inputs: set[str], by_row: bool = False) -> set[Step]:
+    """The steps that depend on any of these inputs or, if `by_row`, on their rows."""
     steps = {step for name, step in graph.inputs.items() if name in inputs}
     for step in graph.steps:
-        if not steps.isdisjoint(step.sources):
+        if not steps.isdisjoint(step.sources) and not (by_row and step.traits.batch_free):
             steps.add(step)
     return steps
 

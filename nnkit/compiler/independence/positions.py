@@ -36,7 +36,7 @@ class PositionSurveyor:
     def __call__(self, frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
         if step not in self._timed:
             return call(frame, arguments)
-        if decoding := step.traits.decoding:
+        if (decoding := step.traits.decoding) and not (decoding.source or decoding.gives_pairs):
             x, *others = jax.tree.leaves(arguments)
             if others:
                 raise ObstacleError(Obstacle(step, "has a second input, such as a context"))

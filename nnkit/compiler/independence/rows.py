@@ -57,8 +57,9 @@ class _Surveyor:
         usage, declared = inner.usage, step.traits.rowwise
         updates = any(new is not frame.buffers.get(path) for path, new in inner.buffers.items())
         losses = added_losses(inner) if self._with_losses else []
+        pooled = bool(losses) and step.traits.masks_losses
         # A scalar may be a sum over the rows, or a penalty on the weights: only a proof can tell.
-        scalars = any(loss.ndim == 0 for loss in losses)
+        scalars = not pooled and any(loss.ndim == 0 for loss in losses)
         sound = all(loss.ndim == 0 or has_axis(loss, 0) for loss in losses)
         if step not in self._batched:
             # Dropout or batch norm on a constant would act anew on each slice of a batch.
@@ -77,7 +78,7 @@ class _Surveyor:
                 )
         if not sound:
             raise _MixedError
-        if updates or (usage.key and not step.traits.draws_by_row):
+        if updates or pooled or (usage.key and not step.traits.draws_by_row):
             self.rows = Rows.MASKED
         return value
 
@@ -90,7 +91,7 @@ def survey(
     with_losses: bool = True,
 ) -> Survey:
     """What is proved of batches like `x`: of the outputs and, if asked, the losses that layers add."""
-    surveyor = _Surveyor(dependents(program.graph, set(x)), with_losses)
+    surveyor = _Surveyor(dependents(program.graph, set(x), by_row=True), with_losses)
 
     def trace(state: ModelState, x: Mapping[str, jax.Array]) -> object:
         result = program.apply(state, x, training, key=jax.random.key(0), observer=surveyor)

@@ -50,6 +50,9 @@ def _applies(scoring: Scoring, query: Array, key: Array, value: Array, hiding: H
     return (
         hiding.mask is None
         and hiding.dropout_key is None
+        and hiding.bias is None
+        and scoring.window is None
+        and scoring.softcap is None
         and query.dtype in (jnp.bfloat16, jnp.float16)
         and fixed(*query.shape, keys)
         and min(*query.shape, keys) > 0
