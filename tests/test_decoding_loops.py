@@ -86,13 +86,13 @@ def counter(size):
 
 def test_tokens_come_in_few_calls_unless_they_stream(monkeypatch):
     calls = []
-    continuation = decoding.Decoder.continuation
+    started = decoding.Decoder.started
 
     def counted(*args):
-        advance = continuation(*args)
-        return lambda *args: calls.append(1) or advance(*args)
+        search, advance = started(*args)
+        return search, lambda *args: calls.append(1) or advance(*args)
 
-    monkeypatch.setattr(decoding.Decoder, "continuation", counted)
+    monkeypatch.setattr(decoding.Decoder, "started", counted)
     model, table = counter(200)
     state = nk.ModelState({"embedding_0": {"table": table}})
     same(

@@ -71,11 +71,16 @@ def _recurrent(
         result = outputs if options.return_sequences else jax.tree.leaves(state)[0]
         return (result, state) if options.return_state else result
 
-    def start(ctx: Context, x: Array, cursor: Cursor) -> object:
+    def start(ctx: Context, x: Array, cursor: Cursor, initial_state: object = None) -> object:
         before = jnp.arange(x.shape[1], dtype=jnp.int32)[None] < cursor.position[:, None]
-        return run(ctx, x, before, None)[1]
+        return run(ctx, x, before, initial_state)[1]
 
-    decoding = Decoding(lambda ctx, x, state, cursor: run(ctx, x, None, state), start)
+    def step(
+        ctx: Context, x: Array, state: object, cursor: Cursor, initial_state: object = None
+    ) -> tuple[Array, object]:
+        return run(ctx, x, None, state)
+
+    decoding = Decoding(step, start, fixed=("initial_state",))
     decodes = options.return_sequences and not options.return_state
     traits = Traits(masks=("mask",), positionwise=False, decoding=decoding if decodes else None)
     return Declared(forward, traits)

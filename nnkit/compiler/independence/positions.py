@@ -1,6 +1,7 @@
 """Whether a model can run one position at a time."""
 
-from typing import NamedTuple
+import inspect
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,9 @@ from nnkit.compiler.frames import Arguments, Call, Frame
 from nnkit.compiler.independence.layers import SIZE, Prover, arrays_of, has_axis
 from nnkit.errors import NNKitError
 from nnkit.graph.analysis import Step
-from nnkit.graph.decoding import Cursor
+from nnkit.graph.decoding import Cursor, Decoding
+
+_MIXES = "may mix positions, or depend on them"
 
 
 class Obstacle(NamedTuple):
@@ -26,6 +29,23 @@ class ObstacleError(Exception):
         self.obstacle = obstacle
 
 
+def by_name(step: Step, arguments: Arguments) -> tuple[Any, dict[str, Any]]:
+    """A layer's first argument, and by name those of the others that are not absent."""
+    bound = inspect.signature(step.layer.forward).bind(None, *arguments.args, **arguments.named)
+    _, (_, first), *further = bound.arguments.items()
+    return first, {name: value for name, value in further if value is not None}
+
+
+def _one_step(frame: Frame, step: Step, decoding: Decoding, arguments: Arguments) -> object:
+    """One token shows the shape. All of them might be more than the layer's `max_length`."""
+    x, further = by_name(step, arguments)
+    cursor = Cursor(jnp.zeros(len(x), jnp.int32), capacity=1)
+    with blamed(step, [x, *further.values()]):
+        cache = decoding.start(LayerContext(frame, step), x[:, :1], cursor, **further)
+        y, _ = decoding.step(LayerContext(frame, step), x[:, :1], cache, cursor, **further)
+    return y if decoding.gives_pairs else jnp.broadcast_to(y, (len(y), SIZE, *y.shape[2:]))
+
+
 class PositionSurveyor:
     """An observer of a trace on `SIZE` positions. `timed` are the steps that depend on them."""
 
@@ -33,21 +53,33 @@ class PositionSurveyor:
         self._timed = timed
         self._prover = Prover(axis=1)
 
+    def _gives_pairs(self, step: Step) -> bool:
+        decoding = step.traits.decoding
+        return step in self._timed and decoding is not None and decoding.gives_pairs
+
+    def _check_arguments(self, step: Step, decoding: Decoding, arguments: Arguments) -> None:
+        first, sources = by_name(step, Arguments(*step.arguments))
+        _, given = by_name(step, arguments)
+        is_sequence = first in self._timed and not self._gives_pairs(first)
+        if not is_sequence or (decoding.source and decoding.source not in given):
+            raise ObstacleError(Obstacle(step, _MIXES))
+        for name in given:
+            steps = jax.tree.leaves(sources[name])
+            is_fixed = name in decoding.fixed and self._timed.isdisjoint(steps)
+            is_pairs = name in decoding.pairs and all(map(self._gives_pairs, steps))
+            if not (is_fixed or is_pairs):
+                reason = f"has a second input, {name}=, that its cache cannot follow"
+                raise ObstacleError(Obstacle(step, reason))
+
     def __call__(self, frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
         if step not in self._timed:
             return call(frame, arguments)
-        if (decoding := step.traits.decoding) and not (decoding.source or decoding.gives_pairs):
-            x, *others = jax.tree.leaves(arguments)
-            if others:
-                raise ObstacleError(Obstacle(step, "has a second input, such as a context"))
-            # One token shows the shape. All of them might be more than the layer's `max_length`.
-            cursor = Cursor(jnp.zeros(len(x), jnp.int32), capacity=1)
-            with blamed(step, [x]):
-                cache = decoding.start(LayerContext(frame, step), x[:, :1], cursor)
-                y, _ = decoding.step(LayerContext(frame, step), x[:, :1], cache, cursor)
-            return jnp.broadcast_to(y, (len(y), SIZE, *y.shape[2:]))
-
-        mixing = ObstacleError(Obstacle(step, "may mix positions, or depend on them"))
+        mixing = ObstacleError(Obstacle(step, _MIXES))
+        if decoding := step.traits.decoding:
+            self._check_arguments(step, decoding, arguments)
+            return _one_step(frame, step, decoding, arguments)
+        if any(self._gives_pairs(source) for source in step.sources):
+            raise mixing
         declared = step.traits.positionwise
         if declared is False or step.is_control:
             raise mixing

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.typing import DTypeLike
 from nnkit.compiler.calls import blamed
 from nnkit.compiler.context import LayerContext
 from nnkit.compiler.frames import Arguments, Call, Frame, Notes
+from nnkit.compiler.independence.positions import by_name
 from nnkit.compiler.passes import on_cpu
 from nnkit.graph.analysis import Step
 from nnkit.graph.decoding import Cursor
@@ -22,6 +24,26 @@ from nnkit.graph.decoding import Cursor
 class _Bits:
     array: Array
     dtype: DTypeLike = field(metadata={"static": True})
+
+
+class Stacked(NamedTuple):
+    """The caches of a loop over layers, whose arrays have the turns ahead of the batch."""
+
+    caches: object
+
+
+def reads_a_source(step: Step) -> bool:
+    return bool(step.traits.decoding and step.traits.decoding.source)
+
+
+def reordered(caches: Notes, rows: Array) -> Notes:
+    """The caches of these rows."""
+
+    def reorder(cache: object) -> object:
+        axis = int(isinstance(cache, Stacked))
+        return jax.tree.map(lambda array: jnp.take(array, rows, axis, mode="clip"), cache)
+
+    return {name: reorder(cache) for name, cache in caches.items()}
 
 
 def packed(caches: Notes) -> Notes:
@@ -49,8 +71,9 @@ class Start:
 
     def __call__(self, frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
         if step in self.timed and (decoding := step.traits.decoding):
-            (x,) = jax.tree.leaves(arguments)
-            frame.notes[step.name] = decoding.start(LayerContext(frame, step), x, self.cursor)
+            x, further = by_name(step, arguments)
+            ctx = LayerContext(frame, step)
+            frame.notes[step.name] = decoding.start(ctx, x, self.cursor, **further)
         return call(frame, arguments)
 
 
@@ -71,39 +94,53 @@ class Advance:
             return _in_a_branch(partial(call, frame, arguments), self.cursor.position[0] >= 0)
         if step not in self.timed or not (decoding := step.traits.decoding):
             return call(frame, arguments)
-        (x,) = jax.tree.leaves(arguments)
-        with blamed(step, [x]):
+        x, further = by_name(step, arguments)
+        with blamed(step, [x, *further.values()]):
             ctx = LayerContext(frame, step)
-            y, frame.notes[step.name] = decoding.step(ctx, x, self.caches[step.name], self.cursor)
+            y, cache = decoding.step(ctx, x, self.caches[step.name], self.cursor, **further)
+        if not decoding.source:
+            frame.notes[step.name] = cache
         return y
 
     def of(self, steps: list[Step]) -> Notes:
-        return {step.name: self.caches[step.name] for step in steps if step.name in self.caches}
+        """The stacked caches of a loop's first iteration."""
+        return {
+            step.name: self.caches[step.name].caches for step in steps if step.name in self.caches
+        }
 
-    def _places(self, steps: list[Step]) -> dict[str, tuple[Array | slice, ...]]:
-        """The index of what a step writes, for each cache that grows."""
-        position = self.cursor.position
-        rows = jnp.arange(len(position), dtype=position.dtype)
-        places: dict[str, tuple[Array | slice, ...]] = {}
-        for step in steps:
-            axis = step.traits.decoding and step.traits.decoding.time_axis
-            if axis and step.name in self.caches:
-                places[step.name] = (rows, *[slice(None)] * (axis - 1), position)
-        return places
+    def _time_axes(self, steps: list[Step]) -> dict[str, int]:
+        """Those of the caches that grow."""
+        axes = {
+            step.name: step.traits.decoding and step.traits.decoding.time_axis for step in steps
+        }
+        return {name: axis for name, axis in axes.items() if axis and name in self.caches}
+
+    def _place(self, axis: int, array: Array) -> tuple[Array | slice, ...]:
+        """The index of what a step writes."""
+        rows = jnp.arange(len(array), dtype=self.cursor.position.dtype)
+        return rows, *[slice(None)] * (axis - 1), self.cursor.slot(array.shape[axis])
+
+    def _read(self, axis: int, array: Array) -> Array:
+        place = array.at[self._place(axis, array)]
+        return place.get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def _written(self, axis: int, array: Array, value: Array) -> Array:
+        place = array.at[self._place(axis, array)]
+        return place.set(value, mode="promise_in_bounds", wrap_negative_indices=False)
 
     def changes(self, steps: list[Step], caches: Notes) -> Notes:
         """What is new in the caches of one turn."""
         changes = dict(caches)
-        for name, place in self._places(steps).items():
-            changes[name] = jax.tree.map(partial(_read, place), caches[name])
+        for name, axis in self._time_axes(steps).items():
+            changes[name] = jax.tree.map(partial(self._read, axis), caches[name])
         return changes
 
     def changed(self, steps: list[Step], changes: Notes) -> Notes:
         """The stacked caches, after the `changes` of all turns."""
         caches = dict(changes)
-        for name, place in self._places(steps).items():
-            write = jax.vmap(partial(_written, place))
-            caches[name] = jax.tree.map(write, self.caches[name], changes[name])
+        for name, axis in self._time_axes(steps).items():
+            write = jax.vmap(partial(self._written, axis))
+            caches[name] = jax.tree.map(write, self.caches[name].caches, changes[name])
         return caches
 
 
@@ -111,11 +148,3 @@ def _in_a_branch(look_up: Callable[[], object], true: Array) -> object:
     """Or XLA would convert a whole table in half precision, ahead of the loop over tokens."""
     shapes = jax.eval_shape(look_up)
     return jax.lax.cond(true, look_up, lambda: jax.tree.map(jnp.zeros_like, shapes))
-
-
-def _read(place: tuple[Array | slice, ...], array: Array) -> Array:
-    return array.at[place].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _written(place: tuple[Array | slice, ...], array: Array, value: Array) -> Array:
-    return array.at[place].set(value, mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,7 +1,6 @@
 """From each step's logits to its tokens, and the record of those so far."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,61 +9,95 @@ from jax import Array
 
 from nnkit import functional as F
 from nnkit.compiler.host import AnyArray
+from nnkit.models.generation.rules import Rules
 
 NAN = -1  # the token of logits that hold a NaN
-NO_TOKEN = -2
-MOST_TOKENS = 64  # in one compiled call, so that Ctrl-C is heard
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Rules:
-    """How tokens are chosen, and which end a row. Without a key, the likeliest is taken."""
+class Text(NamedTuple):
+    """Each row's prompt and new tokens, and zeros after them."""
 
-    key: Array | None
-    temperature: float
-    top_p: float | None
-    stops: np.ndarray
-    top_k: int | None = field(metadata={"static": True})
-
-
-class Progress(NamedTuple):
-    made: AnyArray  # the count of new tokens so far
-    tokens: AnyArray  # the last of each row, which a row that has ended repeats
-    ends: AnyArray  # the most new tokens that each row can have
-    recent: AnyArray  # `(MOST_TOKENS, rows)`: new token `i` is at `i % MOST_TOKENS`
+    ids: AnyArray
+    lengths: AnyArray
 
     @staticmethod
-    def at_start(prompts: list[np.ndarray], count: int) -> "Progress":
-        tokens = np.array([prompt[-1] for prompt in prompts], np.int32)
-        recent = np.zeros((MOST_TOKENS, len(prompts)), np.int32)
-        return Progress(np.zeros((), np.int32), tokens, np.full_like(tokens, count), recent)
+    def of(prompts: list[np.ndarray], width: int) -> "Text":
+        ids = np.stack([np.pad(prompt, (0, width - len(prompt))) for prompt in prompts])
+        return Text(ids.astype(np.int32), np.array([len(prompt) for prompt in prompts], np.int32))
 
-    def goes_on(self) -> AnyArray:
-        return (self.made < self.ends.max()) & (self.tokens != NAN).all()
+    def last(self) -> AnyArray:
+        return self.ids[np.arange(len(self.ids), dtype=np.int32), self.lengths - 1]
+
+    def rows(self, places: AnyArray) -> "Text":
+        return Text(self.ids[places], self.lengths[places])
+
+    def followed_by(self, tokens: Array) -> "Text":
+        columns = jnp.arange(self.ids.shape[1], dtype=jnp.int32)[None]
+        ids = jnp.where(columns == self.lengths[:, None], tokens[:, None], self.ids)
+        return Text(ids, self.lengths + 1)
+
+
+class Search(Protocol):
+    """Where the choice of tokens has come to."""
+
+    @property
+    def made(self) -> AnyArray:
+        """The count of new tokens so far."""
+
+    @property
+    def text(self) -> Text:
+        """The rows that the model is to continue."""
+
+    def goes_on(self) -> AnyArray: ...
+
+    def extended(self, logits: Array, rules: Rules) -> tuple[Self, Array | None]:
+        """After one more token, and the row that each row continues, if that is another."""
+
+    def result(self) -> Text:
+        """One row for each prompt."""
+
+
+def _sampled(logits: Array, rules: Rules, key: Array) -> Array:
+    best, ids = jax.lax.top_k(logits, min(rules.top_k or logits.shape[1], logits.shape[1]))
+    # Measured from the best, so that no temperature can make that one overflow.
+    scores = jnp.where(best == best[:, :1], 0, (best - best[:, :1]) / rules.temperature)
+    if rules.top_p is not None:
+        shares = F.softmax(scores)
+        scores = jnp.where(jnp.cumsum(shares, -1) - shares < rules.top_p, scores, -jnp.inf)
+    if rules.min_p is not None:
+        scores = jnp.where(scores >= jnp.log(rules.min_p), scores, -jnp.inf)
+    return ids[jnp.arange(len(ids)), jax.random.categorical(key, scores)]
 
 
 def _choose(logits: Array, rules: Rules, count: AnyArray) -> Array:
     ids = logits.argmax(-1)  # that of a NaN, if there is one
-    is_nan = jnp.isnan(jnp.take_along_axis(logits, ids[:, None], 1, mode="promise_in_bounds")[:, 0])
+    best = jnp.take_along_axis(logits, ids[:, None], 1, mode="promise_in_bounds")[:, 0]
+    is_bad = jnp.isnan(best) if rules.process is None else ~(best > -jnp.inf)
     if rules.key is not None:
-        best, ids = jax.lax.top_k(logits, min(rules.top_k or logits.shape[1], logits.shape[1]))
-        # Measured from the best, so that no temperature can make that one overflow.
-        scores = jnp.where(best == best[:, :1], 0, (best - best[:, :1]) / rules.temperature)
-        if rules.top_p is not None:
-            shares = F.softmax(scores)
-            scores = jnp.where(jnp.cumsum(shares, -1) - shares < rules.top_p, scores, -jnp.inf)
-        choices = jax.random.categorical(jax.random.fold_in(rules.key, count), scores)
-        ids = ids[jnp.arange(len(ids)), choices]
-    return jnp.where(is_nan, NAN, ids).astype(jnp.int32)
+        ids = _sampled(logits, rules, jax.random.fold_in(rules.key, count))
+    return jnp.where(is_bad, NAN, ids).astype(jnp.int32)
 
 
-@jax.jit
-def extended(progress: Progress, logits: Array, rules: Rules) -> Progress:
-    """The progress after one more token in each row."""
-    count, tokens, ends, recent = progress
-    tokens = jnp.where(count < ends, _choose(logits, rules, count), tokens)
-    stopped = (tokens[:, None] == rules.stops[None]).any(1)
-    ends = jnp.where(stopped, jnp.minimum(ends, count + 1), ends)
-    recent = jax.lax.dynamic_update_index_in_dim(recent, tokens, count % MOST_TOKENS, 0)
-    return Progress(count + 1, tokens, ends, recent)
+class Progress(NamedTuple):
+    """The `Search` that takes one token for each row. A row that has ended repeats its last."""
+
+    made: AnyArray
+    text: Text
+    ends: AnyArray  # the most new tokens that each row can have
+
+    @staticmethod
+    def at_start(prompts: Text, count: int) -> "Progress":
+        return Progress(np.zeros((), np.int32), prompts, np.full_like(prompts.lengths, count))
+
+    def goes_on(self) -> AnyArray:
+        return (self.made < self.ends.max()) & (self.text.last() != NAN).all()
+
+    def extended(self, logits: Array, rules: Rules) -> tuple["Progress", None]:
+        count, text, ends = self
+        chosen = _choose(rules.edited(logits, *map(jnp.asarray, text)), rules, count)
+        tokens = jnp.where(count < ends, chosen, text.last())
+        ends = jnp.where(rules.is_stop(tokens), jnp.minimum(ends, count + 1), ends)
+        return Progress(count + 1, text.followed_by(tokens), ends), None
+
+    def result(self) -> Text:
+        return Text(self.text.ids, self.text.lengths - self.made + self.ends)

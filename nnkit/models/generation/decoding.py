@@ -1,8 +1,9 @@
 """From the tokens so far to the logits of the next: with the layers' caches, or else without."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,32 +11,42 @@ import numpy as np
 from jax import Array
 
 from nnkit.compiler.caching import jit
-from nnkit.compiler.evaluation import run_plan
-from nnkit.compiler.frames import Frame, Notes, Observer, Results
+from nnkit.compiler.frames import Notes, Observer
 from nnkit.compiler.host import AnyArray
-from nnkit.compiler.independence.layers import SIZE, dependents
+from nnkit.compiler.independence.layers import SIZE
 from nnkit.compiler.independence.positions import Obstacle, ObstacleError, PositionSurveyor
 from nnkit.compiler.passes import on_cpu
 from nnkit.compiler.passes.logits import ending
 from nnkit.compiler.passes.loops import roll_repeats
-from nnkit.compiler.planning import plan
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState
 from nnkit.compiler.stores import Reader
-from nnkit.errors import BadValueError, listing, warn
+from nnkit.errors import BadValueError, NNKitError, listing, warn
 from nnkit.functional.arrays import describe, wide
 from nnkit.graph.analysis import Graph
 from nnkit.graph.decoding import Cursor
 from nnkit.models.generation import rolling
-from nnkit.models.generation.caches import Advance, Start
-from nnkit.models.generation.choosing import Progress, Rules, extended
+from nnkit.models.generation.beams import Beams
+from nnkit.models.generation.caches import Advance, Start, reads_a_source, reordered
+from nnkit.models.generation.choosing import Progress, Search, Text
+from nnkit.models.generation.editing import traced
+from nnkit.models.generation.rules import Rules
+from nnkit.models.generation.stages import Held, Stages
 
-Carry = tuple[Notes, Progress]
+Carry = tuple[Notes, Search]
+Others = Mapping[str, AnyArray]  # the model's inputs beside the tokens
 
 
 class Continuation(Protocol):
-    def __call__(self, progress: Progress, until: int) -> Progress:
-        """The progress after at least one more token, and at most until there are that many."""
+    def __call__(self, search: Search, until: int) -> Search:
+        """The search after at least one more token, and at most until there are that many."""
+
+
+class _Fixed(NamedTuple):
+    """What no token changes. It has a row for each prompt."""
+
+    held: Held
+    caches: Notes
 
 
 def _bucket(length: int, limit: int | None) -> int:
@@ -43,43 +54,34 @@ def _bucket(length: int, limit: int | None) -> int:
     return min(max(32, 1 << (length - 1).bit_length()), limit or 1 << 62)
 
 
+def _rows_of(held: Held, prompts: int, places: np.ndarray) -> Held:
+    return jax.tree.map(lambda a: a[places] if a.shape[:1] == (prompts,) else a, held)
+
+
+@jax.jit
+def _extended(search: Search, logits: AnyArray, rules: Rules) -> Search:
+    return search.extended(jnp.asarray(logits), rules)[0]
+
+
 class Decoder:
     """Decoding is the evaluator's ordinary trace, in which layers with a cache take their step."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, tokens: str, others: Collection[str]) -> None:
         self.program = Program(graph)
-        required = self.program.inputs.required
-        if len(required) != 1 or len(graph.outputs) != 1:
-            raise BadValueError(
-                "generate needs a model from ids to logits, whose other inputs are optional; this one "
-                f"has the inputs {listing(required)} and {len(graph.outputs)} outputs."
-            )
-        self._input = self.program.inputs.specs[required[0]]
+        self._tokens = tokens
         # On an accelerator, each choice of a matrix in a loop would wait for the host.
-        self._graph = graph = roll_repeats(graph, rolling.FEWEST_ITERATIONS) if on_cpu() else graph
-        self._plan = plan(graph)
-        self._timed = dependents(graph, set(required))
-        limits = [step.traits.max_length for step in graph.steps if step in self._timed]
+        graph = roll_repeats(graph, rolling.FEWEST_ITERATIONS) if on_cpu() else graph
+        self._stages = Stages(graph, tokens, others)
+        self._timed = self._stages.timed
+        self._unchanging = {step.name for step in self._timed if reads_a_source(step)}
+        limits = [step.traits.max_length for step in self._timed if not reads_a_source(step)]
         self.context = min(filter(None, limits), default=None)
-        self._obstacles: dict[Hashable, Obstacle | None] = {}
+        self._surveys: dict[Hashable, Obstacle | jax.ShapeDtypeStruct] = {}
         self._is_warm = False
-        self._start = jit(self._caches, static=(3,))
+        self._start = jit(self._caches, static=(3, 4))
         self._loop = jit(self._until, static=(5,), donate=(1,))
-        self._whole = jit(
-            lambda state, ids: self._last(self.program.apply(state, ids, False).outputs, ids)
-        )
-
-    def _trace(self, state: ModelState, ids: Array, observer: Observer) -> tuple[object, Notes]:
-        """The output and the caches. The length that the input declares does not apply."""
-        graph = self._graph
-        store = Reader(graph, state)
-        store.check_layers()
-        frame = Frame(store, run_plan, store.dtype or np.float32, training=False, observer=observer)
-        inputs = {self._input.step.name: ids.astype(self._input.dtype or frame.dtype)}
-        results: Results = {step: inputs.get(name) for name, step in graph.inputs.items()}
-        rolling.run_rolled(frame, store, self._plan, results)
-        store.check_all_read()
-        return results[graph.outputs[0]], frame.notes
+        self._once = jit(lambda state, others: self._stages.once(Reader(graph, state), others))
+        self._whole = jit(lambda state, ids, held: self._step(state, ids, held, None)[0])
 
     def _last(self, output: object, ids: Array) -> Array:
         """The logits at the last position."""
@@ -93,42 +95,75 @@ class Decoder:
         last = wide(array[:, -1])
         return jnp.log(last) if end and end.squash == "softmax" else last
 
-    def _obstacle(self, state: ModelState, rows: int) -> Obstacle | None:
-        """The first layer that needs the whole sequence. No weight's value decides this."""
-        key = (rows, jax.tree.structure(state), *map(jax.typeof, jax.tree.leaves(state)))
-        if key not in self._obstacles:
+    def _step(
+        self, state: ModelState, ids: Array, held: Held, observer: Observer | None
+    ) -> tuple[Array, Notes]:
+        output, notes = self._stages.run(Reader(self._stages.graph, state), ids, held, observer)
+        return self._last(output, ids), notes
 
-            def trace(state: ModelState, ids: Array) -> None:
-                self._trace(state, ids, PositionSurveyor(self._timed))
+    def _survey(
+        self, state: ModelState, rows: int, others: Others
+    ) -> Obstacle | jax.ShapeDtypeStruct:
+        """The first layer that needs the whole sequence, or else the shape of a step's logits."""
+        leaves, structure = jax.tree.flatten((state, others))
+        key = (rows, structure, *map(jax.typeof, leaves))
 
+        def trace(state: ModelState, ids: Array, others: Mapping[str, Array]) -> Array:
+            store = Reader(self._stages.graph, state)
+            store.check_layers()
+            held = self._stages.once(store, others)
+            output, _ = self._stages.run(store, ids, held, PositionSurveyor(self._timed))
+            store.check_all_read()
+            return self._last(output, ids)
+
+        if key not in self._surveys:
+            ids = jax.ShapeDtypeStruct((rows, SIZE), np.int32)
             try:
-                jax.eval_shape(trace, state, jax.ShapeDtypeStruct((rows, SIZE), np.int32))
-                self._obstacles[key] = None
+                self._surveys[key] = jax.eval_shape(trace, state, ids, others)
             except ObstacleError as error:
-                self._obstacles[key] = error.obstacle
-        return self._obstacles[key]
+                self._surveys[key] = error.obstacle
+        return self._surveys[key]
 
-    def _caches(self, state: ModelState, ids: Array, position: Array, capacity: int) -> Notes:
+    def _caches(
+        self,
+        state: ModelState,
+        prompts: Text,
+        others: Mapping[str, Array],
+        capacity: int,
+        beams: int,
+    ) -> tuple[Notes, _Fixed]:
         """Those of prompts padded at their end. XLA drops the logits, which nothing reads."""
-        return self._trace(state, ids, Start(self._timed, Cursor(position, capacity)))[1]
+        held = self._stages.once(Reader(self._stages.graph, state), others)
+        start = Start(self._timed, Cursor(jnp.asarray(prompts.lengths) - 1, capacity))
+        _, caches = self._step(state, jnp.asarray(prompts.ids), held, start)
+        unchanging = {name: caches.pop(name) for name in self._unchanging & caches.keys()}
+        if beams > 1:
+            caches = reordered(caches, jnp.arange(len(prompts.ids)).repeat(beams))
+        return caches, _Fixed(held, unchanging)
 
     def _until(
         self,
         state: ModelState,
         carry: Carry,
         until: Array,
-        first: Array,
+        fixed: _Fixed,
         rules: Rules,
         capacity: int,
     ) -> Carry:
-        """Decode until there are that many new tokens. `first` has the position of each row's start."""
+        """Decode until there are that many new tokens."""
+        held = fixed.held
+        if rules.beams > 1:
+            prompts = len(carry[1].text.ids) // rules.beams
+            held = _rows_of(held, prompts, np.arange(prompts).repeat(rules.beams))
 
         def step(carry: Carry) -> Carry:
-            caches, progress = carry
-            cursor = Cursor(first + progress.made, capacity)
-            ids = jnp.asarray(progress.tokens)[:, None]
-            output, caches = self._trace(state, ids, Advance(self._timed, cursor, caches))
-            return caches, extended(progress, self._last(output, ids), rules)
+            caches, search = carry
+            cursor = Cursor(jnp.asarray(search.text.lengths) - 1, capacity)
+            ids = jnp.asarray(search.text.last())[:, None]
+            advance = Advance(self._timed, cursor, caches | fixed.caches)
+            logits, caches = self._step(state, ids, held, advance)
+            search, parents = search.extended(logits, rules)
+            return caches if parents is None else reordered(caches, parents), search
 
         def goes_on(carry: Carry) -> AnyArray:
             return carry[1].goes_on() & (carry[1].made < until)
@@ -136,65 +171,103 @@ class Decoder:
         return jax.lax.while_loop(goes_on, step, carry)
 
     def _cached(
-        self, state: ModelState, table: np.ndarray, lengths: np.ndarray, count: int, rules: Rules
+        self, state: ModelState, prompts: Text, others: Others, search: Search, rules: Rules
     ) -> Continuation:
-        capacity = _bucket(int(lengths.max()) + count, self.context)
-        first = lengths - 1
-        starting = state, table, first, capacity
+        capacity = search.text.ids.shape[1]
+        starting = state, prompts, others, capacity, rules.beams
         if not self._is_warm and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             # XLA compiles one program while this thread traces and compiles the other.
             with ThreadPoolExecutor(1) as pool:
                 pool.submit(self._start.lower(*starting).compile)
-                carry = self._start.eval_shape(*starting), Progress.at_start(list(table), count)
-                self._loop.lower(state, carry, np.int32(0), first, rules, capacity).compile()
+                caches, fixed = self._start.eval_shape(*starting)
+                self._loop.lower(
+                    state, (caches, search), np.int32(0), fixed, rules, capacity
+                ).compile()
             self._is_warm = True
-        caches = self._start(*starting)
+        caches, fixed = self._start(*starting)
 
-        def advance(progress: Progress, until: int) -> Progress:
+        def advance(search: Search, until: int) -> Search:
             nonlocal caches
-            carry = caches, progress
-            caches, progress = self._loop(state, carry, np.int32(until), first, rules, capacity)
-            return progress
+            carry = caches, search
+            caches, search = self._loop(state, carry, np.int32(until), fixed, rules, capacity)
+            return search
 
         return advance
 
-    def _uncached(self, state: ModelState, prompts: list[np.ndarray], rules: Rules) -> Continuation:
+    def _uncached(self, state: ModelState, others: Others, rules: Rules) -> Continuation:
         """Rows of each length run together, since any padding might change a result."""
-        rows = [list(prompt[:-1]) for prompt in prompts]
+        held = self._once(state, others) if others else {}
 
-        def advance(progress: Progress, until: int) -> Progress:
+        def advance(search: Search, until: int) -> Search:
+            ids, lengths = search.text
             logits: dict[int, np.ndarray] = {}
-            for row, token in zip(rows, progress.tokens, strict=True):
-                row.append(token)
-            for length in set(map(len, rows)):
-                places = [place for place, row in enumerate(rows) if len(row) == length]
-                ids = np.array([rows[place] for place in places], np.int32)
-                logits.update(zip(places, np.asarray(self._whole(state, ids)), strict=True))
-            return extended(progress, np.stack([logits[at] for at in range(len(rows))]), rules)
+            for length in np.unique(lengths):
+                (places,) = np.nonzero(lengths == length)
+                part = _rows_of(held, len(ids) // rules.beams, places // rules.beams)
+                last = np.asarray(self._whole(state, ids[places, :length], part))
+                logits.update(zip(places, last, strict=True))
+            return _extended(search, np.stack([logits[row] for row in range(len(ids))]), rules)
 
         return advance
 
-    def continuation(
-        self, state: ModelState, prompts: list[np.ndarray], count: int, rules: Rules
-    ) -> Continuation:
-        """What gives `count` new tokens for each prompt."""
-        lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-        if self.context and (total := lengths.max() + count) > self.context:
+    def _without_cache(
+        self, state: ModelState, prompt: np.ndarray, others: Others, obstacle: Obstacle
+    ) -> jax.ShapeDtypeStruct:
+        """Warn, and give the shape of a step's logits. A model that cannot run gets its error."""
+
+        def whole(state: ModelState, x: Mapping[str, Array]) -> Array:
+            return self._last(self.program.apply(state, x, False).outputs, x[self._tokens])
+
+        def logits_after(length: int) -> jax.ShapeDtypeStruct:
+            x = {name: array[:1] for name, array in others.items()}
+            ids = jax.ShapeDtypeStruct((1, length), np.int32)
+            return jax.eval_shape(whole, state, {**x, self._tokens: ids})
+
+        logits = logits_after(len(prompt))
+        try:
+            logits = logits_after(len(prompt) + 1) if others else logits
+        except NNKitError as error:
             raise BadValueError(
-                f"A prompt of {lengths.max()} tokens and {count} new ones make {total}, "
+                f"The inputs {listing(others)} stay as they are while the ids grow, so none can "
+                "have a value for each id. In place of a mask, give a list of prompts without "
+                f"padding. With one more id: {error}"
+            ) from None
+        warn(
+            f"generate has no cache for this model, since layer {obstacle.step} "
+            f"{obstacle.reason}. It runs and compiles the whole model for each token. If a "
+            "layer of yours treats each position alike and alone, say so with "
+            "@nk.layer(positionwise=True)."
+        )
+        return logits
+
+    def started(
+        self, state: ModelState, prompts: list[np.ndarray], others: Others, count: int, rules: Rules
+    ) -> tuple[Search, Continuation]:
+        """The search for `count` new tokens for each prompt, and what carries it on."""
+        longest = max(map(len, prompts))
+        if self.context and longest + count > self.context:
+            raise BadValueError(
+                f"A prompt of {longest} tokens and {count} new ones make {longest + count}, "
                 f"but the model's context holds {self.context}."
             )
-        width = _bucket(int(lengths.max()), self.context)
+        width = _bucket(longest, self.context)
         table = np.stack([np.pad(prompt, (0, width - len(prompt)), "edge") for prompt in prompts])
-        self.program.inputs.prepare(table)  # which checks the ids
-        if obstacle := self._obstacle(state, len(prompts)):
-            # A model that cannot run at all gets its error, and not this warning.
-            self._whole.eval_shape(state, table[:1, : lengths[0]].astype(np.int32))
-            warn(
-                f"generate has no cache for this model, since layer {obstacle.step} "
-                f"{obstacle.reason}. It runs and compiles the whole model for each token. If a "
-                "layer of yours treats each position alike and alone, say so with "
-                "@nk.layer(positionwise=True)."
-            )
-            return self._uncached(state, prompts, rules)
-        return self._cached(state, table.astype(np.int32), lengths, count, rules)
+        self.program.inputs.prepare({**others, self._tokens: table})  # which checks the ids
+        surveyed = self._survey(state, len(prompts), others)
+        if isinstance(surveyed, Obstacle):
+            logits = self._without_cache(state, prompts[0], others, surveyed)
+        else:
+            logits = surveyed
+
+        capacity = _bucket(longest + count, self.context)
+        text = Text.of(prompts, capacity)
+        search: Search = Progress.at_start(text, count)
+        if rules.beams > 1:
+            search = Beams.at_start(text, count, rules.beams, logits.dtype)
+        if rules.process is not None:
+            logits = jax.ShapeDtypeStruct((len(search.text.ids), logits.shape[1]), logits.dtype)
+            rules = replace(rules, process=traced(rules.process, logits, capacity))
+        if isinstance(surveyed, Obstacle):
+            return search, self._uncached(state, others, rules)
+        padded = Text(table.astype(np.int32), text.lengths)
+        return search, self._cached(state, padded, others, search, rules)

@@ -22,7 +22,7 @@ from nnkit.functional.arrays import describe
 from nnkit.functional.matrices import OneOf, picked
 from nnkit.graph.analysis import Step
 from nnkit.graph.scopes import Construct
-from nnkit.models.generation.caches import Advance, packed, unpacked
+from nnkit.models.generation.caches import Advance, Stacked, packed, unpacked
 from nnkit.weights.leaves import Spec
 from nnkit.weights.turns import in_turn
 from nnkit.weights.weight import Weight
@@ -87,7 +87,8 @@ def _roll(frame: Frame, store: Reader, plans: list[Plan], paths: Paths, results:
 
     items = jnp.arange(len(plans), dtype=jnp.int32), advance.of(iterations[0]) if advance else {}
     results[iterations[-1][-1]], notes = jax.lax.scan(turn, results[entry], items)
-    frame.notes.update(advance.changed(iterations[0], notes) if advance else notes)
+    notes = advance.changed(iterations[0], notes) if advance else notes
+    frame.notes.update({name: Stacked(caches) for name, caches in notes.items()})
 
 
 def _run_loop(frame: Frame, store: Reader, region: Region, results: Results) -> None:
