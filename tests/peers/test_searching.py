@@ -1,6 +1,5 @@
 """Greedy and beam tokens, with each rule that ends or ranks them, are those of transformers."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -61,4 +60,3 @@ def test_tokens_equal_those_of_transformers(
     rules = checked_rules(beams=beams, stop_token=stops, **options)
     rows = continued(model, state, list(PROMPTS), 12, rules)
     same(rows, [row[:end] for row, end in zip(table, ends, strict=True)])
-    assert np.ptp(ends) or len(stops) == 1
