@@ -8,6 +8,7 @@ from nnkit.models.hub.pretrained import from_pretrained
 from nnkit.models.llama import llama
 from nnkit.models.mlp import mlp
 from nnkit.models.norms import spectral_norm, weight_norm
+from nnkit.models.pipelines.pipeline import pipeline
 from nnkit.models.quantization import quantize
 from nnkit.models.resnet import resnet
 from nnkit.models.vgg import vgg
@@ -23,6 +24,7 @@ __all__ = [
     "lora",
     "merge_lora",
     "mlp",
+    "pipeline",
     "quantize",
     "resnet",
     "save_adapters",

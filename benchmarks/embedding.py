@@ -1,0 +1,58 @@
+"""2,000 sentences of mixed lengths, embedded on CPU in float32 beside sentence-transformers.
+
+python -m benchmarks.embedding [prose] [words]
+"""
+
+import re
+import sys
+from pydoc_data.topics import topics
+
+import numpy as np
+import transformers
+from sentence_transformers import SentenceTransformer
+
+from benchmarks.timing import compare, in_turns, machine, seconds
+from nnkit import models
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+COUNT = 2000
+MANUAL = " ".join(" ".join(topics.values()).split())
+
+
+def prose(rng):
+    """Sentences of Python's language reference, without its code and tables."""
+    sentences = set(re.split(r"(?<=[.:?]) (?=[A-Z])", MANUAL))
+    plain = [text for text in sorted(sentences) if not re.search(r">>>|\||[-=*]{3}|::=", text)]
+    return rng.choice(plain, COUNT, replace=len(plain) < COUNT).tolist()
+
+
+def words(rng):
+    """From 3 to 40 of its words, drawn at random. Sorting by characters suits these well."""
+    pool = re.findall(r"\b[a-z]+\b", MANUAL)
+    places = [rng.integers(len(pool), size=rng.integers(3, 41)) for _ in range(COUNT)]
+    return [" ".join(pool[place] for place in sentence) for sentence in places]
+
+
+def measure(title, texts):
+    embed = models.pipeline(MINILM)
+    peer = SentenceTransformer(MINILM, device="cpu")
+    vectors = {}
+    contestants = {
+        "nnkit": lambda: vectors.update(ours=embed(texts, progress=False)),
+        "sentence-transformers": lambda: vectors.update(theirs=peer.encode(texts)),
+    }
+    lengths = embed.encode(texts)["mask"].sum(1)
+    print(f"\n{title}: {lengths.min()} to {lengths.max()} tokens, {lengths.mean():.0f} on average")
+    for name, function in contestants.items():
+        print(f"  {name}'s first call: {seconds(function):.1f} s")
+    np.testing.assert_allclose(vectors["ours"], vectors["theirs"], atol=1e-5)
+    compare("after warm-up", in_turns(contestants, rounds=5))
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    print(machine())
+    # Run one alone for its true first call: the second finds the first one's programs compiled.
+    for workload in [prose, words]:
+        if workload.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            measure(workload.__name__, workload(np.random.default_rng(0)))

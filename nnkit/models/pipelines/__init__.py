@@ -1,0 +1,1 @@
+"""Tasks: text, images or audio in, and answers out."""

@@ -1,0 +1,166 @@
+"""What all pipelines share: a checkpoint, a model and its state, and `replace`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, ParamSpec, TypeVar
+
+import numpy as np
+
+from nnkit.compiler.initialization import require_fit
+from nnkit.compiler.programs import Program
+from nnkit.compiler.shapes import Shape, value_shapes
+from nnkit.compiler.state import ModelState, check_state
+from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
+from nnkit.graph.analysis import Graph
+from nnkit.graph.nodes import Model, Node
+from nnkit.models.pipelines.checkpoint import Checkpoint
+from nnkit.models.pipelines.items import shown
+from nnkit.models.pipelines.runner import Inputs, Runner
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+TASKS: dict[str, type["Pipeline"]] = {}
+
+
+def with_known_options(call: Callable[P, T]) -> Callable[P, T]:
+    """Make an unknown keyword an error that lists the known ones."""
+    known = list(inspect.signature(call).parameters)[1:]
+
+    @functools.wraps(call)
+    def checked(*args: P.args, **options: P.kwargs) -> T:
+        for name in options:
+            if name not in known:
+                raise BadTypeError(f"This task has no option {name!r}. {suggestion(name, known)}")
+        return call(*args, **options)
+
+    return checked
+
+
+def output_shape(graph: Graph) -> tuple[Any, ...]:
+    """That of a model's one output, with None for a free size. For several it is empty."""
+    if not isinstance(graph.model, Node):
+        return ()
+    shape = value_shapes(Program(graph))[graph.outputs[0]]
+    return shape if isinstance(shape, Shape) else ()
+
+
+def _as_labels(labels: Any) -> tuple[Any, ...]:
+    """From a sequence in the order of the classes, or a dict from each class's id."""
+    if isinstance(labels, Mapping) and set(map(str, labels)) == set(map(str, range(len(labels)))):
+        labels = [labels[key] for key in sorted(labels, key=int)]
+    if isinstance(labels, str | Mapping | set | frozenset) or not isinstance(labels, Iterable):
+        raise BadTypeError(
+            f"labels must list the classes' names in the order of their ids, got {shown(labels)}."
+        )
+    return tuple(label.item() if isinstance(label, np.generic) else label for label in labels)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pipeline:
+    """A task of a checkpoint. Call it; `replace` gives one with other parts."""
+
+    _checkpoint: Checkpoint
+    model: Model
+    state: ModelState
+    labels: tuple[str, ...] | None
+
+    task: ClassVar[str]
+    _heads: ClassVar[tuple[str, ...]]  # how the names of transformers' classes for the task end
+    _output_axes: ClassVar[tuple[str, ...]]
+    _classifiers: ClassVar[tuple[str, ...]] = ()  # the tasks that a new head can turn it into
+
+    def __init_subclass__(cls) -> None:
+        if "task" in vars(cls):
+            TASKS[cls.task] = cls
+
+    @classmethod
+    def _of(cls, checkpoint: Checkpoint, model: Model, state: ModelState) -> "Pipeline":
+        """The pipeline for a model as `from_pretrained` gives it, or as a pipeline has it."""
+        has_labels = cls._output_axes[-1] == "classes"
+        return cls(checkpoint, model, state, checkpoint.labels if has_labels else None)
+
+    @classmethod
+    def _prepare(cls, checkpoint: Checkpoint) -> object:
+        """Load what prepares the inputs, so that a fault of its files shows before a long wait."""
+        return checkpoint.tokenizer
+
+    def _needed_inputs(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def __call__(self, inputs: Any, /) -> Any:
+        raise NotImplementedError
+
+    def encode(self, inputs: Any, /) -> Inputs:
+        """The model's inputs, as NumPy arrays by name, for `fit` or `predict`."""
+        raise NotImplementedError
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return Graph(self.model)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return Runner(self.model, self.state)
+
+    def replace(
+        self,
+        *,
+        model: Model | None = None,
+        state: ModelState | None = None,
+        labels: Iterable[str] | None = None,
+    ) -> "Pipeline":
+        """A pipeline with these in place of its own. A new model with labels is a classifier."""
+        state = self.state if state is None else check_state(state)
+        if labels is None:
+            new = self._of(self._checkpoint, self.model if model is None else model, state)
+            new = type(new)(self._checkpoint, new.model, new.state, self.labels)
+        elif model is not None:
+            new = self._classifier(model)(self._checkpoint, model, state, _as_labels(labels))
+        elif self.labels is not None:
+            new = type(self)(self._checkpoint, self.model, state, _as_labels(labels))
+        else:
+            raise BadValueError(
+                f"The task {self.task!r} has no labels. Give them with the model= that has them."
+            )
+        new._check()
+        return new
+
+    def _classifier(self, model: Model) -> type["Pipeline"]:
+        """The task with labels that reads what this one reads, and fits the model's output."""
+        if not self._classifiers:
+            raise BadValueError(f"The task {self.task!r} has no labels.")
+        by_rank = {len(TASKS[task]._output_axes): TASKS[task] for task in self._classifiers}
+        return by_rank.get(len(output_shape(Graph(model))), TASKS[self._classifiers[0]])
+
+    def _check(self) -> None:
+        """Raise unless the state, the model and the labels fit each other and the task."""
+        program = Program(self._graph)
+        needed = self._needed_inputs()
+        if not set(program.inputs.required) <= set(needed) <= set(program.inputs.specs):
+            raise BadValueError(
+                f"The task {self.task!r} gives a model the inputs {listing(needed)}, and this one "
+                f"has {listing(program.inputs.specs)}."
+            )
+        require_fit(program, self.state, None, "The state")
+        shape = output_shape(self._graph)
+        if len(shape) != len(self._output_axes):
+            raise BadValueError(
+                f"The task {self.task!r} needs a model with one output, of shape "
+                f"({', '.join(self._output_axes)}); this one gives {shape or 'a dict or tuple'}. "
+                "For a model with a new head, also give its labels=."
+            )
+        if self.labels is not None and len(self.labels) != shape[-1]:
+            raise BadValueError(
+                f"The model has {shape[-1]} classes, and the labels are {listing(self.labels)}. "
+                "Give labels= with a name for each class."
+            )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._checkpoint, self.model, self.state, self.labels)
+
+    def __repr__(self) -> str:
+        return f"<{self.task} pipeline of {self._checkpoint.name}>"

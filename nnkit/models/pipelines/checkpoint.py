@@ -1,0 +1,84 @@
+"""What a pipeline reads beside the weights: settings, labels, and transformers' preparers."""
+
+import logging
+from functools import cached_property
+from types import ModuleType
+from typing import Any
+
+from nnkit.errors import BadFileError, MissingFileError, import_extra
+from nnkit.models.hub.repository import Repository
+
+Json = dict[str, Any]
+
+
+def _transformers() -> ModuleType:
+    """The library, imported without its notice that PyTorch is absent."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(is_news)
+    try:
+        return import_extra("transformers", "pipelines")
+    finally:
+        logger.removeFilter(is_news)
+
+
+class Checkpoint:
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
+        self.name = repository.name
+        self.config: Json = {**repository.json("config.json")}
+        self.architecture = str(next(iter(self.config.get("architectures") or ()), ""))
+
+    def has(self, file: str) -> bool:
+        try:
+            self.repository.fetch(file)
+        except MissingFileError:
+            return False
+        return True
+
+    def optional(self, file: str) -> Json:
+        """The object in a file, which is empty if there is no such file."""
+        return self.repository.json(file) if self.has(file) else {}
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        names = self.config.get("id2label") or {}
+        count = len(names) or self.config.get("num_labels") or 2
+        return tuple(names.get(str(place), f"LABEL_{place}") for place in range(count))
+
+    def _preparer(self, loader: str, noun: str, **options: object) -> Any:
+        auto_class = getattr(_transformers(), loader)
+        try:
+            return auto_class.from_pretrained(
+                str(self.repository.folder or self.name),
+                revision=self.repository.revision,
+                trust_remote_code=False,
+                **options,
+            )
+        except Exception as error:  # transformers and tokenizers raise all kinds, bare ones too
+            raise BadFileError(
+                f"Cannot load the {noun} of {self.name}. A pipeline needs its files beside the "
+                f"weights, and runs no code that a checkpoint brings. transformers says: {error}"
+            ) from error
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self._preparer("AutoTokenizer", "tokenizer")
+        # Where the files are missing, transformers makes a tokenizer of special tokens alone.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise MissingFileError(
+                f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained."
+            )
+        return tokenizer
+
+    @cached_property
+    def image_processor(self) -> Any:
+        import_extra("PIL", "pipelines")
+        return self._preparer("AutoImageProcessor", "image processor", backend="pil")
+
+    @cached_property
+    def feature_extractor(self) -> Any:
+        return self._preparer("AutoFeatureExtractor", "feature extractor")
