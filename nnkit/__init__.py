@@ -113,7 +113,7 @@ from nnkit.layers.shapes import (
 )
 from nnkit.layers.softmax import log_sigmoid, log_softmax, sigmoid, softmax
 from nnkit.layers.waves import sinusoidal_embedding
-from nnkit.storage.export.stablehlo import export
+from nnkit.storage.export.export import export
 from nnkit.storage.files import load, load_weights, save, save_weights
 from nnkit.training.evaluate import evaluate
 from nnkit.training.fit import fit

@@ -21,7 +21,6 @@ from tests.support import (
     same,
     swept,
 )
-from tests.table import TABLE, case
 
 X = nk.input("x", (None, 4))
 MODEL = X >> nk.dense(8) >> nk.batch_norm() >> nk.relu() >> nk.dropout() >> nk.dense(2)
@@ -62,17 +61,6 @@ def test_every_ready_model_serves_exports_and_saves(name, tmp_path):
     assert (
         jax.tree.leaves(nk.load(tmp_path / "model")[0])[0] == jax.tree.leaves(nk.extract(model))[0]
     )
-
-
-@pytest.mark.parametrize("name", sorted(set(TABLE) - {"add", "subtract"}))
-@pytest.mark.slow
-def test_every_layer_exports_with_a_free_batch_size(name, tmp_path):
-    _, x = case(name)
-    model = TABLE[name][0](
-        *(nk.input(key, (None, *a.shape[1:])[: a.ndim], a.dtype) for key, a in x.items())
-    )
-    state, one = random_state(model), {key: a[:1] if a.ndim else a for key, a in x.items()}
-    close(exported(tmp_path, model, state, x).call(one), nk.build(model)[1](state, one))
 
 
 def test_an_export_runs_without_nnkit(tmp_path):

@@ -10,6 +10,11 @@ from nnkit.functional.arrays import floating, spread
 from nnkit.functional.kernels.forms import kernel
 from nnkit.functional.kernels.gelu import BY_ERF
 from nnkit.functional.kernels.half_precision import rounded_once
+from nnkit.functional.kernels.standard import Standard
+
+
+def _by_erfc(_: None, x: Array) -> Array:
+    return jax.nn.gelu(x, approximate=False)
 
 
 def _by_tanh(_: None, x: Array) -> Array:
@@ -18,8 +23,8 @@ def _by_tanh(_: None, x: Array) -> Array:
 
 WIDE_GELU = rounded_once(_by_tanh)
 
-_approximate_gelu = kernel(_by_tanh, cpu=[WIDE_GELU])
-_exact_gelu = kernel(lambda _, x: jax.nn.gelu(x, approximate=False), default=[BY_ERF])
+_approximate_gelu = kernel(_by_tanh, cpu=[WIDE_GELU], standard=Standard.TANH_GELU)
+_exact_gelu = kernel(_by_erfc, default=[BY_ERF], standard=Standard.GELU)
 
 
 def relu(x: ArrayLike) -> Array:

@@ -2,17 +2,20 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from nnkit.functional.taps import Taps
+from nnkit.functional.taps import Table, Taps
 from nnkit.functional.windows import Window
 
 
-def _taps(places: np.ndarray, real: np.ndarray, averaged: bool) -> Taps:
+def _taps(places: Table, real: Table, averaged: bool) -> Taps:
     """A place that is not real repeats the last one that is, with no weight."""
-    last = np.where(real, places, -1).max(axis=1, keepdims=True)
-    weights = real / (real.sum(axis=1, keepdims=True) if averaged else 1)
-    return Taps(np.where(real, places, last).astype(np.int32), weights)
+    xp = np if isinstance(places, np.ndarray) else jnp
+    last = xp.where(real, places, -1).max(axis=1, keepdims=True)
+    counted = real.astype(float)
+    weights = counted / (counted.sum(axis=1, keepdims=True) if averaged else 1)
+    return Taps(xp.where(real, places, last).astype(np.int32), weights)
 
 
 class Bins(NamedTuple):
@@ -24,10 +27,13 @@ class Bins(NamedTuple):
     averaged: bool = False
 
     def taps(self) -> Taps:
-        edges = np.arange(self.new + 1) * self.old
+        """NumPy tables, or traced ones if the old length is symbolic."""
+        xp = np if isinstance(self.old, int) else jnp
+        edges = xp.arange(self.new + 1) * self.old
         starts = edges[:-1, None] // self.new
         ends = -(-edges[1:, None] // self.new)
-        places = starts + np.arange((ends - starts).max())
+        widest = (ends - starts).max() if xp is np else self.old // self.new + 2
+        places = starts + xp.arange(widest)[None]
         return _taps(places, places < ends, self.averaged)
 
 

@@ -51,7 +51,11 @@ def conv(
     kernel = _checked_kernel(x, kernel, groups)
     window = fitted_window(x, kernel.shape[:-2], strides, padding, dilation)
     undilated = (1,) * (x.ndim - 2)
-    geometry = Geometry(window.strides, window.padding, undilated, window.dilation, groups)
+    pads = window.padding
+    if not forms.fixed(*sum(pads, ())):  # JAX's convolution takes no symbolic padding
+        x = window.pad(x)
+        pads = ((0, 0),) * len(pads)
+    geometry = Geometry(window.strides, pads, undilated, window.dilation, groups)
     return add_bias(_correlate(geometry, x, kernel), bias)
 
 

@@ -15,6 +15,7 @@ from nnkit.errors import warn
 from nnkit.functional.arrays import at_least, floating, leading_mask, spread, wide
 from nnkit.functional.kernels.forms import kernel
 from nnkit.functional.kernels.normalization import LEAN_MOMENTS, LEAN_RESCALING, LEAN_STANDARDIZING
+from nnkit.functional.kernels.standard import Standard
 from nnkit.functional.moments import (
     Axes,
     Standardizing,
@@ -27,7 +28,7 @@ from nnkit.functional.windows import spatial_rank
 
 _moments = kernel(moments, default=[LEAN_MOMENTS])
 _rescaled = kernel(rescaled, default=[LEAN_RESCALING])
-_standardized = kernel(standardized, default=[LEAN_STANDARDIZING])
+_standardized = kernel(standardized, default=[LEAN_STANDARDIZING], standard=Standard.LAYER_NORM)
 
 
 def _warn_of_single_value(name: str, x: Array, fix: str, result: str = "its bias") -> None:
@@ -88,9 +89,9 @@ def rms_norm(
     return _standardized(options, x, *_affine(x, scale, None, axes))
 
 
-def _group_norm(
-    x: Array, scale: ArrayLike | None, bias: ArrayLike | None, groups: int, epsilon: float
-) -> Array:
+def _by_groups(options: tuple[int, float], x: Array, scale: Array, bias: Array) -> Array:
+    groups, epsilon = options
+
     def group_mean(values: Array) -> Array:
         grouped = values.reshape(*values.shape[:-1], groups, x.shape[-1] // groups)
         means = grouped.mean(-1, keepdims=True)
@@ -100,9 +101,16 @@ def _group_norm(
     means, variances = _moments(tuple(range(1, x.ndim - 1)), x, _unmasked(x))
     mean = group_mean(means)
     variance = group_mean(variances + jnp.square(means - mean))
-    scale, bias = _affine(x, scale, bias)
-    gain = jax.lax.rsqrt(variance + checks.positive("epsilon", epsilon)) * scale
-    return _rescaled(None, x, mean, gain, bias)
+    return _rescaled(None, x, mean, jax.lax.rsqrt(variance + epsilon) * scale, bias)
+
+
+_grouped = kernel(_by_groups, standard=Standard.GROUP_NORM)
+
+
+def _group_norm(
+    x: Array, scale: ArrayLike | None, bias: ArrayLike | None, groups: int, epsilon: float
+) -> Array:
+    return _grouped((groups, checks.positive("epsilon", epsilon)), x, *_affine(x, scale, bias))
 
 
 def group_norm(
@@ -150,6 +158,15 @@ def batch_statistics(x: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Ar
     return mean.squeeze(axes), variance.squeeze(axes), kept_count(axes, x, keep).squeeze()
 
 
+def _by_statistics(
+    epsilon: float, x: Array, mean: Array, var: Array, scale: Array, bias: Array
+) -> Array:
+    return _rescaled(None, x, mean, jax.lax.rsqrt(var + epsilon) * scale, bias)
+
+
+_batch_norm = kernel(_by_statistics, standard=Standard.BATCH_NORM)
+
+
 def batch_norm(
     x: ArrayLike,
     mean: ArrayLike,
@@ -165,6 +182,5 @@ def batch_norm(
     """
     x = floating(x)
     var = spread("var", var, wide(x))
-    scale, bias = _affine(x, scale, bias)
-    gain = jax.lax.rsqrt(var + checks.positive("epsilon", epsilon)) * scale
-    return _rescaled(None, x, spread("mean", mean, wide(x)), gain, bias)
+    mean = spread("mean", mean, wide(x))
+    return _batch_norm(checks.positive("epsilon", epsilon), x, mean, var, *_affine(x, scale, bias))

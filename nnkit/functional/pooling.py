@@ -21,6 +21,7 @@ from nnkit.functional.bins import Slide
 from nnkit.functional.convolution import depthwise_conv
 from nnkit.functional.kernels import forms
 from nnkit.functional.kernels.max_pool import AXIS_BY_AXIS, TILES
+from nnkit.functional.kernels.standard import Standard
 from nnkit.functional.kernels.window_sums import GATHERED_WINDOWS
 from nnkit.functional.shapes import pad
 from nnkit.functional.windows import (
@@ -39,6 +40,10 @@ def _rounded_up(window: Window, lengths: Sequence[int]) -> Pairs:
     pairs = []
     for axis, outputs in enumerate(window.output(lengths)):
         before, after = window.padding[axis]
+        if not forms.fixed(outputs):  # the most that any length needs, which admits no other window
+            most = jax.core.min_dim(after + window.strides[axis] - 1, window.spans[axis] - 1)
+            pairs.append((before, jax.core.max_dim(after, most)))
+            continue
         start = outputs * window.strides[axis] - before
         overhang = start + window.spans[axis] - (lengths[axis] + after)
         admitted = outputs >= 0 and start < lengths[axis] and overhang < window.strides[axis]
@@ -56,11 +61,23 @@ def _window(
         lengths = x.shape[1:-1]
         padding = _rounded_up(window_over(lengths, size, strides, padding, dilation), lengths)
     window = fitted_window(x, size, strides, padding, dilation)
-    if not all(count.all() for count in _counts(x, window)):
+    if _has_empty_place(x, window):
         raise BadValueError(
             f"With padding {padding!r}, a window of {window.size} would hold nothing but padding."
         )
     return window
+
+
+def _has_empty_place(x: Array, window: Window) -> bool:
+    """Whether the window ever holds nothing but padding."""
+    if forms.fixed(*x.shape[1:-1]):
+        return not all(count.all() for count in _counts(x, window))
+    axes = zip(x.shape[1:-1], window.dilation, window.spans, window.padding, strict=True)
+    for length, gap, span, pair in axes:
+        too_wide = forms.fixed(*pair) and max(pair) >= span
+        if too_wide or length < gap:
+            return True
+    return False
 
 
 def _counts(x: Array, window: Window) -> list[np.ndarray]:
@@ -81,8 +98,12 @@ def _summed(options: tuple[Window, bool], x: Array) -> Array:
         padding=((0, 0), *window.padding, (0, 0)),
         window_dilation=(1, *window.dilation, 1),
     )
+    if not averaged:
+        return sums
+    if not forms.fixed(*x.shape[1:-1]):
+        return sums / _summed((window, False), jnp.ones((1, *x.shape[1:-1], 1), x.dtype))
     counts = reduce(np.multiply.outer, _counts(x, window))
-    return sums / counts[None, ..., None].astype(sums.dtype) if averaged else sums
+    return sums / counts[None, ..., None].astype(sums.dtype)
 
 
 def _first_largest(window: Window, x: Array) -> Array:
@@ -91,8 +112,10 @@ def _first_largest(window: Window, x: Array) -> Array:
     return jnp.take_along_axis(candidates, winners, axis=0)[0]
 
 
-_window_sums = forms.kernel(_summed, cpu=[GATHERED_WINDOWS])
-_window_maxima = forms.kernel(_first_largest, default=[TILES, AXIS_BY_AXIS])
+_window_sums = forms.kernel(_summed, cpu=[GATHERED_WINDOWS], standard=Standard.SUM_POOL)
+_window_maxima = forms.kernel(
+    _first_largest, default=[TILES, AXIS_BY_AXIS], standard=Standard.MAX_POOL
+)
 
 
 def max_pool(

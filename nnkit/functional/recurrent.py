@@ -19,6 +19,7 @@ from nnkit.functional.convolution import conv
 from nnkit.functional.kernels import recurrence
 from nnkit.functional.kernels.forms import kernel
 from nnkit.functional.kernels.recurrence import Arrays, Cell
+from nnkit.functional.kernels.standard import Standard
 from nnkit.functional.linear import dense
 from nnkit.functional.positions import sequence
 
@@ -44,9 +45,9 @@ def _gru_update(state: Arrays, x: Array, projected: Array) -> Arrays:
     return (candidate + jax.nn.sigmoid(x_update + h_update) * (state[0] - candidate),)
 
 
-_LSTM = Cell(dense, _lstm_update, recurrence.SQUASHED_LSTM)
-_CONV_LSTM = _LSTM._replace(project=partial(conv, padding="same"))
-_GRU = Cell(dense, _gru_update)
+LSTM_CELL = Cell(dense, _lstm_update, recurrence.SQUASHED_LSTM)
+_CONV_LSTM = LSTM_CELL._replace(project=partial(conv, padding="same"))
+GRU_CELL = Cell(dense, _gru_update)
 RNN_CELLS = {
     "tanh": Cell(dense, _tanh_update, recurrence.SQUASHED_TANH),
     "relu": Cell(dense, _relu_update, recurrence.SQUASHED_RELU),
@@ -71,15 +72,15 @@ def _step_by_step(
 _recur = kernel(_step_by_step, default=[recurrence.LEAN_LOOP])
 
 
-def _run(
-    cell: Cell,
-    gates: int,
+def _over_time(
+    options: tuple[Cell, int],
     x: Array,
-    input_weights: Sequence[ArrayLike | None],
-    recurrent_weights: Sequence[ArrayLike | None],
-    mask: ArrayLike | None,
-    initial: Sequence[ArrayLike | None],
+    input_weights: Sequence[Array | None],
+    recurrent_weights: Sequence[Array | None],
+    mask: Array | None,
+    initial: Sequence[Array | None],
 ) -> tuple[Array, Arrays]:
+    cell, gates = options
     batch, steps = x.shape[:2]
     keep = None
     if mask is not None:
@@ -106,6 +107,9 @@ def _run(
     return outputs.swapaxes(0, 1), final
 
 
+_run = kernel(_over_time, standard=Standard.RECURRENCE)
+
+
 def _pair(state: Sequence[ArrayLike] | None) -> Sequence[ArrayLike | None]:
     if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
         raise BadValueError(f"initial_state must be a pair (hidden, cell), got {describe(state)}.")
@@ -125,7 +129,7 @@ def rnn(
     """`h = activation(x @ input_kernel + h @ recurrent_kernel + bias)`, with "tanh" or "relu"."""
     cell = RNN_CELLS[checks.choice("activation", activation, RNN_CELLS)]
     weights = [input_kernel], [recurrent_kernel, bias]
-    outputs, final = _run(cell, 1, sequence(x), *weights, mask, [initial_state])
+    outputs, final = _run((cell, 1), sequence(x), *weights, mask, [initial_state])
     return outputs, final[0]
 
 
@@ -144,7 +148,7 @@ def gru(
     As in PyTorch, the reset gate multiplies the recurrent product together with its bias.
     """
     weights = [input_kernel, bias], [recurrent_kernel, recurrent_bias]
-    outputs, final = _run(_GRU, 3, sequence(x), *weights, mask, [initial_state])
+    outputs, final = _run((GRU_CELL, 3), sequence(x), *weights, mask, [initial_state])
     return outputs, final[0]
 
 
@@ -163,7 +167,7 @@ def lstm(
     PyTorch's two biases.
     """
     weights = [input_kernel], [recurrent_kernel, bias]
-    return _run(_LSTM, 4, sequence(x), *weights, mask, _pair(initial_state))
+    return _run((LSTM_CELL, 4), sequence(x), *weights, mask, _pair(initial_state))
 
 
 def conv_lstm(
@@ -183,4 +187,4 @@ def conv_lstm(
             f"{jnp.shape(input_kernel)}, got shape {x.shape}."
         )
     weights = [input_kernel], [recurrent_kernel, bias]
-    return _run(_CONV_LSTM, 4, x, *weights, mask, _pair(initial_state))
+    return _run((_CONV_LSTM, 4), x, *weights, mask, _pair(initial_state))

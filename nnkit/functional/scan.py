@@ -14,7 +14,7 @@ from nnkit.functional.arrays import describe
 Carry = TypeVar("Carry")
 
 
-def _steps(xs: object, length: int | None) -> int:
+def _check_length(xs: object, length: int | None) -> None:
     sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(xs)}
     if length is not None:
         sizes.add((checks.integer("length", length, minimum=0),))
@@ -23,7 +23,6 @@ def _steps(xs: object, length: int | None) -> int:
             "scan needs one length, from length= or the first axis of every array in xs; "
             f"got length={length} and xs={describe(xs)}."
         )
-    return int(sizes.pop()[0])
 
 
 def _shapes(tree: object) -> object:
@@ -61,7 +60,7 @@ def scan(
     10.0
     """
     carry, xs = jax.tree.map(jnp.asarray, (carry, xs))
-    length = _steps(xs, length)
+    _check_length(xs, length)
     item = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=leaf.shape[1:]), xs)
 
     def checked(carry: object, x: object) -> tuple[object, object]:

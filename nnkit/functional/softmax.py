@@ -9,6 +9,8 @@ from nnkit import checks
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import boolean, floating, ratio, wide
 from nnkit.functional.derivatives import with_reverse_rule
+from nnkit.functional.kernels.forms import kernel
+from nnkit.functional.kernels.standard import Standard
 
 Axes = tuple[int, ...]
 
@@ -58,6 +60,7 @@ _ruled_softmax = with_reverse_rule(
 _ruled_log_softmax = with_reverse_rule(
     _log_softmax, lambda axes, x: (y := _log_softmax(axes, x), y), _log_softmax_backward
 )
+_standard_softmax = kernel(_ruled_softmax, standard=Standard.SOFTMAX)
 
 
 def _hide(x: Array, where: ArrayLike | None) -> Array:
@@ -80,7 +83,7 @@ def softmax(x: ArrayLike, axis: checks.Axis = -1, *, where: ArrayLike | None = N
     [0.5, 0.5, 0.0]
     """
     x = floating(x)
-    return _ruled_softmax(checks.axes(axis, x.ndim), _hide(x, where))
+    return _standard_softmax(checks.axes(axis, x.ndim), _hide(x, where))
 
 
 def log_softmax(x: ArrayLike, axis: checks.Axis = -1, *, where: ArrayLike | None = None) -> Array:

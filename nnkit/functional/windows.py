@@ -118,6 +118,11 @@ class Window:
             yield place, jax.lax.slice(padded, (0, *starts, 0), limits, (1, *self.strides, 1))
 
 
+def _plain(size: int) -> int:
+    """A Python int in place of NumPy's. A symbolic size stays."""
+    return size if jax.export.is_symbolic_dim(size) else int(size)
+
+
 def window_over(
     lengths: Sequence[int], size: Ints, strides: Ints, padding: Padding, dilation: Ints
 ) -> Window:
@@ -134,7 +139,7 @@ def window_over(
         pairs = tuple((span - 1, 0) for span in bare.spans)
     elif isinstance(padding, str):
         named = jax.lax.padtype_to_pads(lengths, bare.spans, bare.strides, padding.upper())
-        pairs = tuple((int(before), int(after)) for before, after in named)
+        pairs = tuple((_plain(before), _plain(after)) for before, after in named)
     else:
         pairs = explicit_padding(padding, rank)
     return Window(bare.size, bare.strides, bare.dilation, pairs)
@@ -144,7 +149,7 @@ def fitted_window(x: Array, size: Ints, strides: Ints, padding: Padding, dilatio
     """The window over `x`, which must fit at least once."""
     spatial_rank(x, size)
     window = window_over(x.shape[1:-1], size, strides, padding, dilation)
-    if min(window.output(x.shape[1:-1])) < 1:
+    if any(length < 1 for length in window.output(x.shape[1:-1])):
         raise BadValueError(
             f"A window that spans {window.spans} does not fit the spatial shape {x.shape[1:-1]} "
             f'with padding {padding!r}. Use a smaller window or padding="same"; channels come last.'

@@ -11,6 +11,8 @@ from typing import Generic, TypeVar
 
 import jax
 
+from nnkit.functional.kernels.standard import Standard, is_portable, marked
+
 R = TypeVar("R")
 
 
@@ -28,8 +30,12 @@ class Kernel(Generic[R]):
 
     reference: Callable[..., R]
     forms: dict[str, Sequence[Form[R]]]
+    standard: Standard | None = None
 
     def __call__(self, options: object, *arrays: object) -> R:
+        if is_portable():
+            return marked(self.standard, self.reference, options, arrays)
+
         def choose(platform: str, otherwise: Callable[..., R]) -> Callable[..., R]:
             forms = self.forms.get(platform, ())
             return next((form.run for form in forms if form.applies(options, *arrays)), otherwise)
@@ -51,13 +57,16 @@ def kernel(
     cpu: Sequence[Form[R]] = (),
     cuda: Sequence[Form[R]] = (),
     default: Sequence[Form[R]] = (),
+    standard: Standard | None = None,
 ) -> Kernel[R]:
     """`reference`, run as the first form that applies: a platform's, or else one of `default`.
 
     The platform is chosen when the program is lowered, so a platform's form is traced beside the
     default one. Where that costs too much, make a kernel of the part that differs.
+
+    `standard` declares that the definition is an operation which ONNX has whole.
     """
-    made = Kernel(reference, {"cpu": cpu, "cuda": cuda, "default": default})
+    made = Kernel(reference, {"cpu": cpu, "cuda": cuda, "default": default}, standard)
     KERNELS.append(made)
     return made
 

@@ -3,7 +3,7 @@
 from jax import Array
 
 from nnkit.functional.bins import Slide
-from nnkit.functional.kernels.forms import Form
+from nnkit.functional.kernels.forms import Form, fixed
 from nnkit.functional.kernels.gathers import GATHERS
 from nnkit.functional.windows import Window
 
@@ -15,4 +15,8 @@ def _axis_by_axis(options: tuple[Window, bool], x: Array) -> Array:
     return x
 
 
-GATHERED_WINDOWS = Form(_axis_by_axis, lambda options, _: options[0].spans != options[0].strides)
+def _overlaps(options: tuple[Window, bool], x: Array) -> bool:
+    return fixed(*x.shape[1:-1]) and options[0].spans != options[0].strides
+
+
+GATHERED_WINDOWS = Form(_axis_by_axis, _overlaps)

@@ -1,0 +1,80 @@
+"""Sizes that depend on free sizes, in the text that JAX writes for them: `2*floordiv(n + 1, 2)`."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
+_ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "max": max,
+    "min": min,
+}
+_UNDECIDED = re.compile(r"comparison '([^']+)' ([<>]=?) '([^']+)' is inconclusive")
+
+
+def evaluate(formula: str, leaf: Callable[[str | int], T], combine: Callable[[str, T, T], T]) -> T:
+    """A formula's value, from those of its symbols and numbers, and of functions of two values."""
+
+    def value(node: ast.expr) -> T:
+        match node:
+            case ast.Name(id=name) | ast.Constant(value=int(name)):
+                return leaf(name)
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return combine("sub", leaf(0), value(operand))
+            case ast.BinOp(left=base, op=ast.Pow(), right=ast.Constant(value=int(power))):
+                return reduce(lambda a, b: combine("mul", a, b), [value(base)] * power)
+            case ast.BinOp(left=left, op=sign, right=right):
+                return combine(_OPERATORS[type(sign)], value(left), value(right))
+            case ast.Call(func=ast.Name(id=function), args=[first, second]):
+                return combine(function, value(first), value(second))
+        raise NotImplementedError(formula)
+
+    return value(ast.parse(formula.replace("^", "**"), mode="eval").body)
+
+
+class Bound(NamedTuple):
+    """The condition `smaller <= larger` on free sizes."""
+
+    smaller: str
+    larger: str
+
+    def __str__(self) -> str:
+        return f"{self.smaller} <= {self.larger}"
+
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        def number(formula: str) -> int:
+            return evaluate(
+                formula,
+                lambda leaf: sizes[leaf] if isinstance(leaf, str) else leaf,
+                lambda function, a, b: _ON_INTEGERS[function](a, b),
+            )
+
+        return number(self.smaller) <= number(self.larger)
+
+
+def _below(smaller: str, larger: str) -> Bound:
+    if larger.isdigit():
+        return Bound(smaller, str(int(larger) - 1))
+    return Bound(str(int(smaller) + 1) if smaller.isdigit() else f"{smaller} + 1", larger)
+
+
+def outcomes(error: BaseException | None) -> tuple[Bound, ...]:
+    """The two ways to settle the comparison of free sizes that is behind an error, if one is."""
+    while error is not None:
+        if match := _UNDECIDED.search(str(error)):
+            left, sign, right = match.groups()
+            if sign in ("<=", ">"):
+                return Bound(left, right), _below(right, left)
+            return Bound(right, left), _below(left, right)
+        error = error.__cause__ or error.__context__
+    return ()

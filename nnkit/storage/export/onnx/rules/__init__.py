@@ -1,0 +1,1 @@
+"""The rule for each JAX operation, by the name of its primitive."""
