@@ -7,40 +7,38 @@ from tests.exports import agrees, exported, resized
 from tests.support import random_state
 from tests.table import TABLE, case
 
-# These rows broadcast inputs that have no batch.
-WITHOUT_BATCH = ("add", "subtract")
+# The inputs that are not `(batch, ..., features)`.
+DECLARED = {
+    ("add", "x0"): (None, 5, 4),
+    ("add", "x1"): (4,),
+    ("add", "x2"): (5, 1),
+    ("subtract", "x0"): (4,),
+    ("attention-bias", "x1"): (1, 2, None, None),
+}
 
 
-def freed(name, array):
-    """An input with every size free, but for its features."""
+def free_but_features(array):
     features = array.shape[-1:] if array.ndim > 1 and array.dtype.kind == "f" else ()
-    return nk.input(name, (None,) * (array.ndim - len(features)) + features, array.dtype)
+    return (None,) * (array.ndim - len(features)) + features
 
 
-def prepared(name):
+def check_row(name, folder, suffix):
     _, x = case(name)
-    inputs = [freed(key, array) for key, array in x.items()]
-    model = TABLE[name][0](*inputs)
-    return model, random_state(model, x), x, inputs[0].layer.options["shape"]
-
-
-def check_free(name, declared, shape):
-    if name not in WITHOUT_BATCH:
-        assert [isinstance(size, str) for size in shape] == [size is None for size in declared]
+    shapes = {key: DECLARED.get((name, key), free_but_features(x[key])) for key in x}
+    model = TABLE[name][0](*(nk.input(key, shapes[key], x[key].dtype) for key in x))
+    state = random_state(model, x)
+    run = exported(folder, model, state, x, suffix)
+    assert tuple(None if isinstance(n, str) else n for n in run.shapes["x0"]) == shapes["x0"]
+    examples = [resized(x, run.shapes), x]
+    agrees(run, model, state, *(examples if suffix == "onnx" else examples[:1]))
 
 
 @pytest.mark.parametrize("name", TABLE)
 def test_every_layer_runs_in_onnx_runtime_at_two_sizes(name, tmp_path):
-    model, state, x, declared = prepared(name)
-    run = exported(tmp_path, model, state, x)
-    check_free(name, declared, run.shapes["x0"])
-    agrees(run, model, state, x, resized(x, run.shapes))
+    check_row(name, tmp_path, "onnx")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TABLE)
 def test_every_layer_runs_as_stablehlo_at_another_size(name, tmp_path):
-    model, state, x, declared = prepared(name)
-    run = exported(tmp_path, model, state, x, "jax")
-    check_free(name, declared, run.shapes["x0"])
-    agrees(run, model, state, resized(x, run.shapes))
+    check_row(name, tmp_path, "jax")

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from nnkit import checks
@@ -118,9 +119,9 @@ class Window:
             yield place, jax.lax.slice(padded, (0, *starts, 0), limits, (1, *self.strides, 1))
 
 
-def _plain(size: int) -> int:
+def _plain(size: int | np.integer) -> int:
     """A Python int in place of NumPy's. A symbolic size stays."""
-    return size if jax.export.is_symbolic_dim(size) else int(size)
+    return int(size) if isinstance(size, np.integer) else size
 
 
 def window_over(

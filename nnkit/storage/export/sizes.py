@@ -5,10 +5,11 @@ raises on one outcome, as for a sequence past its last position, the other outco
 """
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import jax
 from jax.extend.core import Jaxpr, subjaxprs
@@ -16,7 +17,7 @@ from jax.extend.core import Jaxpr, subjaxprs
 from nnkit.compiler.inputs import Shapes
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import example_shapes
-from nnkit.errors import BadValueError, quietly
+from nnkit.errors import BadValueError
 from nnkit.storage.export.formulas import Bound, outcomes
 
 T = TypeVar("T")
@@ -46,9 +47,10 @@ def check_reshapes(jaxpr: Jaxpr) -> None:
     """Raise on a reshape that suits only some sizes. JAX lets it pass where sizes are symbols."""
     for equation in jaxpr.eqns:
         if equation.primitive is jax.lax.reshape_p:
-            before, after = (atoms[0].aval for atoms in (equation.invars, equation.outvars))
-            if before.size != after.size:
-                raise BadValueError(f"It reshapes {before.shape} to {after.shape}.")
+            before = cast(jax.core.ShapedArray, equation.invars[0].aval).shape
+            after = equation.params["new_sizes"]
+            if math.prod(before) != math.prod(after):
+                raise BadValueError(f"It reshapes {before} to {after}.")
     for inner in subjaxprs(jaxpr):
         check_reshapes(inner)
 
@@ -107,8 +109,9 @@ class _Search(Generic[T]):
                 sizes = [symbols.get(Axis(name, at), size) for at, size in enumerate(array.shape)]
                 shape = jax.export.symbolic_shape(", ".join(map(str, sizes)), scope=scope)
                 shapes[name] = jax.ShapeDtypeStruct(shape, array.dtype)
-            with quietly():
-                return Traced(self._trace(shapes), shapes, bounds)
+            return Traced(self._trace(shapes), shapes, bounds)
+        except Warning:
+            raise
         except Exception as error:  # users' code may raise anything on a symbol
             return error
 

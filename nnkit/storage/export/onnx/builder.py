@@ -34,7 +34,7 @@ def onnx_dtype(dtype: DTypeLike) -> DType:
     return np.dtype(dtype)
 
 
-def is_fixed(*sizes: object) -> bool:
+def is_fixed(*sizes: int) -> bool:
     return not any(map(jax.export.is_symbolic_dim, sizes))
 
 

@@ -58,7 +58,8 @@ def output_names(graph: Graph, outputs: object) -> list[str]:
     """A dict's keys; without one, the layers' names. Parts of either follow after dots."""
     names = []
     places = jax.tree.leaves_with_path(jax.tree.unflatten(graph.structure, graph.outputs))
-    for (place, step), value in zip(places, graph.structure.flatten_up_to(outputs), strict=True):
+    values = jax.tree.structure(graph.model).flatten_up_to(outputs)  # type: ignore[attr-defined]
+    for (place, step), value in zip(places, values, strict=True):
         has_key = any(isinstance(key, jax.tree_util.DictKey) for key in place)
         stem = jax.tree_util.keystr(place, simple=True, separator=".") if has_key else step.name
         for within, _ in jax.tree.leaves_with_path(value):

@@ -43,7 +43,9 @@ def _fold(model: ir.Model, node: ir.Node) -> None:
         return
     evaluator = ReferenceEvaluator(ir.to_proto(node), opsets={"": OPSET})
     with np.errstate(all="ignore"):
-        (result,) = evaluator.run(None, {value.name: arrays[value] for value in arrays if value})
+        (result,) = evaluator.run(
+            None, {str(value.name): arrays[value] for value in arrays if value}
+        )
     _store(model, output, np.asarray(result, dtype_of(output)), leaf)
     assert node.graph is not None
     node.graph.remove(node, safe=True)

@@ -139,20 +139,20 @@ def _atan2(y: Array, x: Array) -> Array:
 
 def _shifted_right(x: Array, bits: Array) -> Array:
     """Rounding down in two steps keeps each divisor within the dtype."""
-    bits = jnp.minimum(bits, jnp.iinfo(x.dtype).bits)
+    bits = jnp.minimum(bits, np.iinfo(x.dtype).bits)
     half = bits // 2
     return x // _two_to(half) // _two_to(bits - half)
 
 
 def _two_to(bits: Array) -> Array:
     """Zero once the bit has left the dtype."""
-    powers = [1 << bit for bit in range(jnp.iinfo(bits.dtype).bits)]
+    powers = [1 << bit for bit in range(np.iinfo(bits.dtype).bits)]
     table = np.array([*powers, 0], np.uint64).astype(bits.dtype)
     return jnp.take(table, bits, mode="clip")
 
 
 def _shifted_right_with_zeros(x: Array, bits: Array) -> Array:
-    kept = _two_to(jnp.iinfo(x.dtype).bits - jnp.minimum(bits, jnp.iinfo(x.dtype).bits)) - 1
+    kept = _two_to(np.iinfo(x.dtype).bits - jnp.minimum(bits, np.iinfo(x.dtype).bits)) - 1
     return _shifted_right(x, bits) & kept
 
 

@@ -117,7 +117,7 @@ def _neutral(reduction: str, x: Array) -> float:
         return 0
     if x.dtype.kind == "f":
         return -math.inf if reduction == "max" else math.inf
-    return jnp.iinfo(x.dtype).min if reduction == "max" else jnp.iinfo(x.dtype).max
+    return np.iinfo(x.dtype).min if reduction == "max" else np.iinfo(x.dtype).max
 
 
 def _axis_by_axis(reduction: str, x: Array, window: Window) -> Array:
