@@ -31,6 +31,7 @@ def test_a_golden_file_gives_its_outputs(name):
 
 def test_the_golden_files_cover_every_kind():
     models = [nk.load(path)[0] for path in FOLDER.glob("*.safetensors") if path.stem in SAVED]
+    models += [nk.load(path)[0] for path in FOLDER.with_name("families").glob("*.safetensors")]
     covered = {step.kind for model in models for step in Graph(model).steps}
     ours = {kind for kind in DEFINITIONS if kind.startswith("nnkit.")}
     assert ours - covered == {f"nnkit.{name}" for name in (*HOLD_CODE, "hook")}

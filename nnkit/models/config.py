@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from nnkit.errors import BadFileError, suggestion
 from nnkit.layers.activations import Activation
 from nnkit.models.blocks import EXACT_GELU
+from nnkit.models.quirks import quick_gelu
 
 T = TypeVar("T")
 
@@ -14,15 +15,18 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu",
     "gelu_fast": "gelu",
     "gelu_pytorch_tanh": "gelu",
+    "quick_gelu": quick_gelu(),
     "relu": "relu",
     "silu": "silu",
     "swish": "silu",
+    "tanh": "tanh",
 }
 
 # Keys that any config may have. They change no output, unless a family reads them.
 _BOOKKEEPING = """
     transformers_version transformers.js_config dtype torch_dtype name_or_path use_bfloat16
     torchscript tf_legacy_loss attn_implementation chunk_size_feed_forward gradient_checkpointing
+    initializer_factor init_std unsloth_version unsloth_fixed
     initializer_range finetuning_task problem_type id2label label2id num_labels tokenizer_class
     return_dict output_attentions output_hidden_states output_past use_cache is_decoder
     is_encoder_decoder add_cross_attention cross_attention_hidden_size tie_encoder_decoder
@@ -35,7 +39,7 @@ _GENERATION = """
     no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids num_return_sequences
     output_scores return_dict_in_generate forced_bos_token_id forced_eos_token_id suppress_tokens
     begin_suppress_tokens remove_invalid_values exponential_decay_length_penalty epsilon_cutoff
-    eta_cutoff encoder_repetition_penalty
+    eta_cutoff encoder_repetition_penalty forced_decoder_ids force_bos_token_to_be_generated
 """
 _HARMLESS = frozenset(_BOOKKEEPING.split() + _GENERATION.split())
 
@@ -45,6 +49,7 @@ class Config:
 
     def __init__(self, values: Mapping[str, object], prefix: str = "") -> None:
         self._values = {key: value for key, value in values.items() if value not in (None, {})}
+        self._nulls = {key for key, value in values.items() if value is None}
         self._prefix = prefix  # of a section's keys, in messages
         self._read: set[str] = set()
         self._sections: list[Config] = []
@@ -52,6 +57,10 @@ class Config:
     def get(self, key: str, default: object = None) -> Any:
         self._read.add(key)
         return self._values.get(key, default)
+
+    def nullable(self, key: str, default: object) -> Any:
+        """A key for which null means none, and not the default."""
+        return self.get(key, None if key in self._nulls else default)
 
     def _refusal(self, key: str, value: object, advice: str) -> BadFileError:
         return BadFileError(
@@ -74,6 +83,9 @@ class Config:
         for key, value in fixed.items():
             self.choice(key, [value])
 
+    def activation(self, key: str, name: str) -> Activation:
+        return ACTIVATIONS[self.one_of(key, name, ACTIVATIONS)]
+
     def options(self, table: Mapping[str, str]) -> dict[str, Any]:
         """A builder's options, by a table from keys to options. A later key wins."""
         options = {}
@@ -81,9 +93,9 @@ class Config:
             value = self.get(key)
             if value is None:
                 continue
-            if option == "activation":
-                value = ACTIVATIONS[self.one_of(key, value, ACTIVATIONS)]
-            options[option] = value
+            options[option] = (
+                self.activation(key, value) if option.endswith("activation") else value
+            )
         return options
 
     def architecture(self, choices: Sequence[str]) -> str:
@@ -91,8 +103,8 @@ class Config:
         names = self.get("architectures") or choices
         return self.one_of("architectures", names[0], choices)
 
-    def classes(self) -> int:
-        return len(self.get("id2label", ())) or self.get("num_labels", 2)
+    def classes(self, default: int) -> int:
+        return len(self.get("id2label", ())) or self.get("num_labels", default)
 
     def side(self, key: str, default: int) -> int:
         """The side of a square, which is written as a number or as a pair."""
@@ -106,12 +118,18 @@ class Config:
     def section(self, *keys: str) -> "Config":
         """The object under the first of `keys` that has one."""
         present = [key for key in keys if self.get(key) is not None]
-        if not present:
-            return Config({})
-        key = present[0]
-        if not isinstance(values := self.get(key), dict):
+        key = present[0] if present else keys[0]
+        if not isinstance(values := self.get(key, {}), dict):
             raise self._refusal(key, values, "It must be an object.")
         self._sections.append(Config(values, f"{self._prefix}{key}."))
+        return self._sections[-1]
+
+    def updated(self, other: "Config") -> "Config":
+        """A section with the keys of another over its own."""
+        self._read.update(self._values)
+        other._read.update(other._values)
+        prefix = other._prefix if other._values else self._prefix
+        self._sections.append(Config({**self._values, **other._values}, prefix))
         return self._sections[-1]
 
     def unknown(self, harmless: Collection[str] = ()) -> list[str]:
@@ -120,5 +138,5 @@ class Config:
         unread = [key for key in self._values if key not in known]
         keys = [self._prefix + key for key in unread if not key.startswith("_")]
         for section in self._sections:
-            keys += section.unknown()
+            keys += section.unknown(harmless)
         return keys

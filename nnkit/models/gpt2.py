@@ -1,19 +1,12 @@
 """GPT-2: a causal transformer with learned positions."""
 
-import numpy as np
-
 import nnkit as nk
 from nnkit.layers.activations import Activation
-from nnkit.models import links
-from nnkit.models.blocks import (
-    SMALL_NORMAL,
-    feed_forward,
-    pre_norm_block,
-    token_inputs,
-    token_logits,
-)
+from nnkit.models import decoders, links
+from nnkit.models.blocks import SMALL_NORMAL, Outputs, feed_forward, pre_norm_block, token_inputs
 from nnkit.models.config import Config
-from nnkit.models.family import Family, Tensors
+from nnkit.models.family import Architecture, Family, Head
+from nnkit.models.heads import ANSWERS, CLASSIFIER, LM_HEAD
 
 
 def gpt2(
@@ -30,8 +23,14 @@ def gpt2(
     embedding_dropout: float = 0.1,
     epsilon: float = 1e-5,
     tied: bool = True,
-) -> nk.Node:
-    """GPT-2, by default the small one. It gives each token's logits for the next."""
+    classes: int | None = None,
+    head: str | None = None,
+    padding_id: int | None = None,
+) -> Outputs:
+    """GPT-2, by default the small one. It gives each token's logits for the next.
+
+    `classes`, `head` and `padding_id` are those of `llama`.
+    """
     ids, mask = token_inputs()
     attend = nk.attention(
         heads, causal=True, dropout=attention_dropout, kernel_init=SMALL_NORMAL, name="attention"
@@ -47,7 +46,7 @@ def gpt2(
         )
         >> nk.layer_norm(epsilon=epsilon, name="norm")
     )
-    return token_logits(x, vocab_size, tied)
+    return decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
 
 
 OPTIONS = {
@@ -62,7 +61,6 @@ OPTIONS = {
     "attn_pdrop": "attention_dropout",
     "embd_pdrop": "embedding_dropout",
     "layer_norm_epsilon": "epsilon",
-    "tie_word_embeddings": "tied",
     # Other spellings. They come last, as they win in transformers.
     "max_position_embeddings": "max_length",
     "hidden_size": "width",
@@ -81,43 +79,34 @@ HARMLESS = """
     summary_last_dropout
 """.split()
 
-
-def _fused(part: str, index: int) -> list[links.Link]:
-    """One tensor holds the queries, keys and values side by side."""
-
-    def third(tensor: np.ndarray) -> np.ndarray:
-        return np.split(tensor, 3, axis=-1)[index]
-
-    return links.weights(f"blocks/{{}}/attention/{part}_", kernel=third, bias=third)
-
-
 # GPT-2's blocks store their kernels as nnkit does, `(inputs, outputs)`.
 TENSORS = {
     "wte": links.table("tokens"),
     "wpe": links.table("positions"),
     "h.{}.ln_1": links.norm("blocks/{}/attention_norm"),
-    "h.{}.attn.c_attn": _fused("query", 0) + _fused("key", 1) + _fused("value", 2),
-    "h.{}.attn.c_proj": links.weights("blocks/{}/attention/output_", kernel=links.unchanged),
+    "h.{}.attn.c_attn": links.fused(
+        *(f"blocks/{{}}/attention/{part}_" for part in ("query", "key", "value")),
+        kernel=links.UNCHANGED,
+    ),
+    "h.{}.attn.c_proj": links.weights("blocks/{}/attention/output_", links.UNCHANGED),
     "h.{}.ln_2": links.norm("blocks/{}/mlp_norm"),
-    "h.{}.mlp.c_fc": links.weights("blocks/{}/up/", kernel=links.unchanged),
-    "h.{}.mlp.c_proj": links.weights("blocks/{}/down/", kernel=links.unchanged),
+    "h.{}.mlp.c_fc": links.weights("blocks/{}/up/", links.UNCHANGED),
+    "h.{}.mlp.c_proj": links.weights("blocks/{}/down/", links.UNCHANGED),
     "ln_f": links.norm("norm"),
-    "lm_head": links.weights("head/"),
+}
+BODY = "transformer."
+ARCHITECTURES = {
+    "GPT2LMHeadModel": Architecture("vocabulary", BODY, LM_HEAD, ("lm_head.weight", "wte.weight")),
+    "GPT2Model": Architecture("tokens"),
+    "GPT2ForSequenceClassification": Architecture("pooled", BODY, decoders.SCORE),
+    "GPT2ForTokenClassification": Architecture("tokens", BODY, CLASSIFIER),
+    "GPT2ForQuestionAnswering": Architecture("answers", BODY, ANSWERS),
 }
 
 
-def _configured(config: Config, tensors: Tensors) -> nk.Node:
-    config.architecture(["GPT2LMHeadModel"])
-    options = config.options(OPTIONS)
-    options["tied"] = options.get("tied", True) and tensors.can_tie("lm_head.weight", "wte.weight")
-    return gpt2(**options)
+def _configured(config: Config, head: Head) -> Outputs:
+    return gpt2(**config.options(OPTIONS), **decoders.head_options(config, head))
 
 
-GPT2 = Family(
-    _configured,
-    FIXED,
-    HARMLESS,
-    TENSORS,
-    prefix="transformer.",
-    spare=r"h\.\d+\.attn\.(masked_)?bias|lm_head\.weight",
-)
+SPARE = r"h\.\d+\.attn\.(masked_)?bias|lm_head\.weight"
+GPT2 = Family(_configured, ARCHITECTURES, TENSORS, FIXED, HARMLESS, SPARE)

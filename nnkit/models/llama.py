@@ -1,10 +1,12 @@
 """Llama: a causal transformer with rotary positions, RMS norms and SwiGLU."""
 
 import nnkit as nk
-from nnkit.models import links
-from nnkit.models.blocks import SMALL_NORMAL, token_inputs, token_logits
+from nnkit.layers.activations import Activation
+from nnkit.models import decoders
+from nnkit.models.blocks import Outputs, token_inputs
 from nnkit.models.config import Config
-from nnkit.models.family import Family, Tensors
+from nnkit.models.family import Head
+from nnkit.models.rope import Rope
 
 
 def llama(
@@ -17,92 +19,49 @@ def llama(
     kv_heads: int | None = None,
     head_size: int | None = None,
     hidden: int = 11008,
-    rope: float = 10_000.0,
+    rope: Rope = 10_000.0,
     attention_bias: bool = False,
     attention_dropout: float = 0.0,
     epsilon: float = 1e-6,
     tied: bool = False,
-) -> nk.Node:
-    """Llama, by default of seven billion parameters. It gives each token's logits for the next."""
+    activation: Activation = "silu",
+    mlp_bias: bool = False,
+    classes: int | None = None,
+    head: str | None = None,
+    padding_id: int | None = None,
+) -> Outputs:
+    """Llama, by default of seven billion parameters. It gives each token's logits for the next.
+
+    Llama 3 is the same with `rope` as a dict of `nk.attention`'s. `classes` and `head` are those of
+    `bert`, but "pooled" is a row's last token that is neither masked nor `padding_id`.
+    """
     ids, mask = token_inputs()
-    attend = nk.attention(
-        heads,
-        causal=True,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        rope=rope,
-        max_length=max_length,
-        dropout=attention_dropout,
-        use_bias=attention_bias,
-        kernel_init=SMALL_NORMAL,
-        name="attention",
-    )
 
-    def norm(name: str) -> nk.Layer:
-        return nk.rms_norm(epsilon=epsilon, name=name)
+    def attend(window: int | None) -> nk.Fragment:
+        return decoders.attention(
+            heads,
+            mask,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            rope=rope,
+            max_length=max_length,
+            window=window,
+            dropout=attention_dropout,
+            use_bias=attention_bias,
+        )
 
-    mlp = nk.swiglu(hidden, kernel_init=SMALL_NORMAL, name="mlp")
-    attention_half = nk.residual(norm("attention_norm") >> attend.using(mask=mask))
-    mlp_half = nk.residual(norm("mlp_norm") >> mlp)
-    x = (
-        ids
-        >> nk.embedding(vocab_size, width, name="tokens")
-        >> nk.repeat(depth, attention_half >> mlp_half, name="blocks")
-        >> norm("norm")
-    )
-    return token_logits(x, vocab_size, tied)
+    mlp = decoders.mlp(width, hidden, activation, mlp_bias)
+    x = ids >> nk.embedding(vocab_size, width, name="tokens")
+    x = x >> decoders.body(attend, mlp, [None] * depth, epsilon)
+    return decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
 
 
-OPTIONS = {
-    "vocab_size": "vocab_size",
-    "max_position_embeddings": "max_length",
-    "hidden_size": "width",
-    "num_hidden_layers": "depth",
-    "num_attention_heads": "heads",
-    "num_key_value_heads": "kv_heads",
-    "head_dim": "head_size",
-    "intermediate_size": "hidden",
-    "rope_theta": "rope",
-    "attention_bias": "attention_bias",
-    "attention_dropout": "attention_dropout",
-    "rms_norm_eps": "epsilon",
-    "tie_word_embeddings": "tied",
-}
-PLAIN_ROPE = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
-FIXED = {"hidden_act": "silu", "mlp_bias": False, "is_causal": True, **PLAIN_ROPE}
-HARMLESS = "pretraining_tp is_llama_config rope_interleaved max_sequence_length".split()
-TENSORS = {
-    "embed_tokens": links.table("tokens"),
-    "layers.{}.input_layernorm": links.norm("blocks/{}/attention_norm"),
-    "layers.{}.self_attn.q_proj": links.weights("blocks/{}/attention/query_"),
-    "layers.{}.self_attn.k_proj": links.weights("blocks/{}/attention/key_"),
-    "layers.{}.self_attn.v_proj": links.weights("blocks/{}/attention/value_"),
-    "layers.{}.self_attn.o_proj": links.weights("blocks/{}/attention/output_"),
-    "layers.{}.post_attention_layernorm": links.norm("blocks/{}/mlp_norm"),
-    "layers.{}.mlp.gate_proj": links.weights("blocks/{}/mlp/gate_"),
-    "layers.{}.mlp.up_proj": links.weights("blocks/{}/mlp/up_"),
-    "layers.{}.mlp.down_proj": links.weights("blocks/{}/mlp/down_"),
-    "norm": links.norm("norm"),
-    "lm_head": links.weights("head/"),
-}
+OPTIONS = {"attention_bias": "attention_bias", "mlp_bias": "mlp_bias"}
+HARMLESS = "is_llama_config rope_interleaved max_sequence_length".split()
 
 
-def _configured(config: Config, tensors: Tensors) -> nk.Node:
-    config.architecture(["LlamaForCausalLM"])
-    # As in transformers, the older spelling replaces the newer one whole.
-    rope = config.section("rope_scaling", "rope_parameters")
-    rope.require(PLAIN_ROPE)
-    options = config.options(OPTIONS) | rope.options({"rope_theta": "rope"})
-    if options.get("tied"):
-        options["tied"] = tensors.can_tie("lm_head.weight", "embed_tokens.weight")
-    return llama(**options)
+def _configured(config: Config, head: Head) -> Outputs:
+    return llama(**decoders.options(config, head, 10_000.0, 2048), **config.options(OPTIONS))
 
 
-LLAMA = Family(
-    _configured,
-    FIXED,
-    HARMLESS,
-    TENSORS,
-    prefix="model.",
-    spare=r".*rotary_emb\.inv_freq|lm_head\.weight",
-)
+LLAMA = decoders.family(_configured, decoders.architectures("Llama", "transformer."), HARMLESS)

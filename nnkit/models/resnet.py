@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 import nnkit as nk
 from nnkit.models import links
 from nnkit.models.blocks import Outputs
 from nnkit.models.config import Config
-from nnkit.models.family import Family, Tensors
+from nnkit.models.family import Architecture, Family, Head
+from nnkit.models.heads import image_outputs
 
 
 def resnet(
@@ -29,10 +32,7 @@ def resnet(
             x = x >> _block(f"stage_{stage}/{index}", input_width, width, stride, bottleneck)
             input_width = width
             stride = 1
-    pooled = x >> nk.global_avg_pool(name="pooled")
-    if classes is None:
-        return {"hidden": x, "pooled": pooled}
-    return pooled >> nk.dense(classes, name="classifier")
+    return image_outputs(x, x >> nk.global_avg_pool(name="pooled"), classes)
 
 
 def _conv_norm(name: str, width: int, size: int, stride: int = 1) -> nk.Fragment:
@@ -78,20 +78,29 @@ TENSORS = {
     "embedder.embedder": _conv_norm_links("stem"),
     "encoder.stages.{}.layers.{}.layer.{}": _conv_norm_links("stage_{}/{}/{}"),
     "encoder.stages.{}.layers.{}.shortcut": _conv_norm_links("stage_{}/{}/shortcut"),
-    "classifier.1": links.weights("classifier/"),
+}
+CLASSIFIER = {"classifier.1": links.weights("classifier/")}
+ARCHITECTURES = {
+    "ResNetModel": Architecture("pooled"),
+    "ResNetForImageClassification": Architecture("pooled", "resnet.", CLASSIFIER),
 }
 
 
-def _configured(config: Config, tensors: Tensors) -> Outputs:
-    architecture = config.architecture(["ResNetModel", "ResNetForImageClassification"])
+def _configured(config: Config, head: Head) -> Outputs:
     return resnet(
-        classes=None if architecture == "ResNetModel" else config.classes(),
+        classes=head.classes,
         bottleneck=config.choice("layer_type", ["bottleneck", "basic"]) == "bottleneck",
         first_stride=2 if config.get("downsample_in_first_stage") else 1,
         **config.options(OPTIONS),
     )
 
 
+def _with_counters(config: dict[str, object], tensors: dict[str, np.ndarray]) -> None:
+    for name in [name for name in tensors if name.endswith(".running_var")]:
+        tensors[name.replace("running_var", "num_batches_tracked")] = np.zeros((), np.int64)
+
+
+SPARE = r".*\.num_batches_tracked"
 RESNET = Family(
-    _configured, FIXED, HARMLESS, TENSORS, prefix="resnet.", spare=r".*\.num_batches_tracked"
+    _configured, ARCHITECTURES, TENSORS, FIXED, HARMLESS, SPARE, complete=_with_counters
 )

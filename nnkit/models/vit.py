@@ -7,7 +7,8 @@ from nnkit.layers.activations import Activation
 from nnkit.models import links
 from nnkit.models.blocks import EXACT_GELU, Outputs, feed_forward, pre_norm_block
 from nnkit.models.config import Config
-from nnkit.models.family import Family, Tensors
+from nnkit.models.family import Architecture, Family, Head
+from nnkit.models.heads import CLASSIFIER, image_outputs
 
 
 def vit(
@@ -46,9 +47,7 @@ def vit(
     pooled = x[:, 0]
     if pooler:
         pooled = pooled >> nk.dense(width, activation="tanh", name="pooler")
-    if classes is None:
-        return {"hidden": x, "pooled": pooled}
-    return pooled >> nk.dense(classes, name="classifier")
+    return image_outputs(x, pooled, classes)
 
 
 OPTIONS = {
@@ -67,40 +66,48 @@ FIXED = {"qkv_bias": True, "pooler_act": "tanh", "is_causal": False}
 HARMLESS = "encoder_stride pooler_output_size head_dim".split()
 
 
-def _with_class_token(table: np.ndarray, token: np.ndarray) -> np.ndarray:
+def _with_class_token(table: np.ndarray, token: np.ndarray) -> list[np.ndarray]:
     """The builder pads the patches with a zero, so its position's vector is the whole token."""
     positions = table[0].astype(np.float64)
     positions[:1] += token[0].astype(np.float64)
-    return positions
+    return [positions]
 
 
-TENSORS = {
+CLASS_TOKEN = links.Conversion(
+    _with_class_token, lambda table: [table[None], np.zeros_like(table[None, :1])], computes=True
+)
+# The tensors that DINOv2 names alike.
+COMMON = {
     "embeddings": [
-        links.Link(("position_embeddings", "cls_token"), "positions/table", _with_class_token)
+        links.Link(("position_embeddings", "cls_token"), ("positions/table",), CLASS_TOKEN)
     ],
     "embeddings.patch_embeddings.projection": links.weights("patches/"),
+    "encoder.layer.{}.attention": links.attention(
+        "blocks/{}/attention", "attention.query attention.key attention.value output.dense"
+    ),
+    "layernorm": links.norm("norm"),
+}
+TENSORS = COMMON | {
     "encoder.layer.{}.layernorm_before": links.norm("blocks/{}/attention_norm"),
-    "encoder.layer.{}.attention.attention.query": links.weights("blocks/{}/attention/query_"),
-    "encoder.layer.{}.attention.attention.key": links.weights("blocks/{}/attention/key_"),
-    "encoder.layer.{}.attention.attention.value": links.weights("blocks/{}/attention/value_"),
-    "encoder.layer.{}.attention.output.dense": links.weights("blocks/{}/attention/output_"),
     "encoder.layer.{}.layernorm_after": links.norm("blocks/{}/mlp_norm"),
     "encoder.layer.{}.intermediate.dense": links.weights("blocks/{}/up/"),
     "encoder.layer.{}.output.dense": links.weights("blocks/{}/down/"),
-    "layernorm": links.norm("norm"),
     "pooler.dense": links.weights("pooler/"),
-    "classifier": links.weights("classifier/"),
+}
+ARCHITECTURES = {
+    "ViTModel": Architecture("pooled"),
+    "ViTForImageClassification": Architecture("pooled", "vit.", CLASSIFIER),
 }
 
 
-def _configured(config: Config, tensors: Tensors) -> Outputs:
-    architecture = config.architecture(["ViTModel", "ViTForImageClassification"])
-    options = config.options(OPTIONS)
-    options["size"] = config.side("image_size", 224)
-    options["patch"] = config.side("patch_size", 16)
-    if architecture == "ViTModel":
-        return vit(classes=None, pooler="pooler.dense.weight" in tensors, **options)
-    return vit(classes=config.classes(), **options)
+def _configured(config: Config, head: Head) -> Outputs:
+    return vit(
+        classes=head.classes,
+        pooler=head.pooler and head.classes is None,
+        size=config.side("image_size", 224),
+        patch=config.side("patch_size", 16),
+        **config.options(OPTIONS),
+    )
 
 
-VIT = Family(_configured, FIXED, HARMLESS, TENSORS, prefix="vit.", spare=r"pooler\..*")
+VIT = Family(_configured, ARCHITECTURES, TENSORS, FIXED, HARMLESS, spare=r"pooler\..*")

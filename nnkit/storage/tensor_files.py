@@ -20,6 +20,7 @@ from nnkit.paths import StrPath, local_path
 MAX_HEADER_BYTES = 32 << 20
 SIZE_BYTES = 8  # a file starts with the size of its header
 _ALIGNMENT = 64
+_PIECE = 1 << 18  # values
 
 DTYPES: dict[str, DTypeLike] = {
     "BOOL": np.bool_, "U8": np.uint8, "U16": np.uint16, "U32": np.uint32, "U64": np.uint64,
@@ -54,21 +55,39 @@ class TensorFile(NamedTuple):
     entries: dict[str, Entry]
     metadata: dict[str, str]
 
-    def tensor(self, name: str) -> np.ndarray:
-        entry = self.entries[name]
-        dtype = entry["dtype"]
+    def dtype(self, name: str) -> np.dtype[np.generic]:
+        dtype = self.entries[name]["dtype"]
         if dtype not in DTYPES:
             described = f"float8 ({dtype})" if dtype.startswith("F8") else dtype
             raise ForeignFileError(
                 f"{self.path} holds {name!r} as {described}, a dtype that nnkit does not read. "
                 "Convert it to bfloat16 or float32."
             )
+        return np.dtype(DTYPES[dtype])
+
+    def pieces(self, name: str) -> Iterator[np.ndarray]:
+        """A tensor's values, in flat pieces of bounded size."""
+        dtype = self.dtype(name)
+        start, end = self.entries[name]["data_offsets"]
+        step = _PIECE * dtype.itemsize
+        for offset in range(start, end, step):
+            self.handle.seek(self.data_start + offset)
+            yield np.frombuffer(self.handle.read(min(step, end - offset)), dtype)
+
+    def tensor(self, name: str, dtype: DTypeLike | None = None) -> np.ndarray:
+        """One tensor, converted to `dtype` while it is read."""
+        entry = self.entries[name]
+        stored = self.dtype(name)
         try:
-            array = aligned(entry["shape"], DTYPES[dtype])
+            array = aligned(entry["shape"], stored if dtype is None else dtype)
         except ValueError as error:
             raise DamagedFileError(
                 f"{self.path} holds {name!r} in a form that nnkit cannot read: {error}"
             ) from None
+        if array.dtype != stored:
+            for index, piece in enumerate(self.pieces(name)):
+                array.reshape(-1)[index * _PIECE :][: len(piece)] = piece
+            return array
         self.handle.seek(self.data_start + entry["data_offsets"][0])
         self.handle.readinto(raw_bytes(array))
         return array

@@ -17,6 +17,7 @@ import nnkit as nk
 from nnkit import models
 from nnkit.errors import DamagedFileError
 from nnkit.models import from_pretrained
+from tests.peers.families import outputs_of
 from tests.support import close, labels, normal, python, refused, same
 
 SIZES = {
@@ -91,24 +92,6 @@ def edited_tensors(folder):
 def load_peer(source):
     architecture = transformers.AutoConfig.from_pretrained(source).architectures[0]
     return getattr(transformers, architecture).from_pretrained(source, dtype=torch.float32).eval()
-
-
-def outputs_of(peer, x):
-    """What transformers gives, in the form of our models."""
-    names = {"ids": "input_ids", "mask": "attention_mask", "types": "token_type_ids"}
-    with torch.no_grad():
-        if isinstance(x, dict):
-            result = peer(**{names[name]: torch.tensor(a).long() for name, a in x.items()})
-        else:
-            result = peer(torch.tensor(x).movedim(-1, 1))
-    if "logits" in result:
-        return result.logits.numpy()
-    hidden = result.last_hidden_state
-    pooled = result.pooler_output.flatten(1)
-    return {
-        "hidden": (hidden.movedim(1, -1) if hidden.ndim == 4 else hidden).numpy(),
-        "pooled": pooled.numpy(),
-    }
 
 
 def assert_serves(model, state, x, expected, folder, tolerance=1e-3):
@@ -285,18 +268,22 @@ def test_an_unknown_key_of_a_section_warns(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "changes", "message"),
     [
-        ("GPT2LMHeadModel", {"model_type": "t5"}, "model_type='t5'"),
-        ("GPT2LMHeadModel", {"architectures": ["GPT2ForQuestionAnswering"]}, "GPT2ForQuestion"),
+        ("GPT2LMHeadModel", {"model_type": "opt"}, "model_type='opt'"),
+        ("GPT2LMHeadModel", {"architectures": ["GPT2DoubleHeadsModel"]}, "GPT2DoubleHeads"),
         ("GPT2LMHeadModel", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx=True"),
-        ("GPT2LMHeadModel", {"activation_function": "quick_gelu"}, "function='quick_gelu'"),
+        ("GPT2LMHeadModel", {"activation_function": "relu2"}, "function='relu2'"),
         ("GPT2LMHeadModel", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("GPT2LMHeadModel", {"is_causal": False}, "is_causal=False"),
         ("GPT2LMHeadModel", {"n_layer": 3}, "Missing tensors: 'h.2.attn"),
         ("GPT2LMHeadModel", {"n_layer": 1}, "Unused tensors: 'h.1.attn"),
         ("GPT2LMHeadModel", {"n_inner": 5}, r"\(16, 5\) from the tensor 'h.0.mlp.c_fc.weight'"),
         ("LlamaForCausalLM", {"is_causal": False}, "is_causal=False"),
-        ("LlamaForCausalLM", {"rope_scaling": {"rope_type": "yarn"}}, "scaling.rope_type='yarn'"),
-        ("LlamaForCausalLM", {"rope_scaling": {"type": "linear"}}, "rope_scaling.type='linear'"),
+        (
+            "LlamaForCausalLM",
+            {"rope_scaling": {"rope_type": "dynamic"}},
+            "scaling.rope_type='dynamic'",
+        ),
+        ("LlamaForCausalLM", {"rope_scaling": {"type": "longrope"}}, "scaling.type='longrope'"),
         ("LlamaForCausalLM", {"rope_parameters": {"rope_type": "llama3"}}, "llama3"),
         ("LlamaForCausalLM", {"rope_scaling": 2}, "rope_scaling=2"),
         ("LlamaForCausalLM", {"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),

@@ -1,15 +1,18 @@
 """`from_pretrained`: a Hugging Face checkpoint as an ordinary model and state."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import DTypeLike
 
+from nnkit import checks
+from nnkit.compiler.initialization import drawer
+from nnkit.compiler.keys import as_key
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import ModelState, from_leaves
@@ -18,59 +21,109 @@ from nnkit.functional.arrays import is_floating
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
 from nnkit.models import links
-from nnkit.models.catalog import FAMILIES
-from nnkit.models.config import Config
-from nnkit.models.family import Family, Tensors
+from nnkit.models.blocks import SMALL_NORMAL
+from nnkit.models.family import Head, classifies
+from nnkit.models.hub.blueprint import Blueprint
+from nnkit.models.hub.leaves import read_leaves
 from nnkit.models.hub.repository import Repository
+from nnkit.models.hub.tensors import Tensors
 from nnkit.models.links import Link
 from nnkit.paths import StrPath
 from nnkit.storage import tensor_files
-from nnkit.storage.tensor_files import TensorFile
+from nnkit.weights.leaves import Spec
 
-_NEVER_IMPLEMENTED = dict.fromkeys(["quantization_config", "pruned_heads", "per_layer_config"])
+_POOLER = "pooler.dense.weight"
 
 
 def from_pretrained(
-    name_or_folder: StrPath, *, revision: str | None = None, dtype: DTypeLike = "float32"
+    name_or_folder: StrPath,
+    *,
+    revision: str | None = None,
+    dtype: DTypeLike = "float32",
+    classes: int | None = None,
+    head: str | None = None,
+    subfolder: StrPath | None = None,
 ) -> tuple[Model, ModelState]:
-    """Load a GPT-2, Llama, BERT, ViT or ResNet from a folder, or by name from the Hugging Face hub.
+    """Load a checkpoint from a folder, or by name from the Hugging Face hub (the `hub` extra).
 
-    The config decides the architecture, and the weights must be safetensors. The model is that
-    of `gpt2`, `llama`, `bert`, `vit` or `resnet`. A name needs the `hub` extra. A key of the
-    config that nnkit cannot follow raises, and one that it does not know warns.
+    The config decides the model, which is that of the builder named after its `model_type`. The
+    weights must be safetensors. A key of the config that nnkit cannot follow raises, and one that
+    it does not know warns.
+
+    `classes` puts a fresh classifier on the body. `head` asks for another of the builder's heads,
+    such as "tokens" with classes, or "answers"; what the checkpoint lacks of it starts fresh.
     """
+    if classes is not None:
+        checks.integer("classes", classes)
+    repository = Repository(name_or_folder, revision, subfolder)
+    return load(repository, dtype, classes=classes, head=head)
+
+
+def load(
+    repository: Repository,
+    dtype: DTypeLike,
+    *,
+    classes: int | None = None,
+    head: str | None = None,
+    bare: bool = False,
+) -> tuple[Model, ModelState]:
+    """`from_pretrained` of a repository. If `bare`, the checkpoint's head is left out."""
     if not is_floating(dtype := jnp.dtype(dtype)):
         raise BadValueError(f"dtype must be floating, got {dtype}. For int8, use models.quantize.")
-    repository = Repository(name_or_folder, revision)
-    config = Config(repository.json("config.json"))
-    family = FAMILIES[config.one_of("model_type", config.get("model_type"), FAMILIES)]
-    config.require({**_NEVER_IMPLEMENTED, **family.fixed})
+    stored = Blueprint.of(repository)
+    changes_head = classes is not None or head is not None
+    wanted = stored.with_head(head, classes is not None) if changes_head else stored
     with ExitStack() as stack:
         shards = [stack.enter_context(tensor_files.opened(p)) for p in repository.weight_files()]
-        tensors = _tensors(shards, family.prefix)
-        model = _model(repository.name, family, config, tensors)
-        return model, _state(repository.name, family, model, tensors, dtype)
+        tensors = Tensors(shards, [other.prefix for other in stored.family.architectures.values()])
+        if bare or (not changes_head and _was_saved_bare(stored, tensors)):
+            wanted = stored.bare()
+        model = _model(wanted, tensors, classes)
+        specs = _specs(model, dtype)
+        if wanted.name != stored.name:
+            _drop_other_head(stored, wanted, tensors)
+        stored_links = _stored_links(wanted, tensors, specs, changes_head, classes is not None)
+        _check_names(wanted, stored_links, tensors, lenient=wanted.name != stored.name)
+        leaves = read_leaves(stored_links, tensors, specs)
+    for path in specs.keys() - leaves.keys():
+        leaves[path] = _fresh(path, specs[path])
+    groups = {path: "buffers" if spec.is_buffer else "params" for path, spec in specs.items()}
+    return model, from_leaves({path: (groups[path], leaves[path]) for path in specs}, ())
 
 
-def _tensors(shards: Iterable[TensorFile], prefix: str) -> Tensors:
-    tensors = Tensors({})
-    for shard in shards:
-        for stored_name in shard.entries:
-            name = stored_name.removeprefix(prefix)
-            # Checkpoints that began in TensorFlow call a norm's weights gamma and beta.
-            name = re.sub(r"\.gamma$", ".weight", name)
-            name = re.sub(r"\.beta$", ".bias", name)
-            tensors.readers[name] = partial(shard.tensor, stored_name)
+def _head_tensors(blueprint: Blueprint) -> dict[str, Link]:
+    """The tensors that the head may have, each with its link."""
+    tensors = {}
+    for module, module_links in blueprint.architecture.tensors.items():
+        for link in links.inside(module, module_links):
+            tensors |= dict.fromkeys(link.tensors, link)
     return tensors
 
 
-def _model(source: str, family: Family, config: Config, tensors: Tensors) -> Model:
-    try:
-        model = family.build(config, tensors)
-    except BadFileError:
-        raise
-    except (TypeError, ValueError, LookupError, ArithmeticError) as error:
-        raise BadFileError(f"The config of {source} describes no model: {error}") from error
+def _was_saved_bare(stored: Blueprint, tensors: Tensors) -> bool:
+    """sentence-transformers saves a body under the config of the language model that it was."""
+    architecture = stored.architecture
+    names = _head_tensors(stored)
+    only_tied = architecture.tie is not None and len(architecture.tensors) == 1
+    if architecture.head != "vocabulary" or tensors.had_prefix or only_tied:
+        return False
+    return not any(name in tensors for name in names)
+
+
+def _model(blueprint: Blueprint, tensors: Tensors, classes: int | None) -> Model:
+    source, config, family, name = blueprint
+    architecture = blueprint.architecture
+    for copy, original in {**family.copies, **architecture.copies}.items():
+        if not tensors.merge(copy, original):
+            raise BadFileError(
+                f"The tensor {copy!r} differs from {original!r}, and nnkit keeps the two tied. "
+                "Save the checkpoint with tied weights."
+            )
+    tie = architecture.tie
+    tied = tie is not None and family.ties(config) and tensors.merge(*tie)
+    if classes is None and classifies(name):
+        classes = config.classes(family.classes)
+    model = blueprint.model(Head(architecture.head, classes, tied, pooler=_POOLER in tensors))
     if unknown := config.unknown(family.harmless):
         warn(
             f"The config of {source} has keys that nnkit does not know, and ignores: "
@@ -80,48 +133,71 @@ def _model(source: str, family: Family, config: Config, tensors: Tensors) -> Mod
     return model
 
 
-def _state(
-    source: str, family: Family, model: Model, tensors: Tensors, dtype: DTypeLike
-) -> ModelState:
+def _specs(model: Model, dtype: DTypeLike) -> dict[str, Spec]:
     specs = leaf_specs(Program(Graph(model)))
-    leaf_links = [links.find(family.tensors, path) for path in specs]
-    _check_names(source, leaf_links, tensors.readers, family.spare)
-    leaves = {}
-    for link in leaf_links:
-        spec = specs[link.leaf]
-        leaf = _leaf(link, tensors, spec.shape, np.float32 if spec.is_buffer else dtype)
-        leaves[link.leaf] = ("buffers" if spec.is_buffer else "params", leaf)
-    return from_leaves(leaves, ())
+    return {
+        path: replace(spec, dtype=np.dtype(np.float32 if spec.is_buffer else dtype))
+        for path, spec in specs.items()
+    }
+
+
+def _drop_other_head(stored: Blueprint, wanted: Blueprint, tensors: Tensors) -> None:
+    """Forget the stored head, apart from what the wanted one has under the same names."""
+    tie = stored.architecture.tie
+    if tie is not None and tie[1] not in tensors:
+        tensors.merge(*tie)
+    old, new = _head_tensors(stored), _head_tensors(wanted)
+    tensors.drop(lambda name: name in old and old[name] != new.get(name))
+
+
+def _stored_links(
+    blueprint: Blueprint,
+    tensors: Tensors,
+    specs: dict[str, Spec],
+    changes_head: bool,
+    new_classes: bool,
+) -> list[Link]:
+    """The links of the leaves that are read. The others start fresh."""
+    shapes = {path: spec.shape for path, spec in specs.items()}
+    head = blueprint.head_links(shapes)
+    stored = []
+    fresh = []
+    for link in blueprint.body_links(shapes) + head:
+        layer = link.leaves[0].rpartition("/")[0]
+        absent = link.tensors[0] not in tensors
+        if new_classes and layer == "classifier":
+            tensors.drop(link.tensors.__contains__)
+        elif absent and changes_head and (link in head or layer == "pooler"):
+            fresh.append(layer)
+        elif not (absent and link.tensors[0] in blueprint.family.zeros):
+            stored.append(link)
+    if fresh and not new_classes:
+        warn(
+            f"{blueprint.source} has no weights for {listing(dict.fromkeys(fresh))}, which start "
+            "fresh. Train the model before you use it."
+        )
+    return stored
 
 
 def _check_names(
-    source: str, leaf_links: Iterable[Link], stored: Collection[str], spare: str
+    blueprint: Blueprint, stored_links: Sequence[Link], tensors: Tensors, lenient: bool
 ) -> None:
-    wanted: set[str] = set()
-    for link in leaf_links:
-        wanted.update(link.tensors)
-    missing = sorted(wanted.difference(stored))
-    unused = [name for name in stored if name not in wanted and not re.fullmatch(spare, name)]
+    """If `lenient`, the head was changed, and may do without some of the stored body."""
+    wanted: Collection[str] = {name for link in stored_links for name in link.tensors}
+    missing = sorted(name for name in wanted if name not in tensors)
+    unused = [n for n in tensors if n not in wanted and not re.fullmatch(blueprint.family.spare, n)]
+    if lenient:
+        parts = {name.partition(".")[0] for name in wanted}
+        unused = [name for name in unused if name.partition(".")[0] in parts]
     if missing or unused:
         raise BadFileError(
-            f"The weights of {source} do not fit its config. "
+            f"The weights of {blueprint.source} do not fit its config. "
             f"Missing tensors: {listing(missing)}. Unused tensors: {listing(unused)}."
         )
 
 
-def _leaf(link: Link, tensors: Tensors, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    arrays = [tensors.read(name) for name in link.tensors]
-    need = f"The config needs {link.leaf!r} of shape {shape} from the tensor {link.tensors[0]!r}"
-    if not is_floating(arrays[0].dtype):
-        raise BadFileError(
-            f"{need}, which is {arrays[0].dtype}. Use a checkpoint that is not quantized."
-        )
-    try:
-        converted = link.convert(*arrays)
-    except (ValueError, IndexError) as error:
-        raise BadFileError(f"{need}: {error}.") from None
-    if converted.shape != shape:
-        raise BadFileError(f"{need}: it gives {converted.shape}.")
-    leaf = tensor_files.aligned(shape, dtype)
-    leaf[...] = converted
-    return jax.device_put(leaf, may_alias=True)
+def _fresh(path: str, spec: Spec) -> Array:
+    """A leaf of a new head. Small kernels leave the body's first gradients small."""
+    init = SMALL_NORMAL if path.endswith("kernel") else spec.init
+    value = drawer()(as_key(0), path, replace(spec, init=init, dtype=np.dtype(np.float32)), None)
+    return value.astype(np.dtype(spec.dtype))

@@ -1,7 +1,7 @@
 """The files of a checkpoint, in a folder or on the Hugging Face hub."""
 
 import json
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from nnkit.errors import (
     BadFileError,
@@ -24,10 +24,13 @@ def _may_be_on_the_hub(name: StrPath) -> bool:
 class Repository:
     """A folder, if there is one of that name, and otherwise a model on the hub."""
 
-    def __init__(self, name_or_folder: StrPath, revision: str | None) -> None:
+    def __init__(
+        self, name_or_folder: StrPath, revision: str | None, subfolder: StrPath | None = None
+    ) -> None:
         path = local_path(name_or_folder)
         self.name = str(name_or_folder)
         self.revision = revision
+        self.subfolder = PurePath(subfolder or "")
         with file_errors("read", path):
             self.folder = path if self.name and path.is_dir() else None
         if self.folder is None and not _may_be_on_the_hub(name_or_folder):
@@ -37,6 +40,7 @@ class Repository:
 
     def fetch(self, file: str) -> Path:
         """Where one of the files is on this machine."""
+        file = (self.subfolder / file).as_posix()
         if self.folder is None:
             return self._download(file)
         if not (self.folder / file).is_file():

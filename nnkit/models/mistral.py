@@ -1,0 +1,59 @@
+"""Mistral: Llama with a sliding window."""
+
+import nnkit as nk
+from nnkit.layers.activations import Activation
+from nnkit.models import decoders
+from nnkit.models.blocks import Outputs, token_inputs
+from nnkit.models.config import Config
+from nnkit.models.family import Head
+from nnkit.models.rope import Rope
+
+
+def mistral(
+    *,
+    vocab_size: int = 32000,
+    max_length: int = 131072,
+    width: int = 4096,
+    depth: int = 32,
+    heads: int = 32,
+    kv_heads: int | None = 8,
+    head_size: int | None = None,
+    hidden: int = 14336,
+    rope: Rope = 10_000.0,
+    window: int | None = 4096,
+    attention_dropout: float = 0.0,
+    epsilon: float = 1e-6,
+    tied: bool = False,
+    activation: Activation = "silu",
+    classes: int | None = None,
+    head: str | None = None,
+    padding_id: int | None = None,
+) -> Outputs:
+    """Mistral, by default of seven billion parameters: `llama` with a `window` in every block."""
+    ids, mask = token_inputs()
+
+    def attend(window: int | None) -> nk.Fragment:
+        return decoders.attention(
+            heads,
+            mask,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            rope=rope,
+            max_length=max_length,
+            window=window,
+            dropout=attention_dropout,
+            use_bias=False,
+        )
+
+    mlp = decoders.mlp(width, hidden, activation)
+    x = ids >> nk.embedding(vocab_size, width, name="tokens")
+    x = x >> decoders.body(attend, mlp, [window] * depth, epsilon)
+    return decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
+
+
+def _configured(config: Config, head: Head) -> Outputs:
+    window = config.nullable("sliding_window", 4096)
+    return mistral(window=window, **decoders.options(config, head, 10_000.0, 131072))
+
+
+MISTRAL = decoders.family(_configured, decoders.architectures("Mistral"))

@@ -1,0 +1,109 @@
+"""Every family trains, takes LoRA and int8, saves and compiles.
+
+`python -m tests.test_families` adds a golden file for a new family. It changes no old one.
+"""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import nnkit as nk
+from nnkit import models
+from nnkit.models.catalog import FAMILIES
+from tests.families import OPTIONS, TEXT, example, family
+from tests.support import close, differ, labels, random_state, refused, same, swept
+
+GOLDEN = Path(__file__).parent / "golden" / "families"
+
+
+def logits_of(outputs):
+    return outputs["logits"] if isinstance(outputs, dict) else outputs
+
+
+def test_the_table_has_every_family():
+    names = {name.replace("-", "_") for name in FAMILIES if not name.startswith("clip_")}
+    assert names == set(OPTIONS)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_golden_file_holds_the_model_of_its_builder(name):
+    assert nk.load(GOLDEN / f"{name}.safetensors")[0] == family(name)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_family_takes_lora_and_int8_then_trains_saves_and_compiles(name, tmp_path):
+    base, start = nk.load(GOLDEN / f"{name}.safetensors")
+    x = example(name)
+    with np.load(GOLDEN / f"{name}.npz") as saved:
+        before = saved["logits"]
+    model, state = models.lora(*models.quantize(base, start), "*", rank=2)
+    predict = nk.build(model)[1]
+    close(logits_of(predict(state, x)), before, 0.1)
+
+    targets = labels(before.shape[-1], *before.shape[:-1])
+
+    def objective(net, batch, key):
+        logits = logits_of(net(batch[0], training=False))
+        return nk.losses.cross_entropy(logits, batch[1])
+
+    options = {"optimizer": optax.adam(3e-3), "epochs": 4, "progress": False}
+    run = nk.fit(model, (x, targets), objective=objective, state=state, **options)
+    assert run.history["loss"][-1] < run.history["loss"][0]
+    same(run.state.frozen, state.frozen)
+
+    nk.save(tmp_path / "model.safetensors", model, run.state)
+    served = nk.compile(*nk.load(tmp_path / "model.safetensors"))
+    close(served(x), predict(run.state, x), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", swept(OPTIONS, kept=["mixtral", "t5"]))
+def test_every_weight_of_a_family_trains(name):
+    model, x = family(name)
+    model = logits_of(model)
+    state = nk.build(model)[0](0)
+    shape = jax.eval_shape(nk.build(model)[1], state, x).shape
+    data = (x, labels(shape[-1], *shape[:-1]))
+    options = {"loss": "cross_entropy", "optimizer": optax.adam(1e-2), "progress": False}
+    run = nk.fit(model, data, state=state, epochs=20, **options)
+    assert np.mean(run.history["loss"][-5:]) < run.history["loss"][0]
+    for layer, leaves in state.params.items():
+        assert differ(run.state.params[layer], leaves), layer
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_golden_file_gives_its_outputs_in_either_precision(name):
+    model, state = nk.load(GOLDEN / f"{name}.safetensors")
+    with np.load(GOLDEN / f"{name}.npz") as saved:
+        expected = saved["logits"]
+    close(logits_of(nk.build(model)[1](state, example(name))), expected, 1e-4)
+    half = nk.build(model, precision="bfloat16")[1]
+    close(logits_of(half(state, example(name))), expected, 0.2)
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "modernbert", "bart"])
+def test_a_head_is_checked(name):
+    with refused("head"):
+        getattr(models, name)(**TEXT, head="sentence")
+    with refused("takes no classes"):
+        getattr(models, name)(**TEXT, head="answers", classes=2)
+
+
+def test_windows_are_given_for_every_block():
+    with refused("a bool for each of 2 blocks"):
+        models.qwen2(**TEXT, window=4, windowed=[True])
+
+
+if __name__ == "__main__":
+    GOLDEN.mkdir(exist_ok=True)
+    for name in OPTIONS:
+        if not (GOLDEN / f"{name}.npz").exists():
+            model, x = family(name)
+            state = random_state(model)
+            nk.save(GOLDEN / f"{name}.safetensors", model, state)
+            np.savez(GOLDEN / f"{name}.npz", logits=logits_of(nk.build(model)[1](state, x)))
