@@ -173,7 +173,7 @@ def test_a_file_gives_the_same_model_back(name, tmp_path):
 # Their reverse rules give way to forward mode only inside `nk.forward_mode()`.
 REVERSE_ONLY = (
     "softmax log_softmax conv conv_transpose depthwise_conv separable_conv max_pool blur_pool rnn "
-    "lstm gru conv_lstm attention pad-infinite bidirectional"
+    "lstm gru conv_lstm attention moe pad-infinite bidirectional"
 ).split()
 
 

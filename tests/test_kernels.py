@@ -32,6 +32,7 @@ from nnkit.functional.kernels.convolution_gradients import (
 from nnkit.functional.kernels.cudnn_attention import CUDNN
 from nnkit.functional.kernels.depthwise import SHIFTED_PRODUCTS
 from nnkit.functional.kernels.even_bins import EVEN_BINS
+from nnkit.functional.kernels.expert_tiles import IN_TILES
 from nnkit.functional.kernels.forms import KERNELS, Form, Kernel
 from nnkit.functional.kernels.gathers import GATHERED_MAXIMA, GATHERS
 from nnkit.functional.kernels.gelu import BY_ERF
@@ -47,6 +48,7 @@ from nnkit.functional.kernels.normalization import (
 )
 from nnkit.functional.kernels.recurrence import LEAN_LOOP
 from nnkit.functional.kernels.window_sums import GATHERED_WINDOWS
+from nnkit.functional.kernels.windowed_attention import IN_WINDOWS
 from nnkit.functional.linear import WIDE_BIAS
 from tests import cudnn
 from tests.support import KEY, close, labels, normal
@@ -67,11 +69,19 @@ def tied(*shape):
     return np.round(normal(*shape))
 
 
-def attending(form, queries, keys, mask=None, rate=0.0, causal=False, batch=2, groups=2):
+def attending(
+    form, queries, keys, mask=None, rate=0.0, causal=False, batch=2, groups=2, bias=None, **options
+):
     mask = mask and labels(2, *mask).astype(bool)
     key = KEY if rate else None
     function = partial(F.attention, mask=mask, causal=causal, dropout=rate, dropout_key=key)
-    return form, function, (batch, queries, 4, 8), *[(batch, keys, groups, 8)] * 2
+    shapes = [(batch, queries, 4, 8), *[(batch, keys, groups, 8)] * 2, *([bias] if bias else [])]
+    return form, lambda q, k, v, bias=None: function(q, k, v, bias=bias, **options), *shapes
+
+
+def routed(tokens, experts, top_k):
+    stacks = (experts, 4, 3), (experts, 4, 3), (experts, 3, 4)
+    return IN_TILES, lambda *arrays: F.moe(*arrays, top_k=top_k) / 16, (tokens, 4), (4, experts), *stacks
 
 
 def recurring(function, gates, *biases, **options):
@@ -180,13 +190,27 @@ ROWS = {
     "blocks-few-keys": attending(IN_BLOCKS, 7, 2, causal=True),
     "blocks-masked": attending(IN_BLOCKS, 9, 7, (1, 4, 9, 7), 0.3),
     "blocks-one": attending(IN_BLOCKS, 3, 3),
+    "blocks-bias": attending(IN_BLOCKS, 10, 10, bias=(1, 4, 10, 10), softcap=1.5, window=3),
+    "blocks-bias-of-keys": attending(IN_BLOCKS, 9, 11, causal=True, bias=(1, 1, 1, 11)),
+    "blocks-window": attending(IN_WINDOWS, 14, 14, window=3, softcap=2.0),
+    "blocks-window-padded": attending(IN_WINDOWS, 13, 19, (2, 1, 1, 19), 0.3, True, window=4),
+    "blocks-window-few-keys": attending(IN_WINDOWS, 19, 13, causal=True, window=2),
+    "experts": routed(9, 4, 2),
+    "experts-many-tiles": routed(300, 3, 2),
+    "experts-one-token": routed(1, 5, 3),
     "cudnn-causal": attending(CUDNN, 4, 4, causal=True, groups=4),
     "cudnn-cross": attending(CUDNN, 2, 6),
 }
 
 # The other rows of a form differ from its first in their indices, not in their derivative rules.
 FIRST_ROWS = {form: name for name, (form, *_) in reversed(ROWS.items())}.values()
-MASKED_BY_ROW = ("statistics-masked", "moments-of-rows", "lstm", "blocks-padded")
+MASKED_BY_ROW = (
+    "statistics-masked",
+    "moments-of-rows",
+    "lstm",
+    "blocks-padded",
+    "blocks-window-padded",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from nnkit.functional.kernels.blocked_attention import IN_BLOCKS, Hiding, Scorin
 from nnkit.functional.kernels.cudnn_attention import CUDNN
 from nnkit.functional.kernels.forms import kernel
 from nnkit.functional.kernels.random_masks import typed_key
+from nnkit.functional.kernels.windowed_attention import IN_WINDOWS
 from nnkit.functional.softmax import softmax
 
 Shape = tuple[int, int, int, int]  # batch, heads, queries, keys
@@ -48,7 +49,7 @@ def _mix_values(scoring: Scoring, query: Array, key: Array, value: Array, hiding
     return _mixed(_weights(scoring, query, key, hiding), value)
 
 
-_attend = kernel(_mix_values, cuda=[CUDNN], default=[IN_BLOCKS])
+_attend = kernel(_mix_values, cuda=[CUDNN], default=[IN_WINDOWS, IN_BLOCKS])
 
 
 def _check_shapes(query: Array, key: Array, value: Array) -> None:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import at_least, floating, ratio, weight, wide
-from nnkit.functional.kernels.expert_tiles import Expert, Stacks, is_stack
+from nnkit.functional.kernels.expert_tiles import IN_TILES, Expert, Stacks, is_stack
 from nnkit.functional.kernels.forms import kernel
 from nnkit.functional.linear import dense, swiglu
 
@@ -60,7 +60,7 @@ def _every_expert(expert: Expert, tokens: Array, stacks: Stacks, choices: Array)
     return jnp.take_along_axis(outputs, choices[:, :, None], axis=1, mode="clip")
 
 
-_chosen_experts = kernel(_every_expert)
+_chosen_experts = kernel(_every_expert, default=[IN_TILES])
 
 
 def mixture(expert: Expert, tokens: Array, stacks: Stacks, routing: Routing) -> Array:

@@ -20,7 +20,7 @@ from nnkit.graph.pins import Form
 from nnkit.models.selection import Where, matrices_or_kernels
 from nnkit.paths import StrPath
 from nnkit.storage import files
-from nnkit.weights.int8 import STEP
+from nnkit.weights.int8 import STEP, turned
 from nnkit.weights.leaves import adapter_specs
 from nnkit.weights.low_rank import DOWN, UP
 
@@ -42,7 +42,8 @@ def lora(
 
     A glob reaches convolutions only if it matches nothing else: "*" leaves them out of a model
     that has a dense layer, and `["*", "*conv*"]` takes both. Their `down` is
-    `(*kernel_size, in / groups, rank)`.
+    `(*kernel_size, in / groups, rank)`. Each expert of a `moe` has a `down` of its own, and they
+    share their `up`.
 
     >>> model = nk.models.mlp(4, [16], 3)
     >>> model, state = nk.models.lora(model, nk.build(model)[0](0), "dense_0", rank=2)
@@ -66,7 +67,7 @@ def lora(
         forms[path] = form._replace(rank=rank, alpha=alpha)
         dtype = leaves[path + STEP if form.int8 else path][1].dtype
         shape = leaves[path][1].shape
-        for end, spec in adapter_specs(shape[::-1] if form.turned else shape, rank).items():
+        for end, spec in adapter_specs(turned(shape) if form.turned else shape, rank).items():
             value = draw(as_key(key), path + end, replace(spec, dtype=np.dtype(np.float32)), None)
             leaves[path + end] = "params", value.astype(dtype)
     return pinned(graph, forms=forms), from_leaves(leaves, frozen.frozen_buffers)

@@ -45,7 +45,7 @@ def quantize(
             steps = leaves[path + STEP][1]
             matrix = (wide(matrix) * wide(steps)).astype(steps.dtype)
         turned = activations and path.rpartition("/")[0] not in tables
-        levels, steps = rounded(matrix.T if turned else matrix, axis=int(turned))
+        levels, steps = rounded(matrix.mT if turned else matrix, axis=-1 if turned else -2)
         leaves |= {path: ("buffers", levels), path + STEP: ("buffers", steps)}
         forms[path] = form._replace(int8=True, activations=activations, turned=turned)
     marks = [*state.frozen_buffers, *paths, *(path + STEP for path in paths)]

@@ -13,10 +13,15 @@ Where = str | Sequence[str]
 
 
 def _declared(graph: Graph, state: ModelState) -> dict[str, int]:
-    """The weights that can take any form, each with its number of axes."""
+    """The weights that can take any form, each with its number of axes: 2 for a stack of matrices."""
     Reader(graph, check_state(state)).check_layers()
     paths = {f"{step.owner}/{leaf}" for step in graph.steps for leaf in step.traits.matrices}
-    return {path: leaf.ndim for path, (_, leaf) in all_leaves(state).items() if path in paths}
+    stacked = {step.owner for step in graph.steps if step.traits.stacked}
+    return {
+        path: leaf.ndim - (path.rpartition("/")[0] in stacked)
+        for path, (_, leaf) in all_leaves(state).items()
+        if path in paths
+    }
 
 
 def _names(paths: Sequence[str]) -> list[str]:
@@ -31,12 +36,12 @@ def _matched(paths: Sequence[str], where: Where, noun: str) -> list[str]:
 
 def matrices(graph: Graph, state: ModelState, where: Where) -> list[str]:
     paths = [path for path, axes in _declared(graph, state).items() if axes == 2]
-    return _matched(paths, where, "dense, attention, swiglu or embedding layer")
+    return _matched(paths, where, "dense, attention, swiglu, moe or embedding layer")
 
 
 def kernels(graph: Graph, state: ModelState, where: Where) -> list[str]:
     """Matrices and the kernels of convolutions."""
-    noun = "dense, attention, swiglu, embedding or convolution layer"
+    noun = "dense, attention, swiglu, moe, embedding or convolution layer"
     return _matched(list(_declared(graph, state)), where, noun)
 
 

@@ -18,6 +18,11 @@ from nnkit.functional.matrices import Matrix, copied
 STEP = "_step"  # ends the name of the leaf that holds the step sizes
 
 
+def turned(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """That of the transpose of a matrix, or of each in a stack."""
+    return (*shape[:-2], shape[-1], shape[-2])
+
+
 @partial(jax.jit, static_argnames="axis")
 def rounded(matrix: Array, axis: int = 0) -> tuple[Array, Array]:
     """The levels and the steps that come nearest to a matrix. A step serves all along `axis`."""
@@ -29,7 +34,10 @@ def rounded(matrix: Array, axis: int = 0) -> tuple[Array, Array]:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Int8:
-    """`levels * steps`, or its transpose. The steps scale a product, and never the levels."""
+    """`levels * steps`, or its transpose. The steps scale a product, and never the levels.
+
+    Both may have a first axis of experts, which is to be taken off before a product.
+    """
 
     levels: Matrix
     steps: Array  # `(1, columns)` or `(rows, 1)`
@@ -39,10 +47,10 @@ class Int8:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.levels.shape[::-1] if self.is_transposed else self.levels.shape
+        return turned(self.levels.shape) if self.is_transposed else self.levels.shape
 
     def _turned(self, stored: Array) -> Array:
-        return stored.T if self.is_transposed else stored
+        return stored.mT if self.is_transposed else stored
 
     def matmul(self, x: Array, bias: Array | None = None) -> Array:
         x = floating(x)

@@ -12,7 +12,7 @@ from nnkit import initializers
 from nnkit.errors import BadValueError
 from nnkit.graph.pins import Form
 from nnkit.initializers import Initializer
-from nnkit.weights.int8 import STEP, Int8
+from nnkit.weights.int8 import STEP, Int8, turned
 from nnkit.weights.low_rank import DOWN, UP, LowRank
 from nnkit.weights.norms import GAIN, SPECTRAL, VECTOR, WEIGHT, spectral_normed, weight_normed
 from nnkit.weights.weight import Plain, Weight
@@ -51,13 +51,13 @@ def assembled(
 
     `update(end of its name, value)` gets what a buffer is to be after a step of training.
     """
-    if any(form) and (len(spec.shape) < 2 or (form.int8 and len(spec.shape) > 2)):
+    if any(form) and len(spec.shape) < 2:
         raise BadValueError(f"Only a matrix can be adapted or quantized, not shape {spec.shape}.")
     weight: Weight
     if form.int8:
-        rows, columns = spec.shape[::-1] if form.turned else spec.shape
-        levels = Spec((rows, columns), _only_from_weights, is_buffer=True, dtype=np.int8)
-        shape = (rows, 1) if form.turned else (1, columns)
+        *stack, rows, columns = turned(spec.shape) if form.turned else spec.shape
+        levels = Spec((*stack, rows, columns), _only_from_weights, is_buffer=True, dtype=np.int8)
+        shape = (*stack, rows, 1) if form.turned else (*stack, 1, columns)
         steps = leaf(STEP, replace(levels, shape=shape, dtype=None))
         weight = Int8(leaf("", levels), steps, steps.dtype, form.activations, form.turned)
     elif form.norm == WEIGHT:

@@ -37,7 +37,7 @@ class Hiding(NamedTuple):
     bias: Array | None = None
 
 
-class _Whole(NamedTuple):
+class Whole(NamedTuple):
     """The attention that a block is part of."""
 
     queries: int
@@ -50,7 +50,7 @@ class _Whole(NamedTuple):
         return self.keys - self.queries if self.scoring.causal else 0
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     query: Array
     key: Array
     value: Array
@@ -59,8 +59,8 @@ class _Block(NamedTuple):
     first_key: Array | int = 0  # and the first key's
 
 
-class _Saved(NamedTuple):
-    block: _Block
+class Saved(NamedTuple):
+    block: Block
     mixed: Array
     top: Array  # each query's largest score
     total: Array  # each query's sum of `exp(score - top)`
@@ -79,12 +79,12 @@ def capped(scores: Array, softcap: float | None) -> Array:
     return scores if softcap is None else softcap * jnp.tanh(scores / softcap)
 
 
-def _plain_scores(whole: _Whole, block: _Block) -> Array:
+def _plain_scores(whole: Whole, block: Block) -> Array:
     products = _product("bhqd,bhkd->bhqk", block.query, block.key)
     return capped(products * whole.scoring.scale, whole.scoring.softcap)
 
 
-def _hidden(whole: _Whole, block: _Block, scores: Array) -> Array:
+def _hidden(whole: Whole, block: Block, scores: Array) -> Array:
     """The scores with their bias, and `-inf` for each key that a query does not see."""
     mask, _, _, bias = block.hiding
     if bias is not None:
@@ -98,7 +98,7 @@ def _hidden(whole: _Whole, block: _Block, scores: Array) -> Array:
     return scores if mask is None else jnp.where(mask, scores, -jnp.inf)
 
 
-def _dropped(whole: _Whole, block: _Block, weights: Array) -> Array:
+def _dropped(whole: Whole, block: Block, weights: Array) -> Array:
     """What `dropout` of all the weights at once would make of this block's."""
     _, dropout_key, rate, _ = block.hiding
     if dropout_key is None:
@@ -108,7 +108,7 @@ def _dropped(whole: _Whole, block: _Block, weights: Array) -> Array:
     return jnp.where(keep_at(dropout_key, rows, columns, rate), weights, 0) / (1 - rate)
 
 
-def _forward(whole: _Whole, block: _Block) -> tuple[Array, _Saved]:
+def block_forward(whole: Whole, block: Block) -> tuple[Array, Saved]:
     scores = _hidden(whole, block, _plain_scores(whole, block))
     top = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
     top = jnp.where(top == -jnp.inf, 0, top)
@@ -116,10 +116,10 @@ def _forward(whole: _Whole, block: _Block) -> tuple[Array, _Saved]:
     total = powers.sum(-1, keepdims=True)
     total = jnp.where(total == 0, 1, total)
     mixed = _product("bhqk,bhkd->bhqd", _dropped(whole, block, powers), block.value) / total
-    return mixed.astype(block.query.dtype), _Saved(block, mixed, top, total)
+    return mixed.astype(block.query.dtype), Saved(block, mixed, top, total)
 
 
-def _backward(whole: _Whole, saved: _Saved, cotangent: Array) -> tuple[object]:
+def block_backward(whole: Whole, saved: Saved, cotangent: Array) -> tuple[Block]:
     block = saved.block
     dtype = block.query.dtype
     scores = _plain_scores(whole, block)
@@ -137,13 +137,15 @@ def _backward(whole: _Whole, saved: _Saved, cotangent: Array) -> tuple[object]:
     to_key = _product("bhqk,bhqd->bhkd", to_scores, block.query) * whole.scoring.scale
     to_value = _product("bhqk,bhqd->bhkd", _dropped(whole, block, powers), share.astype(dtype))
     gradients = [gradient.astype(dtype) for gradient in (to_query, to_key, to_value)]
-    return (_Block._make([*gradients, Hiding._make([None, None, None, to_bias]), None, None]),)
+    return (Block._make([*gradients, Hiding._make([None, None, None, to_bias]), None, None]),)
 
 
-_attend = with_reverse_rule(lambda whole, block: _forward(whole, block)[0], _forward, _backward)
+_attend = with_reverse_rule(
+    lambda whole, block: block_forward(whole, block)[0], block_forward, block_backward
+)
 
 
-def _span(whole: _Whole, everything: _Block, first: int, count: int, size: int) -> Array:
+def _span(whole: Whole, everything: Block, first: int, count: int, size: int) -> Array:
     """`count` blocks of `size` queries, from query `first` on."""
     end = first + count * size
     seen = max(end + whole.keys - whole.queries, 0) if whole.scoring.causal else whole.keys
@@ -161,7 +163,7 @@ def _span(whole: _Whole, everything: _Block, first: int, count: int, size: int) 
         if mask is not None and mask.shape[2] > 1:
             mask = jax.lax.dynamic_slice_in_dim(mask, start, size, 2)
         part = hiding._replace(mask=mask, bias=bias if bias_rows is None else bias_rows)
-        return _attend(whole, _Block(query, key, value, part, start))
+        return _attend(whole, Block(query, key, value, part, start))
 
     def in_blocks(rows: Array) -> Array:
         return jnp.moveaxis(rows.reshape(*rows.shape[:2], count, size, rows.shape[3]), 2, 0)
@@ -174,12 +176,17 @@ def _span(whole: _Whole, everything: _Block, first: int, count: int, size: int) 
     return jax.lax.collapse(jnp.moveaxis(mixed, 0, 2), 2, 4)
 
 
-def _in_blocks(scoring: Scoring, query: Array, key: Array, value: Array, hiding: Hiding) -> Array:
-    whole = _Whole(query.shape[1], key.shape[1], scoring)
+def heads_first(query: Array, key: Array, value: Array, hiding: Hiding) -> Block:
+    """All of an attention as one block, with a key and a value for each head of the queries."""
     members = query.shape[2] // key.shape[2]
     key = jnp.repeat(key, members, axis=2).swapaxes(1, 2)
     value = jnp.repeat(value, members, axis=2).swapaxes(1, 2)
-    everything = _Block(query.swapaxes(1, 2), key, value, hiding, start=0)
+    return Block(query.swapaxes(1, 2), key, value, hiding, start=0)
+
+
+def _in_blocks(scoring: Scoring, query: Array, key: Array, value: Array, hiding: Hiding) -> Array:
+    whole = Whole(query.shape[1], key.shape[1], scoring)
+    everything = heads_first(query, key, value, hiding)
     if not fixed(whole.queries) or whole.queries <= BLOCK:
         return _attend(whole, everything).swapaxes(1, 2)
 
