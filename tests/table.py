@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import nnkit as nk
+from nnkit.interop.operations import dot_product_attention, operation
 from tests.support import labels, normal
 
 VECTORS, STEPS, IMAGES, VIDEO = (3, 4), (3, 5, 4), (2, 6, 5, 4), (2, 3, 4, 3, 2)
@@ -150,6 +151,9 @@ TABLE = {
         STEPS,
         np.array(True),
     ),
+    # What `from_torch` makes where no public layer serves.
+    "fn-operation": (operation("cumsum", {"axis": 1}), STEPS),
+    "attention-imported": (dot_product_attention(causal=True, dropout=0.2), *[(3, 5, 2, 4)] * 3),
     "as_fragment": (nk.as_fragment(nk.input("inner") >> nk.dense(2)), VECTORS),
 }
 

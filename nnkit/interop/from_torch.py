@@ -1,0 +1,100 @@
+"""`from_torch`: a PyTorch module as a model and its state."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from nnkit.compiler.state import ModelState
+from nnkit.errors import BadTypeError, BadValueError, import_extra
+from nnkit.graph.nodes import Model, Node
+from nnkit.graph.primitives import input
+from nnkit.graph.scopes import only_within
+from nnkit.interop.assembly import assembled
+from nnkit.interop.comparison import compare, reference_outputs
+from nnkit.interop.examples import BATCH_FIRST, Example
+from nnkit.interop.interpreter import Failure, Interpreter
+from nnkit.interop.marks import Leaf, Mark, Parameter, Path
+from nnkit.interop.modes import training_settings
+from nnkit.interop.operations import FLOAT
+from nnkit.interop.rules.calls import Shared
+from nnkit.interop.tensors import BATCH, Tensor, dtype_name, to_numpy
+from nnkit.interop.torch_api import ExportedProgram, TorchTensor, torch
+from nnkit.interop.tracing import path_of, trace
+from nnkit.layers.parameters import parameter
+
+
+def _input(name: str, example: TorchTensor) -> Tensor:
+    dtype = dtype_name(example.dtype)
+    node = input(name, (None, *example.shape[1:]), None if dtype == FLOAT else dtype)
+    return Tensor(node, tuple(range(example.ndim)), (BATCH, *example.shape[1:]), dtype)
+
+
+def _parameter(tensor: TorchTensor, paths: list[Path]) -> Tensor:
+    source = Parameter(tuple(paths), to_numpy(tensor), tensor.requires_grad)
+    with only_within(Mark(path=paths[0][:-1], is_bare=True, leaves={"value": Leaf.of(source)})):
+        node = parameter(source.value.shape, name=paths[0][-1])
+    return Tensor(node, tuple(range(tensor.ndim)), source.value.shape, FLOAT, source)
+
+
+def _held(program: ExportedProgram) -> list[object]:
+    """The parameters, buffers and constants that the program takes before its inputs."""
+    tensors: Mapping[str, TorchTensor] = {**program.state_dict, **program.constants}
+    names = [spec.target for spec in program.graph_signature.input_specs if spec.target]
+    paths: dict[int, list[Path]] = defaultdict(list)
+    for name in names:
+        paths[id(tensors[name])].append(path_of(name))
+    values = {}
+    for tensor in {id(tensors[name]): tensors[name] for name in names}.values():
+        learns = isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
+        learns = learns and tensor.numel()
+        values[id(tensor)] = _parameter(tensor, paths[id(tensor)]) if learns else tensor.detach()
+    return [values[id(tensors[name])] for name in names]
+
+
+def _output(path: tuple[object, ...], value: Any) -> Node:
+    if isinstance(value, Failure):
+        raise value.error()
+    if not isinstance(value, Tensor) or value.shape[:1] != (BATCH,):
+        sizes = [str(size) if size % BATCH else f"{size // BATCH} * batch" for size in value.shape]
+        shape = ", ".join(sizes).replace("1 * batch", "batch")
+        raise BadValueError(
+            f"The module's output{jax.tree_util.keystr(path)} has the shape ({shape}). {BATCH_FIRST} "
+            "A recurrent layer's final state has the batch on axis 1 even so: return h[-1]."
+        )
+    return value.plain()
+
+
+def from_torch(module: object, example: object) -> tuple[Model, ModelState]:
+    """A PyTorch module as `(model, state)`, which need no PyTorch from then on.
+
+    `example` is a batch that the module takes: a tensor, a tuple of arguments, or a dict of them by
+    name. The model's inputs have the names of those arguments, and their shapes with a free batch
+    size. Inputs and outputs keep the module's layout, and have the batch on axis 0.
+
+    Layers are named after their modules, as in `layer1/0/conv1`. The model computes what the module
+    does in eval mode, and in training has its dropout and batch statistics. It is compared with the
+    module on the example. An unknown operation, or control flow that depends on data, raises.
+    """
+    import_extra("torch", "torch")
+    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise BadTypeError(
+            f"from_torch takes a torch.nn.Module that is not scripted, got {type(module).__name__}. "
+            "For a state dict, make the module and call its load_state_dict first."
+        )
+    module = getattr(module, "_orig_mod", module)  # inside what `torch.compile` gives
+    arguments = Example(module, example)
+    expected = reference_outputs(module, arguments)
+    traced = trace(module, arguments, training=False)
+    settings = training_settings(module, arguments, traced)
+
+    inputs = [_input(name, tensor) for name, tensor in arguments.tensors.items()]
+    held = _held(traced.program)
+    shared = Shared(inputs[0].node, {id(value) for value in held if torch.is_tensor(value)})
+    with only_within(Mark()):
+        results = Interpreter(shared, settings).run(traced.program.graph_module, held + inputs)
+        outputs = jax.tree.map_with_path(_output, jax.tree.unflatten(traced.outputs, results))
+    model, state = assembled(outputs)
+    compare(model, state, arguments, expected)
+    return model, state

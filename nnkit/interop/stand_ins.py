@@ -1,0 +1,133 @@
+"""Operations that keep whole, during a trace, what PyTorch would take apart or leave out."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+from nnkit.interop.torch_api import Module, TorchTensor, torch
+
+_SCHEMAS = {
+    "multi_head_attention": (
+        "(Tensor query, Tensor key, Tensor value, int heads, Tensor[] weights, Tensor? in_bias, "
+        "Tensor? out_bias, Tensor? padding, Tensor? mask, bool causal, float dropout_p, "
+        "bool training) -> (Tensor, Tensor)"
+    ),
+    "recurrent": (
+        "(Tensor input, Tensor[] states, Tensor[] weights, bool has_biases, int layers, "
+        "float dropout_p, bool training, bool bidirectional, bool batch_first, str cell) -> Tensor[]"
+    ),
+    "drop_path": "(Tensor input, float p, bool training) -> Tensor",
+}
+_CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def _attention_shapes(
+    query: TorchTensor, key: TorchTensor, value: TorchTensor, heads: int, *_: object
+) -> tuple[TorchTensor, TorchTensor]:
+    queries, batch, _width = query.shape
+    return query.new_empty(query.shape), query.new_empty(batch, heads, queries, key.shape[0])
+
+
+def _recurrent_shapes(x: TorchTensor, states: Sequence[TorchTensor], *options: Any) -> object:
+    bidirectional = options[5]
+    outputs = x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + bidirectional))
+    return [outputs, *(state.new_empty(state.shape) for state in states)]
+
+
+@functools.cache
+def _library() -> object:
+    """Declares the operations, which last as long as what it returns."""
+    library = torch.library.Library("nnkit", "FRAGMENT")
+    shapes = [_attention_shapes, _recurrent_shapes, lambda x, *_: torch.empty_like(x)]
+    for (name, schema), shape_rule in zip(_SCHEMAS.items(), shapes, strict=True):
+        library.define(name + schema)
+        torch.library.register_fake(f"nnkit::{name}", shape_rule, lib=library)
+    return library
+
+
+def _attention(function: Callable[..., object], *args: object, **named: object) -> object:
+    bound = inspect.signature(function).bind(*args, **named)
+    bound.apply_defaults()
+    given = bound.arguments
+    has_extra_keys = any(given[name] is not None for name in ("bias_k", "static_k", "static_v"))
+    if has_extra_keys or given["add_zero_attn"] or given["query"].dim() != 3:
+        return function(*args, **named)
+    parts = ("q", "k", "v") if given["use_separate_proj_weight"] else ("in",)
+    is_causal = given["is_causal"] and given["key_padding_mask"] is None
+    output, weights = torch.ops.nnkit.multi_head_attention(
+        *(given[name] for name in ("query", "key", "value", "num_heads")),
+        [given[f"{part}_proj_weight"] for part in (*parts, "out")],
+        *(
+            given[name]
+            for name in ("in_proj_bias", "out_proj_bias", "key_padding_mask", "attn_mask")
+        ),
+        is_causal and not given["need_weights"],  # only then does PyTorch trust the hint
+        given["dropout_p"],
+        given["training"],
+    )
+    if not given["need_weights"]:
+        return output, None
+    return output, weights.mean(1) if given["average_attn_weights"] else weights
+
+
+def _recurrent(cell: str, x: TorchTensor, states: object, *rest: object) -> object:
+    states = list(states) if isinstance(states, tuple | list) else [states]
+    return tuple(torch.ops.nnkit.recurrent(x, states, *rest, cell))
+
+
+def standing_in() -> Any:
+    """A context in which attention and recurrent layers are one operation each."""
+    _library()
+    cells = {getattr(torch, cell): cell for cell in _CELLS}
+
+    class StandIns(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(
+            self,
+            function: Callable[..., object],
+            types: object,
+            args: Sequence[Any] = (),
+            kwargs: Mapping[str, object] | None = None,
+        ) -> object:
+            if function is torch.nn.functional.multi_head_attention_forward:
+                return _attention(function, *args, **(kwargs or {}))
+            if function in cells and len(args) == 9 and isinstance(args[3], bool):  # not packed
+                return _recurrent(cells[function], *args)
+            return function(*args, **(kwargs or {}))
+
+    return StandIns()
+
+
+def _path_rate(module: Module) -> float | None:
+    """The rate of stochastic depth, if it is the module of timm, transformers or torchvision."""
+    name = type(module).__name__
+    if name.endswith("DropPath") and getattr(module, "scale_by_keep", True):
+        return getattr(module, "drop_prob", None)
+    if name == "StochasticDepth" and getattr(module, "mode", None) == "row":
+        return getattr(module, "p", None)
+    return None
+
+
+def _drop_path(module: Module, rate: float, x: TorchTensor) -> TorchTensor:
+    return torch.ops.nnkit.drop_path(x, rate, module.training)
+
+
+@contextmanager
+def traceable(root: Module) -> Iterator[None]:
+    """Meanwhile stochastic depth shows in both modes, and transformers read no mask's values."""
+    with ExitStack() as stack:
+        for module in root.modules():
+            if rate := _path_rate(module):
+                forward = functools.partial(_drop_path, module, float(rate))
+                stack.enter_context(mock.patch.dict(vars(module), forward=forward))
+        # The answer is only a hint, beside the mask itself.
+        stack.enter_context(
+            mock.patch.object(
+                torch.nn.modules.transformer,
+                "_detect_is_causal_mask",
+                lambda mask, is_causal=None, size=None: bool(is_causal),
+            )
+        )
+        yield

@@ -1,0 +1,102 @@
+"""What the tests of `from_torch` share. The module itself is the oracle."""
+
+import jax
+import numpy as np
+import torch
+from torch import nn
+
+import nnkit as nk
+from tests.support import close
+
+
+class Written(nn.Module):
+    """A module from a function of `(self, *inputs)`, with these parts. Arrays become parameters."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            is_array = isinstance(part, np.ndarray)
+            setattr(self, name, nn.Parameter(torch.tensor(part)) if is_array else part)
+
+    def forward(self, x, y=None, z=None):
+        return self.function(self, *(value for value in (x, y, z) if value is not None))
+
+
+def shaken(module):
+    """With no weight or statistic at a value, such as 0 or 1, that would hide a mistake."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in module.parameters():
+            size = 0.2 if weight.ndim < 2 else 0.5 * weight[0].numel() ** -0.5
+            weight.add_(size * torch.randn(weight.shape, generator=generator))
+        for name, buffer in module.named_buffers():
+            if name.endswith(("running_mean", "running_var")):
+                buffer.add_(0.3 * torch.rand(buffer.shape, generator=generator))
+    return module
+
+
+def arrays(outputs):
+    if torch.is_tensor(outputs):
+        return outputs.detach().numpy()
+    if isinstance(outputs, dict):
+        return {key: arrays(part) for key, part in outputs.items()}
+    return tuple(arrays(part) for part in outputs if part is not None)
+
+
+def _weights_and_gradients(module):
+    """As nnkit holds them: one bias for the two of an LSTM or an RNN, with the gradient of each."""
+    weights = {name: w for name, w in module.named_parameters() if w.grad is not None}
+    values = {name: weight.detach() for name, weight in weights.items()}
+    for name in weights:
+        owner = module.get_submodule(name.rpartition(".")[0])
+        if "bias_hh_l" in name and isinstance(owner, nn.LSTM | nn.RNN):
+            other = name.replace("bias_hh", "bias_ih")
+            values[other] = values[other] + values.pop(name)
+    return [value.numpy() for value in values.values()], [weights[n].grad.numpy() for n in values]
+
+
+def _by_weight(weights, gradients):
+    """Each gradient beside its weight, in the order of the weights' values: so in any layout."""
+    weights, gradients = (
+        np.concatenate([np.zeros(0), *map(np.ravel, leaves)]) for leaves in (weights, gradients)
+    )
+    _, places = np.unique(weights, return_inverse=True)
+    return np.bincount(places, gradients)
+
+
+def check_import(module, inputs, rows=2, tolerance=1e-4, training=False):
+    """Import on the first rows, and compare values and all gradients on the whole batch."""
+    inputs = {name: torch.as_tensor(x) for name, x in inputs.items()}
+    model, state = nk.from_torch(module, tuple(x[:rows] for x in inputs.values()))
+    floats = {name: x.requires_grad_() for name, x in inputs.items() if x.is_floating_point()}
+    module.train(training).zero_grad()
+    outputs = module(*(x.clone() for x in inputs.values()))
+    expected = arrays(outputs)
+    tensors = jax.tree.leaves(dict(outputs) if isinstance(outputs, dict) else outputs)
+    rng = np.random.default_rng(0)
+    directions = [rng.normal(size=y.shape).astype(np.float32) for y in tensors]
+    pairs = zip(tensors, directions, strict=True)
+    sum((y * torch.tensor(d)).sum() for y, d in pairs if y.requires_grad).backward()
+    predict = nk.build(model, mode="train" if training else "inference")[1]
+    data = arrays(inputs)
+
+    def objective(params, floats):
+        y = predict(state.replace(params=params), data | floats, key=0)
+        y, new = y if training else (y, state)
+        pairs = zip(jax.tree.leaves(y), directions, strict=True)
+        return sum((a * d).sum() for a, d in pairs if a.dtype == np.float32), (y, new)
+
+    derive = jax.jit(jax.grad(objective, (0, 1), has_aux=True))
+    (of_params, of_inputs), (actual, new) = derive(state.params, arrays(floats))
+    _near(actual, expected, tolerance)
+    _near(of_inputs, {name: x.grad.numpy() for name, x in floats.items()}, tolerance)
+    ours = _by_weight(jax.tree.leaves(state.params), jax.tree.leaves(of_params))
+    _near(ours, _by_weight(*_weights_and_gradients(module)), tolerance)
+    return model, new
+
+
+def _near(actual, expected, tolerance):
+    """In units of the largest expected value."""
+    unit = max([np.abs(np.float64(a)).max(initial=1e-30) for a in jax.tree.leaves(expected)] or [1])
+    close(*jax.tree.map(lambda a: np.asarray(a) / unit, (actual, expected)), tolerance)
