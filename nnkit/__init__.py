@@ -21,6 +21,7 @@ from nnkit.graph.nodes import Fragment, Layer, Node
 from nnkit.graph.primitives import constant, index, input
 from nnkit.graph.surgery import extract, insert, remove, replace, tie
 from nnkit.habits import not_in_module as _not_in_module
+from nnkit.interop.from_torch import from_torch
 from nnkit.layers.activations import (
     celu,
     elementwise,
@@ -181,6 +182,7 @@ __all__ = [
     "flatten",
     "fn",
     "forward_mode",
+    "from_torch",
     "functional",
     "gaussian_noise",
     "gelu",
