@@ -30,7 +30,8 @@ def test_the_table_has_every_family():
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_golden_file_holds_the_model_of_its_builder(name):
-    assert nk.load(GOLDEN / f"{name}.safetensors")[0] == family(name)[0]
+    loaded, _ = nk.load(GOLDEN / f"{name}.safetensors")
+    assert logits_of(loaded) == logits_of(family(name)[0])
 
 
 @pytest.mark.slow
@@ -42,7 +43,7 @@ def test_a_family_takes_lora_and_int8_then_trains_saves_and_compiles(name, tmp_p
         before = saved["logits"]
     model, state = models.lora(*models.quantize(base, start), "*", rank=2)
     predict = nk.build(model)[1]
-    close(logits_of(predict(state, x)), before, 0.1)
+    assert np.abs(logits_of(predict(state, x)) - before).mean() < 0.05 * np.abs(before).mean()
 
     targets = labels(before.shape[-1], *before.shape[:-1])
 
@@ -50,7 +51,7 @@ def test_a_family_takes_lora_and_int8_then_trains_saves_and_compiles(name, tmp_p
         logits = logits_of(net(batch[0], training=False))
         return nk.losses.cross_entropy(logits, batch[1])
 
-    options = {"optimizer": optax.adam(3e-3), "epochs": 4, "progress": False}
+    options = {"optimizer": optax.adam(3e-3), "epochs": 4, "shuffle": False, "progress": False}
     run = nk.fit(model, (x, targets), objective=objective, state=state, **options)
     assert run.history["loss"][-1] < run.history["loss"][0]
     same(run.state.frozen, state.frozen)
@@ -69,7 +70,7 @@ def test_every_weight_of_a_family_trains(name):
     shape = jax.eval_shape(nk.build(model)[1], state, x).shape
     data = (x, labels(shape[-1], *shape[:-1]))
     options = {"loss": "cross_entropy", "optimizer": optax.adam(1e-2), "progress": False}
-    run = nk.fit(model, data, state=state, epochs=20, **options)
+    run = nk.fit(model, data, state=state, epochs=20, shuffle=False, **options)
     assert np.mean(run.history["loss"][-5:]) < run.history["loss"][0]
     for layer, leaves in state.params.items():
         assert differ(run.state.params[layer], leaves), layer

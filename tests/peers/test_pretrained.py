@@ -14,6 +14,8 @@ import transformers
 
 import nnkit as nk
 from nnkit import models
+from nnkit.graph.analysis import Graph
+from tests.peers.families import outputs_of
 from tests.peers.test_configs import (
     GPT,
     RESNET,
@@ -23,15 +25,15 @@ from tests.peers.test_configs import (
     assert_serves,
     checkpoint,
     load_peer,
-    outputs_of,
 )
-from tests.support import close
+from tests.support import close, same
 
 pytestmark = pytest.mark.download
 DISTILGPT2 = "distilbert/distilgpt2"
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 VIT_BASE = "google/vit-base-patch16-224"
 RESNET_50 = "microsoft/resnet-50"
 SENTENCES = [
@@ -101,6 +103,56 @@ def test_images(name, tmp_path):
     photos = np.stack(sklearn.datasets.load_sample_images().images)[:, :, 106:533]
     x = np.asarray(nk.functional.resize(photos / 127.5 - 1, 224, antialias=True))
     assert_serves(*models.from_pretrained(name), x, outputs_of(load_peer(name), x), tmp_path)
+
+
+def real_inputs(name, inputs):
+    if "images" in inputs:
+        photos = np.stack(sklearn.datasets.load_sample_images().images)[:, 100:324, 200:452]
+        return {"images": np.float32(photos / 127.5 - 1)}
+    text = transformers.AutoTokenizer.from_pretrained(name)(
+        SENTENCES, padding=True, return_tensors="np"
+    )
+    ids, mask = text["input_ids"], text["attention_mask"].astype(bool)
+    if "source" not in inputs:
+        return {"ids": ids, "mask": mask}
+    if "source_mask" in inputs:
+        return {"source": ids, "source_mask": mask, "ids": ids[:, :5]}
+    sweeps = np.sin(np.arange(32000) ** 2 / np.array([[1e5], [3e5]]))
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+    mels = extractor(list(sweeps), sampling_rate=16000, return_tensors="np")["input_features"]
+    return {"source": mels.swapaxes(1, 2), "ids": ids[:, :5]}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "name",
+    [
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "distilbert/distilbert-base-cased-distilled-squad",
+        "distilbert/distilbert-base-uncased",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+        MPNET,
+        "answerdotai/ModernBERT-base",
+        "google-t5/t5-small",
+        "google/flan-t5-small",
+        "facebook/bart-large-mnli",
+        "facebook/bart-large-cnn",
+        "openai/whisper-tiny",
+        "facebook/dinov2-small",
+    ],
+)
+def test_a_published_checkpoint_of_each_family(name, tmp_path):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model, state = models.from_pretrained(name)
+    x = real_inputs(name, Graph(model).inputs)
+    ours = nk.build(model)[1](state, x)
+    peer = transformers.AutoModel.from_pretrained(name) if name == MPNET else load_peer(name)
+    close(ours, outputs_of(peer, x), 2e-3)
+    models.save_pretrained(tmp_path, model, state, like=name)
+    close(ours, outputs_of(load_peer(tmp_path), x), 2e-3)
+    same(real_inputs(tmp_path, Graph(model).inputs), x)
+    (tmp_path / "model.safetensors").unlink()
 
 
 def prose(name, rows, length):
