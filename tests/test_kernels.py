@@ -81,7 +81,13 @@ def attending(
 
 def routed(tokens, experts, top_k):
     stacks = (experts, 4, 3), (experts, 4, 3), (experts, 3, 4)
-    return IN_TILES, lambda *arrays: F.moe(*arrays, top_k=top_k) / 16, (tokens, 4), (4, experts), *stacks
+    return (
+        IN_TILES,
+        lambda *arrays: F.moe(*arrays, top_k=top_k) / 16,
+        (tokens, 4),
+        (4, experts),
+        *stacks,
+    )
 
 
 def recurring(function, gates, *biases, **options):
