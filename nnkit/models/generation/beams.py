@@ -9,7 +9,7 @@ from jax import Array
 
 from nnkit import functional as F
 from nnkit.compiler.host import AnyArray
-from nnkit.models.generation.choosing import NAN, Text
+from nnkit.models.generation.choosing import NAN, Text, largest
 from nnkit.models.generation.rules import Rules
 
 
@@ -27,7 +27,7 @@ class _Candidates(NamedTuple):
 def _candidates(totals: Array, count: int) -> _Candidates:
     """From the log-probabilities of whole rows, as `(prompts, beams, vocabulary)`."""
     prompts, beams, vocabulary = totals.shape
-    best, places = jax.lax.top_k(totals.reshape(prompts, -1), min(count, beams * vocabulary))
+    best, places = largest(totals.reshape(prompts, -1), count)
     first_rows = beams * jnp.arange(prompts, dtype=places.dtype)[:, None]
     return _Candidates(best, first_rows + places // vocabulary, places % vocabulary)
 

@@ -57,8 +57,14 @@ class Search(Protocol):
         """One row for each prompt."""
 
 
+def largest(scores: Array, count: int) -> tuple[Array, Array]:
+    """The best of each row, and their places. If a slice of them meets `top_k`, XLA sorts all."""
+    best, places = jax.lax.top_k(scores, min(count, scores.shape[1]))
+    return jax.lax.optimization_barrier((best, places))
+
+
 def _sampled(logits: Array, rules: Rules, key: Array) -> Array:
-    best, ids = jax.lax.top_k(logits, min(rules.top_k or logits.shape[1], logits.shape[1]))
+    best, ids = largest(logits, rules.top_k or logits.shape[1])
     # Measured from the best, so that no temperature can make that one overflow.
     scores = jnp.where(best == best[:, :1], 0, (best - best[:, :1]) / rules.temperature)
     if rules.top_p is not None:
