@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Generic, NamedTuple, cast
 
+import filelock
 import jax
 import numpy as np
 
@@ -79,17 +80,13 @@ class Checkpoints(ExitStack, Generic[StateT, BatchT]):
             raise FileError(f"The first process could not use {self.folder}.")
 
     def _claim(self, resume: bool) -> None:
-        import fcntl  # noqa: PLC0415 (Windows lacks it, and needs it only here)
-
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = self.enter_context((self.folder / ".lock").open("a"))
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
+        except filelock.Timeout:
             raise FileError(
                 f"Another run is using {self.folder}. Give each run a folder of its own."
             ) from None
-        self.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # forked workers hold the file open too
         if self._files() and not resume:
             raise BadValueError(
                 f"{self.folder} holds a run. Pass resume=True to go on with it, or use another folder."
