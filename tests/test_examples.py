@@ -35,6 +35,7 @@ def first_figure(line):
         ("distillation", "--steps=80", 30, 100),
         ("graph_network", "--epochs=2", 30, 100),
         ("physics_informed", "--epochs=30", 0, 1),
+        ("table", "--epochs=10", 80, 100),
         ("vae", "--epochs=5", 15, 35),
     ],
 )
@@ -72,4 +73,5 @@ def test_a_recipe_is_listed_and_imports_nothing_internal(path):
         for n in ast.walk(ast.parse(path.read_text()))
         if isinstance(n, ast.Import | ast.ImportFrom)
     ]
-    assert [line for line in map(ast.unparse, imports) if "nnkit" in line] == ["import nnkit as nk"]
+    lines = {line for line in map(ast.unparse, imports) if "nnkit" in line}
+    assert lines - {"from nnkit.sklearn import Classifier"} == {"import nnkit as nk"}
