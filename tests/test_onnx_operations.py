@@ -196,6 +196,7 @@ CASES = {
         F.softmax(jnp.log(jnp.round(x) ** 2)),
         F.softmax(1 / jnp.round(x), 1),
         F.softmax(x, (1, 2), where=x > 1),
+        F.softmax(jnp.full_like(x, np.finfo(np.float32).min), where=x > 0),
         F.layer_norm(x, axis=1),
         F.layer_norm(x[..., None] * KERNEL[0], KERNEL[1, :, 0], KERNEL[2, :, 0], axis=2),
         F.group_norm(x[:, 0], groups=2),

@@ -11,7 +11,8 @@ from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError
 from nnkit.functional.derivatives import forward_mode
 from nnkit.storage.container import atomically
-from nnkit.storage.export.sizes import check_reshapes, freest
+from nnkit.storage.export.search import check_reshapes
+from nnkit.storage.export.sizes import freest
 
 MAX_BYTES = 2**31 - 2**26  # of the weights: the file's format ends at 2 GiB
 
@@ -31,6 +32,6 @@ def write(path: Path, program: Program, state: ModelState, x: object) -> None:
             check_reshapes(forward.trace(argument).jaxpr.jaxpr)
             return jax.export.export(forward, platforms=("cpu", "cuda", "tpu"))(argument)
 
-    exported = freest(program, x, lowered).result
+    exported = freest(program, state, x, lowered).result
     with atomically(path) as draft:
         draft.write_bytes(exported.serialize())

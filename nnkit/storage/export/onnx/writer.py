@@ -19,7 +19,8 @@ from nnkit.storage.export.onnx.interface import add_inputs, add_outputs, output_
 from nnkit.storage.export.onnx.rules.table import RULES
 from nnkit.storage.export.onnx.tidying import tidy
 from nnkit.storage.export.onnx.translator import Scopes, Translator
-from nnkit.storage.export.sizes import check_reshapes, freest
+from nnkit.storage.export.search import check_reshapes
+from nnkit.storage.export.sizes import freest
 
 MAX_BYTES = 2**31 - 2**26  # of the weights in the model's own file, whose format ends at 2 GiB
 _IR_VERSION = 9
@@ -43,7 +44,7 @@ def _translated(program: Program, state: ModelState, x: object) -> ir.Model:
         check_reshapes(jaxpr.jaxpr)
         return jaxpr, outputs
 
-    traced = freest(program, x, trace)
+    traced = freest(program, state, x, trace)
     jaxpr, outputs = traced.result
     builder = Builder()
     translator = Translator(builder, RULES, scopes)
@@ -60,22 +61,31 @@ def _translated(program: Program, state: ModelState, x: object) -> ir.Model:
     return model
 
 
+def _remove_unused_data(target: Path) -> None:
+    """That of an earlier export to this path, or of one that failed."""
+    pattern = f"{glob.escape(target.name)}.{'[0-9a-f]' * _TOKEN_DIGITS}.data"
+    with file_errors("remove the old data of", target):
+        if files := list(target.parent.glob(pattern)):
+            content = target.read_bytes() if target.is_file() else b""
+            for file in files:
+                if file.name.encode() not in content:
+                    file.unlink(missing_ok=True)
+
+
 def _save(path: Path, model: ir.Model) -> None:
     """External data gets a new name each time, so the old model is whole until the new one is."""
     constants = [value.const_value for value in model.graph.initializers.values()]
     is_large = sum(tensor.nbytes for tensor in constants if tensor is not None) > MAX_BYTES
     target = path.resolve()
-    pattern = f"{glob.escape(target.name)}.{'[0-9a-f]' * _TOKEN_DIGITS}.data"
-    earlier = list(target.parent.glob(pattern))
     data = f"{target.name}.{secrets.token_hex(_TOKEN_DIGITS // 2)}.data"
-    with atomically(path) as draft:
-        ir.save(model, draft, format="protobuf", external_data=data if is_large else None)
-        if is_large:
-            flush(draft.with_name(data))
-            draft.with_name(data).replace(target.with_name(data))
-    for stale in earlier:
-        with file_errors("remove", stale):
-            stale.unlink(missing_ok=True)
+    try:
+        with atomically(path) as draft:
+            ir.save(model, draft, format="protobuf", external_data=data if is_large else None)
+            if is_large:
+                flush(draft.with_name(data))
+                draft.with_name(data).replace(target.with_name(data))
+    finally:
+        _remove_unused_data(target)
 
 
 def write(path: Path, program: Program, state: ModelState, x: object) -> None:

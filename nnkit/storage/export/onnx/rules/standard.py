@@ -40,10 +40,10 @@ def _softmax(axes: Axes, x: Array) -> Array:
     """ONNX's gives NaN for a row with `+inf`, or with nothing but `-inf`."""
     (axis,) = axes
     x = wide(x)
-    largest = float(np.finfo(x.dtype).max)
-    finite = node("Clip", x, jnp.asarray(-largest, x.dtype), jnp.asarray(largest, x.dtype))
     is_filled = x.max(axis, keepdims=True) != -jnp.inf
-    return node("Softmax", finite, axis=axis) * is_filled.astype(x.dtype)
+    floor = jnp.where(is_filled, -jnp.inf, 0).astype(x.dtype)
+    tame = jnp.minimum(jnp.maximum(x, floor), np.finfo(x.dtype).max)
+    return node("Softmax", tame, axis=axis) * is_filled.astype(x.dtype)
 
 
 def _layer_norm(options: Standardizing, x: Array, scale: Array, bias: Array) -> Array:
