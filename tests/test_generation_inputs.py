@@ -70,16 +70,21 @@ def plain_loop(model, state, prompts, count, inputs=None):
     return rows
 
 
+ODD = nk.extract(EMBEDDED, "tokens") >> nk.fn(lambda ids: ids % 2 == 1)
+MASKED = branch(nk.attention(2, causal=True, window=4).using(mask=ODD))
+WEIGHED = nk.attention(2, causal=True, return_weights=True)
 DECODERS = {
     "window": nk.repeat(2, branch(nk.attention(2, causal=True, window=3, rope=True))),
     "window-loop": nk.repeat(4, branch(nk.attention(4, causal=True, window=4, kv_heads=2))),
     "window-of-one": branch(nk.attention(2, causal=True, window=1)),
     "scores": branch(nk.attention(2, causal=True, scale=2, softcap=1, qk_norm=True, rope=LINEAR)),
+    "masked": lambda x: x >> nk.repeat(4, MASKED) >> nk.residual(nk.gru(16).using(mask=ODD)),
+    "tuples": lambda x: nk.lstm(8, return_state=True)(WEIGHED(x)[0])[0],
     "experts": nk.repeat(4, branch(nk.attention(2, causal=True)) >> branch(nk.moe(4, 8))),
 }
 
 
-@pytest.mark.parametrize("name", swept(DECODERS, ["window-loop", "scores", "experts"]))
+@pytest.mark.parametrize("name", swept(DECODERS, ["window-loop", "scores", "masked", "tuples"]))
 def test_a_decoder_gives_the_tokens_of_a_plain_loop(name):
     model = EMBEDDED >> DECODERS[name] >> nk.dense(31)
     state = random_state(model, np.zeros((1, 2), int))
@@ -193,5 +198,18 @@ def test_a_mask_of_the_prompts_is_refused():
 )
 def test_a_bias_that_no_cache_can_follow_is_named(bias_of, message):
     model = nk.attention(2, causal=True)(EMBEDDED, bias=bias_of(EMBEDDED))
+    with pytest.warns(UserWarning, match=message):
+        generate(model, random_state(model, np.zeros((1, 4), int)), [1, 2], 0)
+
+
+@pytest.mark.parametrize(
+    ("reader", "message"),
+    [
+        (lambda pair: nk.add(pair[0], pair[1][:, None]), "index_"),
+        (nk.fn(lambda pair: pair[0] + pair[1].sum()), "fn_0"),
+    ],
+)
+def test_a_reader_of_the_final_state_is_named(reader, message):
+    model = EMBEDDED >> nk.gru(4, return_state=True) >> reader
     with pytest.warns(UserWarning, match=message):
         generate(model, random_state(model, np.zeros((1, 4), int)), [1, 2], 0)

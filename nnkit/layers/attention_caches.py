@@ -3,11 +3,12 @@
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from nnkit import functional as F
-from nnkit.functional.arrays import wide
+from nnkit.functional.arrays import leading_mask, wide
 from nnkit.functional.attention import checked_bias, checked_mask
 from nnkit.functional.kernels.blocked_attention import capped
 from nnkit.graph.context import Context
@@ -20,6 +21,7 @@ class _Cache(NamedTuple):
 
     keys: Array
     values: Array
+    kept: Array | None = None  # under a mask; with one head, of size one
 
 
 def _mixed(
@@ -56,32 +58,62 @@ def _held(cursor: Cursor, slots: int) -> Array:
     return position - (position - jnp.arange(slots, dtype=position.dtype)[None]) % slots
 
 
-def _start(layer: Heads, ctx: Context, x: Array, cursor: Cursor, bias: object = None) -> _Cache:
+def _entries(key: Array, value: Array, mask: Array | None) -> _Cache:
+    if mask is None:
+        return _Cache(key.swapaxes(1, 2), value.swapaxes(1, 2))
+    kept = leading_mask(mask, key, 2)
+    value = jnp.where(kept, value, 0)  # padding may hold anything, and zero times NaN is NaN
+    return _Cache(*(part.swapaxes(1, 2) for part in (key, value, kept)))
+
+
+def _result(layer: Heads, ctx: Context, x: Array, mixed: Array) -> object:
+    output = layer.output(ctx, x, mixed)
+    return (output, None) if layer.return_weights else output
+
+
+def _start(
+    layer: Heads,
+    ctx: Context,
+    x: Array,
+    cursor: Cursor,
+    mask: Array | None = None,
+    bias: object = None,
+) -> object:
     _, key, value = layer.split(ctx, x, layer.head_size(x), "query", "key", "value")
-    parts = [part.swapaxes(1, 2) for part in (layer.turned(key), value)]
-    if layer.window and layer.window < cursor.capacity:
-        places = _held(cursor, layer.window)[:, None, :, None].clip(0)
-        return _Cache(*(jnp.take_along_axis(part, places, 2, mode="clip") for part in parts))
-    widths = ((0, 0), (0, 0), (0, cursor.capacity - x.shape[1]), (0, 0))
-    return _Cache(*(jnp.pad(part, widths) for part in parts))
+
+    def in_slots(entries: Array) -> Array:
+        if layer.window and layer.window < cursor.capacity:
+            places = _held(cursor, layer.window)[:, None, :, None].clip(0)
+            return jnp.take_along_axis(entries, places, 2, mode="clip")
+        return jnp.pad(entries, ((0, 0), (0, 0), (0, cursor.capacity - x.shape[1]), (0, 0)))
+
+    return jax.tree.map(in_slots, _entries(layer.turned(key), value, mask))
 
 
 def _step(
-    layer: Heads, ctx: Context, x: Array, cache: _Cache, cursor: Cursor, bias: Array | None = None
-) -> tuple[Array, _Cache]:
+    layer: Heads,
+    ctx: Context,
+    x: Array,
+    cache: _Cache,
+    cursor: Cursor,
+    mask: Array | None = None,
+    bias: Array | None = None,
+) -> tuple[object, _Cache]:
     query, key, value = layer.split(ctx, x, layer.head_size(x), "query", "key", "value")
     position = cursor.position[:, None]
     slots = cache.keys.shape[2]
     place = (jnp.arange(len(x)), slice(None), cursor.slot(slots))
-    keys = cache.keys.at[place].set(layer.turned(key, position)[:, 0])
-    cache = _Cache(keys, cache.values.at[place].set(value[:, 0]))
-    seen = jnp.arange(slots, dtype=position.dtype)[None] <= position
+    entries = _entries(layer.turned(key, position), value, mask)
+    cache = jax.tree.map(lambda old, new: old.at[place].set(new[:, :, 0]), cache, entries)
+    seen = (jnp.arange(slots, dtype=position.dtype)[None] <= position)[:, None, None]
+    if cache.kept is not None:
+        seen &= cache.kept.mT
     if bias is not None:
         bias = checked_bias(bias, (len(x), layer.heads, 1, cursor.capacity))
         if slots < cursor.capacity:
             bias = jnp.take_along_axis(bias, _held(cursor, slots)[:, None, None], 3, mode="clip")
-    mixed = _mixed(layer, layer.turned(query, position), cache, seen[:, None, None], bias)
-    return layer.output(ctx, x, mixed), cache
+    mixed = _mixed(layer, layer.turned(query, position), cache, seen, bias)
+    return _result(layer, ctx, x, mixed), cache
 
 
 def _start_in_context(
@@ -110,7 +142,7 @@ def _step_in_context(
     context: object,
     mask: Array | None = None,
     bias: Array | None = None,
-) -> tuple[Array, _Cache]:
+) -> tuple[object, _Cache]:
     (query,) = layer.split(ctx, x, layer.head_size(x), "query")
     position = cursor.position[:, None]
     keys = cache.keys.shape[2]
@@ -122,18 +154,24 @@ def _step_in_context(
         seen = near if seen is None else seen & near
     bias = None if bias is None else checked_bias(bias, full)
     mixed = _mixed(layer, layer.turned(query, position), cache, seen, bias)
-    return layer.output(ctx, x, mixed), cache
+    return _result(layer, ctx, x, mixed), cache
 
 
-def decoding(layer: Heads) -> Decoding | None:
+def decoding(layer: Heads) -> Decoding:
     """A causal layer attends to the tokens so far, and any other to a context."""
-    if layer.return_weights:
-        return None
     if layer.causal:
-        return Decoding(partial(_step, layer), partial(_start, layer), time_axis=2, pairs=("bias",))
+        return Decoding(
+            partial(_step, layer),
+            partial(_start, layer),
+            time_axis=2,
+            by_token=("mask",),
+            pairs=("bias",),
+            gives_more=layer.return_weights,
+        )
     return Decoding(
         partial(_step_in_context, layer),
         partial(_start_in_context, layer),
         fixed=("context", "mask", "bias"),
         source="context",
+        gives_more=layer.return_weights,
     )

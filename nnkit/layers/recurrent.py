@@ -16,6 +16,7 @@ from jax import Array
 from nnkit import checks
 from nnkit import functional as F
 from nnkit.checks import Ints
+from nnkit.functional.arrays import boolean
 from nnkit.functional.recurrent import RNN_CELLS
 from nnkit.functional.windows import check_options, per_axis
 from nnkit.graph.context import Context, Forward
@@ -71,18 +72,33 @@ def _recurrent(
         result = outputs if options.return_sequences else jax.tree.leaves(state)[0]
         return (result, state) if options.return_state else result
 
-    def start(ctx: Context, x: Array, cursor: Cursor, initial_state: object = None) -> object:
+    def start(
+        ctx: Context,
+        x: Array,
+        cursor: Cursor,
+        mask: Array | None = None,
+        initial_state: object = None,
+    ) -> object:
         before = jnp.arange(x.shape[1], dtype=jnp.int32)[None] < cursor.position[:, None]
-        return run(ctx, x, before, initial_state)[1]
+        return run(ctx, x, before if mask is None else before & boolean(mask), initial_state)[1]
 
     def step(
-        ctx: Context, x: Array, state: object, cursor: Cursor, initial_state: object = None
-    ) -> tuple[Array, object]:
-        return run(ctx, x, None, state)
+        ctx: Context,
+        x: Array,
+        state: object,
+        cursor: Cursor,
+        mask: Array | None = None,
+        **_: object,
+    ) -> tuple[object, object]:
+        output, state = run(ctx, x, mask, state)
+        return (output, None) if options.return_state else output, state
 
-    decoding = Decoding(step, start, fixed=("initial_state",))
-    decodes = options.return_sequences and not options.return_state
-    traits = Traits(masks=("mask",), positionwise=False, decoding=decoding if decodes else None)
+    decoding = Decoding(
+        step, start, fixed=("initial_state",), by_token=("mask",), gives_more=options.return_state
+    )
+    traits = Traits(
+        masks=("mask",), positionwise=False, decoding=decoding if options.return_sequences else None
+    )
     return Declared(forward, traits)
 
 

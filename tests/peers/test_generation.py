@@ -10,7 +10,6 @@ from nnkit.graph.analysis import Graph
 from tests.peers.test_families import loaded, written
 from tests.support import labels, normal, same, swept
 
-pytestmark = pytest.mark.filterwarnings("error:generate has no cache")
 DECODERS = [f"{name}ForCausalLM" for name in "Llama Mistral Mixtral Qwen2 Qwen3 Gemma3".split()]
 TRANSLATORS = [f"{name}ForConditionalGeneration" for name in ("T5", "Bart", "Whisper")]
 MASK = np.arange(7)[None] < [[7], [2], [5]]

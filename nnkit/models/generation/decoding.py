@@ -85,8 +85,10 @@ class Decoder:
 
     def _last(self, output: object, ids: Array) -> Array:
         """The logits at the last position."""
-        (array,) = jax.tree.leaves(output) or [None]
-        if jnp.shape(array)[:-1] != ids.shape:
+        if output is None:
+            raise BadValueError("The logits need an optional input that is not in inputs=.")
+        array, *more = jax.tree.leaves(output, is_leaf=lambda part: part is None)
+        if more or array.shape[:-1] != ids.shape:
             raise BadValueError(
                 "generate needs a model that gives logits as (batch, time, vocabulary); for ids of "
                 f"shape {ids.shape}, this one gives {describe(output)}."
