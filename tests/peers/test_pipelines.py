@@ -144,7 +144,7 @@ def test_the_older_files_of_an_embedding_model(tmp_path):
     close(models.pipeline(folder)(TEXTS), SentenceTransformer(folder).encode(TEXTS), 1e-4)
 
 
-@pytest.mark.parametrize("architecture", ["BertModel"])
+@pytest.mark.parametrize("architecture", ["BertModel", "BertForMaskedLM", "LlamaForCausalLM"])
 def test_embeddings_of_a_checkpoint_without_such_files(architecture, tmp_path):
     folder = saved(tmp_path, architecture, byte_level(), **ENCODER)
     ours, theirs = models.pipeline(folder, task="sentence-embedding"), SentenceTransformer(folder)

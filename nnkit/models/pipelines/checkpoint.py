@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from nnkit.errors import BadFileError, MissingFileError, import_extra
+from nnkit.models.hub.blueprint import Blueprint
 from nnkit.models.hub.repository import Repository
 
 Json = dict[str, Any]
@@ -30,7 +31,9 @@ class Checkpoint:
         self.repository = repository
         self.name = repository.name
         self.config: Json = {**repository.json("config.json")}
-        self.architecture = str(next(iter(self.config.get("architectures") or ()), ""))
+        blueprint = Blueprint.of(repository)
+        self.architecture = blueprint.name
+        self.bare_head = blueprint.bare().architecture.head
 
     def has(self, file: str) -> bool:
         try:

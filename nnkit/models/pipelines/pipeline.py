@@ -5,7 +5,7 @@ from jax.typing import DTypeLike
 from nnkit import checks
 from nnkit.errors import BadValueError, listing
 from nnkit.models import quantization
-from nnkit.models.hub.pretrained import from_pretrained
+from nnkit.models.hub.pretrained import load
 from nnkit.models.hub.repository import Repository
 from nnkit.models.pipelines.base import TASKS, Pipeline
 from nnkit.models.pipelines.checkpoint import Checkpoint
@@ -44,7 +44,7 @@ def _tasks_of(checkpoint: Checkpoint) -> list[str]:
         return [task for task in tasks if task != TextGeneration.task]
     if Reranking.task in tasks and reranker_activation(checkpoint):
         tasks.reverse()
-    if checkpoint.config.get("is_encoder_decoder") and "Encoder" not in checkpoint.architecture:
+    if checkpoint.bare_head not in ("tokens", "pooled"):
         return tasks
     # Many embedding models keep the name of the class that they were pretrained as.
     has_classes = checkpoint.architecture.endswith("Classification")
@@ -63,7 +63,7 @@ def _task(checkpoint: Checkpoint, wanted: str | None) -> str:
         return tasks[0]
     lack = "no task of its own" if wanted is None else f"no head for the task {wanted!r}"
     raise BadValueError(
-        f"{checkpoint.name} is a {checkpoint.architecture or 'model of no named class'}, which has "
+        f"{checkpoint.name} is a {checkpoint.architecture}, which has "
         f"{lack}. It can do: {listing(tasks)}. To teach it another, give it a new head with "
         "from_pretrained(classes=), and fine-tune it."
     )
@@ -98,7 +98,7 @@ def pipeline(
     checkpoint = Checkpoint(Repository(name_or_folder, revision))
     task_type = TASKS[_task(checkpoint, task)]
     task_type._prepare(checkpoint)
-    model, state = from_pretrained(name_or_folder, revision=revision, dtype=dtype)
+    model, state = load(checkpoint.repository, dtype, bare=task_type is SentenceEmbedding)
     if quantize:
         model, state = quantization.quantize(model, state, activations=True)
     return task_type._of(checkpoint, model, state)
