@@ -1,5 +1,6 @@
 """The check that an imported model gives what its module does."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -20,9 +21,14 @@ _COARSE_TOLERANCE = 0.1  # for a module in half precision
 _FLOOR = 1e-6
 
 
-def reference_outputs(module: Module, example: Example) -> Any:
+def _label(example: Example, batch: Mapping[str, TorchTensor]) -> str:
+    rows = len(next(iter(batch.values())))
+    return "the example" if batch is example.tensors else f"a batch of {rows} rows of the example"
+
+
+def reference_outputs(module: Module, example: Example, batch: Mapping[str, TorchTensor]) -> Any:
     """The module's own result in eval mode. This also gives lazy modules their weights."""
-    copies = [tensor.clone() for tensor in example.tensors.values()]
+    copies = [tensor.clone() for tensor in batch.values()]
     try:
         with in_mode(module, training=False), torch.no_grad():
             outputs = example.call(module, copies)
@@ -30,7 +36,7 @@ def reference_outputs(module: Module, example: Example) -> Any:
         raise
     except Exception as error:  # the module's own code may raise anything
         raise BadValueError(
-            f"The module fails on the example, in {place_of(error, module)}: {error}\n"
+            f"The module fails on {_label(example, batch)}, in {place_of(error, module)}: {error}\n"
             f"Give the example in the module's own layout. {BATCH_FIRST}"
         ) from error
     if not jax.tree.leaves(outputs):
@@ -48,8 +54,8 @@ def _tolerance(tensors: list[TorchTensor]) -> float:
 def _check(label: str, actual: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
     if np.isnan(expected).any():
         raise BadValueError(
-            f"The module's {label} holds NaN on the example, so the model cannot be compared with "
-            "it. Give an example like the real data."
+            f"The module's {label} holds NaN, so the model cannot be compared with it. "
+            "Give an example like the real data."
         )
     if actual.size == expected.size:  # `squeeze` takes the axis of a batch of one
         actual = actual.reshape(expected.shape)
@@ -64,21 +70,27 @@ def _check(label: str, actual: np.ndarray, expected: np.ndarray, tolerance: floa
     else:
         detail = f"with the shape {actual.shape} for {expected.shape}"
     raise BadValueError(
-        f"The imported model differs from the module on the example: in its {label}, {detail}. "
-        "The module may draw random numbers in eval mode, keep state between calls, or need more "
-        "than float32. Import its parts one by one to find the place."
+        f"The imported model differs from the module in its {label}, {detail}. The module may draw "
+        "random numbers in eval mode, keep state between calls, depend on the batch size, or need "
+        "more than float32. Import its parts one by one to find the place."
     )
 
 
-def compare(model: Model, state: ModelState, example: Example, expected: Any) -> None:
+def compare(
+    model: Model, state: ModelState, module: Module, example: Example, expected: Any
+) -> None:
+    """Raise unless the model gives `expected`, and agrees with the module at another batch size."""
     used = Graph(model).inputs
     if unused := [name for name in example.tensors if name not in used]:
         warn(f"No output depends on {listing(unused)}, so the model has no such input.")
-    x = {name: to_numpy(example.tensors[name]) for name in used}
     precision = None if jax.dtypes.canonicalize_dtype(float) == np.float64 else "float32"
-    outputs = build(model, precision=precision)[1](state, x)
+    _, predict = build(model, precision=precision)
     tolerance = _tolerance([*example.tensors.values(), *jax.tree.leaves(expected)])
-    pairs = zip(jax.tree.leaves(outputs), jax.tree.leaves_with_path(expected), strict=True)
-    for actual, (path, tensor) in pairs:
-        label = f"output{jax.tree_util.keystr(path)}"
-        _check(label, np.asarray(actual), to_numpy(tensor), tolerance)
+    for batch in example.batches():
+        if batch is not example.tensors:
+            expected = reference_outputs(module, example, batch)
+        outputs = predict(state, {name: to_numpy(batch[name]) for name in used})
+        pairs = zip(jax.tree.leaves(outputs), jax.tree.leaves_with_path(expected), strict=True)
+        for actual, (path, tensor) in pairs:
+            label = f"output{jax.tree_util.keystr(path)} for {_label(example, batch)}"
+            _check(label, np.asarray(actual), to_numpy(tensor), tolerance)

@@ -68,6 +68,12 @@ class Example:
         if len(batches) > 1 or batches & {(), (0,)}:
             raise BadValueError(f"The example's shapes {shapes} share no batch size. {BATCH_FIRST}")
 
+    def batches(self) -> list[dict[str, TorchTensor]]:
+        """The example's tensors, and its first rows as a batch that is even where that one is odd."""
+        size = len(next(iter(self.tensors.values())))
+        rows = [row % size for row in range(2 if size % 2 else 3)]
+        return [self.tensors, {name: tensor[rows] for name, tensor in self.tensors.items()}]
+
     def call(self, module: Module, tensors: Sequence[TorchTensor]) -> object:
         """The module's result with these tensors in place of the example's."""
         given = dict(zip(self.tensors, tensors, strict=True))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from nnkit.compiler.state import ModelState
-from nnkit.errors import BadTypeError, BadValueError, import_extra
+from nnkit.errors import BadTypeError, BadValueError, import_extra, listing, warn
 from nnkit.graph.nodes import Model, Node
 from nnkit.graph.primitives import input
 from nnkit.graph.scopes import only_within
@@ -55,7 +55,7 @@ def _held(program: ExportedProgram) -> list[object]:
 
 def _output(path: tuple[object, ...], value: Any) -> Node:
     if isinstance(value, Failure):
-        raise value.error()
+        raise value.error() from value.reason
     if not isinstance(value, Tensor) or value.shape[:1] != (BATCH,):
         sizes = [str(size) if size % BATCH else f"{size // BATCH} * batch" for size in value.shape]
         shape = ", ".join(sizes).replace("1 * batch", "batch")
@@ -85,8 +85,13 @@ def from_torch(module: object, example: object) -> tuple[Model, ModelState]:
         )
     module = getattr(module, "_orig_mod", module)  # inside what `torch.compile` gives
     arguments = Example(module, example)
-    expected = reference_outputs(module, arguments)
+    expected = reference_outputs(module, arguments, arguments.tensors)
     traced = trace(module, arguments, training=False)
+    if traced.own_gradients:
+        warn(
+            f"The model has the forward of {listing(traced.own_gradients)}, but not the backward: "
+            "its gradient there is that of the forward. Write another with detach, or nk.elementwise."
+        )
     settings = training_settings(module, arguments, traced)
 
     inputs = [_input(name, tensor) for name, tensor in arguments.tensors.items()]
@@ -96,5 +101,5 @@ def from_torch(module: object, example: object) -> tuple[Model, ModelState]:
         results = Interpreter(shared, settings).run(traced.program.graph_module, held + inputs)
         outputs = jax.tree.map_with_path(_output, jax.tree.unflatten(traced.outputs, results))
     model, state = assembled(outputs)
-    compare(model, state, arguments, expected)
+    compare(model, state, module, arguments, expected)
     return model, state

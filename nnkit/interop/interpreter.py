@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from nnkit.errors import BadValueError, NNKitError
+from nnkit.errors import BadValueError
 from nnkit.graph.scopes import only_within
 from nnkit.interop.aliases import Aliases, is_in_place
 from nnkit.interop.examples import BATCH_FIRST
@@ -42,8 +42,8 @@ class Failure:
         if isinstance(self.reason, BatchAxisError):
             return BadValueError(f"In {place}, {self.reason}. {BATCH_FIRST}")
         detail = f" {self.reason}" if str(self.reason) else ""
-        if isinstance(self.reason, NNKitError):
-            detail = f" ({self.reason})"
+        if not isinstance(self.reason, UnsupportedError):
+            detail = f" ({type(self.reason).__name__}: {self.reason})"
         return BadValueError(
             f"Cannot import the operation {operator_name(self.node)!r}{detail}, in {place}. Write "
             "that module with other operations, or import the parts around it and join them in nnkit."
@@ -157,7 +157,7 @@ class Interpreter:
         try:
             with self._marked(node):
                 return self._translated(node)
-        except (UnsupportedError, NNKitError) as reason:
+        except Exception as reason:  # a rule may also meet arguments that it was not written for
             return Failure(reason, node)
 
     def _unviewed(self, node: FxNode) -> object:

@@ -48,10 +48,14 @@ def _library() -> object:
     return library
 
 
-def _attention(function: Callable[..., object], *args: object, **named: object) -> object:
+def _arguments(function: Callable[..., object], *args: object, **named: object) -> dict[str, Any]:
     bound = inspect.signature(function).bind(*args, **named)
     bound.apply_defaults()
-    given = bound.arguments
+    return bound.arguments
+
+
+def _attention(function: Callable[..., object], *args: object, **named: object) -> object:
+    given = _arguments(function, *args, **named)
     has_extra_keys = any(given[name] is not None for name in ("bias_k", "static_k", "static_v"))
     if has_extra_keys or given["add_zero_attn"] or given["query"].dim() != 3:
         return function(*args, **named)
@@ -78,6 +82,23 @@ def _recurrent(cell: str, x: TorchTensor, states: object, *rest: object) -> obje
     return tuple(torch.ops.nnkit.recurrent(x, states, *rest, cell))
 
 
+def _bags(function: Callable[..., object], *args: object, **named: object) -> object:
+    """`embedding_bag` over rows of one length, as an embedding and a reduction."""
+    given = _arguments(function, *args, **named)
+    ids = given["input"]
+    if ids.dim() != 2 or given["max_norm"] or given["scale_grad_by_freq"]:
+        return function(*args, **named)
+    padding = given["padding_idx"]
+    vectors = torch.nn.functional.embedding(ids, given["weight"], padding)
+    keep = (ids != (-1 if padding is None else padding % len(given["weight"])))[..., None]
+    if given["mode"] == "max":
+        return vectors.masked_fill(~keep, -torch.inf).max(1).values.masked_fill(~keep.any(1), 0)
+    if given["per_sample_weights"] is not None:
+        vectors = vectors * given["per_sample_weights"][..., None]
+    sums = (vectors * keep).sum(1)
+    return sums / keep.sum(1).clamp(min=1) if given["mode"] == "mean" else sums
+
+
 def standing_in() -> Any:
     """A context in which attention and recurrent layers are one operation each."""
     _library()
@@ -93,6 +114,8 @@ def standing_in() -> Any:
         ) -> object:
             if function is torch.nn.functional.multi_head_attention_forward:
                 return _attention(function, *args, **(kwargs or {}))
+            if function is torch.nn.functional.embedding_bag:
+                return _bags(function, *args, **(kwargs or {}))
             if function in cells and len(args) == 9 and isinstance(args[3], bool):  # not packed
                 return _recurrent(cells[function], *args)
             return function(*args, **(kwargs or {}))

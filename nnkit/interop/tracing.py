@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from nnkit.errors import BadValueError, NNKitError
+from nnkit.graph.traversal import postorder
 from nnkit.interop.examples import BATCH_FIRST, Example
 from nnkit.interop.marks import Path
 from nnkit.interop.stand_ins import standing_in, traceable
@@ -25,6 +26,9 @@ _MANY_ROWS = 1024  # a limit on the batch size above this is one of PyTorch's ow
 class Trace(NamedTuple):
     program: ExportedProgram
     outputs: Any  # the tree structure of the module's result
+    own_gradients: list[
+        str
+    ]  # the names of its `autograd.Function`s, whose `backward` no trace sees
 
 
 class Caller(NamedTuple):
@@ -122,14 +126,23 @@ def _check_batch_is_free(program: ExportedProgram) -> None:
         raise _fixed_batch("its code depends on the size of axis 0")
 
 
+def _own_gradients(outputs: list[TorchTensor]) -> list[str]:
+    ends = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    steps = postorder(ends, lambda step: [source for source, _ in step.next_functions if source])
+    written = [
+        step for step in steps if isinstance(step, torch.autograd.function.BackwardCFunction)
+    ]
+    return sorted({type(step).__name__.removesuffix("Backward") for step in written})
+
+
 def trace(module: Module, example: Example, training: bool) -> Trace:
-    structures = []
+    notes = []
 
     class Holder(torch.nn.Module):  # type: ignore[misc]
         def forward(self, tensors: list[TorchTensor]) -> list[TorchTensor]:
             with standing_in():
                 outputs, structure = jax.tree.flatten(example.call(getattr(self, _ROOT), tensors))
-            structures.append(structure)
+            notes.append((structure, _own_gradients(outputs)))
             return outputs
 
     holder = Holder()
@@ -145,4 +158,4 @@ def trace(module: Module, example: Example, training: bool) -> Trace:
     except Exception as error:  # the module's own code may raise anything
         raise _explained(error, module) from error
     _check_batch_is_free(program)
-    return Trace(program, structures[-1])
+    return Trace(program, *notes[-1])

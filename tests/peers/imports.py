@@ -1,5 +1,7 @@
 """What the tests of `from_torch` share. The module itself is the oracle."""
 
+import tempfile
+
 import jax
 import numpy as np
 import torch
@@ -66,9 +68,12 @@ def _by_weight(weights, gradients):
 
 
 def check_import(module, inputs, rows=2, tolerance=1e-4, training=False):
-    """Import on the first rows, and compare values and all gradients on the whole batch."""
+    """Import on the first rows, save and load, and compare values and all gradients on the whole batch."""
     inputs = {name: torch.as_tensor(x) for name, x in inputs.items()}
     model, state = nk.from_torch(module, tuple(x[:rows] for x in inputs.values()))
+    with tempfile.TemporaryDirectory() as folder:
+        nk.save(f"{folder}/model.safetensors", model, state)
+        model, state = nk.load(f"{folder}/model.safetensors")
     floats = {name: x.requires_grad_() for name, x in inputs.items() if x.is_floating_point()}
     module.train(training).zero_grad()
     outputs = module(*(x.clone() for x in inputs.values()))

@@ -196,6 +196,16 @@ def test_a_module_that_trains_in_another_way_gets_a_warning():
         nk.from_torch(nn.Sequential(nn.Linear(4, 4), noisy), VECTORS)
 
 
+def test_a_backward_of_the_users_own_gets_a_warning():
+    class Reversal(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: -gradient)
+
+    module = Written(lambda m, x: Reversal.apply(m.linear(x)).tanh(), linear=nn.Linear(4, 2))
+    with pytest.warns(UserWarning, match="'Reversal', but not the backward"):
+        nk.from_torch(module, VECTORS)
+
+
 def counting(m, x):
     m.calls = getattr(m, "calls", 0) + 1
     return x * m.calls
@@ -217,7 +227,10 @@ REFUSED = {
     "random numbers in eval mode, in the module 'inner.1'": lambda m, x: x + torch.randn(4),
     "drops values in eval mode too": lambda m, x: T.dropout(x, 0.5),
     "changes a parameter or a buffer": writing,
-    "differs from the module on the example": counting,
+    "differs from the module in its output for the example": counting,
+    "differs .* for a batch of 2 rows|batch size is not free": lambda m, x: (
+        -x if x.shape[0] % 2 else x
+    ),
     "batch size is not free": lambda m, x: x if x.shape[0] < 8 else -x,
     "one size of axis 0 only.*batch_first": lambda m, x: x.view(3, 2, 2),
     "batch size as a number": lambda m, x: x + x.shape[0],

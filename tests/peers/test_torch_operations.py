@@ -53,6 +53,8 @@ def in_place(x):
     y = x * 2
     flat, row = y.flatten(1), y[:, 1]
     y[:, 0] = 1
+    y[x > 1] = 0.5
+    y[x[..., 0] < -1] = 0
     y[..., ::2] -= x[..., 1::2]
     y.transpose(1, 2)[:, 1:3].neg_()
     y[..., :4] += y[..., 4:]
@@ -250,6 +252,10 @@ CASES = {
         IMAGES,
     ),
     "bilinear": (nn.Bilinear(6, 6, 2), VECTORS, VECTORS),
+    "bags": (
+        beside(*(nn.EmbeddingBag(11, 3, mode=m, padding_idx=1) for m in ("sum", "mean", "max"))),
+        IDS,
+    ),
     "tied head": (tied_head(), IDS),
     "shared": (
         Written(

@@ -6,10 +6,10 @@ from nnkit.graph.nodes import Layer
 from nnkit.interop.marks import UnsupportedError, helping
 from nnkit.interop.operations import FLOAT
 from nnkit.interop.rules.calls import Call, Value, channels_last, leaf_of, rule
-from nnkit.interop.rules.elementwise import affine, apply, compared, scaled
+from nnkit.interop.rules.elementwise import affine, apply, compared, dtype_of, scaled
 from nnkit.interop.rules.reductions import reduce
 from nnkit.interop.rules.shapes import expanded
-from nnkit.interop.tensors import Tensor, as_tensor, computed, is_batched
+from nnkit.interop.tensors import Tensor, as_tensor, computed, is_batched, shape_of
 from nnkit.layers import activations, dropout, softmax
 from nnkit.layers.shapes import stop_gradient
 
@@ -131,6 +131,17 @@ def _where(call: Call, condition: Value, x: Value, other: Value) -> Tensor:
 
 @rule("masked_fill")
 def _masked_fill(call: Call, x: Value, mask: Value, value: Value) -> Tensor:
+    return apply("where", mask, value, x, dtype=call.dtype)
+
+
+@rule("index_put")
+def _put_where(call: Call, x: Value, indices: list[Value], value: Value, adds: bool) -> Tensor:
+    """`x[mask] = number`."""
+    mask, *others = indices
+    if adds or others or dtype_of(mask) != "bool" or set(shape_of(value)) - {1}:
+        raise UnsupportedError("other than x[mask] = number")
+    mask = as_tensor(mask)
+    mask = mask.reshaped(mask.shape + (1,) * (len(call.shape) - mask.ndim))
     return apply("where", mask, value, x, dtype=call.dtype)
 
 

@@ -133,7 +133,7 @@ def stacked(values: Sequence[Value], axis: int, shape: Shape, dtype: str | None 
 
 @rule("cat concat concatenate")
 def _concatenate(call: Call, values: Sequence[Value], axis: int) -> Tensor:
-    return call.result(*operator.attrgetter("node", "order")(joined(values, axis, call.dtype)))
+    return joined(values, axis, call.dtype)
 
 
 @rule("stack")
