@@ -142,6 +142,27 @@ def test_a_limit_of_the_model_holds_in_its_export(suffix, tmp_path):
             run(normal(1, length, 4))
 
 
+def test_an_index_bounds_the_size_that_it_reaches_into(tmp_path):
+    model = STEPS[:, [0, -3]]
+    run = exported(tmp_path, model, NONE)
+    agrees(run, model, NONE, normal(1, 3, 4))
+    with pytest.raises(InvalidArgument, match="the model needs 3 <= x_1"):
+        run(normal(1, 2, 4))
+
+
+def test_paddings_that_give_one_length_can_be_added(tmp_path):
+    windows = [(3, "same"), (1, "same"), (1, "valid"), (3, 1)]
+    model = nk.add(*(STEPS >> nk.conv(2, size, strides=2, padding=pad) for size, pad in windows))
+    state = random_state(model)
+    agrees(exported(tmp_path, model, state), model, state, normal(1, 5, 4), normal(1, 6, 4))
+
+
+def test_hooks_are_left_out(tmp_path):
+    model = STEPS >> nk.fn(jnp.sin)
+    hooked = nk.hook(model, "fn_0", forward=print, backward=print)
+    agrees(exported(tmp_path, hooked, NONE), model, NONE, normal(1, 5, 4))
+
+
 def by_numpy(x):
     return x * np.arange(x.shape[1], dtype=np.float32)[None, :, None]
 

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from nnkit import checks
@@ -119,9 +118,15 @@ class Window:
             yield place, jax.lax.slice(padded, (0, *starts, 0), limits, (1, *self.strides, 1))
 
 
-def _plain(size: int | np.integer) -> int:
-    """A Python int in place of NumPy's. A symbolic size stays."""
-    return int(size) if isinstance(size, np.integer) else size
+def _same_padding(length: int, span: int, stride: int) -> tuple[int, int]:
+    """Written so that JAX can simplify the output's length, where `length` is symbolic."""
+    if span == 1:
+        return 0, 0
+    outputs = length // stride if length % stride == 0 else (length - 1) // stride + 1
+    total = (outputs - 1) * stride + span - length
+    if span < stride:
+        total = jax.core.max_dim(total, 0)
+    return total // 2, total - total // 2
 
 
 def window_over(
@@ -138,11 +143,10 @@ def window_over(
     )
     if padding == "causal":
         pairs = tuple((span - 1, 0) for span in bare.spans)
-    elif isinstance(padding, str):
-        named = jax.lax.padtype_to_pads(lengths, bare.spans, bare.strides, padding.upper())
-        pairs = tuple((_plain(before), _plain(after)) for before, after in named)
+    elif padding == "same":
+        pairs = tuple(map(_same_padding, lengths, bare.spans, bare.strides))
     else:
-        pairs = explicit_padding(padding, rank)
+        pairs = explicit_padding(0 if padding == "valid" else padding, rank)
     return Window(bare.size, bare.strides, bare.dilation, pairs)
 
 

@@ -1,5 +1,6 @@
 """The layer behind `node[key]`."""
 
+import bisect
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,15 +14,40 @@ from nnkit.graph.kinds import BUILT_IN, Definition
 from nnkit.graph.naming import Wired
 from nnkit.graph.traits import Declared, Traits, Values
 
+_LARGE = 1 << 20  # stands for a free size, as an export has them
 
-def _check_bounds(key: tuple[Any, ...], x: jax.Array) -> None:
+
+def _fault(key: tuple[Any, ...], shape: list[int]) -> Exception | None:
     """Let NumPy judge the index, since JAX would clamp it."""
     try:
-        # A free size, as in an export, counts as large.
-        shape = [size if isinstance(size, int) else 1 << 20 for size in x.shape]
         np.broadcast_to(np.empty((), "V0"), shape)[key]
     except (IndexError, TypeError, ValueError) as error:
-        raise BadIndexError(f"Cannot index shape {x.shape} with {key!r}: {error}.") from None
+        return error
+    return None
+
+
+def _least_size(key: tuple[Any, ...], shape: list[int], axis: int) -> int:
+    def suffices(size: int) -> bool:
+        return _fault(key, [*shape[:axis], size, *shape[axis + 1 :]]) is None
+
+    return 1 if suffices(1) else bisect.bisect_left(range(_LARGE), True, key=suffices)
+
+
+def _check_bounds(key: tuple[Any, ...], x: jax.Array) -> None:
+    shape = [size if isinstance(size, int) else _LARGE for size in x.shape]
+    if error := _fault(key, shape):
+        raise BadIndexError(f"Cannot index shape {x.shape} with {key!r}: {error}.")
+    for axis, size in enumerate(x.shape):
+        # An export makes a bound of this comparison.
+        if not isinstance(size, int) and size < _least_size(key, shape, axis):
+            raise BadIndexError(f"Cannot index shape {x.shape} with {key!r}: axis {axis} is short.")
+
+
+def _narrowed(part: Any) -> Any:
+    """Along a free size, JAX warns of an index of int64."""
+    return (
+        part.astype(np.int32) if isinstance(part, np.ndarray) and part.dtype == np.int64 else part
+    )
 
 
 def index(key: Any, *, name: str | None = None) -> Forward:
@@ -47,7 +73,7 @@ def index(key: Any, *, name: str | None = None) -> Forward:
             np.array(p) if isinstance(p, list | np.ndarray | jax.Array) else p for p in parts
         )
         _check_bounds(arrays, x)
-        return x[arrays]
+        return x[tuple(map(_narrowed, arrays))]
 
     return Declared(forward, Traits(values=Values.PICKED))
 

@@ -21,6 +21,7 @@ from nnkit.storage.export.formulas import Bound, outcomes
 T = TypeVar("T")
 
 _MOST_BOUNDS = 64
+_LARGE = 256  # a size that models commonly take
 _MOST_TO_DIVIDE = 6  # axes with one symbol, of which every subset is tried; of more, each alone
 
 
@@ -79,6 +80,11 @@ def _without(group: Group, part: Group) -> Group:
     return tuple(axis for axis in group if axis not in part)
 
 
+def _gets_further(result: object, before: Exception) -> bool:
+    """Whether a trace came to its end, or to another comparison."""
+    return not isinstance(result, Exception) or outcomes(result) not in ((), outcomes(before))
+
+
 class Search(Generic[T]):
     """Which of `axes` can be symbols. Without `is_given`, their sizes in `example` mean nothing."""
 
@@ -119,18 +125,18 @@ class Search(Generic[T]):
         bounds: tuple[Bound, ...] = ()
         result = self._attempt(symbols, bounds)
         while isinstance(result, Exception) and len(bounds) < _MOST_BOUNDS:
-            passable = {}
-            for bound in outcomes(result):
-                after = self._attempt(symbols, (*bounds, bound))
-                if isinstance(after, Traced) or outcomes(after) not in ((), outcomes(result)):
-                    passable[bound] = after
+            tried = {bound: self._attempt(symbols, (*bounds, bound)) for bound in outcomes(result)}
+            passable = [bound for bound, after in tried.items() if _gets_further(after, result)]
+            if tried and not passable:  # the cause lies beyond the comparison
+                large = dict.fromkeys(sizes, _LARGE)
+                return next(after for bound, after in tried.items() if bound.holds(large))
             if len(passable) != 1:  # with two, what the model computes depends on the size
                 break
-            bound, after = passable.popitem()
+            (bound,) = passable
             if self._is_given and not bound.holds(sizes):
                 break
             bounds = (*bounds, bound)
-            result = after
+            result = tried[bound]
         return result
 
     def _adopt(self, groups: list[Group]) -> bool:

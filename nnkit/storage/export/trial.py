@@ -89,7 +89,7 @@ def passes_trial(
     with forward_mode(), quietly():
         try:
             symbolic = jax.export.export(forward)(weights, traced.shapes)
-        except NotImplementedError:  # a hook or a print, with which JAX runs no symbolic program
+        except (RuntimeError, ValueError):  # JAX runs no symbolic program with a hook or a print
             return True
         for data in trials:
             try:
