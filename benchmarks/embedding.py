@@ -11,7 +11,7 @@ import numpy as np
 import transformers
 from sentence_transformers import SentenceTransformer
 
-from benchmarks.timing import compare, in_turns, machine, seconds
+from benchmarks.timing import Timing, compare, machine, seconds
 from nnkit import models
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -23,6 +23,7 @@ def prose(rng):
     """Sentences of Python's language reference, without its code and tables."""
     sentences = set(re.split(r"(?<=[.:?]) (?=[A-Z])", MANUAL))
     plain = [text for text in sorted(sentences) if not re.search(r">>>|\||[-=*]{3}|::=", text)]
+    plain = [text for text in plain if len(text) <= 300]  # the longer ones are lists
     return rng.choice(plain, COUNT, replace=len(plain) < COUNT).tolist()
 
 
@@ -46,7 +47,9 @@ def measure(title, texts):
     for name, function in contestants.items():
         print(f"  {name}'s first call: {seconds(function):.1f} s")
     np.testing.assert_allclose(vectors["ours"], vectors["theirs"], atol=1e-5)
-    compare("after warm-up", in_turns(contestants, rounds=5))
+    rounds = [[seconds(function) for function in contestants.values()] for _ in range(5)]
+    timings = map(Timing.of, zip(*rounds, strict=True))
+    compare("after that", dict(zip(contestants, timings, strict=True)))
 
 
 if __name__ == "__main__":

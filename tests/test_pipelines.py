@@ -205,6 +205,7 @@ def test_pairs_as_users_hold_them(pipes):
     [
         (["a", None], "Text 1 must be a string, got None"),
         (pd.Series(["a", np.nan]), "Text 1 must be a string, got nan"),
+        ([{"text": None}], "Text 0 must be a string"),
         ([b"a"], "Decode it"),
         ([("a", "b")], "must be one string"),
         ({"a", "b"}, "no order"),

@@ -28,7 +28,7 @@ TASKS: dict[str, type["Pipeline"]] = {}
 
 def with_known_options(call: Callable[P, T]) -> Callable[P, T]:
     """Make an unknown keyword an error that lists the known ones."""
-    known = list(inspect.signature(call).parameters)[1:]
+    known = inspect.getfullargspec(call).kwonlyargs
 
     @functools.wraps(call)
     def checked(*args: P.args, **options: P.kwargs) -> T:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nnkit import checks
 from nnkit.compiler.state import ModelState
-from nnkit.errors import BadFileError, BadValueError
+from nnkit.errors import BadFileError, BadValueError, listing, warn
 from nnkit.graph.nodes import Model
 from nnkit.models.pipelines.base import Pipeline, output_shape, with_known_options
 from nnkit.models.pipelines.checkpoint import Checkpoint, Json
@@ -20,6 +20,7 @@ from nnkit.models.pipelines.text import TextPipeline
 from nnkit.models.pipelines.tokens import Row, tokenized
 
 _MODEL_SETTINGS = "config_sentence_transformers.json"
+_NOT_FOLLOWED = ("processing_kwargs", "query_length", "document_length")
 _ACTIVATIONS: dict[str, Scoring] = {"Identity": np.asarray, "Sigmoid": sigmoid, "Tanh": np.tanh}
 
 
@@ -37,6 +38,14 @@ class _SentencePipeline(TextPipeline):
     @cached_property
     def _settings(self) -> Json:
         text_settings = self._checkpoint.optional("sentence_bert_config.json")
+        ignored = [key for key in _NOT_FOLLOWED if text_settings.get(key)]
+        if "message" in (text_settings.get("modality_config") or {}):
+            ignored.append("modality_config")  # which puts each text through a chat template
+        if ignored:
+            warn(
+                f"{self._checkpoint.name} prepares its texts with {listing(ignored)}, which nnkit "
+                "does not follow. Its results may differ from sentence-transformers'."
+            )
         return text_settings | self._checkpoint.optional(_MODEL_SETTINGS)
 
     def _text_limit(self) -> int | None:

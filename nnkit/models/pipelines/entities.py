@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnkit import checks
+from nnkit.errors import BadFileError
 from nnkit.models.pipelines.base import with_known_options
+from nnkit.models.pipelines.checkpoint import Checkpoint
 from nnkit.models.pipelines.items import as_texts
 from nnkit.models.pipelines.scores import Answer, gives_probabilities, softmax
 from nnkit.models.pipelines.text import TextPipeline
@@ -115,6 +117,15 @@ class TokenClassification(TextPipeline):
     task = "token-classification"
     _heads = ("ForTokenClassification",)
     _output_axes = ("batch", "time", "classes")
+
+    @classmethod
+    def _prepare(cls, checkpoint: Checkpoint) -> object:
+        if not checkpoint.tokenizer.is_fast:
+            raise BadFileError(
+                f"The tokenizer of {checkpoint.name} does not tell where each token stands in the "
+                "text, which token classification needs. Use one that has a tokenizer.json."
+            )
+        return checkpoint.tokenizer
 
     def _answers(self, tokens: list[_Piece], strategy: str, ignored: set[str]) -> list[Answer]:
         assert self.labels is not None

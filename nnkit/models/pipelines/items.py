@@ -56,7 +56,7 @@ def as_string(value: object, label: str) -> str:
 
 def _as_text(item: object, label: str, pairs: bool) -> Text:
     if isinstance(item, Mapping) and set(item) in ({"text"}, set(_PAIR_KEYS)):
-        item = [item[key] for key in _PAIR_KEYS if item.get(key) is not None] or None
+        item = item["text"] if item.get("text_pair") is None else [item[key] for key in _PAIR_KEYS]
     if isinstance(item, np.ndarray):
         item = item.tolist()
     if not isinstance(item, tuple | list):

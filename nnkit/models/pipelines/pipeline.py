@@ -62,10 +62,10 @@ def _task(checkpoint: Checkpoint, wanted: str | None) -> str:
     if wanted is None and tasks and (not has_odd_head or checkpoint.has("modules.json")):
         return tasks[0]
     lack = "no task of its own" if wanted is None else f"no head for the task {wanted!r}"
+    others = f"It can do {listing(tasks)}. " if tasks else ""
     raise BadValueError(
-        f"{checkpoint.name} is a {checkpoint.architecture}, which has "
-        f"{lack}. It can do: {listing(tasks)}. To teach it another, give it a new head with "
-        "from_pretrained(classes=), and fine-tune it."
+        f"{checkpoint.name} is a {checkpoint.architecture}, which has {lack}. {others}"
+        "from_pretrained loads it as it is or, with classes=, with a new head to fine-tune."
     )
 
 

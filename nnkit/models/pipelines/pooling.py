@@ -116,6 +116,9 @@ def _dense(
         raise _refusal(checkpoint, f"a dense module with the activation {activation!r}")
     if config.get("use_residual"):
         raise _refusal(checkpoint, "a dense module with a residual")
+    ends = {config.get("module_input_name"), config.get("module_output_name")}
+    if ends - {None, "sentence_embedding"}:
+        raise _refusal(checkpoint, "a dense module that is not of the sentence's vector")
     name = module.folder.lower()
     path = checkpoint.repository.fetch(module.file("model.safetensors"))
     with tensor_files.opened(path) as tensors:

@@ -13,6 +13,7 @@ from nnkit.models.pipelines.checkpoint import Checkpoint, Json
 from nnkit.models.pipelines.constraints import token_ids
 
 _FILE = "generation_config.json"
+_OLD_MAX_LENGTH = 20  # which older transformers wrote into configs that set none
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 # The keys that are followed, with transformers' defaults.
 _DEFAULTS: Json = {
@@ -64,6 +65,8 @@ def stored_settings(checkpoint: Checkpoint, also_followed: Collection[str] = ())
         stored = checkpoint.optional(_FILE)
     else:  # older checkpoints keep them in their config
         stored = {key: checkpoint.config.get(key) for key in [*followed, *_IDLE]}
+        if stored["max_length"] == _OLD_MAX_LENGTH:
+            del stored["max_length"]
     stored = {key: value for key, value in stored.items() if value not in (None, [], {})}
     ignored = [
         key

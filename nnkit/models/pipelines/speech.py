@@ -63,7 +63,7 @@ class SpeechRecognition(Pipeline):
         )
         return np.asarray(table["input_features"][0], np.float32).T
 
-    def encode(self, audio: Any, /, *, sampling_rate: int | None = None) -> Inputs:
+    def encode(self, audio: Any, /, sampling_rate: int | None = None) -> Inputs:
         """The model's inputs: a window of each clip as `source`, and the decoder's start as `ids`."""
         extractor = self._checkpoint.feature_extractor
         clips = as_clips(audio, sampling_rate, extractor.sampling_rate)[0]
@@ -198,8 +198,8 @@ class SpeechRecognition(Pipeline):
         self,
         audio: Any,
         /,
-        *,
         sampling_rate: int | None = None,
+        *,
         language: str | None = None,
         task: str | None = None,
         return_timestamps: bool | None = None,
@@ -210,7 +210,7 @@ class SpeechRecognition(Pipeline):
         """For each clip of any length, `{"text"}`; with `return_timestamps`, also `"chunks"`.
 
         A clip is `{"raw": array, "sampling_rate": rate}`, `(array, rate)`, or an array beside
-        `sampling_rate=`. The language is detected unless given, and `task="translate"` gives
+        `sampling_rate`. The language is detected unless given, and `task="translate"` gives
         English. `options` are those of text generation.
         """
         settings = settings_for(self._stored, options, _CALL_OPTIONS)
