@@ -247,6 +247,7 @@ def test_nothing_is_cut_in_silence(pipes, embed):
         pipes["fill-mask"](f"[MASK] {long} [MASK]")
 
 
+@pytest.mark.sweep
 def test_from_strings_through_fit_and_back(embed, folders, tmp_path):
     texts, targets = ["a a", "b", "a", "b b b"] * 4, [0, 1, 0, 1] * 4
     base = folders["sentence-embedding"]
@@ -295,12 +296,15 @@ def test_parts_that_do_not_fit(classify, embed, pipes):
 
 
 @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantize": True}])
-def test_smaller_weights(options, embed, folders):
+@pytest.mark.sweep
+def test_smaller_weights(options, embed, folders, tmp_path):
     small = models.pipeline(folders["sentence-embedding"], **options)
     dtypes = {leaf.dtype.name for leaf in jax.tree.leaves(small.state)}
     assert options.get("dtype", "int8") in dtypes
     assert small(TEXTS).dtype == np.float32
     close(small(TEXTS), embed(TEXTS), 0.05)
+    models.save_pretrained(tmp_path, small.model, small.state, like=folders["sentence-embedding"])
+    close(models.pipeline(tmp_path)(TEXTS), small(TEXTS), 0.05)
 
 
 def test_threads_and_pickles(classify):
@@ -319,6 +323,7 @@ def test_generation_continues_as_generate_does(write):
         write("c d e", max_new_tokens=7)
 
 
+@pytest.mark.sweep
 def test_sampling_follows_its_key(write):
     def sample(key):
         return write("a", temperature=5.0, max_new_tokens=9, num_return_sequences=2, key=key)

@@ -81,7 +81,7 @@ def generated(name, texts, **options):
     return [[{"generated_text": tokenizer.decode(row, skip_special_tokens=True)}] for row in rows]
 
 
-@pytest.mark.parametrize("case", swept(SETTINGS, ["repeats", "lengths", "phrases"]))
+@pytest.mark.parametrize("case", swept(SETTINGS, ["lengths"]))
 def test_a_decoder_follows_its_generation_config(case, folders, tmp_path):
     folder = with_settings(folders["decoder"], tmp_path, **FEW, **SETTINGS[case])
     assert models.pipeline(folder)(PROMPTS) == transformers.pipeline("text-generation", folder)(
@@ -89,7 +89,7 @@ def test_a_decoder_follows_its_generation_config(case, folders, tmp_path):
     )
 
 
-@pytest.mark.parametrize("case", swept(SETTINGS, ["totals", "forced", "beams"]))
+@pytest.mark.parametrize("case", swept(SETTINGS, ["beams"]))
 def test_an_encoder_decoder_follows_its_generation_config(case, folders, tmp_path):
     folder = with_settings(folders["both"], tmp_path, **FEW, **SETTINGS[case])
     assert models.pipeline(folder)([*PROMPTS, ""]) == generated(folder, [*PROMPTS, ""])
@@ -110,6 +110,7 @@ def test_chats_and_streams(folders, tmp_path):
         ours([{"role": "tool", "content": ""}])
 
 
+@pytest.mark.sweep
 def test_an_encoder_decoder_streams_and_cuts_its_source(folders, tmp_path):
     folder = with_settings(folders["both"], tmp_path, **FEW, min_new_tokens=5)
     pieces = []
@@ -119,6 +120,7 @@ def test_an_encoder_decoder_streams_and_cuts_its_source(folders, tmp_path):
     assert len(pieces) >= 5 and "".join(pieces) == answer[0]["generated_text"]
 
 
+@pytest.mark.sweep
 def test_samples_follow_the_configs_distribution(folders, tmp_path):
     settings = {"do_sample": True, "temperature": 0.6, "top_k": 4, "max_new_tokens": 1, **FEW}
     folder = with_settings(folders["decoder"], tmp_path, **settings)
@@ -203,9 +205,9 @@ def listeners(tmp_path_factory):
 @pytest.mark.parametrize(
     ("seconds", "call"),
     [
-        (0.6, {}),
-        (0.6, {"language": "german", "task": "translate"}),
-        (1, {"return_timestamps": True}),
+        pytest.param(0.6, {}, marks=pytest.mark.sweep),
+        pytest.param(0.6, {"language": "german", "task": "translate"}, marks=pytest.mark.sweep),
+        pytest.param(1, {"return_timestamps": True}, marks=pytest.mark.sweep),
         (4.3, {"return_timestamps": True}),
         pytest.param(2.5, {"return_timestamps": True, "num_beams": 3}, marks=pytest.mark.sweep),
     ],
@@ -234,10 +236,11 @@ def speech(repeats):
     ("repeats", "call"),
     [
         (1, {"num_beams": 1}),
-        pytest.param(1, {"num_beams": 5, "language": "en"}, marks=pytest.mark.sweep),
-        pytest.param(9, {"num_beams": 1, "return_timestamps": True}, marks=pytest.mark.sweep),
+        (1, {"num_beams": 5, "language": "en"}),
+        (7, {"num_beams": 1, "return_timestamps": True}),
     ],
 )
+@pytest.mark.sweep
 def test_real_speech(repeats, call):
     name = "openai/whisper-tiny"
     samples, as_read = speech(repeats)

@@ -45,9 +45,9 @@ def sweep(*values):
     "options",
     [
         {"num_labels": 3},
-        {"num_labels": 3, "problem_type": "multi_label_classification"},
-        {"num_labels": 1},
-        {"num_labels": 1, "problem_type": "regression"},
+        sweep({"num_labels": 3, "problem_type": "multi_label_classification"}),
+        sweep({"num_labels": 1}),
+        sweep({"num_labels": 1, "problem_type": "regression"}),
     ],
 )
 def test_text_classification(options, tmp_path):
@@ -62,7 +62,7 @@ def test_text_classification(options, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
-@pytest.mark.parametrize("tokenizer", [word_pieces, byte_level])
+@pytest.mark.parametrize("tokenizer", [word_pieces, sweep(byte_level)])
 def test_token_classification(tokenizer, tmp_path):
     folder = saved(tmp_path, "BertForTokenClassification", tokenizer(), id2label=TAGS, **ENCODER)
     ours, theirs = models.pipeline(folder), transformers.pipeline("ner", folder)
@@ -108,7 +108,7 @@ def embedder(folder, *later, **options):
     return models.pipeline(folder / "whole"), SentenceTransformer(str(folder / "whole"))
 
 
-@pytest.mark.parametrize("include_prompt", [True, False])
+@pytest.mark.parametrize("include_prompt", [sweep(True), False])
 def test_every_pooling_with_prompts(include_prompt, tmp_path):
     pooling = modules.Pooling(16, modules.Pooling.POOLING_MODES, include_prompt)
     prompts = {"query": "the q, ", "document": "d "}
@@ -129,6 +129,7 @@ def test_an_unknown_module_is_refused(tmp_path):
         embedder(tmp_path, modules.Pooling(16), modules.LayerNorm(16))
 
 
+@pytest.mark.sweep
 def test_the_older_files_of_an_embedding_model(tmp_path):
     folder = saved(tmp_path, "BertModel", byte_level(), **ENCODER)
     entries = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")]
@@ -144,7 +145,9 @@ def test_the_older_files_of_an_embedding_model(tmp_path):
     close(models.pipeline(folder)(TEXTS), SentenceTransformer(folder).encode(TEXTS), 1e-4)
 
 
-@pytest.mark.parametrize("architecture", ["BertModel", "BertForMaskedLM", "LlamaForCausalLM"])
+@pytest.mark.parametrize(
+    "architecture", [sweep("BertModel"), "BertForMaskedLM", sweep("LlamaForCausalLM")]
+)
 def test_embeddings_of_a_checkpoint_without_such_files(architecture, tmp_path):
     folder = saved(tmp_path, architecture, byte_level(), **ENCODER)
     ours, theirs = models.pipeline(folder, task="sentence-embedding"), SentenceTransformer(folder)
@@ -152,7 +155,9 @@ def test_embeddings_of_a_checkpoint_without_such_files(architecture, tmp_path):
     close(ours(TEXTS[0]), theirs.encode(TEXTS[0]), 1e-4)
 
 
-@pytest.mark.parametrize(("classes", "activation"), [(1, None), (1, torch.nn.Tanh), (3, None)])
+@pytest.mark.parametrize(
+    ("classes", "activation"), [(1, None), sweep(1, torch.nn.Tanh), sweep(3, None)]
+)
 def test_reranking(classes, activation, tmp_path):
     options = ENCODER | {"num_labels": classes}
     folder = saved(tmp_path, "BertForSequenceClassification", word_pieces(), **options)
@@ -181,6 +186,7 @@ def test_real_embeddings(name):
 
 
 @pytest.mark.download
+@pytest.mark.sweep
 def test_a_real_reranker():
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     pairs = [("Whom did Merkel meet?", text) for text in PROSE]

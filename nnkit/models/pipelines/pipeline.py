@@ -99,6 +99,8 @@ def pipeline(
     task_type = TASKS[_task(checkpoint, task)]
     task_type._prepare(checkpoint)
     model, state = load(checkpoint.repository, dtype, bare=task_type is SentenceEmbedding)
-    if quantize:
-        model, state = quantization.quantize(model, state, activations=True)
+    whole = task_type._of(checkpoint, model, state)
+    if not quantize:
+        return whole
+    model, state = quantization.quantize(whole.model, whole.state, activations=True)
     return task_type._of(checkpoint, model, state)
