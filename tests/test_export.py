@@ -342,3 +342,17 @@ def test_bad_calls_get_clear_errors(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx_ir", None)
     with refused("'onnx' extra", ImportError):
         nk.export(path, MLP, random_state(MLP))
+
+
+@pytest.mark.sweep
+def test_weights_past_two_gibibytes(tmp_path):
+    rows = 2**19 + 8
+    table = np.zeros((rows, 1024), np.float32)
+    table[[0, -1]] = normal(2, 1024)
+    model = nk.input("ids", (None,)) >> nk.embedding(rows, 1024, name="tokens")
+    state = nk.ModelState({"tokens": {"table": table}})
+    same(exported(tmp_path, model, state)(np.int32([0, rows - 1]))[0], table[[0, -1]])
+    with refused('ends in ".onnx" has no such limit'):
+        nk.export(tmp_path / "model.jax", model, state)
+    for file in tmp_path.iterdir():
+        file.unlink()

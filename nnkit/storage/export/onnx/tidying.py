@@ -64,4 +64,5 @@ def tidy(model: ir.Model) -> None:
     for value in list(model.graph.initializers.values()):
         if (leaf := value.meta.get("leaf")) and leaf not in taken:
             value.name = leaf
+            taken.add(leaf)
     common.NameFixPass()(model)
