@@ -84,7 +84,7 @@ DECODERS = {
 }
 
 
-@pytest.mark.parametrize("name", swept(DECODERS, ["window-loop", "scores", "masked", "tuples"]))
+@pytest.mark.parametrize("name", swept(DECODERS, ["window-loop", "scores", "experts", "masked"]))
 def test_a_decoder_gives_the_tokens_of_a_plain_loop(name):
     model = EMBEDDED >> DECODERS[name] >> nk.dense(31)
     state = random_state(model, np.zeros((1, 2), int))

@@ -41,7 +41,7 @@ def assert_same_tokens(peer, model, state, prompts, inputs, given, start, count=
         same(rows, [np.r_[prompt, row] for prompt, row in zip(prompts, new, strict=True)])
 
 
-@pytest.mark.parametrize("architecture", swept(DECODERS, ["MixtralForCausalLM"]))
+@pytest.mark.parametrize("architecture", swept(DECODERS, []))
 def test_a_decoder_on_prompts_of_several_lengths(architecture, tmp_path):
     peer = written(tmp_path, architecture)
     prompts = [row[keep] for row, keep in zip(IDS, MASK, strict=True)]

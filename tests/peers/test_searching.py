@@ -7,7 +7,7 @@ import transformers
 from nnkit import models
 from nnkit.models.generation.generate import continued
 from nnkit.models.generation.rules import checked_rules
-from tests.support import labels, same
+from tests.support import labels, same, swept
 
 PROMPTS = labels(11, 12, 3)
 
@@ -26,8 +26,8 @@ def pair(tmp_path_factory):
     return peer, *models.from_pretrained(folder)
 
 
-@pytest.mark.parametrize("stops", [[4], [2, 7, 9]], ids=str)
-@pytest.mark.parametrize("repetition_penalty", [1.0, 1.7])
+@pytest.mark.parametrize("stops", swept([[4], [2, 7, 9]], [[2, 7, 9]]), ids=str)
+@pytest.mark.parametrize("repetition_penalty", swept([1.0, 1.7], [1.7]))
 @pytest.mark.parametrize(
     ("beams", "length_penalty", "early_stopping"),
     [
