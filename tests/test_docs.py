@@ -1,7 +1,7 @@
 """The examples in the README, the manual and the docstrings run, and print what they show."""
 
 import doctest
-import importlib
+import importlib.util
 import pkgutil
 import re
 import sys
@@ -19,8 +19,10 @@ from tests.support import ROOT
 # A block of Python and, if one follows at once, the block of text that it prints.
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+NO_TORCH = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+MARKS = {"from_pretrained(": [pytest.mark.download], "import torch": [pytest.mark.extras, NO_TORCH]}
 PAGES = [
-    pytest.param(path, id=path.name, marks=[pytest.mark.download] * ("from_pretrained(" in text))
+    pytest.param(path, id=path.name, marks=[m for key in MARKS if key in text for m in MARKS[key]])
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if EXAMPLE.search(text := path.read_text())
 ]

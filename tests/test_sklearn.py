@@ -80,6 +80,7 @@ def test_it_stops_early_on_noise():
     assert len(losses) == np.argmin(losses) + 3 < 20
 
 
+@pytest.mark.sweep
 def test_a_body_may_take_sequences_of_ids():
     ids = labels(5, 64, 4)
     classifier = Classifier(nk.embedding(5, 4), **QUICK).fit(ids, ids[:, 2] == 3)
@@ -102,6 +103,7 @@ def test_a_search_over_a_pipeline_in_two_processes():
     assert search.fit(frame, WORDS).best_index_ == 1 and search.best_score_ > 0.8
 
 
+@pytest.mark.sweep
 def test_ctrl_c_leaves_it_unfitted():
     def interrupt(rate):
         def update(gradients, state, params):

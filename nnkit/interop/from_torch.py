@@ -83,6 +83,8 @@ def from_torch(module: object, example: object) -> tuple[Model, ModelState]:
             f"from_torch takes a torch.nn.Module that is not scripted, got {type(module).__name__}. "
             "For a state dict, make the module and call its load_state_dict first."
         )
+    if any(weight.is_meta for weight in module.parameters()):
+        raise BadValueError("The module's weights are on the meta device. Load them first.")
     module = getattr(module, "_orig_mod", module)  # inside what `torch.compile` gives
     arguments = Example(module, example)
     expected = reference_outputs(module, arguments, arguments.tensors)

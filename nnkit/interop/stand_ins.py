@@ -116,6 +116,8 @@ def standing_in() -> Any:
                 return _attention(function, *args, **(kwargs or {}))
             if function is torch.nn.functional.embedding_bag:
                 return _bags(function, *args, **(kwargs or {}))
+            if function is torch._pack_padded_sequence:
+                raise NotImplementedError("a packed sequence has sizes that depend on data.")
             if function in cells and len(args) == 9 and isinstance(args[3], bool):  # not packed
                 return _recurrent(cells[function], *args)
             return function(*args, **(kwargs or {}))
@@ -137,11 +139,22 @@ def _drop_path(module: Module, rate: float, x: TorchTensor) -> TorchTensor:
     return torch.ops.nnkit.drop_path(x, rate, module.training)
 
 
+def _length(value: Any) -> object:
+    """Python's `len` must give an int, and would fix the batch size."""
+    return value.shape[0] if torch.is_tensor(value) and value.dim() else len(value)
+
+
 @contextmanager
 def traceable(root: Module) -> Iterator[None]:
-    """Meanwhile stochastic depth shows in both modes, and transformers read no mask's values."""
+    """Meanwhile stochastic depth shows in both modes, `len` of a tensor may be a symbol in the files
+    of the modules' `forward`, and transformers read no mask's values.
+    """
     with ExitStack() as stack:
         for module in root.modules():
+            names = getattr(inspect.unwrap(type(module).forward), "__globals__", {})
+            if "len" not in names and not names.get("__name__", "").startswith("torch."):
+                names["len"] = _length
+                stack.callback(names.pop, "len")
             if rate := _path_rate(module):
                 forward = functools.partial(_drop_path, module, float(rate))
                 stack.enter_context(mock.patch.dict(vars(module), forward=forward))

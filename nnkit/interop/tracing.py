@@ -110,7 +110,10 @@ def _explained(error: Exception, module: Module) -> BadValueError:
             "cannot follow. Compute both sides and choose with torch.where, or use a mask."
         )
     if "specialized" in str(error):
-        return _fixed_batch("it works for one size of axis 0 only")
+        return _fixed_batch(
+            "it works for one size of axis 0 only. Take that size as x.shape[0], and not as a "
+            "number, int(...) or len(x)"
+        )
     return BadValueError(f"PyTorch cannot trace {place}: {first_line}")
 
 

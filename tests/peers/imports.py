@@ -80,7 +80,7 @@ def check_import(module, inputs, rows=2, tolerance=1e-4, training=False):
     expected = arrays(outputs)
     tensors = jax.tree.leaves(dict(outputs) if isinstance(outputs, dict) else outputs)
     rng = np.random.default_rng(0)
-    directions = [rng.normal(size=y.shape).astype(np.float32) for y in tensors]
+    directions = [rng.normal(size=y.shape).astype(arrays(y).dtype) for y in tensors]
     pairs = zip(tensors, directions, strict=True)
     sum((y * torch.tensor(d)).sum() for y, d in pairs if y.requires_grad).backward()
     predict = nk.build(model, mode="train" if training else "inference")[1]
@@ -90,7 +90,7 @@ def check_import(module, inputs, rows=2, tolerance=1e-4, training=False):
         y = predict(state.replace(params=params), data | floats, key=0)
         y, new = y if training else (y, state)
         pairs = zip(jax.tree.leaves(y), directions, strict=True)
-        return sum((a * d).sum() for a, d in pairs if a.dtype == np.float32), (y, new)
+        return sum((a * d).sum() for a, d in pairs if a.dtype.kind == "f"), (y, new)
 
     derive = jax.jit(jax.grad(objective, (0, 1), has_aux=True))
     (of_params, of_inputs), (actual, new) = derive(state.params, arrays(floats))

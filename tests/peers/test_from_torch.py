@@ -54,7 +54,7 @@ class Net(nn.Module):
         self.head = nn.Linear(64, 3)
 
     def forward(self, images):
-        return self.head(self.blocks(self.stem(images)).flatten(1) / 2)
+        return self.head(self.blocks(self.stem(images)).reshape(len(images), -1) / 2)
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +162,7 @@ def test_what_the_user_has_frozen_or_put_in_eval_mode_stays_so():
     assert options(model, "rate") == {"3": 0.2}
     same(nk.build(model, mode="train")[1](state, VECTORS, key=0)[1].buffers, state.buffers)
     assert [part.training for part in module.modules()] == [True, True, False, False, True]
-    assert "forward" not in vars(module[3])
+    assert "forward" not in vars(module[3]) and "len" not in globals()
     same(arrays(dict(module.state_dict())), arrays(dict(before)))
 
 
@@ -237,6 +237,9 @@ REFUSED = {
     r"output has the shape \(4, batch\).*batch_first": lambda m, x: x.T,
     r"output\[1\] has the shape \(\)": lambda m, x: (x, x.mean()),
     "fails on the example, in the module 'inner.1'": lambda m, x: x @ x,
+    "'inner.1'.*a packed sequence": lambda m, x: (
+        nn.utils.rnn.pack_padded_sequence(x, torch.ones(x.shape[0]), True).data
+    ),
     "holds NaN": lambda m, x: (x - 100).log(),
 }
 
@@ -271,6 +274,8 @@ def test_bad_arguments():
         nk.from_torch(module, (3, 4))
     with refused(r"does not fit Linear.forward", TypeError):
         nk.from_torch(module, (VECTORS, VECTORS))
+    with refused("meta device"):
+        nk.from_torch(nn.Linear(4, 2, device="meta"), VECTORS)
     with refused("share no batch size"):
         nk.from_torch(nn.Bilinear(4, 4, 1), (VECTORS, VECTORS[:2]))
 
@@ -287,7 +292,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", swept(FAMILIES, ["bert", "gpt2"]))
+@pytest.mark.parametrize("family", swept(FAMILIES, ["gpt2"]))
 def test_a_model_of_transformers(family):
     config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family], use_cache=False)
     body = shaken(transformers.AutoModel.from_config(config))

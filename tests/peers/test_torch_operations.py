@@ -340,10 +340,10 @@ CASES = {
         PADDING,
     ),
 }
-SWEPT = ("three spatial axes", "resizing", "cells", "one spatial axis", "attention with extra keys")
+KEPT = "classifier, convolutions, shapes, in place, shared, tied head, lstm, transformer".split(", ")
 
 
-@pytest.mark.parametrize("name", swept(CASES, CASES.keys() - SWEPT))
+@pytest.mark.parametrize("name", swept(CASES, KEPT))
 def test_values_and_gradients(name):
     module, *given = CASES[name]
     arguments = module.forward.__code__.co_varnames[1:]
