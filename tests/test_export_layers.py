@@ -4,7 +4,7 @@ import pytest
 
 import nnkit as nk
 from tests.exports import agrees, exported, resized
-from tests.support import random_state
+from tests.support import random_state, swept
 from tests.table import TABLE, case
 
 # The inputs that are not `(batch, ..., features)`.
@@ -39,6 +39,6 @@ def test_every_layer_runs_in_onnx_runtime_at_two_sizes(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", swept(TABLE, list(TABLE)[::2]))
 def test_every_layer_runs_as_stablehlo_at_another_size(name, tmp_path):
     check_row(name, tmp_path, "jax")

@@ -11,6 +11,7 @@ from jax import lax
 import nnkit as nk
 from nnkit import functional as F
 from nnkit.functional.arrays import lenient
+from nnkit.storage.export import sizes
 from tests.exports import agrees, exported
 from tests.support import normal, refused
 
@@ -208,6 +209,12 @@ CASES = {
         F.lstm(x, normal(4, 8), normal(2, 8), normal(8), initial_state=(x[:, 0, :2], x[:, 0, 2:])),
     ],
 }
+
+
+@pytest.fixture(autouse=True)
+def _without_trial(monkeypatch):
+    """It would compile each function four times more, and has tests of its own."""
+    monkeypatch.setattr(sizes, "passes_trial", lambda *_: True)
 
 
 def model_of(function):
