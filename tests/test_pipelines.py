@@ -307,6 +307,7 @@ def test_smaller_weights(options, embed, folders, tmp_path):
     close(models.pipeline(tmp_path)(TEXTS), small(TEXTS), 0.05)
 
 
+@pytest.mark.sweep
 def test_threads_and_pickles(classify):
     expected = classify(TEXTS)
     with ThreadPoolExecutor(4) as pool:
@@ -332,6 +333,7 @@ def test_sampling_follows_its_key(write):
     assert sample(1)[0] != sample(1)[1]
 
 
+@pytest.mark.sweep
 def test_generation_at_the_end_of_the_context(write):
     with pytest.warns(UserWarning, match="cut short, after 2 new tokens"):
         write("a " * 60, max_new_tokens=5)

@@ -81,7 +81,8 @@ def generated(name, texts, **options):
     return [[{"generated_text": tokenizer.decode(row, skip_special_tokens=True)}] for row in rows]
 
 
-@pytest.mark.parametrize("case", swept(SETTINGS, ["lengths"]))
+@pytest.mark.parametrize("case", SETTINGS)
+@pytest.mark.sweep
 def test_a_decoder_follows_its_generation_config(case, folders, tmp_path):
     folder = with_settings(folders["decoder"], tmp_path, **FEW, **SETTINGS[case])
     assert models.pipeline(folder)(PROMPTS) == transformers.pipeline("text-generation", folder)(

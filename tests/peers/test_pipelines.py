@@ -117,6 +117,7 @@ def test_every_pooling_with_prompts(include_prompt, tmp_path):
         close(ours(TEXTS, **call), theirs.encode(TEXTS, **call), 1e-4)
 
 
+@pytest.mark.sweep
 def test_dense_modules_and_a_shorter_context(tmp_path):
     later = [modules.Dense(16, 6), modules.Dense(6, 5, False, None), modules.Normalize()]
     ours, theirs = embedder(tmp_path, modules.Pooling(16, "cls"), *later, truncate_dim=4)
@@ -145,9 +146,8 @@ def test_the_older_files_of_an_embedding_model(tmp_path):
     close(models.pipeline(folder)(TEXTS), SentenceTransformer(folder).encode(TEXTS), 1e-4)
 
 
-@pytest.mark.parametrize(
-    "architecture", [sweep("BertModel"), "BertForMaskedLM", sweep("LlamaForCausalLM")]
-)
+@pytest.mark.parametrize("architecture", ["BertModel", "BertForMaskedLM", "LlamaForCausalLM"])
+@pytest.mark.sweep
 def test_embeddings_of_a_checkpoint_without_such_files(architecture, tmp_path):
     folder = saved(tmp_path, architecture, byte_level(), **ENCODER)
     ours, theirs = models.pipeline(folder, task="sentence-embedding"), SentenceTransformer(folder)

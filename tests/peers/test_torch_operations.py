@@ -340,7 +340,9 @@ CASES = {
         PADDING,
     ),
 }
-KEPT = "classifier, convolutions, shapes, in place, shared, tied head, lstm, transformer".split(", ")
+KEPT = "classifier, convolutions, shapes, in place, shared, tied head, lstm, transformer".split(
+    ", "
+)
 
 
 @pytest.mark.parametrize("name", swept(CASES, KEPT))
