@@ -95,6 +95,12 @@ def test_a_head_is_checked(name):
         getattr(models, name)(**TEXT, head="answers", classes=2)
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "modernbert"])
+def test_a_depth_is_checked(name):
+    with refused("depth"):
+        getattr(models, name)(**TEXT | {"depth": -1})
+
+
 def test_windows_are_given_for_every_block():
     with refused("a bool for each of 2 blocks"):
         models.qwen2(**TEXT, window=4, windowed=[True])

@@ -108,8 +108,8 @@ ARCHITECTURES = {
 
 
 def _configured(config: Config, head: Head) -> Outputs:
-    options = {"decoder_depth": 12, "decoder_heads": 16, "decoder_hidden": 4096}
-    options |= config.options(OPTIONS)
+    defaults = {"decoder_depth": 12, "decoder_heads": 16, "decoder_hidden": 4096}
+    options = config.options(OPTIONS, defaults)
     return bart(head=head.name, classes=head.classes, tied=head.tied, **options)
 
 

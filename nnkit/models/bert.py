@@ -51,7 +51,7 @@ def bert(
     `head="vocabulary"` they are for the token at each place. `head="answers"` gives the logits
     `{"start": ..., "end": ...}` of a span, and `"pretraining"` `{"logits": ..., "next_sentence": ...}`.
     """
-    chosen(head, classes, (*TEXT_HEADS, "pretraining"))
+    head = chosen(head, classes, (*TEXT_HEADS, "pretraining"))
     ids, mask = token_inputs()
     attend = nk.attention(
         heads, dropout=attention_dropout, kernel_init=SMALL_NORMAL, name="attention"

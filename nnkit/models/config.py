@@ -86,9 +86,11 @@ class Config:
     def activation(self, key: str, name: str) -> Activation:
         return ACTIVATIONS[self.one_of(key, name, ACTIVATIONS)]
 
-    def options(self, table: Mapping[str, str]) -> dict[str, Any]:
+    def options(
+        self, table: Mapping[str, str], defaults: Mapping[str, object] | None = None
+    ) -> dict[str, Any]:
         """A builder's options, by a table from keys to options. A later key wins."""
-        options = {}
+        options = dict(defaults or {})
         for key, option in table.items():
             value = self.get(key)
             if value is None:

@@ -26,7 +26,7 @@ def mlp(width: int, hidden: int, activation: Activation, use_bias: bool = False)
 
 def windows(window: int | None, windowed: Sequence[bool] | None, depth: int) -> list[int | None]:
     """Each block's window. By default all have one."""
-    flags = [True] * depth if windowed is None else checked_windowed(windowed, depth)
+    flags = checked_windowed(windowed, depth, lambda index: True)
     return [window if flag else None for flag in flags]
 
 
@@ -69,7 +69,7 @@ def outputs(
     return pooled >> nk.dense(classes, use_bias=False, name="classifier")
 
 
-OPTIONS = {
+OPTIONS: dict[str, str] = {
     "vocab_size": "vocab_size",
     "max_position_embeddings": "max_length",
     "hidden_size": "width",
@@ -81,16 +81,21 @@ OPTIONS = {
     "attention_dropout": "attention_dropout",
     "rms_norm_eps": "epsilon",
 }
-FIXED = {"is_causal": True, "rope_type": "default", "type": "default", "partial_rotary_factor": 1}
-HARMLESS = "pretraining_tp classifier_dropout hidden_dropout".split()
-SCORE = {"score": links.weights("classifier/")}
+FIXED: dict[str, object] = {
+    "is_causal": True,
+    "rope_type": "default",
+    "type": "default",
+    "partial_rotary_factor": 1,
+}
+HARMLESS: list[str] = "pretraining_tp classifier_dropout hidden_dropout".split()
+SCORE: links.LinksByModule = {"score": links.weights("classifier/")}
 
 
 def _mlp_links(part: str) -> list[links.Link]:
     return links.weights(f"blocks/{{}}/mlp/{part}_") + links.weights(f"blocks/{{}}/mlp/{part}/")
 
 
-TENSORS = {
+TENSORS: dict[str, list[links.Link]] = {
     "embed_tokens": links.table("tokens"),
     "layers.{}.input_layernorm": links.norm("blocks/{}/attention_norm"),
     "layers.{}.self_attn": links.attention("blocks/{}/attention", "q_proj k_proj v_proj o_proj"),

@@ -41,7 +41,7 @@ def distilbert(
     classifier_dropout: float = 0.2,
 ) -> Outputs:
     """DistilBERT, with the options of `bert`. Without `classes` it gives `{"hidden": ...}`."""
-    chosen(head, classes)
+    head = chosen(head, classes)
     ids, mask = token_inputs()
     attend = nk.attention(
         heads, dropout=attention_dropout, kernel_init=SMALL_NORMAL, name="attention"

@@ -67,7 +67,7 @@ def gemma3_text(
         )
         return half("attention", attend) >> half("mlp", mlp)
 
-    flags = _pattern(depth, 6) if windowed is None else checked_windowed(windowed, depth)
+    flags = checked_windowed(windowed, depth, lambda index: index % 6 < 5)
     x = times(ids >> nk.embedding(vocab_size, width, name="tokens"), width**0.5)
     x = x >> stack(block, flags) >> nk.rms_norm(epsilon=epsilon, name="norm")
     outputs = decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
@@ -75,10 +75,6 @@ def gemma3_text(
         return outputs
     assert isinstance(outputs, nk.Node)
     return times(times(outputs, 1 / softcap) >> nk.tanh(), softcap)
-
-
-def _pattern(depth: int, period: int) -> list[bool]:
-    return [(index + 1) % period > 0 for index in range(depth)]
 
 
 OPTIONS = decoders.OPTIONS | {
@@ -117,7 +113,8 @@ ARCHITECTURES = {
 def _configured(config: Config, head: Head) -> Outputs:
     options = config.options(OPTIONS) | decoders.head_options(config, head)
     bases = (config.get("rope_theta", 1_000_000.0), config.get("rope_local_base_freq", 10_000.0))
-    pattern = _pattern(options.get("depth", 26), config.get("sliding_window_pattern", 6))
+    period = config.get("sliding_window_pattern", 6)
+    pattern = [(index + 1) % period > 0 for index in range(options.get("depth", 26))]
     return gemma3_text(
         window=config.nullable("sliding_window", 4096),
         windowed=windowed_blocks(config, pattern),

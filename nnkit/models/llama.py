@@ -52,7 +52,7 @@ def llama(
 
     mlp = decoders.mlp(width, hidden, activation, mlp_bias)
     x = ids >> nk.embedding(vocab_size, width, name="tokens")
-    x = x >> decoders.body(attend, mlp, [None] * depth, epsilon)
+    x = x >> decoders.body(attend, mlp, decoders.windows(None, None, depth), epsilon)
     return decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
 
 

@@ -47,7 +47,7 @@ def mistral(
 
     mlp = decoders.mlp(width, hidden, activation)
     x = ids >> nk.embedding(vocab_size, width, name="tokens")
-    x = x >> decoders.body(attend, mlp, [window] * depth, epsilon)
+    x = x >> decoders.body(attend, mlp, decoders.windows(window, None, depth), epsilon)
     return decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
 
 

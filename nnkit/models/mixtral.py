@@ -53,7 +53,9 @@ def mixtral(
 
     mlp = nk.moe(experts, hidden, top_k=top_k, balance=balance / max(depth, 1), name="mlp")
     x = ids >> nk.embedding(vocab_size, width, name="tokens")
-    x = x >> decoders.body(attend, mlp.using(mask=mask), [window] * depth, epsilon)
+    x = x >> decoders.body(
+        attend, mlp.using(mask=mask), decoders.windows(window, None, depth), epsilon
+    )
     return decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
 
 

@@ -54,7 +54,7 @@ def modernbert(
     The `windowed` blocks, by default two in three, have the `window` and `window_rope`. A
     classifier's `pooling` is "cls", the first token, or the "mean" of the real ones.
     """
-    chosen(head, classes)
+    head = chosen(head, classes)
     checks.choice("pooling", pooling, ("cls", "mean"))
     ids, mask = token_inputs()
     mlp = gated_feed_forward(width, hidden, activation, dropout, mlp_bias)
@@ -78,7 +78,7 @@ def modernbert(
         attention_half = nk.residual(branch if is_first else norm("attention_norm") >> branch)
         return attention_half >> nk.residual(norm("mlp_norm") >> mlp)
 
-    flags = _pattern(depth, 3) if windowed is None else checked_windowed(windowed, depth)
+    flags = checked_windowed(windowed, depth, lambda index: index % 3 > 0)
     x = (
         ids
         >> nk.embedding(vocab_size, width, name="tokens")
@@ -98,10 +98,6 @@ def modernbert(
     if head == "vocabulary":
         return token_logits(x, vocab_size, tied, vocabulary_bias)
     return per_token(x, head, classes, classifier_dropout)
-
-
-def _pattern(depth: int, period: int) -> list[bool]:
-    return [index % period > 0 for index in range(depth)]
 
 
 _ALIKE = """
@@ -154,7 +150,8 @@ ARCHITECTURES = {
 def _configured(config: Config, head: Head) -> Outputs:
     options = config.options(OPTIONS)
     bases = (config.get("global_rope_theta", 160_000.0), config.get("local_rope_theta", 10_000.0))
-    pattern = _pattern(options.get("depth", 22), config.get("global_attn_every_n_layers", 3))
+    period = config.get("global_attn_every_n_layers", 3)
+    pattern = [index % period > 0 for index in range(options.get("depth", 22))]
     return modernbert(
         window=config.get("local_attention", 128) // 2 + 1,
         windowed=windowed_blocks(config, pattern),

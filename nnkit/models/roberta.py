@@ -78,7 +78,8 @@ def roberta_outputs(
     epsilon: float,
     rate: float,
 ) -> Outputs:
-    if chosen(head, classes) == "vocabulary":
+    head = chosen(head, classes)
+    if head == "vocabulary":
         return with_tied_head(x >> vocabulary_head(vocab_size, width, EXACT_GELU, epsilon))
     if head != "pooled":
         return per_token(x, head, classes, rate)

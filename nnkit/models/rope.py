@@ -1,8 +1,9 @@
 """The rotary positions and windows of a config, in each of their spellings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from nnkit import checks
 from nnkit.errors import BadValueError
 from nnkit.models.config import Config
 
@@ -58,7 +59,13 @@ def windowed_blocks(config: Config, default: Sequence[bool]) -> list[bool]:
     return [config.one_of("layer_types", name, _LAYER_TYPES) != "full_attention" for name in names]
 
 
-def checked_windowed(windowed: Sequence[bool], depth: int) -> Sequence[bool]:
+def checked_windowed(
+    windowed: Sequence[bool] | None, depth: int, default: Callable[[int], bool]
+) -> Sequence[bool]:
+    """The option `windowed`, which for None is `default` of each block's number."""
+    checks.integer("depth", depth, minimum=0)
+    if windowed is None:
+        return [default(index) for index in range(depth)]
     if len(windowed) != depth or not all(isinstance(flag, bool) for flag in windowed):
         raise BadValueError(
             f"windowed must hold a bool for each of {depth} blocks, got {windowed}."

@@ -93,8 +93,8 @@ ARCHITECTURES = {
 
 
 def _configured(config: Config, head: Head) -> Outputs:
-    options = {"decoder_depth": 4, "decoder_heads": 6, "decoder_hidden": 1536}
-    options |= config.options(OPTIONS)
+    defaults = {"decoder_depth": 4, "decoder_heads": 6, "decoder_hidden": 1536}
+    options = config.options(OPTIONS, defaults)
     options["frames"] = 2 * config.get("max_source_positions", 1500)
     return whisper(head=head.name, classes=head.classes, tied=head.tied, **options)
 

@@ -259,6 +259,16 @@ def test_a_pooled_body_is_saved_with_the_files_of_sentence_transformers(tmp_path
 
 
 @pytest.mark.parametrize("activations", [False, True])
+def test_an_int8_pooler_that_the_model_has_lost_is_saved(activations, tmp_path):
+    peer = written(tmp_path / "in", "BertModel")
+    body, state = models.quantize(*loaded(tmp_path / "in"), activations=activations)
+    model = nk.extract(body, body["hidden"]) >> nk.mean(1)
+    save_pretrained(tmp_path / "out", model, state, like=tmp_path / "in")
+    saved = reopened(tmp_path / "out", "BertModel").pooler.dense.weight
+    close(saved.detach().numpy(), peer.pooler.dense.weight.detach().numpy(), 0.01)
+
+
+@pytest.mark.parametrize("activations", [False, True])
 def test_int8_is_saved_as_the_weights_that_it_stands_for(activations, tmp_path):
     written(tmp_path / "in", "Qwen3ForCausalLM")
     model, state = models.quantize(*loaded(tmp_path / "in"), activations=activations)

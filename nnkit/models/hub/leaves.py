@@ -24,7 +24,7 @@ def read_leaves(
         sizes = [math.prod(specs[path].shape) for path in link.leaves]
         return 0 if link.conversion is UNCHANGED else sum(sizes)
 
-    leaves = {}
+    leaves: dict[str, Array] = {}
     # A tensor that is rearranged is in memory twice, so those go first, while there is room.
     for link in sorted(links, key=spare_room, reverse=True):
         leaves |= _converted(link, tensors, specs)

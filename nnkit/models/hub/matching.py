@@ -19,6 +19,7 @@ from nnkit.graph.nodes import Model
 from nnkit.graph.surgery import extract
 from nnkit.models.family import Head, classifies
 from nnkit.models.hub.blueprint import Blueprint
+from nnkit.weights.int8 import STEP
 from nnkit.weights.leaves import Spec, assembled
 
 Leaves = dict[str, Array]
@@ -42,7 +43,10 @@ def _plain_leaves(graph: Graph, specs: Mapping[str, Spec], state: ModelState) ->
             return assembled(graph.forms[path], spec, lambda end, _: stored[path + end]).dense()
 
     # Surgery may have left a layer out of the model, such as a pooler, that transformers needs.
-    retired = {path: leaf for path, leaf in stored.items() if path.rpartition("/")[0] == "pooler"}
+    retired = {path: stored[path] for path in ("pooler/kernel", "pooler/bias") if path in stored}
+    if (steps := stored.get("pooler/kernel" + STEP)) is not None:
+        kernel = retired["pooler/kernel"] * steps
+        retired["pooler/kernel"] = kernel if steps.shape[0] == 1 else kernel.T
     return retired | {path: plain(path) for path in specs}
 
 
@@ -110,7 +114,7 @@ def _agree(model: Model, reference: Model, leaves: Leaves, renamed: Leaves) -> b
     def close(a: np.ndarray, b: np.ndarray) -> bool:
         return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=rounding * np.abs(b).max())
 
-    rounding = max(1e-4, *(4 * float(jax.numpy.finfo(x.dtype).eps) for x in leaves.values()))
+    rounding = 1e-4 if all(leaf.dtype.itemsize >= 4 for leaf in leaves.values()) else 0.03
     expected = outputs(reference, renamed)
     try:
         return all(any(close(a, b) for b in expected) for a in outputs(model, leaves))

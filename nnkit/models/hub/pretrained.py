@@ -93,7 +93,7 @@ def load(
 
 def _head_tensors(blueprint: Blueprint) -> dict[str, Link]:
     """The tensors that the head may have, each with its link."""
-    tensors = {}
+    tensors: dict[str, Link] = {}
     for module, module_links in blueprint.architecture.tensors.items():
         for link in links.inside(module, module_links):
             tensors |= dict.fromkeys(link.tensors, link)
