@@ -40,6 +40,10 @@ nav:
       - files.md
       - serving.md
       - pretrained.md
+      - pipelines.md
+      - generation.md
+      - pytorch.md
+      - sklearn.md
       - debugging.md
   - errors.md
   - coming-from.md

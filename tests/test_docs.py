@@ -20,7 +20,11 @@ from tests.support import ROOT
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 NO_TORCH = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
-MARKS = {"from_pretrained(": [pytest.mark.download], "import torch": [pytest.mark.extras, NO_TORCH]}
+MARKS = {
+    "from_pretrained(": [pytest.mark.download],
+    "models.pipeline(": [pytest.mark.download],
+    "import torch": [pytest.mark.extras, NO_TORCH],
+}
 PAGES = [
     pytest.param(path, id=path.name, marks=[m for key in MARKS if key in text for m in MARKS[key]])
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
