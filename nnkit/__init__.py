@@ -1,5 +1,6 @@
 """Neural networks on JAX: pure layers, a pipeline builder, and a compiled training loop."""
 
+import importlib as _importlib
 import typing as _typing
 
 from nnkit import callbacks, functional, initializers, losses, metrics, transforms
@@ -281,4 +282,6 @@ __all__ = [
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
+        if name == "sklearn":  # imported on use, as it needs an extra
+            return _importlib.import_module("nnkit.sklearn")
         raise _not_in_module("nk", name, __all__)
