@@ -58,5 +58,6 @@ nav:
       - reference/transforms.md
       - reference/callbacks.md
       - reference/models.md
+      - reference/sklearn.md
       - format.md
   - architecture.md

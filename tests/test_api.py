@@ -12,8 +12,9 @@ import nnkit as nk
 
 PINS = Path(__file__).with_name("api.txt")
 MODULES = [nk, nk.callbacks, nk.functional, nk.initializers, nk.losses, nk.metrics, nk.models]
-MODULES += [nk.transforms]
-CONSTRUCTED = (nk.ModelState, nk.callbacks.Callback)  # users are handed those of other classes
+MODULES += [nk.sklearn, nk.transforms]
+# Users are handed the objects of other classes.
+CONSTRUCTED = (nk.ModelState, nk.callbacks.Callback, nk.sklearn.Classifier, nk.sklearn.Regressor)
 # Public by their spelling alone: the other packages of nnkit read them.
 INTERNAL = {
     "Layer": "definition forward origin short_kind",
@@ -35,7 +36,12 @@ def members(owner):
     fields = {name for base in owner.__mro__ for name in inspect.get_annotations(base)}
     names = (fields | set(dir(owner))) - set(dir(Exception))
     names -= set(INTERNAL.get(owner.__name__, "").split())
-    return {name: getattr(owner, name, None) for name in names if not name.startswith("_")}
+    public = {name: getattr(owner, name, None) for name in names if not name.startswith("_")}
+    return {name: member for name, member in public.items() if not is_scikit_learns(member)}
+
+
+def is_scikit_learns(member):
+    return getattr(member, "__module__", "").startswith("sklearn")
 
 
 def surface():

@@ -12,6 +12,7 @@ import pytest
 import nnkit as nk
 from nnkit.graph.analysis import Graph
 from nnkit.graph.definitions import DEFINITIONS
+from nnkit.interop.operations import OPERATIONS
 from tests.support import close, normal, random_state
 from tests.table import HOLD_CODE, TABLE, case
 
@@ -35,6 +36,10 @@ def test_the_golden_files_cover_every_kind():
     covered = {step.kind for model in models for step in Graph(model).steps}
     ours = {kind for kind in DEFINITIONS if kind.startswith("nnkit.")}
     assert ours - covered == {f"nnkit.{name}" for name in (*HOLD_CODE, "hook")}
+
+
+def test_every_operation_that_an_imported_model_may_name_is_kept():
+    assert sorted(OPERATIONS) == FOLDER.with_name("operations.txt").read_text().split()
 
 
 def test_a_golden_file_with_lora_and_int8():

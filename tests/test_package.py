@@ -39,6 +39,13 @@ def test_the_version_has_one_source():
     assert all(part.isdigit() for part in nk.__version__.split("."))
 
 
+def test_no_extra_is_imported_before_it_is_used():
+    extras = "{'onnx', 'sklearn', 'torch', 'transformers'} & set(sys.modules)"
+    code = f"import sys, nnkit; print({extras}); nnkit.sklearn.Classifier; print({extras})"
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["set()", "{'sklearn'}"]
+
+
 def script(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!/bin/sh\n{text}\n")
