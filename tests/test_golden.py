@@ -3,14 +3,15 @@
 `python -m tests.test_golden` adds files for new rows of the layer table. It changes no old one.
 """
 
+import re
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 import nnkit as nk
-from nnkit.graph.analysis import Graph
 from nnkit.graph.definitions import DEFINITIONS
 from nnkit.interop.operations import OPERATIONS
 from tests.support import close, normal, random_state
@@ -31,9 +32,12 @@ def test_a_golden_file_gives_its_outputs(name):
 
 
 def test_the_golden_files_cover_every_kind():
-    models = [nk.load(path)[0] for path in FOLDER.glob("*.safetensors") if path.stem in SAVED]
-    models += [nk.load(path)[0] for path in FOLDER.with_name("families").glob("*.safetensors")]
-    covered = {step.kind for model in models for step in Graph(model).steps}
+    paths = [FOLDER / f"{name}.safetensors" for name in SAVED]
+    paths += FOLDER.with_name("families").glob("*.safetensors")
+    covered = set()
+    for path in paths:  # a kind is a step, or an option of one, as an activation is
+        with safe_open(path, "numpy") as file:
+            covered.update(re.findall(r'"kind":"(.+?)"', file.metadata()["nnkit.description"]))
     ours = {kind for kind in DEFINITIONS if kind.startswith("nnkit.")}
     assert ours - covered == {f"nnkit.{name}" for name in (*HOLD_CODE, "hook")}
 
