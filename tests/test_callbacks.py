@@ -1,11 +1,11 @@
 """Callbacks and the progress display."""
 
 import csv
-import os
 import pty
 import shutil
 import struct
 import sys
+from itertools import takewhile
 from math import nan
 from pathlib import Path
 
@@ -224,6 +224,7 @@ def test_hooks_are_called_in_order_and_can_stop_the_run():
 def test_an_epoch_callback_leaves_an_epoch_in_one_compiled_call(monkeypatch):
     optimizer, calls = optax.sgd(0.0), []
     advance = Steps.advance
+    monkeypatch.setattr("nnkit.training.run.epochs.CALL_SECONDS", 60)  # however busy the machine
     monkeypatch.setattr(Steps, "advance", lambda *args: calls.append(args) or advance(*args))
     counts = []
     options = {"epochs": 4, "batch_size": 1, "callbacks": [lambda _: counts.append(len(calls))]}
@@ -246,8 +247,8 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(monkeypatch):
     with open(writer, "w", encoding="utf-8") as terminal, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", terminal)
         fit(epochs=2, progress=True)
-        terminal.flush()
-        screen = os.read(reader, 1 << 16).decode()
-    os.close(reader)
+        print("\nthe end", flush=True)
+        with open(reader, encoding="utf-8") as lines:  # one read may come before the last write
+            screen = "".join(takewhile(lambda line: "the end" not in line, lines))
     assert "━" in screen and "epoch 2/2" in screen
     assert screen.rindex("\x1b[?25h") > screen.rindex("\x1b[?25l")
