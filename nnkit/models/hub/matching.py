@@ -45,7 +45,7 @@ def _plain_leaves(graph: Graph, specs: Mapping[str, Spec], state: ModelState) ->
     # Surgery may have left a layer out of the model, such as a pooler, that transformers needs.
     retired = {path: stored[path] for path in ("pooler/kernel", "pooler/bias") if path in stored}
     if (steps := stored.get("pooler/kernel" + STEP)) is not None:
-        kernel = retired["pooler/kernel"] * steps
+        kernel = retired["pooler/kernel"].astype(steps.dtype) * steps
         retired["pooler/kernel"] = kernel if steps.shape[0] == 1 else kernel.T
     return retired | {path: plain(path) for path in specs}
 
