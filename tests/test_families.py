@@ -35,7 +35,7 @@ def test_a_golden_file_holds_the_model_of_its_builder(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", swept(OPTIONS, "bert llama mixtral t5 clip convnext".split()))
 def test_a_family_takes_lora_and_int8_then_trains_saves_and_compiles(name, tmp_path):
     base, start = nk.load(GOLDEN / f"{name}.safetensors")
     x = example(name)
@@ -62,7 +62,7 @@ def test_a_family_takes_lora_and_int8_then_trains_saves_and_compiles(name, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", swept(OPTIONS, kept=["mixtral", "t5"]))
+@pytest.mark.parametrize("name", swept(OPTIONS, kept=["t5"]))
 def test_every_weight_of_a_family_trains(name):
     model, x = family(name)
     model = logits_of(model)

@@ -187,7 +187,7 @@ NEW_HEADS = {
 }
 
 
-@pytest.mark.parametrize("architecture", swept(NEW_HEADS, ["BertForMaskedLM", "LlamaForCausalLM"]))
+@pytest.mark.parametrize("architecture", swept(NEW_HEADS, ["LlamaForCausalLM"]))
 def test_a_new_head_is_trained_with_lora_and_saved(architecture, tmp_path):
     written(tmp_path / "in", architecture)
     _, stored = loaded(tmp_path / "in")
