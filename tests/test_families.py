@@ -84,7 +84,9 @@ def test_a_golden_file_gives_its_outputs_in_either_precision(name):
         expected = saved["logits"]
     close(logits_of(nk.build(model)[1](state, example(name))), expected, 1e-4)
     half = nk.build(model, precision="bfloat16")[1]
-    close(logits_of(half(state, example(name))), expected, 0.2)
+    # In Mixtral's first row two experts tie to 2e-4, and rounding chooses the other.
+    rows = slice(1 if name == "mixtral" else 0, None)
+    close(logits_of(half(state, example(name)))[rows], expected[rows], 0.2)
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "modernbert", "bart"])
