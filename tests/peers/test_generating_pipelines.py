@@ -213,8 +213,13 @@ def listeners(tmp_path_factory):
         pytest.param(2.5, {"return_timestamps": True, "num_beams": 3}, marks=pytest.mark.sweep),
     ],
 )
-def test_speech_follows_whispers_generate(seconds, call, listeners):
+def test_speech_follows_whispers_generate(seconds, call, listeners, tmp_path):
     ours, peer = listeners
+    if not call.get("return_timestamps"):  # Left free, these random weights write only times.
+        folder = shutil.copytree(peer.name_or_path, tmp_path / "letters")
+        no_letters = range(peer.config.decoder_start_token_id, peer.config.vocab_size)
+        edit(folder / "generation_config.json", suppress_tokens=list(no_letters))
+        ours, peer = models.pipeline(folder), type(peer).from_pretrained(folder)
     extractor = transformers.AutoFeatureExtractor.from_pretrained(peer.name_or_path)
     whole = {"truncation": False, "padding": "longest"} if seconds > 1 else {}
     for seed in range(3):

@@ -212,4 +212,6 @@ def test_real_answers(name, texts, call):
     photographs = sorted(Path(sklearn.datasets.__file__).parent.glob("images/*.jpg"))
     inputs = texts or list(map(str, photographs))
     ours = models.pipeline(name)
-    assert_answers(ours(inputs, **call), transformers.pipeline(ours.task, name)(inputs, **call))
+    pillow = None if texts else transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    theirs = transformers.pipeline(ours.task, name, image_processor=pillow)
+    assert_answers(ours(inputs, **call), theirs(inputs, **call))
