@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nnkit.errors import BadFileError, BadValueError, listing
+from nnkit.errors import BadFileError, BadValueError, ForeignFileError, listing
 from nnkit.graph.nodes import Model
 from nnkit.models import links
 from nnkit.models.catalog import FAMILIES
@@ -24,6 +24,11 @@ class Blueprint(NamedTuple):
     @staticmethod
     def of(repository: Repository) -> "Blueprint":
         config = Config(repository.json("config.json"))
+        if config.get("pretrained_cfg") or config.get("model_type") == "timm_wrapper":
+            raise ForeignFileError(
+                f"{repository.name} is a checkpoint of the library timm, and from_pretrained reads "
+                "those of transformers. Import timm.create_model(...) with nk.from_torch."
+            )
         family = FAMILIES[config.one_of("model_type", config.get("model_type"), FAMILIES)]
         config.require({**_NEVER_IMPLEMENTED, **family.fixed})
         name = config.architecture(list(family.architectures))

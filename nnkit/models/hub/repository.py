@@ -1,20 +1,23 @@
-"""The files of a checkpoint, in a folder or on the Hugging Face hub."""
+"""The files of a checkpoint, in a folder or at one commit on the Hugging Face hub."""
 
 import json
-from pathlib import Path, PurePath
+from collections.abc import Collection
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
 
 from nnkit.errors import (
     BadFileError,
     BadValueError,
     FileError,
+    ForeignFileError,
     MissingFileError,
     file_errors,
     import_extra,
 )
+from nnkit.models.hub.folders import readable
+from nnkit.models.hub.layout import CONFIG, INDEX, WEIGHTS, other_format
 from nnkit.paths import StrPath, local_path
-
-_WHOLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 
 
 def _may_be_on_the_hub(name: StrPath) -> bool:
@@ -22,7 +25,10 @@ def _may_be_on_the_hub(name: StrPath) -> bool:
 
 
 class Repository:
-    """A folder, if there is one of that name, and otherwise a model on the hub."""
+    """A folder, if there is one of that name, and otherwise a model on the hub.
+
+    On the hub, `revision` is the commit that the config came from. All other files come from it.
+    """
 
     def __init__(
         self, name_or_folder: StrPath, revision: str | None, subfolder: StrPath | None = None
@@ -30,25 +36,96 @@ class Repository:
         path = local_path(name_or_folder)
         self.name = str(name_or_folder)
         self.revision = revision
-        self.subfolder = PurePath(subfolder or "")
+        self._subfolder = PurePosixPath(Path(subfolder or "").as_posix())
+        self._listing: Collection[str] | None = None  # the hub's files, if it has ever listed them
         with file_errors("read", path):
-            self.folder = path if self.name and path.is_dir() else None
-        if self.folder is None and not _may_be_on_the_hub(name_or_folder):
+            is_folder, is_file = bool(self.name) and path.is_dir(), path.is_file()
+        self.on_hub = not is_folder
+        if is_folder:
+            if revision is not None:
+                raise BadValueError(
+                    f"revision= applies to a model on the hub, and {path} is a folder."
+                )
+            self.folder = readable(path / self._subfolder)
+            if not self.has(CONFIG):
+                raise self._lacking(CONFIG, self.glob("*"))
+        elif path.suffix == ".gguf" or (is_file and path.suffix):
+            advice = other_format([path.name]) or "Give the folder that holds it and config.json."
+            raise ForeignFileError(f"{self.name} is one file, and no checkpoint's folder. {advice}")
+        elif _may_be_on_the_hub(name_or_folder):
+            self._pin()
+        else:
             raise MissingFileError(f"There is no folder {path}.")
-        if self.folder is not None and revision is not None:
-            raise BadValueError(f"revision= applies to a model on the hub, and {path} is a folder.")
+
+    def _pin(self) -> None:
+        """Settle on a commit, and learn which files it has."""
+        hub = import_extra("huggingface_hub", "hub")
+        if (config := self._download(CONFIG)) is None:
+            files = []
+            with suppress(Exception):
+                files = hub.list_repo_files(self.name, revision=self.revision)
+            raise self._lacking(CONFIG, files)
+        self.folder = config.parent
+        self.revision = config.parents[len(self._subfolder.parts)].name
+
+        class Silent(hub.utils.tqdm):  # type: ignore[name-defined, misc]
+            def __init__(self, *args: object, **options: object) -> None:
+                super().__init__(*args, **options | {"disable": True})
+
+        # A snapshot leaves the list of files in the cache, which then knows offline what is absent.
+        with suppress(Exception):  # without the list, `has` asks for each file
+            hub.snapshot_download(
+                self.name,
+                revision=self.revision,
+                allow_patterns=self._path(CONFIG),
+                tqdm_class=Silent,
+            )
+            tree = hub.get_cached_repo_tree(self.name, revision=self.revision)
+            self._listing = {file.path for file in tree}
+
+    def _path(self, file: str) -> str:
+        return str(self._subfolder / file)
+
+    def _lacking(self, file: str, files: Collection[str]) -> MissingFileError:
+        message = f"{self.name} has no {self._path(file)}. {other_format(files) or ''}"
+        return MissingFileError(message.strip())
+
+    def glob(self, pattern: str) -> list[str]:
+        """The files that match, of those that are here or that the hub has listed."""
+        with file_errors("read", self.folder):
+            here = filter(Path.is_file, self.folder.glob(pattern))
+            files = {path.relative_to(self.folder).as_posix() for path in here}
+        for path in map(PurePosixPath, self._listing or ()):
+            same_depth = len(path.parts) == len((self._subfolder / pattern).parts)
+            if same_depth and fnmatchcase(str(path), self._path(pattern)):
+                files.add(str(path.relative_to(self._subfolder)))
+        return sorted(files)
+
+    def has(self, file: str) -> bool:
+        """Whether there is such a file. It raises if only the hub could say, and is out of reach."""
+        with file_errors("read", self.folder / file):
+            if (self.folder / file).is_file():
+                return True
+        if not self.on_hub:
+            return False
+        if self._listing is not None:
+            return self._path(file) in self._listing
+        hub = import_extra("huggingface_hub", "hub")
+        # The cache also remembers the files that were asked for in vain.
+        cached = hub.try_to_load_from_cache(self.name, self._path(file), revision=self.revision)
+        return cached is None and self._download(file) is not None
 
     def fetch(self, file: str) -> Path:
         """Where one of the files is on this machine."""
-        file = (self.subfolder / file).as_posix()
-        if self.folder is None:
-            return self._download(file)
-        if not (self.folder / file).is_file():
-            raise MissingFileError(f"{self.name} has no {file}.")
-        return self.folder / file
+        path = self.folder / file
+        if not (self.has(file) and (path.is_file() or self._download(file))):
+            raise self._lacking(file, ())
+        return path
 
-    def _download(self, file: str) -> Path:
+    def _download(self, file: str) -> Path | None:
+        """A file in the hub's cache, or None if the hub says that there is no such file."""
         hub = import_extra("huggingface_hub", "hub")
+        file = self._path(file)
         try:
             return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
         except hub.errors.HFValidationError as error:
@@ -57,38 +134,57 @@ class Repository:
                 f"'openai-community/gpt2'. {error}"
             ) from None
         except hub.errors.RemoteEntryNotFoundError:
-            raise MissingFileError(f"{self.name} has no {file}.") from None
+            return None
         except hub.errors.LocalEntryNotFoundError as error:
+            answer = getattr(error.__cause__, "response", None)
+            if answer is not None and answer.status_code == 404:  # a mirror's way to say so
+                return None
+            why = "is out of reach" if answer is None else f"answers {answer.status_code}"
             raise MissingFileError(
-                f"{file} of {self.name} is not in the cache, and the hub is out of reach. "
-                "Check the connection and HF_HUB_OFFLINE."
+                f"{file} of {self.name} is not in the cache, and the hub {why}. Check the "
+                "connection and HF_HUB_OFFLINE. If the model has no such file, load it once while "
+                "connected, or give the path of its snapshot in the cache in place of its name."
             ) from error
         except Exception as error:  # the hub's and its HTTP client's errors share no other base
             raise FileError(f"Cannot download {file} of {self.name}: {error}") from error
 
-    def json(self, file: str) -> dict[str, object]:
+    def read(self, file: str) -> bytes:
         path = self.fetch(file)
         with file_errors("read", path):
-            text = path.read_bytes()
+            return path.read_bytes()
+
+    def json(self, file: str) -> dict[str, object]:
+        text = self.read(file)
         try:
             return dict(json.loads(text))
         except (ValueError, TypeError) as error:
-            raise BadFileError(f"{path} is not a JSON object: {error}") from None
+            raise BadFileError(f"{self.folder / file} is not a JSON object: {error}") from None
+
+    def matching(self, patterns: Collection[str], *, needed: Collection[str] = ()) -> list[str]:
+        """The files that match any pattern. It raises if it cannot tell of any that is `needed`."""
+        if self._listing is None:
+            with suppress(MissingFileError):  # the cache holds all that can be had
+                for pattern in patterns:
+                    if "*" not in pattern:
+                        self.has(pattern)
+        for file in needed:
+            self.has(file)
+        return [file for pattern in patterns for file in self.glob(pattern)]
 
     def weight_files(self) -> list[Path]:
         """The one file of weights, or else the shards that an index lists."""
-        try:
-            return [self.fetch(_WHOLE)]
-        except MissingFileError as error:
-            reason = str(error)
-        try:
-            shard_of = self.json(_INDEX).get("weight_map")
-        except MissingFileError:
-            raise MissingFileError(
-                f"{reason} nnkit does not read pickled weights such as pytorch_model.bin, which "
-                "can run code: convert them to safetensors."
-            ) from None
+        if self.glob("adapter_config.json"):
+            raise ForeignFileError(
+                f"{self.name} holds a peft adapter beside its weights, and nnkit does not apply "
+                "it. Merge it with peft's merge_and_unload and save the result, or, for the base "
+                "alone, load a copy of the folder without adapter_config.json."
+            )
+        if self.glob(WEIGHTS) or (not self.glob(INDEX) and self.has(WEIGHTS)):
+            return [self.fetch(WEIGHTS)]
+        if not self.has(INDEX):
+            raise self._lacking(WEIGHTS, self.glob("*") + self.glob("onnx/*"))
+        shard_of = self.json(INDEX).get("weight_map")
         if not isinstance(shard_of, dict):
-            raise BadFileError(f"{_INDEX} of {self.name} has no weight_map.")
+            raise BadFileError(f"{INDEX} of {self.name} has no weight_map.")
         shards = {Path(str(shard)).name for shard in shard_of.values()}
         return [self.fetch(shard) for shard in sorted(shards)]

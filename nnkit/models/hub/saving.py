@@ -1,10 +1,8 @@
 """`save_pretrained`: a model as a folder that transformers loads."""
 
 import json
-import shutil
-from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Iterable
+from pathlib import PurePosixPath
 
 import numpy as np
 import safetensors.numpy
@@ -13,22 +11,19 @@ from safetensors import SafetensorError
 from nnkit.compiler.initialization import require_fit
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState, check_state
-from nnkit.errors import BadTypeError, BadValueError, MissingFileError, file_errors, warn
+from nnkit.errors import BadTypeError, BadValueError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
+from nnkit.models.family import classifies
+from nnkit.models.hub import layout
 from nnkit.models.hub.blueprint import Blueprint
+from nnkit.models.hub.folders import replacing
 from nnkit.models.hub.matching import Match, matched
 from nnkit.models.hub.repository import Repository
 from nnkit.paths import StrPath, local_path
-from nnkit.storage.container import atomically
 
-_PREPARATION = """
-    tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json vocab.txt
-    vocab.json merges.txt spiece.model sentencepiece.bpe.model tokenizer.model normalizer.json
-    chat_template.jinja preprocessor_config.json processor_config.json
-""".split()
-_SENTENCES = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
 _LABEL_KEYS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
+_RERANKER_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")
 
 
 def save_pretrained(
@@ -46,6 +41,7 @@ def save_pretrained(
     The config and the tokenizer or preprocessor come from `like`, the checkpoint that the model
     began as, with its `revision` and `subfolder`. `labels` names a classifier's classes, which
     otherwise keep `like`'s names if there are as many. Adapters are merged, and int8 is expanded.
+    A checkpoint that is in `folder` is replaced as a whole or, if the save fails, not at all.
 
     The model must be one of transformers' architectures. One that was changed by surgery is
     compared with it on a random example, and refused if it computes something else.
@@ -59,20 +55,22 @@ def save_pretrained(
     config = _config(repository.json("config.json"), original, match, labels)
     config["dtype"] = max(tensors.values(), key=np.size).dtype.name
     original.family.complete(config, tensors)
-    companions = _companions(repository, match)
-    with file_errors("write", target):
-        for name in ["config.json", *companions]:
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-    with atomically(target / "model.safetensors") as draft:
+    names = _companions(repository, original, match, Graph(model).inputs)
+    companions = {name: repository.read(name) for name in names}
+    with replacing(target) as draft:
+        (draft / layout.CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        for name, content in companions.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(content)
         try:
-            safetensors.numpy.save_file(tensors, draft, {"format": "pt"})
+            safetensors.numpy.save_file(tensors, draft / layout.WEIGHTS, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(str(error)) from error
-    for name, source in companions.items():
-        with atomically(target / name) as draft:
-            shutil.copyfile(source, draft)
-    with atomically(target / "config.json") as draft:
-        draft.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
+def _keeps_head(original: Blueprint, match: Match) -> bool:
+    classes = original.config.classes(original.family.classes)
+    return match.blueprint.name == original.name and match.classes in (None, classes)
 
 
 def _tensors(match: Match) -> dict[str, np.ndarray]:
@@ -94,10 +92,8 @@ def _tensors(match: Match) -> dict[str, np.ndarray]:
 def _config(
     values: dict[str, object], original: Blueprint, match: Match, labels: Iterable[str] | None
 ) -> dict[str, object]:
-    same_head = match.blueprint.name == original.name
-    if match.classes is not None:
-        same_head &= match.classes == original.config.classes(original.family.classes)
-    outdated = ["torch_dtype", *(() if same_head else _LABEL_KEYS)]
+    same_head = _keeps_head(original, match)
+    outdated = ["torch_dtype", *(() if same_head else _LABEL_KEYS + _RERANKER_KEYS)]
     config = {key: value for key, value in values.items() if key not in outdated}
     config["architectures"] = [match.blueprint.name]
     if labels is None and match.classes is not None and not same_head:
@@ -120,30 +116,28 @@ def _names(labels: Iterable[str], classes: int | None) -> list[str]:
     return names
 
 
-def _companions(repository: Repository, match: Match) -> dict[str, Path]:
+def _companions(
+    repository: Repository, original: Blueprint, match: Match, inputs: Collection[str]
+) -> list[str]:
     """Those of `like`'s other files that still describe the model."""
     architecture = match.blueprint.architecture
-    files = _present(repository, _PREPARATION)
-    if not files and repository.folder is None:
-        warn(
-            f"No tokenizer or preprocessor of {repository.name} could be fetched, so the folder "
-            "has none. If it should, check the connection and save again."
-        )
-    if architecture.head == "vocabulary":
-        return files | _present(repository, ["generation_config.json"])
-    if architecture.tensors:
-        return files
-    files |= _present(repository, _SENTENCES)
-    if "modules.json" in files:
-        modules = json.loads(files["modules.json"].read_bytes())
-        for name in {PurePosixPath(module["path"]).name for module in modules} - {"", ".."}:
-            files |= _present(repository, [f"{name}/config.json", f"{name}/model.safetensors"])
+    needed = [layout.TOKENIZER_CONFIG, "tokenizer.json"] if "ids" in inputs else []
+    if "images" in inputs or ("source" in inputs and "source_mask" not in inputs):
+        needed.append("preprocessor_config.json")
+    files = repository.matching(layout.PREPROCESSING, needed=needed)
+    if architecture.head == "vocabulary" and repository.has(layout.GENERATION):
+        files.append(layout.GENERATION)
+    is_body = not architecture.tensors and not classifies(original.name)
+    if is_body or _keeps_head(original, match):
+        files += _sentence_files(repository)
     return files
 
 
-def _present(repository: Repository, names: Iterable[str]) -> dict[str, Path]:
-    files = {}
-    for name in names:
-        with suppress(MissingFileError):
-            files[name] = repository.fetch(name)
+def _sentence_files(repository: Repository) -> list[str]:
+    """The settings and modules of sentence-transformers."""
+    files = repository.matching(layout.SENTENCE_SETTINGS, needed=[layout.MODULES])
+    if repository.has(layout.MODULES):
+        modules = json.loads(repository.read(layout.MODULES))
+        for name in {PurePosixPath(module["path"]).name for module in modules} - {"", ".."}:
+            files += repository.glob(f"{name}/*")
     return files

@@ -35,26 +35,34 @@ _WITH_HEADS = (
     TextGeneration,
 )
 _NOT_TEXT = ("image_size", "num_channels", "num_mel_bins", "vision_config")  # keys of a config
+# What each task reads beside the tokenizer, when the pipeline is made.
+_SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
+_SETTINGS = {
+    SentenceEmbedding.task: _SENTENCE_SETTINGS,
+    Reranking.task: _SENTENCE_SETTINGS,
+    TextGeneration.task: ("generation_config.json",),
+    SpeechRecognition.task: ("generation_config.json",),
+}
 
 
-def _tasks_of(checkpoint: Checkpoint) -> list[str]:
-    """The tasks that a checkpoint has, the one that it was made for first."""
+def _tasks_of(checkpoint: Checkpoint, ordered: bool) -> list[str]:
+    """The tasks that a checkpoint has. If `ordered`, the one that it was made for is first."""
     tasks = [task.task for task in _WITH_HEADS if checkpoint.architecture.endswith(task._heads)]
     if any(key in checkpoint.config for key in _NOT_TEXT):
         return [task for task in tasks if task != TextGeneration.task]
-    if Reranking.task in tasks and reranker_activation(checkpoint):
+    if ordered and Reranking.task in tasks and reranker_activation(checkpoint):
         tasks.reverse()
     if checkpoint.bare_head not in ("tokens", "pooled"):
         return tasks
     # Many embedding models keep the name of the class that they were pretrained as.
     has_classes = checkpoint.architecture.endswith("Classification")
-    if not has_classes and checkpoint.has("modules.json"):
+    if ordered and not has_classes and checkpoint.has("modules.json"):
         return [SentenceEmbedding.task, *tasks]
     return [*tasks, SentenceEmbedding.task]
 
 
 def _task(checkpoint: Checkpoint, wanted: str | None) -> str:
-    tasks = _tasks_of(checkpoint)
+    tasks = _tasks_of(checkpoint, ordered=wanted is None)
     is_bare = checkpoint.architecture.endswith(SentenceEmbedding._heads)
     has_odd_head = tasks == [SentenceEmbedding.task] and not is_bare
     if wanted in tasks:
@@ -97,6 +105,8 @@ def pipeline(
         )
     checkpoint = Checkpoint(Repository(name_or_folder, revision))
     task_type = TASKS[_task(checkpoint, task)]
+    for file in _SETTINGS.get(task_type.task, ()):
+        checkpoint.optional(file)
     task_type._prepare(checkpoint)
     model, state = load(checkpoint.repository, dtype, bare=task_type is SentenceEmbedding)
     whole = task_type._of(checkpoint, model, state)
