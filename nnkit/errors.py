@@ -32,6 +32,10 @@ class NonFiniteError(BadValueError, FloatingPointError):
     """A computation made a NaN or an infinity."""
 
 
+class OutOfMemoryError(BadValueError, MemoryError):
+    """An array is larger than a device's memory."""
+
+
 class BadFileError(NNKitError, ValueError):
     """A file is too new, past a limit or not what was asked for."""
 

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from nnkit.errors import BadTypeError, BadValueError, warn
+from nnkit.errors import BadTypeError, BadValueError
 
 StrPath = str | os.PathLike[str]
 
@@ -27,8 +27,8 @@ def local_path(path: StrPath) -> Path:
         )
     expanded = os.path.expanduser(text)
     if expanded != text and os.path.exists(text) and not os.path.exists(expanded):
-        warn(
-            f"{text!r} means {expanded}, in the home folder. To use the one that exists under "
-            f"the working folder, write {'./' + text!r}."
+        raise BadValueError(
+            f"{text!r} may mean {expanded}, in the home folder, or the one that exists under the "
+            f"working folder. Write {expanded!r} or {'./' + text!r}."
         )
     return Path(expanded).absolute()

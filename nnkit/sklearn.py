@@ -8,8 +8,10 @@ True
 """
 
 import functools
+import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
@@ -34,8 +36,28 @@ Optimizer = str | Callable[[Any], optax.GradientTransformation]
 _HEAD = "head"
 _SMALL_MLP = nk.dense(128, activation="relu") >> nk.dense(128, activation="relu")
 
-# Compiling for inference takes longer than a prediction, and its result does not pickle.
-_served = functools.lru_cache(maxsize=4)(nk.compile)
+
+@dataclass(frozen=True)
+class _ByValue:
+    """A state that compares by what it holds now, since users may change `state_` in place."""
+
+    state: nk.ModelState = field(compare=False)
+    digest: Hashable
+
+    @staticmethod
+    def of(state: nk.ModelState) -> "_ByValue":
+        leaves, structure = jax.tree.flatten(state)
+        arrays = map(np.ascontiguousarray, leaves)
+        digests = [
+            (a.shape, a.dtype, hashlib.sha256(a.view(np.uint8).data).digest()) for a in arrays
+        ]
+        return _ByValue(state, (structure, *digests))
+
+
+@functools.lru_cache(maxsize=4)
+def _served(model: nk.Node, weights: _ByValue) -> Callable[[np.ndarray], jax.Array]:
+    """Compiling for inference takes longer than a prediction, and its result does not pickle."""
+    return nk.compile(model, weights.state)
 
 
 def _is_optimizer(maker: object) -> bool:
@@ -156,7 +178,7 @@ class _Network(BaseEstimator):  # type: ignore[misc]
     def _outputs(self, x: Data) -> np.ndarray:
         validation.check_is_fitted(self)
         x = _dense(self._validated(x, reset=False))
-        return np.array(_served(self.model_, self.state_)(x))
+        return np.array(_served(self.model_, _ByValue.of(self.state_))(x))
 
 
 class Classifier(ClassifierMixin, _Network):  # type: ignore[misc]

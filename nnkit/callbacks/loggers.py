@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from nnkit.callbacks.folders import make_room
-from nnkit.callbacks.protocol import Callback, Event, Logger
+from nnkit.callbacks.protocol import Callback, Event, History, Logger
 from nnkit.display import plots
 from nnkit.errors import file_errors, import_extra, listing, warn
 from nnkit.paths import StrPath, local_path
@@ -19,17 +19,42 @@ def _heading(name: str) -> str:
     return f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name
 
 
+class _Stages:
+    """The scalar logs of all the runs that one logger has served, each after the one before."""
+
+    def __init__(self) -> None:
+        self._all: History = {}
+
+    def start(self, event: Event) -> None:
+        event.memory.setdefault("earlier", self._all)  # a resumed run has its own
+
+    @staticmethod
+    def epochs_before(event: Event) -> int:
+        return max(map(len, event.memory["earlier"].values()), default=0)
+
+    def history(self, event: Event) -> History:
+        before = self.epochs_before(event)
+        joined = {name: list(values) for name, values in event.memory["earlier"].items()}
+        for name, values in plots.scalars(event.history).items():
+            column = joined.setdefault(name, [])
+            column += [math.nan] * (before - len(column)) + list(values)
+        self._all = joined
+        return joined
+
+
 class _CsvFile:
     """Writes only the newest rows, unless the columns have changed."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._stages = _Stages()
         self._names: list[str] = []
         self._last_epoch = 1
         self._last_offset = 0  # where that epoch's row starts
 
     def start(self, event: Event) -> None:
         self._names = []
+        self._stages.start(event)
         if event.is_first_process:
             with file_errors("write", self._path):
                 if self._path.is_file():
@@ -39,7 +64,8 @@ class _CsvFile:
         self.write(event)
 
     def write(self, event: Event) -> None:
-        columns = plots.scalars(event.history)
+        columns = self._stages.history(event)
+        epochs = self._stages.epochs_before(event) + event.epoch
         if not (event.is_first_process and columns):
             return
         goes_on = list(columns) == self._names and self._path.is_file()
@@ -53,7 +79,7 @@ class _CsvFile:
                 file.truncate()
             else:
                 writer.writerow(["epoch", *map(_heading, columns)])
-            for epoch in range(self._last_epoch if goes_on else 1, event.epoch + 1):
+            for epoch in range(self._last_epoch if goes_on else 1, epochs + 1):
                 self._last_epoch = epoch
                 self._last_offset = file.tell()
                 row = [
@@ -64,9 +90,12 @@ class _CsvFile:
 
 
 def csv_logger(path: StrPath) -> Callback:
-    """Keep a CSV file with a row for each epoch, also across a resume. It replaces an older file."""
+    """Keep a CSV file with a row for each epoch, also across a resume. It replaces an older file.
+
+    Given to several runs, it goes on counting epochs, and keeps the rows of them all.
+    """
     file = _CsvFile(local_path(path))
-    return Logger(on_start=file.start, on_epoch=file.write, on_end=file.write)
+    return Logger(kind="csv_logger", on_start=file.start, on_epoch=file.write, on_end=file.write)
 
 
 class _EventFile:
@@ -76,6 +105,7 @@ class _EventFile:
         self._library = import_extra("tensorboardX", "tensorboard")
         self._folder = folder
         self._path = folder
+        self._stages = _Stages()
         self._written: dict[str, tuple[int, float]] = {}  # each log's last epoch and value
 
     def _append(self, step: int, **content: object) -> None:
@@ -87,6 +117,9 @@ class _EventFile:
                 file.write(part + struct.pack("<I", checksum))
 
     def start(self, event: Event) -> None:
+        self._stages.start(event)
+        done = self._stages.epochs_before(event) + event.epoch
+        self._stages.history(event)
         if not event.is_first_process:
             return
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
@@ -94,20 +127,22 @@ class _EventFile:
         self._path = self._folder / name
         self._written = {}
         make_room(self._path)
-        self._append(event.epoch + 1, file_version="brain.Event:2")
+        self._append(done + 1, file_version="brain.Event:2")
         # This hides the later epochs of a run that was cut short.
-        self._append(event.epoch + 1, session_log={"status": "START"})
+        self._append(done + 1, session_log={"status": "START"})
 
     def write(self, event: Event) -> None:
-        if not event.is_first_process:
+        columns = self._stages.history(event)
+        epoch = self._stages.epochs_before(event) + event.epoch
+        if not (event.is_first_process and event.epoch):
             return
-        for name, values in plots.scalars(event.history).items():
+        for name, values in columns.items():
             point = (len(values), values[-1])
-            if len(values) == event.epoch and self._written.get(name) != point:
+            if len(values) == epoch and self._written.get(name) != point:
                 self._written[name] = point
                 if values[-1] is not math.nan:  # which marks an epoch without a value
                     summary = self._library.summary.scalar(name, values[-1])
-                    self._append(event.epoch, summary=summary)
+                    self._append(epoch, summary=summary)
 
     def end(self, event: Event) -> None:
         if self._written:  # else the last epoch is in the file of an earlier run
@@ -115,9 +150,12 @@ class _EventFile:
 
 
 def tensorboard(directory: StrPath) -> Callback:
-    """Write each epoch's scalar logs for TensorBoard. It needs the `tensorboard` extra."""
+    """Write each epoch's scalar logs for TensorBoard. It needs the `tensorboard` extra.
+
+    Given to several runs, it goes on counting epochs.
+    """
     file = _EventFile(local_path(directory))
-    return Logger(on_start=file.start, on_epoch=file.write, on_end=file.end)
+    return Logger(kind="tensorboard", on_start=file.start, on_epoch=file.write, on_end=file.end)
 
 
 def live_plot(*names: str, path: StrPath | None = None) -> Callback:
@@ -127,23 +165,32 @@ def live_plot(*names: str, path: StrPath | None = None) -> Callback:
     """
     target = None if path is None else local_path(path)
     view = plots.LiveCurves(target)
+    stages = _Stages()
 
     def on_start(event: Event) -> None:
+        stages.start(event)
         if event.is_first_process:
             view.start()
             if target is not None:
                 make_room(target)
 
     def draw(event: Event, final: bool = False) -> None:
+        curves = stages.history(event)
         if not (event.is_first_process and event.history):
             return
-        curves = plots.scalars(event.history)
         present = [name for name in names if name in curves]  # a callback may yet add the others
-        if present or not names:
-            view.draw(event.history, present, final)
         if final and len(present) < len(names):
-            warn(f"live_plot was to draw {listing(names)}, but the run logged {listing(curves)}.")
+            view.draw(curves, [], final)
+            warn(
+                f"The run did not log all of {listing(names)}, so live_plot drew {listing(curves)}."
+            )
+        elif present or not names:
+            view.draw(curves, present, final)
 
     return Logger(
-        on_start=on_start, on_epoch=draw, on_end=lambda event: draw(event, final=True), reads=names
+        kind="live_plot",
+        on_start=on_start,
+        on_epoch=draw,
+        on_end=lambda event: draw(event, final=True),
+        reads=names,
     )

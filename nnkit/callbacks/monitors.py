@@ -1,14 +1,17 @@
 """Callbacks that act on whether one of the logs improves."""
 
 import math
+import zlib
 
+import jax
 import numpy as np
 
 from nnkit import checks
 from nnkit.callbacks.folders import make_room
 from nnkit.callbacks.protocol import BuiltIn, Callback, Event, check_readable
 from nnkit.display import plots
-from nnkit.errors import BadValueError, warn
+from nnkit.errors import BadValueError, NonFiniteError
+from nnkit.functional.arrays import is_floating
 from nnkit.graph.analysis import Graph
 from nnkit.paths import StrPath, local_path
 from nnkit.storage import files, graphs
@@ -55,12 +58,21 @@ class _Monitor:
         check_readable(self.name, {self.name: np.shape(figure)})
         return self._sign * float(figure)
 
+    def check_judged(self, event: Event) -> None:
+        """Raise if there have been epochs, and none had a value to go by."""
+        if "waited" in event.memory and "best" not in event.memory:
+            raise NonFiniteError(
+                f"The monitored {self.name!r} was not finite in any epoch, so there is no best one. "
+                "Look at the validation data, or monitor another log."
+            )
+
     def waited(self, event: Event) -> int:
-        """Note this epoch's value, and say for how many epochs there has been no improvement."""
+        """Note this epoch's value, and say for how many epochs there has been no improvement.
+
+        NaN is none.
+        """
         value = self.value(event)
         memory = event.memory
-        if math.isnan(value):
-            warn(f"The monitored {self.name!r} is NaN, which counts as no improvement.")
         if value < memory.get("best", math.inf) - self._margin:
             memory.update(best=value, waited=0)
         else:
@@ -102,13 +114,22 @@ def early_stopping(
             if restore_best:
                 memory["state"] = event.state
         if watched.waited(event) >= patience:
+            watched.check_judged(event)
             event.stop()
 
     def on_end(event: Event) -> None:
         if "state" in event.memory:
             event.state = event.memory["state"]
 
-    return BuiltIn(on_start=on_start, on_epoch=on_epoch, on_end=on_end, reads=(monitor,))
+    return BuiltIn(
+        kind="early_stopping", on_start=on_start, on_epoch=on_epoch, on_end=on_end, reads=(monitor,)
+    )
+
+
+def _checksums(state: object) -> set[int]:
+    """Those of a state's arrays, whichever of them are frozen."""
+    arrays = [a for a in jax.tree.leaves(state) if is_floating(a.dtype)]
+    return {zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data) for array in arrays}
 
 
 def keep_best(
@@ -116,14 +137,19 @@ def keep_best(
 ) -> Callback:
     """Save the model, or only its weights, whenever `monitor` is the best so far.
 
+    A second run with this callback has to beat the first, if it starts from that run's weights.
     In `nk.loop` it saves the state, as `nk.save_weights` does.
     """
     target = local_path(path)
     watched = _Monitor(monitor, mode, 0.0)
     checks.flags(weights_only=weights_only)
+    best = None  # of the run before
+    reached: list[set[int]] = []  # the best and the last weights of that run
 
     def on_start(event: Event) -> None:
         watched.start(event)
+        if best is not None and not event.step and _checksums(event.state) in reached:
+            event.memory["best"] = best
         if not weights_only and event.model is not None:
             graphs.encode(Graph(event.model), Encoder())  # fail now if it cannot be saved
         if event.is_first_process:
@@ -136,8 +162,17 @@ def keep_best(
                 files.save_weights(target, state)
             elif event.is_first_process:
                 files.save(target, event.model, state)
+            reached[:] = [_checksums(state)]
 
-    return BuiltIn(on_start=on_start, on_epoch=on_epoch, reads=(monitor,))
+    def on_end(event: Event) -> None:
+        nonlocal best
+        watched.check_judged(event)
+        best = event.memory.get("best")
+        reached.append(_checksums(event.state))
+
+    return BuiltIn(
+        kind="keep_best", on_start=on_start, on_epoch=on_epoch, on_end=on_end, reads=(monitor,)
+    )
 
 
 def reduce_lr_on_plateau(
@@ -161,7 +196,10 @@ def reduce_lr_on_plateau(
 
     def on_epoch(event: Event) -> None:
         if watched.waited(event) >= patience:
+            watched.check_judged(event)
             event.lr_scale = min(event.lr_scale, max(event.lr_scale * factor, min_scale))
             event.memory["waited"] = 0
 
-    return BuiltIn(on_start=on_start, on_epoch=on_epoch, reads=(monitor,))
+    return BuiltIn(
+        kind="reduce_lr_on_plateau", on_start=on_start, on_epoch=on_epoch, reads=(monitor,)
+    )

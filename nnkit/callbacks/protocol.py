@@ -74,6 +74,7 @@ class Callback:
 class BuiltIn(Callback):
     """One of nnkit's, which adds no logs. If it stops a run, it decides anew on a resume."""
 
+    kind: str  # by which a checkpoint knows whose memory it holds
     reads: tuple[str, ...] = ()  # the logs that it needs, each of them one number
 
 

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from nnkit.compiler import constants
 from nnkit.compiler.jaxprs import program_key
 from nnkit.functional.derivatives import in_forward_mode
 from nnkit.graph.analysis import Graph
@@ -110,6 +111,7 @@ class Jitted(Generic[T]):
     def _find(self, args: tuple[object, ...], arrays: list[object]) -> _Compiled:
         trace = jax.make_jaxpr(self._plain, static_argnums=self._static, return_shape=True)
         program, shapes = trace(*args)
+        constants.refresh(program)
         gives = [i in self._donated for i, arg in enumerate(arrays) for _ in jax.tree.leaves(arg)]
         donated = tuple(place for place, given in enumerate(gives) if given)
         run = _by_trace.get((program_key(program), donated), partial(_compile, program, donated))

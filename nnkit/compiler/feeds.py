@@ -23,8 +23,6 @@ class Feeds:
     wide: bool = False  # whether a layer needs them in at least float32
     mask: bool = False  # whether a layer declares that it takes them as a mask
     named_mask: bool = False  # whether a layer takes them under the name of one
-    # A layer that counts positions, before one that has the values as its mask.
-    counter: Step | None = None
 
 
 def feeders(step: Step) -> list[Step]:
@@ -34,16 +32,12 @@ def feeders(step: Step) -> list[Step]:
 
 def feeds_of(graph: Graph) -> dict[Step, Feeds]:
     feeds = {step: Feeds() for step in graph.inputs.values()}
-    counters: dict[Step, Step] = {}
 
     def reached(sources: object) -> list[Feeds]:
         steps = [step for source in jax.tree.leaves(sources) for step in feeders(source)]
         return [feeds[step] for step in steps if step.is_input]
 
     for step in graph.steps:
-        earlier = [counters[source] for source in step.sources if source in counters]
-        if step.traits.counts_positions or earlier:
-            counters[step] = earlier[0] if earlier else step
         if step.traits.ids is not None:
             for feed in reached(step.sources[0]):
                 feed.tables.append(step)
@@ -54,7 +48,6 @@ def feeds_of(graph: Graph) -> dict[Step, Feeds]:
                 feed.named_mask = True
                 if name in step.traits.masks:
                     feed.mask = True
-                    feed.counter = feed.counter or counters.get(step)
     return feeds
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from nnkit import checks
-from nnkit.errors import BadTypeError, BadValueError, listing, warn
+from nnkit.errors import BadTypeError, BadValueError, listing
 
 AnyArray = np.ndarray | jax.Array
 T = TypeVar("T")
@@ -35,14 +35,15 @@ def with_columns(label: str, value: Any, columns: Sequence[str | int] | None) ->
     return value[list(columns)]
 
 
-def check_row_order(data: Mapping[str, Any]) -> None:
-    """pandas pairs rows by index and nnkit by position: warn where the two would disagree."""
-    indexes = {name: value.index for name, value in data.items() if hasattr(value, "iloc")}
-    for (first, one), (second, other) in itertools.combinations(indexes.items(), 2):
+def check_row_order(*data: object) -> None:
+    """pandas pairs rows by index and nnkit by position: raise where the two would disagree."""
+    parts = jax.tree.leaves(data, is_leaf=lambda part: isinstance(part, list))
+    indexes = [part.index for part in parts if hasattr(part, "iloc")]
+    for one, other in itertools.combinations(indexes, 2):
         if len(one) == len(other) and not one.equals(other) and one.isin(other).all():
-            warn(
-                f"The inputs {first!r} and {second!r} have the same index in different orders, and "
-                "rows are paired by position. Align them, as with b.loc[a.index], or pass to_numpy()."
+            raise BadValueError(
+                "The pandas objects in the data have the same index in different orders. Align "
+                "them, as with b.loc[a.index], or pass b.to_numpy() to pair rows by position."
             )
 
 

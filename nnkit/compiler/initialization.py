@@ -1,5 +1,7 @@
 """Making a state: only the initializers of the leaves that are needed run."""
 
+import math
+import os
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 
@@ -11,13 +13,21 @@ from jax import Array
 from nnkit.compiler.caching import jit
 from nnkit.compiler.host import put
 from nnkit.compiler.keys import as_key, folded, tag
+from nnkit.compiler.metadata import check_new_heads
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import Specs, leaf_specs
-from nnkit.compiler.state import ModelState, all_leaves, check_state, from_leaves
+from nnkit.compiler.state import (
+    ModelState,
+    all_leaves,
+    check_metadata,
+    check_state,
+    from_leaves,
+    layers_of,
+    with_metadata,
+)
 from nnkit.compiler.stores import Reader
-from nnkit.errors import BadValueError
+from nnkit.errors import BadValueError, OutOfMemoryError
 from nnkit.graph.fingerprints import is_constant
-from nnkit.graph.numbering import warn_of_numbering
 from nnkit.weights.leaves import Spec
 
 
@@ -41,6 +51,7 @@ def mismatches(program: Program, specs: Specs, state: ModelState, complete: bool
 def check_fit(program: Program, state: ModelState, x: object = None) -> None:
     """Raise on a state that does not fit, as far as `x` or the declared shapes can tell."""
     Reader(program.graph, check_state(state)).check_layers()
+    check_metadata(state, program.written)
     shapes = [spec.shape for spec in program.inputs.specs.values()]
     if x is not None or all(shape is not None and None not in shape[1:] for shape in shapes):
         require_fit(program, state, x, "The state")
@@ -51,11 +62,7 @@ def require_fit(program: Program, state: ModelState, x: object, what: object) ->
         raise BadValueError(f"{what} does not fit this model:\n  " + "\n  ".join(problems))
 
 
-def check_names(program: Program, state: ModelState) -> None:
-    """Warn if a state that was made elsewhere may reach other layers than it was made for."""
-    warn_of_numbering(program.written, [*state.params, *state.frozen, *state.buffers])
-
-
+_LARGE = 1 << 26  # bytes
 Sharding = jax.sharding.Sharding | None
 Placement = Callable[[str, tuple[int, ...]], Sharding]
 
@@ -73,6 +80,34 @@ _draw_compiled = jax.jit(_draw, static_argnums=(0, 1))
 _leaf_key = jax.jit(folded)  # apart from the draws, each of which would compile it again
 
 
+def _capacity(device: jax.Device) -> float:
+    """Its memory in bytes, as far as that is known."""
+    if device.platform == "cpu" and hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return (device.memory_stats() or {}).get("bytes_limit", math.inf)
+
+
+def _bytes(spec: Spec, sharding: Sharding) -> int:
+    """How much of a leaf one device holds."""
+    shape = spec.shape if sharding is None else sharding.shard_shape(spec.shape)
+    return math.prod(shape) * np.dtype(spec.dtype).itemsize
+
+
+def check_memory(wanted: Mapping[str, tuple[Spec, Sharding]]) -> None:
+    """Raise on leaves that no device could hold: XLA would abort the process at their first use."""
+    sizes = {path: _bytes(*leaf) for path, leaf in wanted.items()}
+    probe = jax.device_put(0)
+    if isinstance(probe, jax.core.Tracer):  # as under `jax.eval_shape`, which allocates nothing
+        return
+    if (total := sum(sizes.values())) > (capacity := _capacity(probe.device)):
+        largest = max(sizes, key=sizes.__getitem__)
+        raise OutOfMemoryError(
+            f"The weights need {total / 1e9:,.1f} GB on a device that has {capacity / 1e9:,.1f} GB. "
+            f"The largest is {largest!r}, of shape {wanted[largest][0].shape}. Check the sizes with "
+            "nk.summary, or spread the weights with sharding=."
+        )
+
+
 def drawer() -> Callable[[Array, str, Spec, Sharding], Array]:
     """A function that makes leaves, with one small program for all that are alike."""
     # A user's initializer may read what has changed since the last state, so it is traced again.
@@ -82,8 +117,17 @@ def drawer() -> Callable[[Array, str, Spec, Sharding], Array]:
         key = _leaf_key(key, tag(path.rpartition("/")[0]), tag(path))
         try:
             if is_constant(spec.init):
-                return _draw_compiled(spec, sharding, key)
-            return traced(spec, sharding)(key)
+                leaf = _draw_compiled(spec, sharding, key)
+            else:
+                leaf = traced(spec, sharding)(key)
+            # A failed allocation raises only where it is waited for.
+            return jax.block_until_ready(leaf) if _bytes(spec, sharding) > _LARGE else leaf
+        except jax.errors.JaxRuntimeError as error:
+            if "memory" not in str(error).lower():
+                raise
+            raise OutOfMemoryError(
+                f"There is no memory left for {path!r}, of shape {spec.shape}: {error}"
+            ) from error
         except (TypeError, ValueError) as error:
             raise BadValueError(
                 f"Cannot initialize {path!r} with {spec.init!r}: {error}"
@@ -106,12 +150,18 @@ def initialize(
     start = ModelState() if start is None else check_state(start, "start")
     if problems := mismatches(program, specs, start, complete=False):
         raise BadValueError("start does not fit this model:\n  " + "\n  ".join(problems))
-    check_names(program, start)
+    check_metadata(start, program.written)
+    layers = {path.rpartition("/")[0] for path in specs}
+    check_new_heads(start._metadata, program.written, layers_of(start), layers)
     kept = all_leaves(start)
     draw = drawer()
     leaves = {}
-    for path, spec in specs.items():
-        sharding = placement(path, spec.shape) if placement else None
+    placed = {
+        path: (spec, placement(path, spec.shape) if placement else None)
+        for path, spec in specs.items()
+    }
+    check_memory({path: leaf for path, leaf in placed.items() if path not in kept})
+    for path, (spec, sharding) in placed.items():
         if path in kept:
             group, value = kept[path]
             leaves[path] = group, jnp.asarray(value) if sharding is None else put(value, sharding)
@@ -120,4 +170,6 @@ def initialize(
                 "buffers" if spec.is_buffer else "params",
                 draw(key, path, spec, sharding),
             )
-    return from_leaves(leaves, start.frozen_buffers)
+    return with_metadata(
+        from_leaves(leaves, start.frozen_buffers, start._metadata), program.written
+    )

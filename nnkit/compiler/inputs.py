@@ -16,11 +16,11 @@ from nnkit.compiler.host import (
     AnyArray,
     as_array,
     check_row_order,
-    is_at_hand,
     narrowed,
     with_columns,
 )
-from nnkit.errors import BadIndexError, BadTypeError, BadValueError, listing, suggestion, warn
+from nnkit.compiler.padding import Padding
+from nnkit.errors import BadIndexError, BadTypeError, BadValueError, listing, suggestion
 from nnkit.functional.arrays import is_floating, wide_dtype
 from nnkit.graph.analysis import Graph, Step
 
@@ -114,18 +114,6 @@ class Input:
             x = jnp.clip(x, max(np.iinfo(dtype).min, np.iinfo(x.dtype).min), np.iinfo(dtype).max)
         return x.astype(dtype)
 
-    def check_padding(self, mask: AnyArray) -> None:
-        """Warn if a mask shows padding before a sequence whose positions are counted."""
-        if self.feeds.counter is None or mask.ndim != 2 or not is_at_hand(mask):
-            return
-        keep = np.asarray(mask, bool)
-        if (keep.any(1) & ~keep[:, :1].all(1)).any():
-            warn(
-                f"{self.label} shows padding at the start of a row, which layer "
-                f"{self.feeds.counter} counts as positions: the row's result is not that of its "
-                "tokens alone. With such positions, pad at the end."
-            )
-
 
 class Inputs:
     """All the inputs of a graph."""
@@ -134,6 +122,7 @@ class Inputs:
         feeds = feeds_of(graph)
         self.specs = {name: Input.of(step, feeds[step]) for name, step in graph.inputs.items()}
         self.required = [name for name, spec in self.specs.items() if not spec.optional]
+        self.padding = Padding(graph)
 
     def named(self, x: object) -> dict[str, AnyArray]:
         """The data by input name, without the optional inputs that are absent."""
@@ -193,10 +182,10 @@ class Inputs:
                 checks.ids_in_range("id", ids, count)
 
     def check_ids(self, data: Mapping[str, AnyArray]) -> None:
-        """Raise on a host id that a table has no row for, and warn of padding in a wrong place."""
+        """Raise on a host id that a table has no row for, and on padding in a wrong place."""
+        self.padding.check(data)
         for name, value in data.items():
             spec = self.specs[name]
-            spec.check_padding(value)
             for table in spec.feeds.tables if isinstance(value, np.ndarray) else ():
                 try:
                     self._check_table(name, table, data)

@@ -1,7 +1,7 @@
 """Reading a traced program, and telling whether two are the same."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import jax
 import numpy as np
@@ -24,6 +24,15 @@ def body_of(equation: JaxprEqn) -> Jaxpr | None:
 
 def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
     return program.jaxpr if isinstance(program, ClosedJaxpr) else program
+
+
+def equations(program: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
+    """Those of a program, each followed by those of the programs that it calls."""
+    for equation in opened(program).eqns:
+        yield equation
+        for inner in jax.tree.leaves(equation.params):
+            if isinstance(inner, Jaxpr | ClosedJaxpr):
+                yield from equations(inner)
 
 
 def _value_key(value: object) -> Hashable:

@@ -12,14 +12,14 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnkit import checks
-from nnkit.compiler import broadcasts, passes
+from nnkit.compiler import broadcasts, constants, passes
 from nnkit.compiler.evaluation import run_graph, run_plan
 from nnkit.compiler.frames import Arguments, Call, Frame, Notes, Settings
 from nnkit.compiler.inputs import Inputs
 from nnkit.compiler.planning import plan
-from nnkit.compiler.state import ModelState, check_state
+from nnkit.compiler.state import ModelState, check_metadata, check_state
 from nnkit.compiler.stores import Collector, Reader, Store
-from nnkit.errors import BadValueError, NNKitError, listing, warn
+from nnkit.errors import BadValueError, NNKitError, listing
 from nnkit.functional.arrays import is_floating
 from nnkit.graph.analysis import Graph, Step
 from nnkit.weights.leaves import Spec
@@ -56,6 +56,7 @@ class Program:
         written: Graph | None = None,
     ) -> None:
         checks.flags(optimize=optimize)
+        constants.refresh()
         self.written = written or graph
         self.graph = passes.for_speed(graph) if optimize else graph
         self.precision = named(precision)
@@ -101,7 +102,7 @@ class Program:
         training: bool,
         settings: Settings,
     ) -> tuple[Any, Frame]:
-        """Run the graph, and speak up if a batch axis is broadcast against another axis."""
+        """Run the graph, and raise if a batch axis is broadcast against another axis."""
         sizes = {
             a.shape[0] for name, a in data.items() if self.inputs.specs[name].has_free_batch(a)
         }
@@ -111,17 +112,15 @@ class Program:
         def watch(frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
             if len(sizes) == 1 and broadcasts.is_suspect(step, arguments, *sizes):
                 suspects.append(step)
-            return observer(frame, step, arguments, call) if observer else call(frame, arguments)
+            y = observer(frame, step, arguments, call) if observer else call(frame, arguments)
+            return self.inputs.padding.poisoned(step, arguments, y)
 
         frame = Frame(store, run_plan, dtype, training, **settings | {"observer": watch})
         try:
             outputs = self._run(frame, data)
-        except NNKitError:
+        finally:  # where the run has failed, this is the better explanation
             if suspects and (problem := self._misalignment(data, dtype)):
                 raise BadValueError(problem) from None
-            raise
-        if suspects and (problem := self._misalignment(data, dtype)):
-            warn(problem)
         return outputs, frame
 
     def trace(
@@ -149,6 +148,7 @@ class Program:
         """Run the graph on a state."""
         store = Reader(self.graph, check_state(state))
         store.check_layers()
+        check_metadata(state, self.written)
         outputs, frame = self.trace(store, x, training, **settings)
         store.check_all_read()
         return Result(outputs, store.updated(frame.buffers), frame.losses, frame.notes)

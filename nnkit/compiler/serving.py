@@ -28,7 +28,9 @@ class Server:
     def __init__(self, program: Program, state: ModelState, sizes: Sequence[int]) -> None:
         self._program = program
         self._sizes = sorted(set(sizes))
-        self._state = jax.device_put(state)
+        # On CPU a device array would share the memory of a NumPy leaf, which its owner may change.
+        own = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, state)
+        self._state = jax.device_put(own)
         self._leaves, structure = jax.tree.flatten(self._state)
         self._apart: dict[Hashable, bool] = {}
         # Arrays like these need no check and no padding.

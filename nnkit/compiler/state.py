@@ -9,8 +9,10 @@ import numpy as np
 from jax import Array
 
 from nnkit.compiler.host import is_at_hand
+from nnkit.compiler.metadata import NO_METADATA, Metadata, check_made_for, graph_metadata
 from nnkit.errors import BadTypeError, BadValueError, listing
-from nnkit.functional.arrays import describe
+from nnkit.functional.arrays import common_dtype, describe, is_half
+from nnkit.graph.analysis import Graph
 from nnkit.graph.naming import matching
 from nnkit.graph.scopes import check_name
 
@@ -51,6 +53,7 @@ class ModelState:
     frozen: Leaves = field(default_factory=dict)
     buffers: Leaves = field(default_factory=dict)
     frozen_buffers: tuple[str, ...] = field(default=(), metadata={"static": True})
+    _metadata: Metadata = field(default=NO_METADATA, metadata={"static": True}, kw_only=True)
 
     def replace(
         self,
@@ -65,6 +68,7 @@ class ModelState:
             self.frozen if frozen is None else frozen,
             self.buffers if buffers is None else buffers,
             self.frozen_buffers,
+            _metadata=self._metadata,
         )
 
     def freeze(self, *globs: str, statistics: bool = True) -> "ModelState":
@@ -96,6 +100,7 @@ class ModelState:
             nested(item for item in weights.items() if item[0] in marks),
             nested(buffers.items()),
             tuple(sorted(marks & buffers.keys())),
+            _metadata=self._metadata,
         )
 
     def under(self, scope: str) -> "ModelState":
@@ -109,7 +114,8 @@ class ModelState:
             raise BadTypeError("under takes the name of a block, got None.")
         check_name(scope)
         leaves = {f"{scope}/{path}": leaf for path, leaf in all_leaves(self).items()}
-        return from_leaves(leaves, (f"{scope}/{path}" for path in self.frozen_buffers))
+        marks = [f"{scope}/{path}" for path in self.frozen_buffers]
+        return from_leaves(leaves, marks, self._metadata.under(scope))
 
     def __or__(self, other: "ModelState") -> "ModelState":
         """The leaves of both states, which may have no path in common."""
@@ -120,7 +126,8 @@ class ModelState:
                 f"Both states hold {listing(common)}. Put each model in an nk.block of its own, "
                 'and move its state there with state.under("name").'
             )
-        return from_leaves(left | right, self.frozen_buffers + other.frozen_buffers)
+        marks = self.frozen_buffers + other.frozen_buffers
+        return from_leaves(left | right, marks, self._metadata | other._metadata)
 
     def __repr__(self) -> str:
         rows, more = leaf_rows(self)
@@ -184,10 +191,42 @@ def all_leaves(state: ModelState) -> dict[str, Leaf]:
     return leaves
 
 
-def from_leaves(leaves: Mapping[str, Leaf], frozen_buffers: Iterable[str]) -> ModelState:
+def from_leaves(
+    leaves: Mapping[str, Leaf], frozen_buffers: Iterable[str], metadata: Metadata = NO_METADATA
+) -> ModelState:
     """The inverse of `all_leaves`."""
     params, frozen, buffers = (
         nested((path, value) for path, (home, value) in leaves.items() if home == group)
         for group in GROUPS
     )
-    return ModelState(params, frozen, buffers, tuple(sorted(leaves.keys() & set(frozen_buffers))))
+    marks = tuple(sorted(leaves.keys() & set(frozen_buffers)))
+    kept = metadata.about({*leaves, *params, *frozen, *buffers})
+    return ModelState(params, frozen, buffers, marks, _metadata=kept)
+
+
+def with_metadata(state: ModelState, graph: Graph) -> ModelState:
+    """The state as one of this model's."""
+    metadata = state._metadata | graph_metadata(graph, layers_of(state))
+    return from_leaves(all_leaves(state), state.frozen_buffers, metadata)
+
+
+def layers_of(state: ModelState) -> set[str]:
+    return {*state.params, *state.frozen, *state.buffers}
+
+
+def check_metadata(state: ModelState, graph: Graph) -> None:
+    """Raise if weights would reach other layers, or adapters another alpha, than they were made for."""
+    check_made_for(state._metadata, graph, layers_of(state))
+
+
+def compute_dtype(state: ModelState) -> np.dtype[np.generic] | None:
+    """The dtype in which a state computes by default, or None if it has no weights.
+
+    Beside frozen weights in half precision, the trainable ones are float32 only to keep their updates.
+    """
+    params, frozen = (
+        [a.dtype for a in flat(part).values()] for part in (state.params, state.frozen)
+    )
+    if frozen and is_half(base := common_dtype(frozen)) and common_dtype(params) == np.float32:
+        return base
+    return common_dtype(params + frozen) if params or frozen else None

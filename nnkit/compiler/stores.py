@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from nnkit.compiler.state import Leaf, ModelState, all_leaves, flat, nested
+from nnkit.compiler.state import Leaf, ModelState, all_leaves, compute_dtype, flat, nested
 from nnkit.errors import BadValueError, listing
-from nnkit.functional.arrays import common_dtype
 from nnkit.graph.analysis import Graph
 from nnkit.graph.pins import Form
 from nnkit.weights.leaves import Spec, assembled
@@ -120,8 +119,7 @@ class Reader(Store):
 
     def __init__(self, graph: Graph, state: ModelState) -> None:
         self.leaves: MutableMapping[str, Leaf] = all_leaves(state)
-        weights = [value.dtype for group, value in self.leaves.values() if group != "buffers"]
-        super().__init__(graph, common_dtype(weights) if weights else None)
+        super().__init__(graph, compute_dtype(state))
         self.state = state
         self.frozen_buffers = state.frozen_buffers
         self.by_owner: dict[str | None, list[str]] = defaultdict(list)

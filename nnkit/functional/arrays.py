@@ -24,6 +24,10 @@ def is_floating(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
+def is_half(dtype: DTypeLike) -> bool:
+    return is_floating(dtype) and np.dtype(dtype).itemsize < 4
+
+
 def floating(x: ArrayLike) -> Array:
     """`x` as a floating array: integers and bools become float32."""
     if isinstance(x, np.ndarray) and x.dtype.kind in "iu":

@@ -1,6 +1,6 @@
 """Normalization. Values are centered before they are squared, or a large mean would cancel.
 
-A norm that takes each value of an example alone erases its input, and so warns.
+A norm that takes each value of an example alone erases its input, and so is refused.
 """
 
 import math
@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit import checks
-from nnkit.errors import warn
+from nnkit.errors import BadValueError
 from nnkit.functional.arrays import at_least, floating, leading_mask, spread, wide
 from nnkit.functional.kernels.forms import kernel
 from nnkit.functional.kernels.normalization import LEAN_MOMENTS, LEAN_RESCALING, LEAN_STANDARDIZING
@@ -31,9 +31,9 @@ _rescaled = kernel(rescaled, default=[LEAN_RESCALING])
 _standardized = kernel(standardized, default=[LEAN_STANDARDIZING], standard=Standard.LAYER_NORM)
 
 
-def _warn_of_single_value(name: str, x: Array, fix: str, result: str = "its bias") -> None:
-    warn(
-        f"{name} normalizes a single value at a time in an input of shape {x.shape}, so it gives "
+def _single_value(name: str, x: Array, fix: str, result: str = "its bias") -> BadValueError:
+    return BadValueError(
+        f"{name} normalizes a single value at a time in an input of shape {x.shape}, so it would give "
         f"{result} whatever comes in. {fix}"
     )
 
@@ -43,7 +43,7 @@ def _normalized_axes(name: str, x: Array, axis: checks.Axis, result: str) -> tup
     # A batch of one is no fault of the model's, and `init` traces with one.
     over_batch = 0 in axes and x.ndim > 1
     if not over_batch and all(x.shape[index] == 1 for index in axes):
-        _warn_of_single_value(name, x, "Choose a longer axis, or leave it out.", result)
+        raise _single_value(name, x, "Choose a longer axis, or leave it out.", result)
     return axes
 
 
@@ -125,7 +125,7 @@ def group_norm(
     x = at_least(floating(x), 2, "(batch, ..., channels)")
     checks.divides("groups", checks.integer("groups", groups), "the channels", x.shape[-1])
     if math.prod(x.shape[1:]) == groups:
-        _warn_of_single_value("group_norm", x, "Use fewer groups, or leave it out.")
+        raise _single_value("group_norm", x, "Use fewer groups, or leave it out.")
     return _group_norm(x, scale, bias, groups, epsilon)
 
 
@@ -140,7 +140,7 @@ def instance_norm(
     x = floating(x)
     spatial_rank(x)
     if math.prod(x.shape[1:-1]) == 1:
-        _warn_of_single_value("instance_norm", x, "Use layer_norm here, or leave it out.")
+        raise _single_value("instance_norm", x, "Use layer_norm here, or leave it out.")
     return _group_norm(x, scale, bias, x.shape[-1], epsilon)
 
 

@@ -109,7 +109,9 @@ def _applied(model: Model, around: list[Scope], /, *args: object, **named: objec
             copies[step] = given.get(step.name, step.node)
             continue
         old = step.node.slot
-        fresh = slots.setdefault(old, Slot(old.name, old.home and copy_scope(old.home)))
+        fresh = slots.setdefault(
+            old, Slot(old.name, old.home and copy_scope(old.home), former=step.owner)
+        )
         copies[step] = replace(
             step.node,
             sources=tuple(copies[source] for source in step.sources),

@@ -53,11 +53,13 @@ class Slot:
     """One set of weights: nodes with the same slot share them.
 
     A pinned slot has a `name` that is final within its `home`, and may be a copy of an `original`.
+    One that `as_fragment` made knows its `former` name, in the model on its own.
     """
 
     name: str | None = None
     home: Scope | None = None
     original: "Slot | None" = None
+    former: str | None = None
 
 
 def lineage(scope: Scope | None) -> list[Scope]:
@@ -101,7 +103,7 @@ def current_scope() -> Scope | None:
 
 
 @contextmanager
-def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -112,21 +114,21 @@ def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 @contextmanager
 def opened(construct: Construct, name: str | None = None) -> Iterator[None]:
     """Put the nodes made meanwhile in a new scope, within the current one."""
-    with _setting(_scope, Scope(current_scope(), construct, name)):
+    with setting(_scope, Scope(current_scope(), construct, name)):
         yield
 
 
 @contextmanager
 def only_within(scope: Scope | None) -> Iterator[None]:
     """Put the nodes made meanwhile in `scope`, whatever is being built around the call."""
-    with _setting(_scope, scope), _setting(_sharing, ()):
+    with setting(_scope, scope), setting(_sharing, ()):
         yield
 
 
 @contextmanager
 def sharing(shares: Shares) -> Iterator[None]:
     """Give the n-th node of each kind made meanwhile the slot that it had the last time."""
-    with _setting(_sharing, (*_sharing.get(), (shares, Counter()))):
+    with setting(_sharing, (*_sharing.get(), (shares, Counter()))):
         yield
 
 

@@ -1,5 +1,6 @@
 """Fragments made of fragments. A plain function from nodes to a node does for any of them."""
 
+from contextvars import ContextVar
 from functools import partial
 
 from jax import Array
@@ -18,7 +19,10 @@ from nnkit.graph.nodes import (
     apply,
     check_fragment,
 )
-from nnkit.graph.scopes import Construct, Shares, check_name, opened, sharing
+from nnkit.graph.scopes import Construct, Shares, check_name, opened, setting, sharing
+
+MAX_ITERATIONS = 100_000
+_iterations = ContextVar("iterations", default=1)  # of all the repeats that are being applied
 
 
 def _in_scope(
@@ -87,17 +91,28 @@ def remat(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
 
 
 def _iterate(n: int, fragment: FragmentLike, x: Model, /, *args: object, **named: object) -> Model:
-    for iteration in range(n):
-        x = _in_scope(Construct.ITERATION, str(iteration), fragment, x, *args, **named)
+    total = n * _iterations.get()
+    if total > MAX_ITERATIONS:
+        raise BadValueError(
+            f"A repeat of {n} within others makes {total} iterations; the limit is {MAX_ITERATIONS}."
+        )
+    with setting(_iterations, total):
+        for iteration in range(n):
+            x = _in_scope(Construct.ITERATION, str(iteration), fragment, x, *args, **named)
     return x
 
 
 def repeat(n: int, fragment: FragmentLike, *, name: str | None = None) -> Fragment:
     """Apply a fragment `n` times in a row, with fresh weights in `repeat_0/0/`, `repeat_0/1/`, ...
 
-    Further arguments, such as `mask=`, go to every iteration.
+    Further arguments, such as `mask=`, go to every iteration. There may be up to 100,000
+    iterations, counting those of the repeats around it.
     """
-    checks.integer("n", n, minimum=0)
+    if checks.integer("n", n, minimum=0) > MAX_ITERATIONS:
+        raise BadValueError(
+            f"A repeat has at most {MAX_ITERATIONS} iterations, each with its own weights; got {n}. "
+            "To apply one cell at each step of a sequence, use nk.scan."
+        )
     check_fragment(fragment)
     return scoped(Construct.REPEAT, partial(_iterate, n, fragment), name)
 

@@ -36,7 +36,7 @@ def learned_positions(
     table_init: InitializerLike = _SMALL_NORMAL,
     name: str | None = None,
 ) -> Forward:
-    """Add a learned vector to each step of a sequence. Padding counts, so pad at the end.
+    """Add a learned vector to each step of a sequence. Padding must come at the end.
 
     Parameters: `table` `(max_length, features)`.
     """

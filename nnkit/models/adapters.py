@@ -1,28 +1,39 @@
 """LoRA, which changes how a weight is stored and leaves every layer as it is."""
 
-import zlib
 from dataclasses import replace
 
 import numpy as np
 from jax import Array
 
 from nnkit import checks
-from nnkit.compiler.initialization import drawer
+from nnkit.compiler.initialization import check_memory, drawer
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.passes.folding import merge_adapters
 from nnkit.compiler.passes.norms import merge_norms
-from nnkit.compiler.state import Leaf, ModelState, all_leaves, check_state, from_leaves
-from nnkit.errors import BadValueError, listing, warn
+from nnkit.compiler.state import (
+    Leaf,
+    ModelState,
+    all_leaves,
+    check_metadata,
+    check_state,
+    from_leaves,
+    with_metadata,
+)
+from nnkit.errors import BadValueError, listing
+from nnkit.functional.arrays import wide_dtype
 from nnkit.graph.analysis import Graph
 from nnkit.graph.copying import pinned
 from nnkit.graph.nodes import Model
 from nnkit.graph.pins import Form
+from nnkit.models import bases
 from nnkit.models.selection import Where, matrices_or_kernels
 from nnkit.paths import StrPath
 from nnkit.storage import files
 from nnkit.weights.int8 import STEP, turned
 from nnkit.weights.leaves import adapter_specs
 from nnkit.weights.low_rank import DOWN, UP
+
+MAX_RANK = 16_384
 
 
 def lora(
@@ -38,7 +49,8 @@ def lora(
 
     `where` holds globs of layers, such as "*/attention", or of leaves, such as "*/query_kernel".
     `up` starts as zeros, so the model starts as it was. The adapters of `layer/kernel` are the
-    leaves `kernel_lora_down` `(in, rank)` and `kernel_lora_up` `(rank, out)`.
+    leaves `kernel_lora_down` `(in, rank)` and `kernel_lora_up` `(rank, out)`. They are at least
+    float32, also on a base in half precision, which goes on computing in its own dtype.
 
     A glob reaches convolutions only if it matches nothing else: "*" leaves them out of a model
     that has a dense layer, and `["*", "*conv*"]` takes both. Their `down` is
@@ -51,39 +63,47 @@ def lora(
     ['kernel_lora_down', 'kernel_lora_up']
     """
     graph = Graph(model)
-    rank = checks.integer("rank", rank)
+    if (rank := checks.integer("rank", rank)) > MAX_RANK:
+        raise BadValueError(f"rank must be at most {MAX_RANK}, got {rank}. 8 to 64 are usual.")
     alpha = checks.positive("alpha", alpha)
     paths = matrices_or_kernels(graph, state, where)
     forms = dict(graph.forms)
     frozen = state.freeze("*")
     adapters = {path: leaf for path, leaf in all_leaves(state).items() if path.endswith((DOWN, UP))}
     leaves = all_leaves(frozen) | adapters
-    draw = drawer()
+    specs = {}
     for path in paths:
         if (form := forms.get(path, Form())).rank:
             raise BadValueError(
                 f"{path!r} already has an adapter. Merge it first, with merge_lora."
             )
         forms[path] = form._replace(rank=rank, alpha=alpha)
-        dtype = leaves[path + STEP if form.int8 else path][1].dtype
+        dtype = wide_dtype(leaves[path + STEP if form.int8 else path][1].dtype)
         shape = leaves[path][1].shape
         for end, spec in adapter_specs(turned(shape) if form.turned else shape, rank).items():
-            value = draw(as_key(key), path + end, replace(spec, dtype=np.dtype(np.float32)), None)
-            leaves[path + end] = "params", value.astype(dtype)
-    return pinned(graph, forms=forms), from_leaves(leaves, frozen.frozen_buffers)
+            specs[path + end] = replace(spec, dtype=np.dtype(np.float32)), dtype
+    check_memory({path: (spec, None) for path, (spec, _) in specs.items()})
+    draw = drawer()
+    for path, (spec, dtype) in specs.items():
+        leaves[path] = "params", draw(as_key(key), path, spec, None).astype(dtype)
+    model = pinned(graph, forms=forms)
+    state = from_leaves(leaves, frozen.frozen_buffers, state._metadata)
+    return model, with_metadata(state, Graph(model))
 
 
 def merge_lora(model: Model, state: ModelState) -> tuple[Model, ModelState]:
     """Add the adapters to their weights, which stay frozen. `nk.compile` does this by itself.
 
-    The sum has the weights' dtype, so half precision rounds small updates away. It takes in
+    The sum is at least float32, since half precision would round a small update away. It takes in
     the weight's norm too, if that has one.
     """
     graph = Graph(model)
     if fixed := [path for path, form in graph.forms.items() if form.rank and form.int8]:
         raise BadValueError(f"Adapters cannot be merged into the int8 weights {listing(fixed)}.")
     _adapters(state)
-    graph, state = merge_adapters(*merge_norms(graph, state, _alphas(model)))
+    check_metadata(state, graph)
+    adapted = [path for path, form in graph.forms.items() if form.rank]
+    graph, state = merge_adapters(*merge_norms(graph, state, adapted))
     return graph.model, state
 
 
@@ -99,31 +119,43 @@ def _adapters(state: ModelState) -> dict[str, Leaf]:
     }
 
 
-def _alphas(model: Model) -> dict[str, float]:
-    return {path: form.alpha for path, form in Graph(model).forms.items() if form.rank}
-
-
-def _digest(leaf: Array) -> int:
-    return zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+def _alphas(state: ModelState, model: Model) -> dict[str, float]:
+    """Each adapter's alpha, by the path of its weight."""
+    if model is not None:
+        check_metadata(state, graph := Graph(model))
+        state = with_metadata(state, graph)
+    alphas = {path.removesuffix(UP): alpha for path, alpha in state._metadata.alphas}
+    adapted = [path.removesuffix(UP) for path in all_leaves(state) if path.endswith(UP)]
+    if unknown := [path for path in adapted if path not in alphas]:
+        raise BadValueError(
+            f"This state was put together from its leaves, so it does not know the alpha of "
+            f"{listing(unknown)}. Pass the model too."
+        )
+    return alphas
 
 
 def save_adapters(path: StrPath, state: ModelState, model: Model = None) -> None:
-    """Write the adapters and all else that is not frozen, with a digest of each frozen leaf.
+    """Write the adapters and all else that is not frozen, with each adapter's `alpha`.
 
-    Given the `model`, the file also holds each adapter's `alpha`, which the state does not know.
+    The file also has a few values of each frozen leaf, by which `load_adapters` knows the base.
+    `model` is needed only for a state that was made with `ModelState(...)`.
     """
     adapters = _adapters(state)
-    base = {name: _digest(a) for name, (_, a) in all_leaves(state).items() if name not in adapters}
-    alphas = {} if model is None else _alphas(model)
-    files.write_state(path, from_leaves(adapters, ()), base=base, alphas=alphas)
+    base = {name: leaf for name, (_, leaf) in all_leaves(state).items() if name not in adapters}
+    files.write_state(
+        path, from_leaves(adapters, ()), samples=bases.samples(base), alphas=_alphas(state, model)
+    )
 
 
-def load_adapters(path: StrPath, state: ModelState, model: Model = None) -> ModelState:
+def load_adapters(
+    path: StrPath, state: ModelState, model: Model = None, *, strict: bool = True
+) -> ModelState:
     """`state`, as `lora` made it with the same options, with the leaves of `save_adapters`.
 
-    It warns if the other leaves differ from those that the adapters were saved with. Given the
-    `model` here and when saving, it also checks `alpha`.
+    It raises at another `alpha` and, unless `strict=False`, on another base. A copy of the base
+    that is quantized or in half precision is the same base.
     """
+    checks.flags(strict=strict)
     loaded, description = files.read_state(path)
     saved = all_leaves(loaded)
     leaves = all_leaves(check_state(state))
@@ -135,19 +167,19 @@ def load_adapters(path: StrPath, state: ModelState, model: Model = None) -> Mode
             f"{path} does not fit these adapters. Missing: {listing(missing)}. "
             f"Unknown or of another shape: {listing(wrong)}."
         )
-    for name, alpha in {} if model is None else _alphas(model).items():
+    for name, alpha in _alphas(state, model).items():
         if (trained := description.get("alphas", {}).get(name, alpha)) != alpha:
             raise BadValueError(
                 f"The adapter of {name!r} in {path} was saved with alpha={trained:g}, but the "
                 f"model has alpha={alpha:g}. Pass alpha={trained:g} to models.lora."
             )
-    base = description.get("base", {})
-    if other := [
-        name for name in base if name not in leaves or _digest(leaves[name][1]) != base[name]
-    ]:
-        warn(
+    base = {name: leaf for name, (_, leaf) in leaves.items() if name not in saved}
+    with files.decoding(path):
+        other = bases.differences(description, base) if strict else []
+    if other:
+        raise BadValueError(
             f"The adapters in {path} were saved with other values of the frozen leaves "
-            f"{listing(other)}. Start from the same base; and if a trained layer was frozen "
-            "before saving, unfreeze it and save again."
+            f"{listing(other)}. Start from the same base, or pass strict=False to use this one. If "
+            "a trained layer was frozen before saving, unfreeze it and save again."
         )
-    return from_leaves(leaves | saved, state.frozen_buffers)
+    return from_leaves(leaves | saved, state.frozen_buffers, state._metadata)

@@ -44,7 +44,7 @@ def weight_norm(model: Model, state: ModelState, where: Where) -> tuple[Model, M
         group, kernel = leaves[path]
         direction, gain = direction_and_gain(kernel)
         leaves |= {path: (group, direction), path + GAIN: (group, gain)}
-    return model, from_leaves(leaves, state.frozen_buffers)
+    return model, from_leaves(leaves, state.frozen_buffers, state._metadata)
 
 
 def spectral_norm(model: Model, state: ModelState, where: Where) -> tuple[Model, ModelState]:
@@ -63,4 +63,4 @@ def spectral_norm(model: Model, state: ModelState, where: Where) -> tuple[Model,
     leaves = all_leaves(state)
     for path in paths:
         leaves[path + VECTOR] = "buffers", singular_vector(leaves[path][1])
-    return model, from_leaves(leaves, state.frozen_buffers)
+    return model, from_leaves(leaves, state.frozen_buffers, state._metadata)

@@ -49,4 +49,4 @@ def quantize(
         leaves |= {path: ("buffers", levels), path + STEP: ("buffers", steps)}
         forms[path] = form._replace(int8=True, activations=activations, turned=turned)
     marks = [*state.frozen_buffers, *paths, *(path + STEP for path in paths)]
-    return pinned(graph, forms=forms), from_leaves(leaves, marks)
+    return pinned(graph, forms=forms), from_leaves(leaves, marks, state._metadata)

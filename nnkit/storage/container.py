@@ -35,7 +35,7 @@ from nnkit.storage.tensor_files import (
     raw_bytes,
 )
 
-FORMATS = ("1", "2")
+FORMATS = ("1", "2", "3")
 PARTIAL = ".nnkit-partial-"  # starts the name of the folder in which a file is written
 _PLACEHOLDER = "?" * 64  # as long as a checksum
 

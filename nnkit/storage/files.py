@@ -6,9 +6,10 @@ from typing import Any, overload
 
 import jax
 
-from nnkit.compiler.initialization import check_fit, check_names, require_fit
+from nnkit.compiler.initialization import check_fit, require_fit
+from nnkit.compiler.metadata import Metadata, check_made_for, outputs_fed
 from nnkit.compiler.programs import Program
-from nnkit.compiler.state import ModelState
+from nnkit.compiler.state import ModelState, check_metadata, check_state, layers_of, with_metadata
 from nnkit.errors import BadFileError, BadValueError, NNKitError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model, Node
@@ -42,7 +43,7 @@ def save(path: StrPath, model: Model, state: ModelState) -> None:
     """
     graph = Graph(model)
     encoder = Encoder()
-    tensors, record = state_parts(state)
+    tensors, record = state_parts(with_metadata(check_state(state), graph))
     description = {"state": record, "graph": graphs.encode(graph, encoder)}
     check_fit(Program(graph), state)
     container.write(path, tensors | encoder.tensors, description)
@@ -55,7 +56,7 @@ def load(path: StrPath) -> tuple[Model, ModelState]:
         raise BadFileError(f"{path} holds only weights. Build the model, and use nk.load_weights.")
     with decoding(path):
         model = graphs.decode(description["graph"], Decoder(tensors))
-        return model, state_from(tensors, description["state"])
+        return model, with_metadata(state_from(tensors, description["state"]), Graph(model))
 
 
 def save_weights(path: StrPath, state: object) -> None:
@@ -94,13 +95,15 @@ def load_weights(path: StrPath, model: Any, *, x: Any = None) -> Any:
     program = Program(Graph(model))
     state, description = read_state(path)
     require_fit(program, state, x, path)
-    with decoding(path):
-        known = "graph" in description and graphs.has_outputs_of(
-            description["graph"], program.graph
-        )
-    if not known:
-        check_names(program, state)
-    return state
+    if "graph" in description:
+        with decoding(path):
+            fed = graphs.saved_outputs(description["graph"])
+        doubtful = outputs_fed(program.graph, layers_of(state)).keys() & fed.keys()
+        known = Metadata.of({layer: fed[layer] for layer in doubtful}, {})
+        check_made_for(state._metadata | known, program.graph, layers_of(state))
+    else:
+        check_metadata(state, program.graph)
+    return with_metadata(state, program.graph)
 
 
 def write_state(path: StrPath, state: ModelState, **entries: object) -> None:

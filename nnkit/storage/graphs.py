@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from nnkit import checks
+from nnkit.compiler.metadata import feeding
 from nnkit.compiler.planning import plan
 from nnkit.errors import BadFileError, BadTypeError, BadValueError
 from nnkit.graph.analysis import Graph
@@ -111,12 +112,14 @@ def _name(name: object) -> str:
     return name
 
 
-def has_outputs_of(record: Mapping[str, Any], graph: Graph) -> bool:
-    """Whether a saved graph has this one's outputs, from layers of the same names."""
-    saved = jax.tree.map(
-        lambda number: record["nodes"][number]["owner"], Decoder({}).value(record["outputs"])
-    )
-    return saved == jax.tree.unflatten(graph.structure, [step.owner for step in graph.outputs])
+def saved_outputs(record: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    """For each layer of a saved graph, the outputs that depend on it. No layer is looked up."""
+    nodes, value = record["nodes"], Decoder({}).value
+
+    def sources(number: int) -> list[int]:
+        return jax.tree.leaves(value([nodes[number]["args"], *nodes[number]["named"].values()]))
+
+    return feeding(value(record["outputs"]), sources, lambda number: nodes[number]["owner"])
 
 
 def decode(record: Mapping[str, Any], decoder: Decoder) -> Model:

@@ -7,12 +7,13 @@ import jax
 import numpy as np
 from jax import Array
 
+from nnkit.compiler.metadata import Metadata
 from nnkit.compiler.state import GROUPS, ModelState, all_leaves, check_state, from_leaves
 from nnkit.errors import BadValueError
 from nnkit.storage.values import EXTRA
 
 
-def state_parts(state: ModelState) -> tuple[dict[str, Array], dict[str, list[str]]]:
+def state_parts(state: ModelState) -> tuple[dict[str, Array], dict[str, Any]]:
     """A state's tensors by path, and its entry in a file's description."""
     leaves = all_leaves(check_state(state))
     if reserved := [path for path in leaves if path.startswith(EXTRA)]:
@@ -20,11 +21,12 @@ def state_parts(state: ModelState) -> tuple[dict[str, Array], dict[str, list[str
             f"Cannot save {reserved[0]!r}: names that start with {EXTRA} are reserved."
         )
     tensors = {}
-    record: dict[str, list[str]] = {group: [] for group in GROUPS}
+    record: dict[str, Any] = {group: [] for group in GROUPS}
     for path, (group, leaf) in leaves.items():
         tensors[path] = leaf
         record[group].append(path)
     record["frozen_buffers"] = list(state.frozen_buffers)
+    record |= {name: dict(pairs) for name, pairs in state._metadata._asdict().items() if pairs}
     return tensors, record
 
 
@@ -35,12 +37,12 @@ def on_device(array: Array | np.ndarray) -> Array | np.ndarray:
     return array
 
 
-def state_from(
-    tensors: Mapping[str, Array | np.ndarray], record: Mapping[str, list[str]]
-) -> ModelState:
+def state_from(tensors: Mapping[str, Array | np.ndarray], record: Mapping[str, Any]) -> ModelState:
     """The inverse of `state_parts`."""
     leaves: dict[str, Any] = {}
     for group in GROUPS:
         for path in record[group]:
             leaves[path] = (group, on_device(tensors[path]))
-    return from_leaves(leaves, record["frozen_buffers"])
+    outputs = {layer: tuple(map(str, names)) for layer, names in record.get("outputs", {}).items()}
+    alphas = {path: float(alpha) for path, alpha in record.get("alphas", {}).items()}
+    return from_leaves(leaves, record["frozen_buffers"], Metadata.of(outputs, alphas))

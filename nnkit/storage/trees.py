@@ -1,6 +1,7 @@
 """Any pytree of arrays and keys as a file's tensors. An example gives its structure back."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax import Array
 
 from nnkit.compiler.state import ModelState, all_leaves
 from nnkit.errors import BadTypeError, BadValueError
+from nnkit.functional.arrays import is_half
 from nnkit.storage.states import on_device, state_from, state_parts
 from nnkit.storage.tensor_files import DTYPES
 from nnkit.storage.values import EXTRA
@@ -79,6 +81,12 @@ def _leaves(tensors: Tensors, description: Description) -> dict[str, Any]:
     }
 
 
+def _widens(stored: Any, example: Any) -> bool:
+    """Half precision becomes float32 without loss, as trainable weights do."""
+    is_wide = not _is_key(example) and getattr(example, "dtype", None) == np.float32
+    return is_wide and not _is_key(stored) and is_half(stored.dtype)
+
+
 def _mismatch(stored: Any, example: Any) -> str | None:
     if stored.shape != np.shape(example):
         return f"has shape {stored.shape}, expected {np.shape(example)}"
@@ -86,8 +94,15 @@ def _mismatch(stored: Any, example: Any) -> str | None:
     if _is_key(stored) or _is_key(example):
         agree = _is_key(stored) and _is_key(example) and stored.dtype == dtype
     else:
-        agree = jax.dtypes.canonicalize_dtype(stored.dtype) == jax.dtypes.canonicalize_dtype(dtype)
+        same = jax.dtypes.canonicalize_dtype(stored.dtype) == jax.dtypes.canonicalize_dtype(dtype)
+        agree = same or _widens(stored, example)
     return None if agree else f"has dtype {stored.dtype}, expected {dtype}"
+
+
+def _wanted(example: object) -> dict[str, Any]:
+    if isinstance(example, ModelState):
+        return {name: leaf for name, (_, leaf) in all_leaves(example).items()}
+    return _named(example)
 
 
 def mismatches(tensors: Tensors, description: Description, example: object) -> list[str]:
@@ -95,10 +110,7 @@ def mismatches(tensors: Tensors, description: Description, example: object) -> l
     if isinstance(example, ModelState) == ("tree" in description):
         held = "a pytree that is no ModelState" if "tree" in description else "one ModelState"
         return [f"it holds {held}"]
-    if isinstance(example, ModelState):
-        wanted = {name: leaf for name, (_, leaf) in all_leaves(example).items()}
-    else:
-        wanted = _named(example)
+    wanted = _wanted(example)
     stored = _leaves(tensors, description)
     problems = [f"{name!r} is missing" for name in wanted if name not in stored]
     for name, leaf in stored.items():
@@ -111,8 +123,12 @@ def mismatches(tensors: Tensors, description: Description, example: object) -> l
 
 def tree_from(tensors: Tensors, description: Description, example: object) -> Any:
     """The inverse of `parts`, for a file that has no `mismatches`."""
-    if isinstance(example, ModelState):
-        return state_from(tensors, description["state"])
     stored = _leaves(tensors, description)
+    for name, leaf in _wanted(example).items():
+        if _widens(stored[name], leaf):
+            stored[name] = stored[name].astype(np.float32)
+    if isinstance(example, ModelState):
+        state = state_from(stored, description["state"])
+        return replace(state, _metadata=example._metadata | state._metadata)
     leaves = [on_device(stored[name]) for name in _named(example)]
     return jax.tree.unflatten(jax.tree.structure(example), leaves)

@@ -29,7 +29,7 @@ def _placed(state: ModelState, placement: Placement) -> ModelState:
         path: (group, put(leaf, placement.leaf(path, leaf.shape)))
         for path, (group, leaf) in leaves.items()
     }
-    return from_leaves(placed, state.frozen_buffers)
+    return from_leaves(placed, state.frozen_buffers, state._metadata)
 
 
 def _refuse_steps(objective: Objective[Any]) -> None:

@@ -14,6 +14,7 @@ from nnkit.training.data.arrays import Arrays
 from nnkit.training.data.batches import Supervised
 from nnkit.training.data.frames import Columns
 from nnkit.training.data.sources import Source, source
+from nnkit.training.data.streams import Stream
 from nnkit.training.data.trees import Trees, Untransformed
 from nnkit.training.objective.base import Objective
 from nnkit.training.objective.supervised import SupervisedObjective
@@ -77,6 +78,8 @@ class Feed:
         self.validation: Source[Any] | None = None
         if validation is not None:
             self.validation = source(self._plain, placement, validation, how.epochs, how.batch_size)
+        if isinstance(self.validation, Stream):
+            self.validation.rewind()
         if self.fraction is not None:
             self._split(self.fraction, how.seed)
 

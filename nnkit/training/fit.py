@@ -21,14 +21,15 @@ from nnkit.training.objective.batches import Transform
 from nnkit.training.objective.net import ObjectiveFunction
 from nnkit.training.placement import Placement, Sharding
 from nnkit.training.result import Run
-from nnkit.training.run.identity import Identity, digests, sketch
+from nnkit.training.run.identity import Identity, digests
 from nnkit.training.run.loop import run_loop
-from nnkit.training.run.options import checked_options
+from nnkit.training.run.options import Resume, checked_options
 from nnkit.training.run.snapshots import Snapshot
 from nnkit.training.step.engine import Stepping
 from nnkit.training.step.engine import engine as find_engine
 from nnkit.training.step.identity import identify
 from nnkit.training.step.scoring import Scorer
+from nnkit.training.step.stepping import half_precision
 from nnkit.training.step.task import Training
 from nnkit.training.step.train_state import TrainState
 
@@ -57,7 +58,7 @@ def fit(
     sharding: Sharding = None,
     checkpoint_dir: StrPath | None = None,
     checkpoint_every: int | None = None,
-    resume: bool = False,
+    resume: Resume = False,
     progress: bool = True,
     optimize: bool = True,
     debug: bool = False,
@@ -77,6 +78,7 @@ def fit(
         validation: data on which each epoch ends, logged as `val_loss` and so on; or the fraction
             of the arrays to hold out for that, chosen by `seed` and stratified by class.
         state: leaves to start from. It is not changed, and missing leaves are made from `seed`.
+            If it is in half precision, that is the default `precision`, and what trains is float32.
         callbacks: `nk.callbacks.Callback`s, or functions to call with each epoch's event.
         loss_weights: a factor or an optax schedule, by output or by the name of a layer's loss.
         transform: `transform(batch, key)` changes each training batch, inside the compiled step.
@@ -89,6 +91,8 @@ def fit(
         sharding: "data", "fsdp", or `(mesh, {glob: PartitionSpec})`, whose axis "data" splits batches.
         checkpoint_dir: a folder for checkpoints, written every `checkpoint_every` steps or else
             every epoch. One that holds a run needs `resume=True`.
+        resume: True goes on from the newest checkpoint, and raises if that is of a run with other
+            data, code or `state`. "anyway" goes on all the same.
 
     Ctrl-C finishes the step, writes a checkpoint and returns a `Run` marked `interrupted`. SIGTERM
     does the same but raises `SystemExit`, with that run as its `run`. An error on the way has a
@@ -113,6 +117,7 @@ def fit(
     accumulate = checks.integer("accumulate", accumulate)
     checks.flags(shuffle=shuffle, optimize=optimize, debug=debug)
     optimize = optimize and not debug
+    precision = precision or half_precision(state)
     scoring = Scoring(loss, metrics, loss_weights, precision, optimize, objective, transform)
     placement = Placement.of(sharding)
     is_cut = is_whole(data) and not (objective is None and is_tuple_of_batches(data))
@@ -132,15 +137,19 @@ def fit(
         scorer = Scorer(engine, feed.validation, options.seed if objective else 0, strict=True)
     task = Training(model, engine, start, validation=scorer, debug=debug)
 
-    def identity() -> Identity:
+    def identity(start: TrainState) -> Identity:
         sums = engine.steps.sum_shapes(start, feed.training.first_batch(), start.key)
         known = identify(Graph(model), engine, optimizer, scoring, start, feed.example(), sums)
-        required = {**known.required, "accumulate": accumulate, "validation": scorer is not None}
-        expected = {**known.expected, **digests(feed.columns.by_place())}
-        if feed.validation is not None and (sample := feed.validation.sample()) is not None:
-            expected["validation data"] = sketch(sample)
-        chosen = {**known.options, "validation fraction": feed.fraction}
-        return replace(known, required=required, expected=expected, options=chosen)
+        settings = {
+            **known.settings,
+            "accumulate": accumulate,
+            "validation": scorer is not None,
+            "validation fraction": feed.fraction,
+        }
+        contents = {**known.contents, **digests(feed.columns.by_place())}
+        if feed.validation is not None:
+            contents |= feed.validation.sketches("validation data")
+        return replace(known, settings=settings, contents=contents)
 
     def report(run: Snapshot[TrainState], interrupted: bool) -> Run:
         evaluated = task.shown(run.state)

@@ -16,10 +16,10 @@ from nnkit.training.placement import Placement
 from nnkit.training.result import LoopRun
 from nnkit.training.run.identity import Identity, digest, digests, layout
 from nnkit.training.run.loop import run_loop
-from nnkit.training.run.options import checked_options
+from nnkit.training.run.options import Resume, checked_options
 from nnkit.training.run.snapshots import Snapshot
 from nnkit.training.run.steps import training_key
-from nnkit.training.run.traces import arithmetic, libraries, operations, traced
+from nnkit.training.run.traces import arithmetic, libraries_and_nnkit, operations, traced
 from nnkit.training.step.any_step import AnyStep, Step, starting_state
 from nnkit.training.step.train_state import TrainState
 
@@ -38,7 +38,7 @@ def loop(
     sharding: str | None = None,
     checkpoint_dir: StrPath | None = None,
     checkpoint_every: int | None = None,
-    resume: bool = False,
+    resume: Resume = False,
     progress: bool = True,
 ) -> LoopRun:
     """Run any pure step, many to a compiled call, with checkpoints, signals, progress and callbacks.
@@ -52,7 +52,8 @@ def loop(
         sharding: "data" splits each batch over the devices, and copies the state to each.
 
     The other options are those of `fit`. `run.state` is the last state. The run ends with an error
-    if a log with the word "loss" in its name is not finite, or if the state gains a NaN.
+    if a log with the word "loss" in its name is not finite, or if the state gains a NaN, or an
+    optimizer's state in it an infinity.
 
     >>> def step(mean, batch, key):
     ...     return mean + 0.5 * (batch.mean() - mean), {"loss": jnp.mean((batch - mean) ** 2)}
@@ -85,21 +86,20 @@ def loop(
     start = starting_state(state, placement)
     task = AnyStep(step, start, placement)
 
-    def identity() -> Identity:
+    def identity(start: object) -> Identity:
         task.pack(start)  # fail now if it cannot be saved
         batch = batches.first_batch()
         key = training_key(options.seed)
         logs = sorted(task.steps.sum_shapes(start, batch, key))
         program = traced(task.step, start, batch, key)
-        conditions = f"{libraries()}, batch {digest(layout(batch))}"
+        conditions = f"{libraries_and_nnkit()}, batch {digest(layout(batch))}"
         return Identity(
-            required={"state": digest(layout(start)), "logs": logs},
-            expected={
+            settings={"step": "a function", "state": digest(layout(start)), "logs": logs},
+            contents={
                 f"step | {conditions}": operations(program),
                 **digests(form.columns.by_place()),
             },
             adjustable={f"step's rate or other numbers | {conditions}": arithmetic(program)},
-            options={"step": "a function"},
         )
 
     def report(run: Snapshot[object], interrupted: bool) -> LoopRun:

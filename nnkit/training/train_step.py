@@ -1,5 +1,8 @@
 """`train_step`: the compiled step of `fit`, for a loop of one's own."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 from typing import Any, Protocol, cast
 
 import jax
@@ -8,6 +11,7 @@ from jax import Array
 from jax.core import Tracer
 
 from nnkit import checks
+from nnkit.compiler.programs import named
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError, listing
 from nnkit.graph.nodes import Model
@@ -18,8 +22,9 @@ from nnkit.training.objective.base import Scoring
 from nnkit.training.objective.batches import AnyBatch, Transform
 from nnkit.training.objective.net import ObjectiveFunction
 from nnkit.training.placement import Placement, Sharding, to_host
-from nnkit.training.step.engine import Stepping
+from nnkit.training.step.engine import Engine, Stepping
 from nnkit.training.step.engine import engine as find_engine
+from nnkit.training.step.stepping import half_precision
 from nnkit.training.step.train_state import TrainState, key_of
 
 Stepped = tuple[TrainState, dict[str, Array]]
@@ -69,23 +74,31 @@ def train_step(
     """
     checks.flags(donate=donate, optimize=optimize, debug=debug)
     optimize = optimize and not debug
-    scoring = Scoring(loss, metrics, loss_weights, precision, optimize, objective, transform)
     placement = Placement.of(sharding)
-    engine = find_engine(model, scoring, Stepping(optimizer, placement, ema))
+
+    @cache
+    def built(precision: str | None) -> tuple[Engine, Callable[[TrainState, AnyBatch], Stepped]]:
+        """A state that started in half precision has its own, unless `precision` is given."""
+        scoring = Scoring(loss, metrics, loss_weights, precision, optimize, objective, transform)
+        engine = find_engine(model, scoring, Stepping(optimizer, placement, ema))
+
+        def logged(state: TrainState, batch: AnyBatch) -> Stepped:
+            state, sums = engine.step(state, batch, key_of(state))
+            return state, engine.objective.logs(sums)
+
+        return engine, engine.compile(logged, donate=(0,) if donate else ())
+
+    precision = named(precision)
+    engine = built(precision)[0]
     if on_host := engine.objective.host_metrics:
         raise BadValueError(
             f"The metric {listing(on_host)} runs on the host, so not in a step: use nk.evaluate."
         )
     form = training_format(engine, plain_format(engine.objective))
 
-    def logged(state: TrainState, batch: AnyBatch) -> Stepped:
-        state, sums = engine.step(state, batch, key_of(state))
-        return state, engine.objective.logs(sums)
-
-    compiled = engine.compile(logged, donate=(0,) if donate else ())
-
     def init(key: Array | int, x: object = None, *, start: ModelState | None = None) -> TrainState:
-        return engine.stepper.init(key, x, start)
+        half = None if precision else half_precision(start)
+        return replace(built(precision or half)[0].stepper.init(key, x, start), _precision=half)
 
     def take(state: TrainState, item: object) -> Stepped:
         if not isinstance(state, TrainState):
@@ -96,6 +109,7 @@ def train_step(
             raise BadValueError(
                 "The state and the step must both have ema=, or neither: use this init."
             )
+        engine, compiled = built(precision or state._precision)
         batch: Any = form.gather(item)
         if debug and not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(batch)):
             batch = jax.tree.map(to_host, batch)  # where ids and labels are checked

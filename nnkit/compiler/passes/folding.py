@@ -20,7 +20,7 @@ from nnkit.weights.weight import Plain
 
 
 def merge_adapters(graph: Graph, state: ModelState) -> tuple[Graph, ModelState]:
-    """Add each LoRA adapter to its weight, unless that is int8."""
+    """Add each LoRA adapter to its weight, unless that is int8. The sum is at least float32."""
     leaves = all_leaves(state)
     forms = dict(graph.forms)
     for path, form in graph.forms.items():
@@ -30,9 +30,10 @@ def merge_adapters(graph: Graph, state: ModelState) -> tuple[Graph, ModelState]:
             up = wide(leaves.pop(path + UP)[1])
             with jax.default_matmul_precision("highest"):
                 merged = LowRank(Plain(wide(base)), down, up, form.alpha / form.rank).dense()
-            leaves[path] = group, merged.astype(base.dtype)
+            leaves[path] = group, merged
             forms[path] = Form()
-    return Graph(pinned(graph, forms=forms)), from_leaves(leaves, state.frozen_buffers)
+    merged_state = from_leaves(leaves, state.frozen_buffers, state._metadata)
+    return Graph(pinned(graph, forms=forms)), merged_state
 
 
 @jax.jit

@@ -27,4 +27,6 @@ def merge_norms(
             forms[path] = form._replace(norm="")
     if forms == graph.forms:
         return graph, state
-    return Graph(pinned(graph, forms=forms)), from_leaves(leaves, state.frozen_buffers)
+    return Graph(pinned(graph, forms=forms)), from_leaves(
+        leaves, state.frozen_buffers, state._metadata
+    )

@@ -11,6 +11,7 @@ import numpy as np
 from nnkit.storage.tensor_files import aligned
 from nnkit.training.data.blocks import Block, Position, prefetched
 from nnkit.training.data.formats import BatchT, Format, row_count
+from nnkit.training.data.sketches import full_sketch, sketch
 from nnkit.training.placement import Placement, to_host
 
 # A block has room for one of these sizes, so that more rows seldom need another program.
@@ -67,9 +68,15 @@ class Arrays(Generic[BatchT]):
         self._form.check(self.data, row_count(self.example))
         self._padded = padded
 
-    def sample(self) -> object:
-        """Arrays that tell this data from other data."""
-        return self.data
+    def sketches(self, name: str) -> dict[str, object]:
+        """What tells this data from other data."""
+        return {name: sketch(self.data), f"{name} | all": full_sketch(jax.tree.leaves(self.data))}
+
+    def cursor(self) -> None:
+        """The epoch and the step say all about a place in arrays."""
+
+    def resume(self, cursor: object, anyway: bool) -> bool:
+        return True
 
     @cached_property
     def _capacity(self) -> int:

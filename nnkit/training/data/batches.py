@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from nnkit.compiler.host import AnyArray, as_array, narrowed
+from nnkit.compiler.host import AnyArray, as_array, check_row_order, narrowed
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError, NNKitError
 from nnkit.training.data.arrays import Arrays
 from nnkit.training.data.formats import Format, check_lengths
-from nnkit.training.data.frames import Columns, check_row_order
+from nnkit.training.data.frames import Columns
 from nnkit.training.data.sources import Source
 from nnkit.training.objective.batches import Batch
 from nnkit.training.objective.supervised import SupervisedObjective

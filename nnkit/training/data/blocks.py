@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 from jax.typing import ArrayLike
 
+from nnkit.training.data.cursors import Cursor
 from nnkit.training.data.formats import BatchT
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ class Block(NamedTuple, Generic[BatchT]):
     parts: list[BatchT]
     steps: int
     host: list[BatchT]  # the same on the host, to name the cause of a failure
-    cursor: object = None  # a stream's own state after this block
+    cursor: Cursor | None = None  # where a stream stands after this block
 
     def batches(self, step: int) -> list[BatchT]:
         """What one step takes, on the host."""
@@ -32,7 +33,7 @@ class Position:
 
     epoch: int = 0
     step: int = 0
-    cursor: object = None
+    cursor: Cursor | None = None
 
 
 def pick(part: BatchT, index: ArrayLike) -> BatchT:

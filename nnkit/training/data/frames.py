@@ -1,12 +1,9 @@
 """Data frames, whose rows and columns have names that arrays lose."""
 
-import itertools
 from collections.abc import Hashable, Sequence
 from typing import Protocol, runtime_checkable
 
-import jax
-
-from nnkit.errors import BadValueError, listing, warn
+from nnkit.errors import BadValueError, listing
 
 
 @runtime_checkable
@@ -39,20 +36,7 @@ class Columns:
             return value
         if set(names) == set(first) and len(names) == len(first) == len(set(first)):
             return value[first]
-        warn(
+        raise BadValueError(
             f"The columns of {place} were {listing(first)} at first, and are now {listing(names)}. "
-            "They are taken by position. Give the frames the same names, or pass to_numpy()."
+            "Give the frames the same names, or pass to_numpy() to take columns by position."
         )
-        return value
-
-
-def check_row_order(*data: object) -> None:
-    """pandas pairs rows by index and nnkit by position: raise where the two would disagree."""
-    parts = jax.tree.leaves(data, is_leaf=lambda part: isinstance(part, list))
-    indexes = [part.index for part in parts if hasattr(part, "iloc")]
-    for one, other in itertools.combinations(indexes, 2):
-        if not one.equals(other) and one.isin(other).all():
-            raise BadValueError(
-                "The pandas objects in the data have the same index in different orders. Align "
-                "them, as with y.loc[x.index], or pass y.to_numpy() to pair rows by position."
-            )

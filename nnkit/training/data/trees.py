@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, SequenceKey, keystr
 
-from nnkit.compiler.host import as_array, narrowed, with_columns
+from nnkit.compiler.host import as_array, check_row_order, narrowed, with_columns
 from nnkit.compiler.inputs import Inputs
 from nnkit.errors import BadValueError, listing
 from nnkit.training.data.batches import is_tuple_of_batches
 from nnkit.training.data.formats import Format, check_lengths
-from nnkit.training.data.frames import Columns, check_row_order
+from nnkit.training.data.frames import Columns
 from nnkit.training.objective.batches import Given
 
 Path = tuple[object, ...]

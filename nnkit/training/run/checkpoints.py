@@ -6,17 +6,18 @@ the folder `step-N.orbax`; the file, which comes last, then holds the rest and m
 
 import re
 import shutil
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from types import ModuleType
 from typing import Generic, NamedTuple, cast
 
-import filelock
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from nnkit.errors import (
+    BadFileError,
     BadValueError,
     DamagedFileError,
     FileError,
@@ -26,11 +27,15 @@ from nnkit.errors import (
     import_extra,
     warn,
 )
-from nnkit.storage import container
+from nnkit.storage import container, migrations
 from nnkit.storage.files import decoding
+from nnkit.storage.values import EXTRA
 from nnkit.training.data.formats import BatchT
 from nnkit.training.run import snapshots
-from nnkit.training.run.identity import Identity
+from nnkit.training.run.identity import Identity, other_run
+from nnkit.training.run.locking import FolderLock
+from nnkit.training.run.memories import label
+from nnkit.training.run.options import Options
 from nnkit.training.run.snapshots import Snapshot
 from nnkit.training.run.steps import StateT
 from nnkit.training.run.tasks import Record, Task, Tensors
@@ -42,27 +47,39 @@ def _orbax() -> ModuleType:
     return import_extra("orbax.checkpoint", "orbax")
 
 
+def _numbered_shapes(tensors: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: a.shape for name, a in tensors.items() if name.startswith(f"{EXTRA}run/")}
+
+
 class Restored(NamedTuple, Generic[StateT]):
     snapshot: Snapshot[StateT]
     path: Path
-    description: Record
+    adjustments: list[str]  # what differs from that run, and may while steps are left
 
 
 class Checkpoints(ExitStack, Generic[StateT, BatchT]):
     """Holds the folder's lock from its making until it is closed."""
 
     def __init__(
-        self, folder: Path, resume: bool, task: Task[StateT, BatchT], identity: Identity
+        self,
+        folder: Path,
+        options: Options,
+        task: Task[StateT, BatchT],
+        start: StateT,
+        identify: Callable[[StateT], Identity],
     ) -> None:
         super().__init__()
         self.folder = folder.resolve()
-        self.identity = identity
+        self._identify = identify
+        self._identity = identify(start)
+        self._labels = list(map(label, options.callbacks))
+        self._anyway = options.anyway
         self._task = task
         self._is_first = jax.process_index() == 0
         if jax.process_count() > 1:
             _orbax()
         try:
-            self._by_first(lambda: self._claim(resume))
+            self._by_first(lambda: self._claim(options.resume))
         except BaseException:
             self.close()
             raise
@@ -81,12 +98,7 @@ class Checkpoints(ExitStack, Generic[StateT, BatchT]):
 
     def _claim(self, resume: bool) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise FileError(
-                f"Another run is using {self.folder}. Give each run a folder of its own."
-            ) from None
+        self._lock = self.enter_context(closing(FolderLock(self.folder)))
         if self._files() and not resume:
             raise BadValueError(
                 f"{self.folder} holds a run. Pass resume=True to go on with it, or use another folder."
@@ -119,13 +131,14 @@ class Checkpoints(ExitStack, Generic[StateT, BatchT]):
         return {"folder": folder, "tensors": table}
 
     def save(self, snapshot: Snapshot[StateT]) -> None:
-        tensors, description = snapshots.pack(self._task, snapshot)
+        tensors, description = snapshots.pack(self._task, snapshot, self._labels)
         path = self.folder / f"step-{snapshot.step:010d}.safetensors"
-        description |= self.identity.record()
+        description["identity"] = self._identity.record()
         if jax.process_count() > 1:
             description["orbax"] = self._write_spread(tensors, path)
 
         def finish() -> None:
+            self._lock.check()
             container.write(path, tensors, description)
             self._prune(path, description.get("orbax", {}).get("folder"))
 
@@ -147,7 +160,9 @@ class Checkpoints(ExitStack, Generic[StateT, BatchT]):
         names = []
         wanted = {}
         for number, (name, shape, dtype) in enumerate(record["tensors"]):
-            sharding = getattr(templates.get(name), "sharding", everywhere)
+            template = templates.get(name)
+            fits = template is not None and template.shape == tuple(shape)
+            sharding = getattr(template, "sharding", everywhere) if fits else everywhere
             wanted[str(number)] = jax.ShapeDtypeStruct(shape, np.dtype(dtype), sharding=sharding)
             names.append(name)
         folder = self.folder / Path(record["folder"]).name
@@ -158,15 +173,39 @@ class Checkpoints(ExitStack, Generic[StateT, BatchT]):
                 raise DamagedFileError(f"{folder} cannot be read: {error}") from error
         return {name: arrays[str(number)] for number, name in enumerate(names)}
 
+    def _identity_then(self, fresh: StateT, dtypes: Mapping[str, DTypeLike]) -> Identity:
+        """That of this run, had some of its tensors these dtypes, as in an older checkpoint."""
+        if not dtypes:
+            return self._identity
+        tensors, own = self._task.pack(fresh)
+        narrowed = {name: a.astype(dtypes.get(name, a.dtype)) for name, a in tensors.items()}
+        return self._identify(self._task.unpack(narrowed, own, fresh))
+
     def _read(self, path: Path, fresh: StateT) -> Restored[StateT]:
         stored, description = container.read(path)
+        if not isinstance(description.get("identity"), dict):
+            raise BadFileError(f"{path} is not a checkpoint.")
         tensors = cast(Tensors, stored)
-        self.identity.require(path, description)
         if "orbax" in description:
             tensors |= self._read_spread(description["orbax"], fresh)
+        templates = self._task.pack(fresh)[0]
         with decoding(path):
-            snapshot = snapshots.unpack(self._task, tensors, description, fresh)
-        return Restored(snapshot, path, description)
+            tensors, description, dtypes = migrations.checkpoint(tensors, description, templates)
+        saved = description["identity"]
+        identity = self._identity_then(fresh, dtypes)
+        identity.check_settings(path, saved, self._anyway)
+        if _numbered_shapes(tensors) != _numbered_shapes(templates):
+            raise BadValueError(
+                f"{path} is from a run whose optimizer keeps another state, so no run with this one "
+                "can go on from it. Start one in another folder, with state=nk.load_weights(...)."
+            )
+        with decoding(path):
+            snapshot = snapshots.unpack(self._task, tensors, description, fresh, self._labels)
+        if self._anyway:
+            return Restored(snapshot, path, [])
+        if names := identity.changed_contents(saved, self._task.shown(snapshot.state)):
+            raise other_run(path, names)
+        return Restored(snapshot, path, identity.adjustments(saved))
 
     def restore(self, fresh: StateT) -> Restored[StateT] | None:
         """The newest checkpoint that is whole, or None in an empty folder."""

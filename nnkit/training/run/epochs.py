@@ -29,6 +29,10 @@ from nnkit.training.run.totals import Totals, check_alike
 CALL_SECONDS = 0.2
 
 
+def _form(totals: Totals) -> object:
+    return jax.tree.flatten(jax.tree.map(np.size, totals))
+
+
 class Epochs(Generic[StateT, BatchT]):
     """Advances `run`. Whenever it calls foreign code, a checkpoint of `run` would resume exactly."""
 
@@ -181,7 +185,7 @@ class Epochs(Generic[StateT, BatchT]):
         epoch = run.position.epoch + 1
         steps = run.position.step
         history.record(run.history, epoch, logs)
-        run.position = Position(epoch)
+        run.position = Position(epoch, 0, self._data.cursor() if self._checkpoints else None)
         run.totals = None
         run.due = Due("on_epoch", epoch, logs)
         self.has_unsaved_work = True
@@ -207,6 +211,9 @@ class Epochs(Generic[StateT, BatchT]):
         shapes = self._task.rehearse(run.state, self._sum_shapes, thorough=run.step == 0)
         if shapes is not None:
             check_reads(self._options.callbacks, shapes)
+        if self._options.anyway and run.totals and _form(run.totals) != _form(self._no_totals()):
+            run.position, run.totals = Position(run.position.epoch), None  # it has other logs now
+            self._data.resume(None, anyway=True)
         self._lift_stop()
         self._callbacks.announce("on_start", {})
 

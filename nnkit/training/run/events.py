@@ -116,13 +116,15 @@ class Dispatcher(Generic[StateT, BatchT]):
         run = self._run
         is_recorded = due.hook in ("on_epoch", "on_end") and due.epoch > 0
         last_to_add = 0
-        for place in range(due.first, len(self._callbacks)):
+        for place in range(len(self._callbacks)):
+            if place in due.done:
+                continue
             logs = self._call(place, due)
             added = {name: value for name, value in logs.items() if due.logs.get(name) is not value}
             if added and is_recorded:
                 history.record(run.history, due.epoch, added)
                 last_to_add = place
-            due = due._replace(logs=logs, first=place + 1)
+            due = due._replace(logs=logs, done=(*due.done, place))
             if resumable:
                 run.due = due
         for place in range(last_to_add):

@@ -8,20 +8,23 @@ import signal
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import jax
 
 from nnkit.display.progress import Progress
 from nnkit.errors import warn
+from nnkit.storage.values import Encoder
 from nnkit.training.data.formats import BatchT
+from nnkit.training.data.sketches import sketch
 from nnkit.training.data.sources import Source
 from nnkit.training.run.checkpoints import Checkpoints
 from nnkit.training.run.epochs import Epochs
-from nnkit.training.run.identity import START, Identity, sketch
+from nnkit.training.run.identity import START, Identity, other_run
 from nnkit.training.run.options import Options
 from nnkit.training.run.signals import Signals
-from nnkit.training.run.snapshots import Snapshot, Stop
+from nnkit.training.run.snapshots import Snapshot, Stop, encoded_cursor
 from nnkit.training.run.steps import StateT
 from nnkit.training.run.tasks import Task
 
@@ -37,17 +40,18 @@ class Terminated(SystemExit):
 
 
 def _completed(
-    identity: Identity, start: object, data: Source[BatchT], options: Options
+    identify: Callable[[StateT], Identity],
+    task: Task[StateT, BatchT],
+    data: Source[BatchT],
+    options: Options,
+    start: StateT,
 ) -> Identity:
-    """A client's identity, with what the loop knows of the run."""
-    required = {**data.identity, "seed": options.seed, "callbacks": len(options.callbacks)}
-    expected = {START: sketch(start)}
-    if (sample := data.sample()) is not None:
-        expected["data"] = sketch(sample)
+    """A client's identity of a run from `start`, with what the loop knows of that run."""
+    identity = identify(start)
     return replace(
         identity,
-        required={**identity.required, **required},
-        expected={**expected, **identity.expected},
+        settings={**identity.settings, **data.identity, "seed": options.seed},
+        contents={START: sketch(task.shown(start)), **data.sketches("data"), **identity.contents},
     )
 
 
@@ -68,7 +72,7 @@ def run_loop(
     data: Source[BatchT],
     options: Options,
     *,
-    identify: Callable[[], Identity],
+    identify: Callable[[StateT], Identity],
     report: Callable[[Snapshot[StateT], bool], ResultT],
 ) -> ResultT:
     """Train `state`, which is consumed, and return `report(snapshot, interrupted)`.
@@ -83,11 +87,14 @@ def run_loop(
         stack.enter_context(closing(progress))
         checkpoints = restored = None
         if options.folder is not None:
-            identity = _completed(identify(), task.shown(state), data, options)
-            checkpoints = Checkpoints(options.folder, options.resume, task, identity)
+            encoded_cursor(Encoder(), data.cursor())  # fail now if it cannot be saved
+            completed = partial(_completed, identify, task, data, options)
+            checkpoints = Checkpoints(options.folder, options, task, state, completed)
             restored = stack.enter_context(checkpoints).restore(state)
         if restored is not None:
             run = restored.snapshot
+            if not data.resume(run.position.cursor, options.anyway):
+                raise other_run(restored.path, ["data"])
             jax.tree.map(lambda leaf: leaf.delete(), state)  # or the caller would keep it in memory
             progress.say(f"resuming after step {run.step}")
         signals = Signals()
@@ -99,9 +106,8 @@ def run_loop(
             epochs.start()
             if restored is not None:
                 finished = run.stop != Stop.NO or run.position.epoch >= options.epochs
-                identity.review(
-                    restored.path, restored.description, task.shown(run.state), finished
-                )
+                if finished and restored.adjustments:
+                    raise other_run(restored.path, restored.adjustments)
                 if run.stop and run.position.epoch < options.epochs:
                     progress.say(f"a callback stopped this run in epoch {run.position.epoch}")
             epochs.train()

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from nnkit import checks
 from nnkit.callbacks.protocol import Callback, Hook, as_callbacks
 from nnkit.errors import BadValueError
 from nnkit.paths import StrPath, local_path
+
+Resume = bool | Literal["anyway"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +21,7 @@ class Options:
     folder: Path | None
     checkpoint_every: int | None
     resume: bool
+    anyway: bool  # it goes on from the checkpoint of a run with other data or code
     progress: bool
 
 
@@ -28,10 +32,13 @@ def checked_options(
     callbacks: Sequence[Callback | Hook] = (),
     checkpoint_dir: StrPath | None = None,
     checkpoint_every: int | None = None,
-    resume: bool = False,
+    resume: Resume = False,
     progress: bool = True,
 ) -> Options:
-    checks.flags(resume=resume, progress=progress)
+    anyway = isinstance(resume, str)
+    if anyway and resume != "anyway":
+        raise BadValueError(f'resume must be True, False or "anyway", got {resume!r}.')
+    checks.flags(resume=anyway or resume, progress=progress)
     if checkpoint_every is not None:
         checkpoint_every = checks.integer("checkpoint_every", checkpoint_every)
     if checkpoint_dir is None and (resume or checkpoint_every):
@@ -42,6 +49,7 @@ def checked_options(
         callbacks=as_callbacks(callbacks),
         folder=None if checkpoint_dir is None else local_path(checkpoint_dir),
         checkpoint_every=checkpoint_every,
-        resume=resume,
+        resume=bool(resume),
+        anyway=anyway,
         progress=progress,
     )

@@ -10,12 +10,15 @@ from nnkit.callbacks.protocol import History, Logs, Memory
 from nnkit.compiler.host import put
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError
+from nnkit.storage.migrations import CHECKPOINT_FORMAT
 from nnkit.storage.states import state_from, state_parts
-from nnkit.storage.values import EXTRA, Decoder, Encoder
+from nnkit.storage.values import Decoder, Encoder
 from nnkit.training.data.blocks import Position
+from nnkit.training.data.cursors import Cursor
 from nnkit.training.data.formats import BatchT
 from nnkit.training.placement import like, to_host
 from nnkit.training.run import history
+from nnkit.training.run.memories import Label, places_before
 from nnkit.training.run.steps import StateT
 from nnkit.training.run.tasks import Record, Task, Tensors, numbered, unnumbered
 from nnkit.training.run.totals import Totals
@@ -29,12 +32,12 @@ class Stop(IntEnum):
 
 
 class Due(NamedTuple):
-    """A hook that the callbacks from number `first` on have yet to get."""
+    """A hook that all callbacks but those in the places `done` have yet to get."""
 
     hook: str
     epoch: int
     logs: Logs
-    first: int = 0
+    done: tuple[int, ...] = ()
 
 
 @dataclass
@@ -86,7 +89,19 @@ def _decoded(decoder: Decoder, record: Record, shown: object) -> Memory:
     return memory
 
 
-def pack(task: Task[StateT, BatchT], snapshot: Snapshot[StateT]) -> tuple[Tensors, Record]:
+def encoded_cursor(encoder: Encoder, cursor: Cursor | None) -> object:
+    try:
+        return cursor and encoder.value(cursor._asdict())
+    except BadTypeError as error:
+        raise BadValueError(
+            f"A checkpoint cannot keep the state of the data: {error}. Have its state_dict give "
+            "numbers, strings, arrays, and lists and dicts of them."
+        ) from None
+
+
+def pack(
+    task: Task[StateT, BatchT], snapshot: Snapshot[StateT], labels: list[Label]
+) -> tuple[Tensors, Record]:
     """The tensors and the description of a checkpoint."""
     tensors, description = task.pack(snapshot.state)
     encoder = Encoder("progress")
@@ -96,8 +111,10 @@ def pack(task: Task[StateT, BatchT], snapshot: Snapshot[StateT]) -> tuple[Tensor
     columns = {name: history.stacked(column) for name, column in snapshot.history.items()}
     due = snapshot.due and tuple(snapshot.due._replace(logs=history.figures(snapshot.due.logs)))
     run = {
+        "format": CHECKPOINT_FORMAT,
+        "callbacks": labels,
         "step": snapshot.step,
-        "position": encoder.value([position.epoch, position.step, position.cursor]),
+        "position": [position.epoch, position.step, encoded_cursor(encoder, position.cursor)],
         "totals": encoder.value(totals),
         "columns": encoder.value(columns),
         "stop": int(snapshot.stop),
@@ -108,28 +125,37 @@ def pack(task: Task[StateT, BatchT], snapshot: Snapshot[StateT]) -> tuple[Tensor
 
 
 def unpack(
-    task: Task[StateT, BatchT], tensors: Tensors, description: Record, fresh: StateT
+    task: Task[StateT, BatchT],
+    tensors: Tensors,
+    description: Record,
+    fresh: StateT,
+    labels: list[Label],
 ) -> Snapshot[StateT]:
-    """The inverse of `pack`, with every array placed like its counterpart in `fresh`."""
+    """The inverse of `pack`, with every array placed like its counterpart in `fresh`.
+
+    `labels` are those of the callbacks that the run has now.
+    """
     templates = task.pack(fresh)[0]
     placed = {name: like(old, tensors[name]) for name, old in templates.items() if name in tensors}
     run = description["run"]
-    if "history" in run:  # as release 1 wrote it
-        stop = Stop.UNKNOWN if run["stopped"] else Stop.NO
-        step = int(tensors[f"{EXTRA}run/0"])
-        run = run | {"step": step, "columns": run["history"], "stop": stop, "due": None}
     shown = task.shown(fresh)
     decoder = Decoder(tensors)
     totals = decoder.value(run["totals"])
     columns = decoder.value(run["columns"])
-    due = decoder.value(run["due"])
+    places = places_before(run["callbacks"], labels)
+    memories: list[Record] = [
+        run["memories"][places[at]] if at in places else {} for at in range(len(labels))
+    ]
+    if due := run["due"] and Due(*decoder.value(run["due"])):
+        due = due._replace(done=tuple(new for new, old in places.items() if old in due.done))
+    epoch, step, cursor = decoder.value(run["position"])
     return Snapshot(
         state=task.unpack(placed, description, fresh),
-        memories=[_decoded(decoder, record, shown) for record in run["memories"]],
+        memories=[_decoded(decoder, record, shown) for record in memories],
         step=run["step"],
-        position=Position(*decoder.value(run["position"])),
+        position=Position(epoch, step, cursor and Cursor(**cursor)),
         totals=totals and put(Totals(*totals), task.placement.replicated),
         history={name: history.unstacked(column) for name, column in columns.items()},
         stop=Stop(run["stop"]),
-        due=due and Due(*due),
+        due=due,
     )

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnkit.callbacks.protocol import Logs
 from nnkit.compiler.host import narrowed, put
-from nnkit.errors import BadTypeError, BadValueError, NonFiniteError, listing, warn
+from nnkit.errors import BadTypeError, BadValueError, NonFiniteError, listing
 from nnkit.functional.arrays import describe
 from nnkit.storage import trees
 from nnkit.storage.trees import leaf_name
@@ -64,6 +63,17 @@ def _is_sound(state: object, sums: Sums) -> Array:
     return jnp.all(jnp.array([jnp.isfinite(total) for total in losses], bool))
 
 
+def _infinite_moments(state: object) -> list[tuple[object, ...]]:
+    """The paths of infinite leaves within optax's states. Elsewhere an infinity may be meant."""
+
+    def is_optax(node: object) -> bool:
+        return type(node).__module__.startswith("optax.")
+
+    moments = jax.tree.map(lambda node: node if is_optax(node) else None, state, is_leaf=is_optax)
+    paths = flagged(jnp.isinf, moments) if jax.tree.leaves(moments) else []
+    return [path for path in paths if "skip_state" not in leaf_name(path)]
+
+
 def starting_state(state: object, placement: Placement) -> object:
     """The state in buffers of its own, with no leaf weakly typed, so that no step compiles twice."""
     trees.check_leaves(state)
@@ -87,7 +97,7 @@ class AnyStep(Task[Any, Given]):
         super().__init__(Steps(self._placed_step, _is_sound), placement)
         self._step = step
         self._excused = set(flagged(jnp.isnan, start))
-        self._warned: set[str] = set()
+        self._excused_infinities = set(_infinite_moments(start))
 
     def step(self, state: object, batch: Given, key: Array) -> tuple[object, Sums]:
         returned = self._step(state, batch.tree, key)
@@ -114,14 +124,6 @@ class AnyStep(Task[Any, Given]):
             new = jax.lax.with_sharding_constraint(new, self.placement.replicated)
         return new, sums
 
-    def epoch_logs(self, state: object, sums: Sums) -> Logs:
-        logs = self.logs(sums)
-        spoiled = {name for name, value in logs.items() if not np.isfinite(value)} - self._warned
-        if spoiled:
-            warn(f"The log {listing(sorted(spoiled))} is non-finite in a step of this epoch.")
-        self._warned |= spoiled
-        return logs
-
     def failure(self, block: Block[Given], outcome: Outcome[Any], when: str) -> Exception:
         logs = self.logs(jax.tree.map(to_host, outcome.last))
         name = next(name for name in logs if _is_loss(name) and not np.isfinite(logs[name]))
@@ -134,6 +136,12 @@ class AnyStep(Task[Any, Given]):
             raise NonFiniteError(
                 f"By step {step}, the state holds a NaN in {listing(map(leaf_name, paths))}. Lower "
                 "the learning rate, or look for a NaN in the data. No checkpoint holds this state."
+            )
+        if paths := [p for p in _infinite_moments(state) if p not in self._excused_infinities]:
+            raise NonFiniteError(
+                f"By step {step}, the optimizer's state is infinite, in "
+                f"{listing(map(leaf_name, paths))}, so its weights would never move again. Look for "
+                "a huge value in the data, or clip the gradient. No checkpoint holds this state."
             )
 
     def with_shown(self, state: object, shown: object) -> object:

@@ -34,7 +34,7 @@ from nnkit.training.objective.loss_weights import LossWeight, weight_at
 from nnkit.training.objective.supervised import SupervisedObjective
 from nnkit.training.placement import is_key
 from nnkit.training.run.identity import Identity, digest, layout
-from nnkit.training.run.traces import arithmetic, libraries, operations, traced
+from nnkit.training.run.traces import arithmetic, libraries, libraries_and_nnkit, operations, traced
 from nnkit.training.step.engine import Engine
 from nnkit.training.step.optimizers import Optimizer, OptState
 from nnkit.training.step.train_state import TrainState
@@ -124,7 +124,7 @@ def _loss_weights(objective: Objective[Any], step: Array) -> dict[str, object]:
     described: dict[str, object] = {"loss_weights": of_heads + of_layers}
     for name, schedule in weights.scheduled.items():
         program = traced(partial(weight_at, str(name), schedule), step)
-        described[f"loss_weights | {name}, {libraries()}"] = arithmetic(program)
+        described[f"loss_weights | {name}, {libraries_and_nnkit()}"] = arithmetic(program)
     return described
 
 
@@ -135,7 +135,7 @@ def _of_losses(
         return {}
     outputs = objective.output_shapes(state, batch.x)
     scores = traced(lambda y, batch: objective.head_sums(y, y, batch), outputs, batch)
-    return {f"loss | {libraries()}, batch {digest(layout(batch))}": arithmetic(scores)}
+    return {f"loss | {libraries_and_nnkit()}, batch {digest(layout(batch))}": arithmetic(scores)}
 
 
 def _of_objective(
@@ -146,7 +146,7 @@ def _of_objective(
 
     program = traced(sums, state.model_state, batch, state.key, state.step)
     rewritten = objective.program.optimize and on_cpu()
-    conditions = f"{libraries()}, batch {digest(layout(batch))}, rewritten {rewritten}"
+    conditions = f"{libraries_and_nnkit()}, batch {digest(layout(batch))}, rewritten {rewritten}"
     return {f"objective or transform | {conditions}": arithmetic(program)}
 
 
@@ -158,7 +158,9 @@ def _of_functions(engine: Engine, state: TrainState, batch: Any) -> dict[str, ob
     described = {}
     if engine.transformer is not None:
         program = traced(engine.transformer.one, batch, state.key)
-        described[f"transform | {libraries()}, batch {digest(layout(batch))}"] = arithmetic(program)
+        described[f"transform | {libraries_and_nnkit()}, batch {digest(layout(batch))}"] = (
+            arithmetic(program)
+        )
         batch = jax.eval_shape(engine.transformer.one, batch, state.key)
     return described | _of_losses(objective, state.model_state, batch)
 
@@ -179,13 +181,11 @@ def identify(
         logs = [head.log_name(one.name) for head in objective.heads for one in head.measures]
     else:
         logs = sorted(sums[ADDED])
-    required = {
+    settings = {
         "model": digest([_architecture(graph), layout(model_state), model_state.frozen_buffers]),
         "optimizer": digest([_methods(optimizer), layout(state.opt_state)]),
         "precision": objective.program.precision,
         "logs": logs,
-    }
-    options = {
         "objective": None if scoring.objective is None else "a function",
         "transform": None if scoring.transform is None else "a function",
         "ema": engine.stepper.ema,
@@ -195,8 +195,9 @@ def identify(
     update = _traced_update(engine.stepper.optimizer, state)
     leaves = [leaf for leaf in jax.tree.leaves(state.opt_state) if not is_key(leaf)]
     scalars = [f"{float(a):.4e}" for a in leaves if not a.shape and is_floating(a.dtype)]
-    expected = {
+    contents = {
         "loss": digest(_described(scoring.loss)),
+        "outputs": digest(model_state._metadata.outputs),
         "metrics": digest(_described(scoring.metrics or ())),
         **_loss_weights(objective, state.step),
         f"optimizer | {libraries()}": operations(update),
@@ -204,4 +205,4 @@ def identify(
         **_of_functions(engine, state, batch),
     }
     adjustable = {f"optimizer's rate or other options | {libraries()}": arithmetic(update)}
-    return Identity(required, expected, adjustable, options)
+    return Identity(settings, contents, adjustable)

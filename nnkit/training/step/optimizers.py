@@ -4,6 +4,7 @@ An optimizer is known by the types in its state, which wrappers such as `chain` 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -44,6 +45,11 @@ def _parts(state: OptState, *kinds: type[T]) -> list[T]:
     """The outermost parts of a state that have one of these types."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kinds))
     return [node for node in nodes if isinstance(node, kinds)]
+
+
+def _ascents(state: OptState) -> list[contrib.SAMState]:
+    """The states of SAM, which steps uphill between two updates, and keeps in `cache` where it was."""
+    return [part for part in _parts(state, contrib.SAMState) if isinstance(part.cache, dict)]
 
 
 def _over_covered(
@@ -183,15 +189,31 @@ class Optimizer:
         return stepped, new
 
     @staticmethod
+    def updates_made(state: OptState, params: Leaves, step: Array) -> tuple[Array, Array | None]:
+        """How many updates `step` steps have made and, unless each does, whether the last made one."""
+        if _parts(state, optax.ApplyEvery):
+            raise BadValueError(
+                "ema= moves once for each update, and optax.apply_every does not count its updates. "
+                "Use accumulate= or optax.MultiSteps."
+            )
+        for part in _parts(state, optax.MultiStepsState):
+            if optax.tree.size(part.acc_grads) == optax.tree.size(params):
+                return part.gradient_step, part.mini_step == 0
+        return step, None
+
+    @staticmethod
     def averages(state: OptState) -> bool:
         """Whether the parameters to evaluate differ from those that are trained."""
-        return bool(_parts(state, *_SECOND_COPY))
+        return bool(_parts(state, *_SECOND_COPY) or _ascents(state))
 
     @staticmethod
     def evaluated(params: Leaves, state: OptState) -> Leaves:
         """The parameters to validate and to return."""
         if isinstance(state, SlowWeights):
             return state.slow
+        for ascent in _ascents(state):
+            before: Any = partial(jnp.where, ascent.steps_since_sync > 0)
+            params = _over_covered(before, ascent.cache, params)
         for part in _parts(state, contrib.ScheduleFreeState):
 
             def averaged(z: Array, y: Array, part: contrib.ScheduleFreeState = part) -> Array:
@@ -213,4 +235,9 @@ class Optimizer:
                 one, copy, params, is_leaf=lambda node: isinstance(node, optax.MaskedNode)
             )
 
+        def descended(node: Any) -> object:
+            is_ascent = isinstance(node, contrib.SAMState) and isinstance(node.cache, dict)
+            return node.replace(cache=replaced(node.cache)) if is_ascent else node
+
+        state = jax.tree.map(descended, state, is_leaf=lambda n: isinstance(n, contrib.SAMState))
         return _with_copies(replaced, state)

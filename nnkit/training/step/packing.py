@@ -1,5 +1,7 @@
 """A `TrainState` as a checkpoint's tensors. The model's part is that of a weights file."""
 
+from dataclasses import replace
+
 from jax import Array
 
 from nnkit.compiler.state import Leaves, ModelState, flat, nested
@@ -11,7 +13,6 @@ from nnkit.training.step.train_state import TrainState
 
 # A checkpoint's weights are those to evaluate. Others that differ have these in their names.
 _TRAINED = f"{EXTRA}trained/"
-_AVERAGED = f"{EXTRA}averaged/"  # where an average is kept wider than its weight
 _BESIDE_MODEL = ("step", "key", "lr_scale", "loss_scale", "opt_state")
 
 
@@ -23,9 +24,9 @@ def _changing(state: ModelState) -> dict[str, Array]:
     return flat(state.params) | flat(state.buffers)
 
 
-def _with_stored(state: ModelState, tensors: Tensors, prefix: str) -> ModelState:
+def _trained(state: ModelState, tensors: Tensors) -> ModelState:
     def stored(leaves: Leaves) -> Leaves:
-        return nested((path, tensors.get(prefix + path, a)) for path, a in flat(leaves).items())
+        return nested((path, tensors.get(_TRAINED + path, a)) for path, a in flat(leaves).items())
 
     return state.replace(params=stored(state.params), buffers=stored(state.buffers))
 
@@ -37,15 +38,13 @@ def pack(state: TrainState, evaluated: ModelState) -> tuple[Tensors, Record]:
     if evaluated is not state.model_state:
         differing = averages or flat(state.model_state.params)
         tensors |= {_TRAINED + path: trained[path] for path in differing}
-    tensors |= {
-        _AVERAGED + path: a for path, a in averages.items() if a.dtype != trained[path].dtype
-    }
     return tensors | numbered(_beside_model(state)), {"state": record}
 
 
 def unpack(tensors: Tensors, description: Record, fresh: TrainState) -> TrainState:
-    evaluated = state_from(tensors, description["state"])
+    stored = state_from(tensors, description["state"])
+    evaluated = replace(stored, _metadata=fresh.model_state._metadata)
     fields = dict(zip(_BESIDE_MODEL, unnumbered(tensors, _beside_model(fresh)), strict=True))
     if fresh._averages is not None:
-        fields["_averages"] = _with_stored(averages_of(evaluated), tensors, _AVERAGED)
-    return TrainState(model_state=_with_stored(evaluated, tensors, _TRAINED), **fields)  # type: ignore[arg-type]
+        fields["_averages"] = averages_of(evaluated)
+    return TrainState(model_state=_trained(evaluated, tensors), **fields)  # type: ignore[arg-type]

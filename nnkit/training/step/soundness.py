@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from nnkit.compiler.state import ModelState, flat
-from nnkit.errors import NonFiniteError, listing, warn
+from nnkit.errors import NonFiniteError, listing
 from nnkit.training.objective.base import Objective
 from nnkit.training.objective.batches import AnyBatch
 from nnkit.training.placement import to_host
@@ -63,7 +63,10 @@ class Guard:
         buffers = flat(start.model_state.buffers)
         suspects = _paths(self._excused, "buffers")
         if paths := [path for path in suspects if np.isnan(to_host(buffers[path])).any()]:
-            warn(f"The run starts from statistics that hold a NaN, in {listing(paths)}.")
+            raise NonFiniteError(
+                f"The run would start from statistics that hold a NaN, in {listing(paths)}. "
+                "Check state=, and the initializers."
+            )
 
     def check(self, state: TrainState, step: int) -> None:
         spoiled = _non_finite(state) - self._excused
@@ -80,8 +83,8 @@ class Guard:
             )
         # Under `skip_state`, optax notes the norms of the gradients that it did not use.
         if paths := [path for path in _paths(spoiled, "optimizer") if "skip_state" not in path]:
-            self._excused |= spoiled
-            warn(
+            raise NonFiniteError(
                 f"By step {step}, the optimizer's state is non-finite, in {listing(paths)}, so those "
-                "weights may never move again. Look for a huge value in the data, or clip the gradient."
+                "weights would never move again. Look for a huge value in the data, or clip the "
+                "gradient. No checkpoint holds this state."
             )

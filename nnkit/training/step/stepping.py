@@ -1,6 +1,6 @@
 """The pure training step: gradients, over slices of a batch where asked, and the update."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -15,8 +15,9 @@ from nnkit.compiler.independence.rows import Survey
 from nnkit.compiler.initialization import initialize
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.passes import on_cpu
-from nnkit.compiler.state import Leaves, ModelState, all_leaves
-from nnkit.errors import warn
+from nnkit.compiler.state import Leaves, ModelState, all_leaves, compute_dtype, flat, nested
+from nnkit.errors import BadValueError
+from nnkit.functional.arrays import is_half, wide
 from nnkit.metrics.summaries import combined
 from nnkit.training.objective.base import FIGURES, Counts, Moment, Objective, Scored, Sums
 from nnkit.training.objective.batches import AnyBatch
@@ -55,6 +56,33 @@ def _strong(tree: Tree, like: Tree) -> Tree:
     return jax.tree.map(cast, tree, like)
 
 
+def half_precision(start: object) -> str | None:
+    """The name of the dtype in which a state to start from computes, if that is a half one."""
+    start = ModelState(dict(start)) if isinstance(start, Mapping) else start
+    dtype = compute_dtype(start) if isinstance(start, ModelState) else None
+    return dtype.name if dtype is not None and is_half(dtype) else None
+
+
+def _master_weights(state: ModelState) -> ModelState:
+    """All that training changes in at least float32: half precision rounds small updates away."""
+    params = jax.tree.map(lambda leaf: wide(leaf) if is_half(leaf.dtype) else leaf, state.params)
+    buffers = [
+        (path, wide(leaf) if is_half(leaf.dtype) and path not in state.frozen_buffers else leaf)
+        for path, leaf in flat(state.buffers).items()
+    ]
+    return state.replace(params=params, buffers=nested(buffers))
+
+
+def _nothing_to_train(state: ModelState) -> BadValueError:
+    cause = "The model has no weights: use nk.evaluate."
+    if state.frozen:
+        cause = 'All weights are frozen, as after merge_lora: start from state.unfreeze("*").'
+    return BadValueError(
+        f"There is no trainable parameter and no statistic to update, so training would change "
+        f"nothing. {cause}"
+    )
+
+
 class Stepper:
     def __init__(
         self,
@@ -76,6 +104,7 @@ class Stepper:
         return jax.lax.with_sharding_constraint(state, self.placement.of_tree(state, shapes))
 
     def _fresh(self, model_state: ModelState, key: Array) -> TrainState:
+        model_state = _master_weights(model_state)
         state = TrainState(
             model_state=model_state,
             opt_state=self.optimizer.init(model_state.params),
@@ -92,11 +121,9 @@ class Stepper:
         specs = self.objective.leaf_specs(x, start)
         self.placement.check_rules(list(specs))
         model_state = initialize(self.objective.program, specs, key, start, self.placement.leaf)
-        if not jax.tree.leaves(model_state.params):
-            cause = "The model has no weights."
-            if model_state.frozen:
-                cause = 'All are frozen, as after merge_lora: start from state.unfreeze("*").'
-            warn(f"There is no trainable parameter, so the optimizer changes nothing. {cause}")
+        statistics = flat(model_state.buffers).keys() - model_state.frozen_buffers
+        if not (jax.tree.leaves(model_state.params) or statistics):
+            raise _nothing_to_train(model_state)
         return self._begin(model_state, as_key(key))
 
     def loss(
@@ -104,6 +131,9 @@ class Stepper:
     ) -> tuple[Array, Scored]:
         """The loss of a batch, or with `counts` its share in that of a larger one."""
         scored = self.objective.run(model_state, self.placement.split(batch), moment)
+        before, after = flat(model_state.buffers), flat(scored.buffers)
+        if not jax.tree.leaves(model_state.params) and all(after[p] is before[p] for p in after):
+            raise _nothing_to_train(model_state)
         return self.objective.loss(scored.sums, counts), scored
 
     def gradient(
@@ -161,7 +191,10 @@ class Stepper:
             return state
         params = self.optimizer.evaluated(state.model_state.params, state.opt_state)
         latest = state.model_state.replace(params=params)
-        averages = averaging.updated(state._averages, latest, self.ema, state.step)
+        updates, is_due = self.optimizer.updates_made(state.opt_state, params, state.step)
+        averages = averaging.updated(state._averages, latest, self.ema, updates)
+        if is_due is not None:
+            averages = jax.tree.map(partial(jnp.where, is_due), averages, state._averages)
         return replace(state, _averages=averages)
 
     def update(

@@ -29,6 +29,8 @@ class TrainState:
     lr_scale: Array
     loss_scale: LossScale | None = None
     _averages: ModelState | None = None
+    # The half precision that the weights came in, which `train_step` goes on computing in.
+    _precision: str | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def averaged(self) -> ModelState | None:
@@ -37,7 +39,8 @@ class TrainState:
 
     def replace(self, **changes: Any) -> "TrainState":
         """A state with these fields changed. A new `lr_scale` or `step` compiles nothing."""
-        fields = [field.name.replace("_averages", "averaged") for field in dataclasses.fields(self)]
+        fields = [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
+        fields.append("averaged")
         for name, value in changes.items():
             if name not in fields:
                 raise BadTypeError(

@@ -1,0 +1,78 @@
+"""Telling whether adapters are put on the base that they were trained on, in whatever precision.
+
+Each frozen weight is known by a few of its values and by a weighted sum of all. Each of those
+numbers comes with the most that rounding can have moved it.
+"""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from nnkit.weights.int8 import STEP
+
+_VALUES = 32
+_DEVIATIONS = 5  # how far the sum may stray, in standard deviations of the largest roundings
+Sample = list[list[float]]  # the numbers, and their margins
+
+
+def _rounding(values: np.ndarray) -> tuple[float, float]:
+    """The relative and absolute error of floats like these, which may have been narrower once."""
+    with np.errstate(over="ignore"):
+        for dtype, errors in ((jnp.bfloat16, (2**-8, 2**-24)), (np.float16, (2**-11, 2**-24))):
+            if np.array_equal(values.astype(dtype).astype(np.float32), values):
+                return errors
+    return 1e-5, 1e-9
+
+
+def _sample(leaf: Array, step: Array | None) -> Sample:
+    weight = np.nan_to_num(np.atleast_1d(np.asarray(leaf).astype(np.float32)), posinf=0, neginf=0)
+    steps = np.zeros((), np.float32) if step is None else np.asarray(step).astype(np.float32)
+    if step is not None:
+        weight *= steps
+        if steps.shape[-1] == 1:  # stored as its transpose
+            weight, steps = weight.mT, steps.mT
+    places = np.random.RandomState(0).randint(weight.size, size=_VALUES)
+    values = weight.flat[places]
+    # What was quantized may have been in half precision before.
+    relative, absolute = _rounding(values) if step is None else (2**-7, 2**-24)
+    margins = (
+        relative * abs(values) + absolute + np.broadcast_to(steps, weight.shape).flat[places] / 2
+    )
+    rows = weight.reshape(-1, weight.shape[-1])
+    down, across = (np.cos(np.arange(size) ** 1.5).astype(np.float32) for size in rows.shape)
+    spread = relative * np.linalg.norm(rows) + (absolute + steps.max() / 2) * np.sqrt(rows.size)
+    numbers = [[*values, down @ (rows @ across)], [*margins, _DEVIATIONS * spread]]
+    return [[float(f"{number:.7g}") for number in np.nan_to_num(part)] for part in numbers]
+
+
+def samples(base: Mapping[str, Array]) -> dict[str, Sample]:
+    """Those of each weight, whether it is floats or int8 levels with their steps."""
+    steps = {path + STEP for path, leaf in base.items() if leaf.dtype == np.int8}
+    return {
+        path: _sample(leaf, base.get(path + STEP) if path + STEP in steps else None)
+        for path, leaf in base.items()
+        if path not in steps and leaf.size
+    }
+
+
+def _agree(saved: Sample, given: Sample) -> bool:
+    return bool(np.all(np.abs(np.subtract(saved[0], given[0])) <= np.add(saved[1], given[1])))
+
+
+def _crc(leaf: Array) -> int:
+    return zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+
+
+def differences(description: Mapping[str, Any], base: Mapping[str, Array]) -> list[str]:
+    """The frozen leaves of a file of adapters that this base does not have."""
+    if "samples" not in description:  # releases 1 and 2 noted each leaf's checksum, if anything
+        checksums = description.get("base", {})
+        return [
+            path for path in checksums if path not in base or _crc(base[path]) != checksums[path]
+        ]
+    saved, given = description["samples"], samples(base)
+    return [path for path in saved if path not in given or not _agree(saved[path], given[path])]
