@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from scipy import special
 
 import nnkit as nk
 from nnkit import functional as F
 from nnkit.functional.arrays import lenient
 from nnkit.storage.export import sizes
 from tests.exports import agrees, exported
-from tests.support import normal, refused
+from tests.support import normal, refused, same
 
 KERNEL = normal(3, 4, 6)
 NWC = ("NWC", "WIO", "NWC")
@@ -214,7 +215,7 @@ CASES = {
 @pytest.fixture(autouse=True)
 def _without_trial(monkeypatch):
     """It would compile each function four times more, and has tests of its own."""
-    monkeypatch.setattr(sizes, "passes_trial", lambda *_: True)
+    monkeypatch.setattr(sizes, "failed_symbols", lambda *_: set())
 
 
 def model_of(function):
@@ -242,6 +243,42 @@ def test_operations_agree_with_fixed_sizes(name, tmp_path):
     model = model_of(lambda x: CASES[name](x.reshape(2, 7, 4)))
     run = exported(tmp_path, model, nk.ModelState(), normal(2, 7, 4))
     agrees(run, model, nk.ModelState(), normal(2, 7, 4), normal(2, 7, 4, seed=1), nan=True)
+
+
+TAILS = {
+    "log of sigmoid": (lambda x: jnp.log(F.sigmoid(x - 20)), lambda x: special.log_expit(x - 20)),
+    "sigmoid": (lambda x: F.sigmoid(x * 8), lambda x: special.expit(x * 8)),
+    "silu": (lambda x: F.silu(x * 8), lambda x: x * 8 * special.expit(x * 8)),
+    "erfc": (lax.erfc, special.erfc),
+    "ndtr": (jax.scipy.special.ndtr, special.ndtr),
+    "log_ndtr": (
+        lambda x: jax.scipy.special.log_ndtr(-abs(x)),
+        lambda x: special.log_ndtr(-abs(x)),
+    ),
+    "gelu": (partial(jax.nn.gelu, approximate=False), lambda x: x * special.ndtr(x)),
+    "saturation": (
+        lambda x: (x * 1e9).astype(np.int32),
+        lambda x: (x * 1e9).clip(-(2**31), 2**31 - 1),
+    ),
+    "pixels": (lambda x: (x * 64).astype(np.uint8), lambda x: (x * 64).clip(0, 255)),
+}
+
+
+def test_small_and_large_values_keep_their_digits(tmp_path):
+    x = np.arange(-9, 9, 0.125).reshape(1, -1, 4)
+    model = model_of(lambda x: [ours(x) for ours, _ in TAILS.values()])
+    results = exported(tmp_path, model, nk.ModelState())(np.float32(x))
+    for result, (name, (_, exact)) in zip(results, TAILS.items(), strict=True):
+        np.testing.assert_allclose(result, exact(x), rtol=2e-4, err_msg=name)
+
+
+def test_an_extreme_keeps_a_nan(tmp_path):
+    x = normal(2, 3, 4)
+    x[0, 1, 2] = np.nan
+    x[1, :2, 0] = np.inf, -np.inf
+    model = model_of(lambda x: [x.max(1), x.min(2), x.argmax(1), x.argmin(2)])
+    expected = [x.max(1), x.min(2), x.argmax(1), x.argmin(2)]
+    same(exported(tmp_path, model, nk.ModelState())(x), expected, nan=True)
 
 
 @pytest.mark.parametrize(

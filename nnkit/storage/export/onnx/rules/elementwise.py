@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnkit.storage.export.onnx.rules.nodes import in_jax, node
+from nnkit.functional.arrays import wide
+from nnkit.storage.export.onnx.rules.nodes import in_jax, node, nodes
 from nnkit.storage.export.onnx.tensors import Tensor, broadcast, cast, computable
 from nnkit.storage.export.onnx.translator import Operation, Rule, Translator
 
@@ -24,9 +26,9 @@ _COMPARISONS = {
     "lt": "Less",
 }
 _UNCHANGED = """
-    convert_element_type copy device_put name optimization_barrier reshard sharding_constraint
-    stage stop_gradient
+    copy device_put name optimization_barrier reshard sharding_constraint stage stop_gradient
 """.split()
+_ERFC_TERMS = 5  # for six digits from 2 on
 
 
 def _arithmetic(name: str) -> Rule:
@@ -131,8 +133,34 @@ def _log1p(x: Array) -> Array:
     return jnp.where(is_plain, x, jnp.log(total) * (x / (total - 1)))
 
 
+def _erfc(x: Array) -> Array:
+    """`1 - erf` has no digits left in the tail, where a continued fraction takes over."""
+    twice_squared = 2 * jnp.square(x)
+    fraction = twice_squared + (4 * _ERFC_TERMS + 1)
+    for n in range(_ERFC_TERMS, 0, -1):
+        fraction = twice_squared + (4 * n - 3) - (2 * n - 1) * 2 * n / fraction
+    tail = jnp.exp(-jnp.square(x)) * (2 / math.sqrt(math.pi)) * jnp.minimum(x, 100) / fraction
+    return jnp.where(x > 2, tail, 1 - lax.erf(x))
+
+
+def _convert(translator: Translator, operation: Operation) -> Sequence[Tensor]:
+    if operation.operands[0].dtype.kind != "f" or operation.dtype.kind not in "iu":
+        return operation.operands
+    return translator.call(partial(_saturated, dtype=operation.dtype), operation.operands)
+
+
+def _saturated(x: Array, dtype: np.dtype) -> Array:
+    """As in XLA, a float stops at the limits of an integer dtype, and NaN gives 0."""
+    x = wide(x)
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    within = jnp.where(jnp.isnan(x), 0, jnp.maximum(x, float(low)))
+    (whole,) = nodes("Identity", [within], [jax.ShapeDtypeStruct(x.shape, dtype)])
+    return jnp.where(x >= float(high), dtype.type(high), whole)
+
+
 def _atan2(y: Array, x: Array) -> Array:
-    angle = jnp.where(y == 0, 0, jnp.arctan(y / jnp.abs(x)))
+    slope = jnp.where(jnp.abs(y) == jnp.abs(x), jnp.sign(y), y / jnp.abs(x))  # 0 / 0, inf / inf
+    angle = jnp.arctan(slope)
     is_below = (y < 0) | (1 / y < 0)
     return jnp.where(x < 0, jnp.where(is_below, -math.pi, math.pi) - angle, angle)
 
@@ -161,7 +189,7 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
     "cbrt": lambda x: jnp.sign(x) * jnp.abs(x) ** (1 / 3),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "cospi": lambda x: jnp.cos(math.pi * x),
-    "erfc": lambda x: 1 - lax.erf(x),
+    "erfc": _erfc,
     "exp2": lambda x: 2.0**x,
     "expm1": lambda x: jnp.tanh(x / 2) * (jnp.exp(x) + 1),  # which is exact near zero
     "fma": lambda x, y, z: x * y + z,
@@ -169,6 +197,8 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
     "is_finite": lambda x: jnp.abs(x) < jnp.inf,
     "log1p": _log1p,
     "log2": lambda x: jnp.log(x) / math.log(2),
+    # ONNX Runtime's Sigmoid is right to 1e-7 only, so small probabilities would be 0.
+    "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
     "ne": lambda x, y: ~(x == y),
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "polynomial": lambda x, *factors: reduce(
@@ -195,9 +225,9 @@ RULES: dict[str, Rule] = {
     **{name: _formula(function) for name, function in _FORMULAS.items()},
     **dict.fromkeys(_UNCHANGED, lambda _, operation: operation.operands),
     "add_any": _arithmetic("Add"),
+    "convert_element_type": _convert,
     "div": _divide,
     "integer_pow": in_jax(_integer_power),
-    "logistic": _arithmetic("Sigmoid"),
     "max": _limit("Max"),
     "min": _limit("Min"),
     "round": in_jax(_round),

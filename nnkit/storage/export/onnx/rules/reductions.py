@@ -1,6 +1,6 @@
 """Operations along whole axes: reductions, running totals and sorting."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from nnkit.storage.export.onnx.tensors import Tensor, cast, computable, whole
 from nnkit.storage.export.onnx.translator import Operation, Rule, Translator
 
 
-def _reduction(name: str, of_bools: bool = False) -> Rule:
+def _reduction(name: str, of_bools: bool = False) -> Callable[[Translator, Operation], Tensor]:
     def rule(translator: Translator, operation: Operation) -> Tensor:
         builder = translator.builder
         x = operation.operands[0]
@@ -34,8 +34,24 @@ def _reduction(name: str, of_bools: bool = False) -> Rule:
     return rule
 
 
+def _extreme(name: str) -> Rule:
+    """A runtime's maximum may skip a NaN, as of an id out of range. A sum of magnitudes keeps it."""
+
+    def rule(translator: Translator, operation: Operation) -> Tensor | Sequence[Tensor]:
+        extreme = _reduction(name)(translator, operation)
+        if operation.dtype.kind != "f" or not operation.params["axes"]:
+            return extreme
+        total = _reduction("ReduceL1")(translator, operation)
+        return translator.call(lambda y, total: y + jnp.minimum(total, 0), [extreme, total])
+
+    return rule
+
+
 def _extreme_place(name: str, x: Array, *, axes: tuple[int], index_dtype: DTypeLike) -> Array:
+    """A NaN counts as infinite, so that it wins as in JAX."""
     (axis,) = axes
+    if x.dtype.kind == "f":
+        x = jnp.where(jnp.isnan(x), jnp.inf if name == "ArgMax" else -jnp.inf, x)
     like = jax.ShapeDtypeStruct(x.shape[:axis] + x.shape[axis + 1 :], index_dtype)
     return nodes(name, [x], [like], axis=axis, keepdims=0)[0]
 
@@ -97,8 +113,8 @@ RULES: dict[str, Rule] = {
     "cumprod": in_jax(partial(_running, jnp.multiply, jnp.ones_like)),
     "cumsum": in_jax(_running_sum),
     "reduce_and": _reduction("ReduceMin", of_bools=True),
-    "reduce_max": _reduction("ReduceMax"),
-    "reduce_min": _reduction("ReduceMin"),
+    "reduce_max": _extreme("ReduceMax"),
+    "reduce_min": _extreme("ReduceMin"),
     "reduce_or": _reduction("ReduceMax", of_bools=True),
     "reduce_prod": _reduction("ReduceProd"),
     "reduce_sum": _reduction("ReduceSum"),

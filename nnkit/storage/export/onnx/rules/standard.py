@@ -40,7 +40,8 @@ def _softmax(axes: Axes, x: Array) -> Array:
     """ONNX's gives NaN for a row with `+inf`, or with nothing but `-inf`."""
     (axis,) = axes
     x = wide(x)
-    is_filled = x.max(axis, keepdims=True) != -jnp.inf
+    kept = [1 if place == axis % x.ndim else size for place, size in enumerate(x.shape)]
+    is_filled = node("ReduceMax", x, (axis,), shape=kept) != -jnp.inf
     floor = jnp.where(is_filled, -jnp.inf, 0).astype(x.dtype)
     tame = jnp.minimum(jnp.maximum(x, floor), np.finfo(x.dtype).max)
     return node("Softmax", tame, axis=axis) * is_filled.astype(x.dtype)
