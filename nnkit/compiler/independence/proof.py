@@ -3,6 +3,7 @@
 The function is traced with a symbol for the size of that axis. So every array shows where the
 axis is, and any use of the size or of an index shows as an operation. The proof then fails for
 whatever comes from an operation that acts along the axis, or that it does not know.
+It fails too where Python code tests the size, which no operation shows.
 """
 
 import math
@@ -14,6 +15,7 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from nnkit.compiler.independence.operations import ACTS_ALONG, LINEAR
+from nnkit.compiler.independence.size_tests import size_tests
 from nnkit.compiler.jaxprs import body_of, opened
 from nnkit.functional.arrays import is_floating
 
@@ -166,10 +168,11 @@ def _results(
     (size,) = jax.export.symbolic_shape("size")
     free = [a.update(shape=(*a.shape[:axis], size, *a.shape[axis + 1 :])) for a in arrays]
     try:
-        traced = jax.make_jaxpr(function)(*free)
+        with size_tests() as tests:
+            traced = jax.make_jaxpr(function)(*free)
     except Exception:  # it works on real sizes, so it needs to know this one
         return [(_Mark.MIXED, False)]
-    if traced.effects:  # a callback would see the padding
+    if tests.exact or tests.zeros or traced.effects:  # a callback would see the padding
         return [(_Mark.MIXED, False)]
     marks = _Proof(cast(int, size), differentiated).marks(traced.jaxpr, [1] * len(arrays))
     in_place = [_shape(atom)[axis : axis + 1] == (size,) for atom in traced.jaxpr.outvars]

@@ -42,6 +42,21 @@ def evaluate(formula: str, leaf: Callable[[str | int], T], combine: Callable[[st
     return value(ast.parse(formula.replace("^", "**"), mode="eval").body)
 
 
+def number(formula: str, sizes: Mapping[str, int]) -> int:
+    """A formula's value at these sizes."""
+    return evaluate(
+        formula,
+        lambda leaf: sizes[leaf] if isinstance(leaf, str) else leaf,
+        lambda function, a, b: _ON_INTEGERS[function](a, b),
+    )
+
+
+def symbols_in(formula: str) -> set[str]:
+    return evaluate(
+        formula, lambda leaf: {leaf} if isinstance(leaf, str) else set(), lambda _, a, b: a | b
+    )
+
+
 class Bound(NamedTuple):
     """The condition `smaller <= larger` on free sizes."""
 
@@ -52,14 +67,7 @@ class Bound(NamedTuple):
         return f"{self.smaller} <= {self.larger}"
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
-        def number(formula: str) -> int:
-            return evaluate(
-                formula,
-                lambda leaf: sizes[leaf] if isinstance(leaf, str) else leaf,
-                lambda function, a, b: _ON_INTEGERS[function](a, b),
-            )
-
-        return number(self.smaller) <= number(self.larger)
+        return number(self.smaller, sizes) <= number(self.larger, sizes)
 
 
 def _below(smaller: str, larger: str) -> Bound:

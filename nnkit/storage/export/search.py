@@ -2,18 +2,21 @@
 
 Axes share a symbol only where the model needs them equal. Where the model compares a size and
 raises on one outcome, as for a sequence past its last position, the other outcome becomes a bound.
+A size that users' code tests for one exact value is no symbol.
 """
 
 import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar, cast
 
 import jax
 from jax.extend.core import Jaxpr, subjaxprs
 
+from nnkit.compiler.independence.size_tests import SizeTests, size_tests
 from nnkit.compiler.inputs import Shapes
 from nnkit.errors import BadValueError
 from nnkit.storage.export.formulas import Bound, outcomes
@@ -39,7 +42,8 @@ class Traced(Generic[T]):
 
     result: T
     shapes: Shapes
-    bounds: tuple[Bound, ...]
+    bounds: tuple[Bound, ...] = ()
+    tests: SizeTests = field(default_factory=SizeTests)
 
 
 def check_reshapes(jaxpr: Jaxpr) -> None:
@@ -89,8 +93,14 @@ class Search(Generic[T]):
     """Which of `axes` can be symbols. Without `is_given`, their sizes in `example` mean nothing."""
 
     def __init__(
-        self, trace: Callable[[Shapes], T], example: Shapes, axes: list[Axis], is_given: bool
+        self,
+        trace: Callable[[Shapes], T],
+        example: Shapes,
+        axes: list[Axis],
+        is_given: bool,
+        has_users_code: bool,
     ) -> None:
+        self._has_users_code = has_users_code
         self._trace = trace
         self._example = example
         self._axes = axes
@@ -113,11 +123,15 @@ class Search(Generic[T]):
                 sizes = [symbols.get(Axis(name, at), size) for at, size in enumerate(array.shape)]
                 shape = jax.export.symbolic_shape(", ".join(map(str, sizes)), scope=scope)
                 shapes[name] = jax.ShapeDtypeStruct(shape, array.dtype)
-            return Traced(self._trace(shapes), shapes, bounds)
+            with size_tests() if self._has_users_code else nullcontext(SizeTests()) as tests:
+                result = self._trace(shapes)
         except Warning:
             raise
         except Exception as error:  # users' code may raise anything on a symbol
             return error
+        if tests.exact:
+            return BadValueError(f"The code at {tests.exact[0]}.")
+        return Traced(result, shapes, bounds, tests)
 
     def _bounded(self, symbols: Mapping[Axis, str]) -> Traced[T] | Exception:
         """A trace within the bounds that the model sets."""

@@ -7,11 +7,19 @@ from nnkit.compiler.inputs import Shapes
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import example_shapes
 from nnkit.compiler.state import ModelState
-from nnkit.errors import BadValueError
+from nnkit.errors import BadValueError, listing
+from nnkit.graph.fingerprints import is_constant
 from nnkit.storage.export.search import Axis, Search, Traced
-from nnkit.storage.export.trial import passes_trial
+from nnkit.storage.export.trial import failed_symbols
 
 T = TypeVar("T")
+
+
+def _search(
+    program: Program, trace: Callable[[Shapes], T], shapes: Shapes, axes: list[Axis], is_given: bool
+) -> Traced[T] | Exception:
+    has_users_code = not all(is_constant(step.layer) for step in program.graph.steps)
+    return Search(trace, shapes, axes, is_given, has_users_code).run()
 
 
 def _free_axes(program: Program, example: Shapes) -> list[Axis]:
@@ -49,11 +57,12 @@ def _from_example(
     program: Program, state: ModelState, example: Shapes, trace: Callable[[Shapes], T]
 ) -> Traced[T]:
     axes = _free_axes(program, example)
-    traced = Search(trace, example, axes, is_given=True).run()
-    if isinstance(traced, Traced) and not passes_trial(program, state, traced, example):
-        batches = [axis for axis in axes if axis.place == 0]
-        traced = Search(trace, example, batches, is_given=True).run()
-    return traced if isinstance(traced, Traced) else Traced(trace(example), example, ())
+    while isinstance(traced := _search(program, trace, example, axes, is_given=True), Traced):
+        if not (failed := failed_symbols(program, state, traced, example)):
+            return traced
+        sizes = traced.shapes
+        axes = [axis for axis in axes if str(sizes[axis.input].shape[axis.place]) not in failed]
+    return Traced(trace(example), example)
 
 
 def freest(
@@ -64,13 +73,13 @@ def freest(
         return _from_example(program, state, example_shapes(program, x), trace)
     for shapes in _declared(program):
         axes = _free_axes(program, shapes)
-        traced = Search(trace, shapes, axes, is_given=False).run()
+        traced = _search(program, trace, shapes, axes, is_given=False)
         if not isinstance(traced, Traced):
             error = traced
-        elif passes_trial(program, state, traced):
-            return traced
+        elif failed := failed_symbols(program, state, traced):
+            raise _refusal(ValueError(f"Its code branches on the size {listing(sorted(failed))}."))
         else:
-            raise _refusal(ValueError("With symbols it computes something else than with numbers."))
+            return traced
     if all(axis.place == 0 for axis in axes):
         trace(shapes)  # raises what has nothing to do with sizes
     raise _refusal(error) from error

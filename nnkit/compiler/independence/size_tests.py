@@ -1,0 +1,92 @@
+"""Finding where users' code tests a symbolic size.
+
+A comparison such as `size < 32` raises on a symbol. But a symbol equals no number and is always
+true, so `size == 32` and `if size % 2` take one path for every size, and leave no sign in the traced
+program. Python's trace function sees them, and changes nothing in JAX.
+"""
+
+import math
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from numbers import Real
+from types import FrameType
+from typing import Any
+
+import jax
+
+# They compare sizes only to check them, or to choose among forms with one result.
+_TRUSTED = {"jax", "jaxlib", "nnkit", "numpy", "opt_einsum", *sys.stdlib_module_names}
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_ARITHMETIC = "add radd sub rsub floordiv rfloordiv mod rmod divmod rdivmod"
+_METHODS = {f"__{name}__" for name in f"eq ne hash {_ARITHMETIC}".split()}
+
+
+def _can_be_zero(size: Any) -> bool:
+    with suppress(jax.errors.InconclusiveDimensionOperation):
+        return not (size > 0 or size < 0)
+    return True
+
+
+def _symbolic(*sizes: object) -> list[object]:
+    return [size for size in sizes if jax.export.is_symbolic_dim(size)]
+
+
+@dataclass
+class SizeTests:
+    """What code has done with symbolic sizes. A formula is in JAX's text, as `mod(n, 2)`."""
+
+    exact: list[str] = field(default_factory=list)  # each comparison with one size, and its line
+    zeros: set[str] = field(default_factory=set)  # computed formulas that are false at some size
+
+
+class _Watcher:
+    """The trace function. Python traces nothing that it calls."""
+
+    def __init__(self) -> None:
+        self.tests = SizeTests()
+
+    def __call__(self, frame: FrameType, event: str, _: object) -> Any:
+        code, caller = frame.f_code, frame.f_back
+        if code.co_name not in _METHODS or not code.co_argcount or caller is None:
+            return None
+        if caller.f_globals.get("__name__", "").partition(".")[0] in _TRUSTED:
+            return None
+        size, *others = (frame.f_locals[name] for name in code.co_varnames[: code.co_argcount])
+        if not _symbolic(size):
+            return None
+        line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        if code.co_name in ("__eq__", "__ne__"):
+            self._compared(size, *others, line)
+        elif code.co_name != "__hash__":
+            return self._computed
+        elif not line.startswith(_INSTALLED):  # libraries keep caches by shape
+            self.tests.exact.append(f"{line} looks up the size {size} in a set or a dict")
+        return None
+
+    def _compared(self, size: Any, other: Any, line: str) -> None:
+        if isinstance(other, Real) and other % 1 == 0:
+            other = math.floor(other)
+        elif not _symbolic(other) or other.scope is not size.scope:
+            return
+        if _symbolic(gap := size - other) and _can_be_zero(gap):
+            self.tests.exact.append(f"{line} tests whether the size {size} is {other}")
+
+    def _computed(self, frame: FrameType, event: str, result: object) -> Any:
+        if event == "return":
+            sizes = _symbolic(*result) if isinstance(result, tuple) else _symbolic(result)
+            self.tests.zeros.update(str(size) for size in sizes if _can_be_zero(size))
+        return self._computed
+
+
+@contextmanager
+def size_tests() -> Iterator[SizeTests]:
+    """Gather the tests that this thread makes meanwhile. A debugger pauses for as long."""
+    watcher, before = _Watcher(), sys.gettrace()
+    sys.settrace(watcher)
+    try:
+        yield watcher.tests
+    finally:
+        sys.settrace(before)
