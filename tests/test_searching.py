@@ -152,6 +152,7 @@ def nothing(logits, ids, lengths):
         ({"beams": 2, "top_k": 2, "key": 0}, "does not sample", ValueError),
         ({"beams": 2, "stream": print}, "cannot stream", ValueError),
         ({"beams": 0}, "beams must be", ValueError),
+        ({"length_penalty": 2}, "there is one beam", ValueError),
         ({"min_p": 0.1}, "needs a key", ValueError),
         ({"min_p": 2, "key": 0}, "min_p must be", ValueError),
         ({"repetition_penalty": 0}, "repetition_penalty must be", ValueError),
@@ -173,6 +174,13 @@ def test_beams_say_when_logits_hold_a_nan():
         generate(*bigram([[0, 2, 1, 0], [0] * 4, [0, np.nan, 0, 0], [0] * 4]), [0], 2, beams=2)
 
 
-def test_a_length_penalty_without_beams_is_said_to_do_nothing():
-    with pytest.warns(UserWarning, match="no effect without beams"):
-        generate(*bigram(np.eye(4)), [0], 0, length_penalty=2)
+def test_absurd_sizes_are_refused_before_anything_is_allocated():
+    with refused("max_new_tokens can be at most 1,048,576"):
+        generate(*bigram(np.eye(4)), [0], 10**12)
+    with refused("beams can be at most 4,096"):
+        generate(*bigram(np.eye(4)), [0], beams=10**9)
+    model = nk.input("ids", (None, None)) >> nk.embedding(4, 64) >> nk.attention(2, causal=True)
+    # Keys and values of 64 floats, and an id, for each position of each beam.
+    size = 4096 * 2**20 * (2 * 64 * 4 + 4) / 1e9
+    with refused(f"4,096 rows of up to 1,048,576 tokens needs {size:,.1f} GB", MemoryError):
+        generate(model, nk.build(model)[0](0), [0], 10**6, beams=4096)

@@ -80,7 +80,7 @@ _draw_compiled = jax.jit(_draw, static_argnums=(0, 1))
 _leaf_key = jax.jit(folded)  # apart from the draws, each of which would compile it again
 
 
-def _capacity(device: jax.Device) -> float:
+def device_memory(device: jax.Device) -> float:
     """Its memory in bytes, as far as that is known."""
     if device.platform == "cpu" and hasattr(os, "sysconf"):
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -99,7 +99,7 @@ def check_memory(wanted: Mapping[str, tuple[Spec, Sharding]]) -> None:
     probe = jax.device_put(0)
     if isinstance(probe, jax.core.Tracer):  # as under `jax.eval_shape`, which allocates nothing
         return
-    if (total := sum(sizes.values())) > (capacity := _capacity(probe.device)):
+    if (total := sum(sizes.values())) > (capacity := device_memory(probe.device)):
         largest = max(sizes, key=sizes.__getitem__)
         raise OutOfMemoryError(
             f"The weights need {total / 1e9:,.1f} GB on a device that has {capacity / 1e9:,.1f} GB. "

@@ -15,13 +15,14 @@ from nnkit.compiler.frames import Notes, Observer
 from nnkit.compiler.host import AnyArray
 from nnkit.compiler.independence.layers import SIZE
 from nnkit.compiler.independence.positions import Obstacle, ObstacleError, PositionSurveyor
+from nnkit.compiler.initialization import device_memory
 from nnkit.compiler.passes import on_cpu
 from nnkit.compiler.passes.logits import ending
 from nnkit.compiler.passes.loops import roll_repeats
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState
 from nnkit.compiler.stores import Reader
-from nnkit.errors import BadValueError, NNKitError, listing, warn
+from nnkit.errors import BadValueError, NNKitError, OutOfMemoryError, listing, warn
 from nnkit.functional.arrays import describe, wide
 from nnkit.graph.analysis import Graph
 from nnkit.graph.decoding import Cursor
@@ -56,6 +57,18 @@ def _bucket(length: int, limit: int | None) -> int:
 
 def _rows_of(held: Held, prompts: int, places: np.ndarray) -> Held:
     return jax.tree.map(lambda a: a[places] if a.shape[:1] == (prompts,) else a, held)
+
+
+def _check_memory(state: ModelState, arrays: object, rows: int, capacity: int) -> None:
+    """Raise on arrays that the state's devices could not hold: XLA would abort the process."""
+    size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
+    devices = {device for leaf in jax.tree.leaves(state) for device in leaf.devices()}
+    if size > (memory := sum(map(device_memory, devices or jax.devices()[:1]))):
+        raise OutOfMemoryError(
+            f"Generating {rows:,} rows of up to {capacity:,} tokens needs {size / 1e9:,.1f} GB, and "
+            f"the device has {memory / 1e9:,.1f} GB. Give fewer prompts at once, fewer beams, or a "
+            "lower max_new_tokens."
+        )
 
 
 @jax.jit
@@ -262,14 +275,20 @@ class Decoder:
             logits = surveyed
 
         capacity = _bucket(longest + count, self.context)
+        padded = Text(table.astype(np.int32), np.array(list(map(len, prompts)), np.int32))
+        rows = len(prompts) * rules.beams
+        step_logits = jax.ShapeDtypeStruct((rows, logits.shape[1]), logits.dtype)
+        arrays: list[object] = [step_logits, jax.ShapeDtypeStruct((rows, capacity), np.int32)]
+        if not isinstance(surveyed, Obstacle):
+            arrays.append(self._start.eval_shape(state, padded, others, capacity, rules.beams))
+        _check_memory(state, arrays, rows, capacity)
+
         text = Text.of(prompts, capacity)
         search: Search = Progress.at_start(text, count)
         if rules.beams > 1:
             search = Beams.at_start(text, count, rules.beams, logits.dtype)
         if rules.process is not None:
-            logits = jax.ShapeDtypeStruct((len(search.text.ids), logits.shape[1]), logits.dtype)
-            rules = replace(rules, process=traced(rules.process, logits, capacity))
+            rules = replace(rules, process=traced(rules.process, step_logits, capacity))
         if isinstance(surveyed, Obstacle):
             return search, self._uncached(state, others, rules)
-        padded = Text(table.astype(np.int32), text.lengths)
         return search, self._cached(state, padded, others, search, rules)

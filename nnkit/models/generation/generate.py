@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from nnkit import checks
 from nnkit.compiler.caching import cached
 from nnkit.compiler.inputs import Inputs
 from nnkit.compiler.passes import on_cpu
@@ -20,7 +19,7 @@ from nnkit.models.generation.choosing import NAN
 from nnkit.models.generation.decoding import Decoder
 from nnkit.models.generation.editing import Process
 from nnkit.models.generation.requests import Prompts, given_inputs, other_inputs, token_input
-from nnkit.models.generation.rules import Rules, checked_rules
+from nnkit.models.generation.rules import MOST_NEW_TOKENS, Rules, checked_rules, limited
 
 Stream = Callable[[np.ndarray], object]
 
@@ -38,7 +37,7 @@ def continued(
     stream: Stream | None = None,
 ) -> Any:
     """`generate`, by rules that may be more than its options can say."""
-    count = checks.integer("max_new_tokens", max_new_tokens, minimum=0)
+    count = limited("max_new_tokens", max_new_tokens, MOST_NEW_TOKENS, minimum=0)
     if stream is not None and rules.beams > 1:
         raise BadValueError(
             "Beam search knows its tokens only at the end, so it cannot stream. "

@@ -9,10 +9,19 @@ from jax import Array
 
 from nnkit import checks
 from nnkit.compiler.keys import as_key
-from nnkit.errors import BadTypeError, BadValueError, warn
+from nnkit.errors import BadTypeError, BadValueError
 from nnkit.models.generation.editing import Process, penalized
 
 NO_TOKEN = -2
+MOST_NEW_TOKENS = 1 << 20
+MOST_BEAMS = 1 << 12
+
+
+def limited(name: str, value: object, most: int, minimum: int = 1) -> int:
+    """An integer option that sizes an array."""
+    if (size := checks.integer(name, value, minimum)) > most:
+        raise BadValueError(f"{name} can be at most {most:,}, got {size:,}. Give a smaller one.")
+    return size
 
 
 @jax.tree_util.register_dataclass
@@ -67,7 +76,7 @@ def checked_rules(
     top_k = None if top_k is None else checks.integer("top_k", top_k)
     top_p = None if top_p is None else checks.number("top_p", top_p, 0, 1, "(]")
     min_p = None if min_p is None else checks.number("min_p", min_p, 0, 1, "[]")
-    beams = checks.integer("beams", beams)
+    beams = limited("beams", beams, MOST_BEAMS)
     length_penalty = checks.number("length_penalty", length_penalty)
     if repetition_penalty is not None:
         repetition_penalty = checks.positive("repetition_penalty", repetition_penalty)
@@ -84,7 +93,10 @@ def checked_rules(
     if key is not None and temperature is None and not sampling:
         raise BadValueError("key= has no effect on greedy decoding. To sample, give temperature=1.")
     if beams == 1 and length_penalty != 1:
-        warn("length_penalty ranks the results of beam search, so it has no effect without beams=.")
+        raise BadValueError(
+            f"length_penalty={length_penalty:g} ranks the results of beam search, and there is one "
+            "beam. Give beams=4, say, or leave it out."
+        )
     return Rules(
         key=as_key(key) if sampling else None,
         temperature=min(max(heat, 1e-30), 1e30),  # within what float32 can divide by
