@@ -1,11 +1,11 @@
 """Pipelines on tiny checkpoints, without PyTorch. tests/peers compares their answers with others'."""
 
+import io
 import json
 import pickle
 import shutil
 import string
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -18,11 +18,21 @@ from PIL import Image
 
 import nnkit as nk
 from nnkit import models
+from nnkit.models.pipelines import text_generation
 from nnkit.models.pipelines.audio import as_clips
 from nnkit.models.pipelines.batches import planned
 from nnkit.models.pipelines.prompts import TextStream, new_text
 from nnkit.models.pipelines.timestamps import segments_of
-from tests.support import close, compilations, labels, no_compilation, random_state, refused, same
+from tests.support import (
+    close,
+    compilations,
+    labels,
+    no_compilation,
+    random_state,
+    refused,
+    same,
+    swept,
+)
 
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
 CONTEXT = 64
@@ -234,17 +244,160 @@ def test_bad_options(pipes):
         pipes["fill-mask"]("[MASK]", targets="a b")
 
 
-def test_nothing_is_cut_in_silence(pipes, embed):
-    long = "a b " * CONTEXT
-    with pytest.warns(UserWarning, match="context of 64 tokens was cut") as caught:
-        close(embed(["c", long])[1], embed("a b " * 31), 1e-4)
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="was cut"):
-        assert embed.encode(long)["ids"].shape == (1, CONTEXT)
-    with pytest.warns(UserWarning, match="was cut"):
-        pipes["token-classification"](long)
-    with pytest.warns(UserWarning, match="was cut"), refused("past the context"):
-        pipes["fill-mask"](f"[MASK] {long} [MASK]")
+def test_text_past_the_context_is_cut_only_where_that_is_asked_for(pipes, embed, classify):
+    long, start = "a b " * CONTEXT, "a b " * 31
+    same(embed.encode(long), embed.encode(start))
+    with refused("past the context"):
+        embed(long, truncation=False)
+    assert pipes["reranking"].encode([("a", long)])["ids"].shape == (1, CONTEXT)
+    for task in ("text-classification", "fill-mask", "text-generation", "token-classification"):
+        pipe = pipes[task]
+        for call in [pipe.encode] if task == "token-classification" else [pipe.encode, pipe]:
+            with refused("past the context of 6. tokens.*list: 1.*130 tokens.*truncation=True"):
+                call(["[MASK]", long])
+        assert pipe.encode(long, truncation=True)["ids"].shape == (1, CONTEXT)
+    assert classify(long, truncation=True) == classify(start)
+    with refused("has a .MASK. past the context"):
+        pipes["fill-mask"](f"[MASK] {long} [MASK]", truncation=True)
+
+
+def tagger(pipe, tag_of):
+    """A pipeline that gives each token the label that `tag_of` has for it, or else "O"."""
+    names = list(dict.fromkeys(["O", *tag_of.values()]))
+    tokens = pipe.tokenizer.convert_ids_to_tokens(range(len(pipe.tokenizer)))
+    table = np.eye(len(names), dtype=np.float32)[[names.index(tag_of.get(t, "O")) for t in tokens]]
+    ids, mask = nk.input("ids", (None, None)), nk.input("mask", (None, None), "bool")
+    logits = nk.fn(lambda x, keep: x * keep[..., None].astype(x.dtype))(
+        ids >> nk.embedding(*table.shape, name="tags"), mask
+    )
+    state = jax.tree.map(lambda _: table, nk.build(logits)[0](0))
+    return pipe.replace(model=logits, state=state, labels=names)
+
+
+@pytest.mark.parametrize(
+    ("tags", "entities"),
+    [
+        ("B-X I-X E-X O S-X S-X B-X E-X S-Y", ["X:a b c", "X:e", "X:f", "X:g h", "Y:i"]),
+        ("B-X I-X L-X U-X U-X B-X L-X I-X", ["X:a b c", "X:d", "X:e", "X:f g", "X:h"]),
+        ("B_X M_X E_X B_X S_X", ["X:a b c", "X:d", "X:e"]),
+        ("E-MAIL E-MAIL WORK-OF-ART B-A-B I-A-B", ["E-MAIL:a b", "WORK-OF-ART:c", "A-B:d e"]),
+    ],
+)
+def test_entities_are_the_tagged_spans(tags, entities, pipes):
+    tag_of = dict(zip(string.ascii_lowercase, tags.split(), strict=False))
+    find = tagger(pipes["token-classification"], tag_of)
+    text = " ".join(tag_of)
+    for strategy in ("simple", "first"):
+        found = find(text, aggregation_strategy=strategy)
+        assert [f"{e['entity_group']}:{text[e['start'] : e['end']]}" for e in found] == entities
+
+
+def test_any_white_space_parts_the_words_of_sentencepiece(folders, tmp_path):
+    shutil.copytree(folders["token-classification"], tmp_path, dirs_exist_ok=True)
+    pieces = ["<pad>", "</s>", "<unk>", "▁", "▁a", "b", "c"]
+    transformers.T5Tokenizer([(piece, -1.0) for piece in pieces], extra_ids=0).save_pretrained(
+        tmp_path
+    )
+    pipe = models.pipeline(tmp_path)
+    text = "ab\nabc\tcb\u00a0a\r\nb ab"
+    for tag, strategy in [("B-X", "first"), ("S-X", "simple")]:
+        find = tagger(pipe, dict.fromkeys(pieces[3:], tag) | {"<unk>": "B-X"})
+        found = find(text, aggregation_strategy=strategy)
+        assert [text[entity["start"] : entity["end"]].strip() for entity in found] == text.split()
+
+
+@pytest.mark.parametrize("count", swept([62, 63, 93, 94, 200], [200]))
+def test_a_long_text_is_tagged_in_windows(count, pipes):
+    pipe = pipes["token-classification"]
+    words = [VOCABULARY[5 + token] for token in labels(26, count)]
+    options = {"aggregation_strategy": "none", "ignore_labels": []}
+    _, tokens = pipe(["a", " ".join(words)], **options)
+    assert [(t["word"], t["start"], t["index"]) for t in tokens] == [
+        (word, 2 * place, place + 1) for place, word in enumerate(words)
+    ]
+    size = CONTEXT - 2
+    starts = np.array([*range(0, count - size, size // 2), count - size])
+    alone = pipe([" ".join(words[start : start + size]) for start in starts], **options)
+    for place, token in enumerate(tokens):
+        off_centre = np.abs(place - starts - (size - 1) / 2)
+        nearest = np.flatnonzero(off_centre == off_centre.min())
+        scores = [alone[window][place - starts[window]]["score"] for window in nearest]
+        assert np.isclose(scores, token["score"], atol=1e-5).any()
+
+
+def test_an_entity_spans_windows(pipes):
+    find = tagger(pipes["token-classification"], {"a": "B-X", "b": "I-X"})
+    (entity,) = find("c " * 40 + "a " + "b " * 100 + "c")
+    assert (entity["start"], entity["end"]) == (80, 281)
+
+
+def edited(source, folder, file, **changes):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    path = folder / file
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+    return folder
+
+
+@pytest.mark.parametrize("task", ["text-classification", "image-classification"])
+@pytest.mark.parametrize("problem", ["multi_label_classification", "regression"])
+def test_a_new_head_does_not_inherit_the_old_ones_function(task, problem, folders, tmp_path):
+    pipe = models.pipeline(edited(folders[task], tmp_path, "config.json", problem_type=problem))
+    x = ["a b"] if task == "text-classification" else [np.ones((8, 8, 3))]
+
+    def scores(pipe, **options):
+        return np.sort([answer["score"] for answer in pipe(x, top_k=None, **options)[0]])
+
+    logits = scores(pipe, function_to_apply="none")
+    renamed = pipe.replace(model=pipe.model, labels=["a", "b"])
+    close(scores(renamed), logits if problem == "regression" else 1 / (1 + np.exp(-logits)))
+    model, state = models.from_pretrained(tmp_path, classes=3)
+    new = pipe.replace(model=model, state=state, labels=["a", "b", "c"])
+    powers = np.exp(scores(new, function_to_apply="none"))
+    close(scores(new), powers / powers.sum())
+
+
+def test_an_edit_of_the_state_takes_effect(classify):
+    arrays = jax.tree.map(np.array, classify.state)
+    pipe = classify.replace(state=arrays)
+    before = pipe("a b")
+    for leaf in jax.tree.leaves(arrays):
+        leaf[...] = 0
+    same(pipe.state, classify.state)
+    bias = np.log(np.float32([1, 3]))
+    pipe.state.params["classifier"].update(kernel=np.zeros((8, 2), np.float32), bias=bias)
+    assert pipe("a b")[0]["score"] == pytest.approx(0.75)
+    with pytest.raises(TypeError, match="immutable"):
+        pipe.state.params["classifier"]["bias"][0] = 1
+    assert classify("a b") == before
+
+
+@pytest.mark.parametrize("task", ["sentence-embedding", "reranking", "text-generation"])
+def test_a_call_reads_no_file(task, folders, tmp_path):
+    folder = tmp_path / "copy"
+    source = folders["text-classification" if task == "reranking" else task]
+    edited(source, folder, "generation_config.json", max_new_tokens=2)
+    roles = ["Transformer"] if task == "reranking" else ["Transformer", "Pooling"]
+    modules = [
+        {"type": f"sentence_transformers.models.{role}", "path": path}
+        for role, path in zip(roles, ["", "1"], strict=False)
+    ]
+    settings = {"prompts": {"q": "z "}, "default_prompt_name": "q"}
+    if task == "reranking":
+        settings |= {"model_type": "CrossEncoder", "activation_fn": "torch.nn.Tanh"}
+    (folder / "1").mkdir()
+    for file, content in [
+        ("modules.json", modules),
+        ("1/config.json", {}),
+        ("sentence_bert_config.json", {"max_seq_length": 6}),
+        ("config_sentence_transformers.json", settings),
+    ]:
+        (folder / file).write_text(json.dumps(content))
+    x = [("a b c", "d e f")] if task == "reranking" else "a b c d e f"
+    expected = models.pipeline(folder, task=task)(x)
+    pipe = models.pipeline(folder, task=task)
+    shutil.rmtree(folder)
+    for copy in (pipe, pipe.replace(state=pipe.state), pickle.loads(pickle.dumps(pipe))):
+        np.testing.assert_equal(copy(x), expected)
 
 
 @pytest.mark.sweep
@@ -324,23 +477,55 @@ def test_generation_continues_as_generate_does(write):
         write("c d e", max_new_tokens=7)
 
 
+def test_samples_differ_unless_a_key_is_given(write):
+    def sample(**key):
+        return write("a", temperature=5.0, max_new_tokens=20, num_return_sequences=2, **key)
+
+    assert sample(key=1) == sample(key=1) != sample(key=2)
+    assert sample() != sample()
+    assert sample(key=1)[0] != sample(key=1)[1]
+
+
 @pytest.mark.sweep
-def test_sampling_follows_its_key(write):
-    def sample(key):
-        return write("a", temperature=5.0, max_new_tokens=9, num_return_sequences=2, key=key)
-
-    assert sample(1) == sample(1) != sample(2)
-    assert sample(1)[0] != sample(1)[1]
+def test_a_top_p_of_zero_keeps_the_likeliest_token(write):
+    assert write("a", top_p=0, temperature=9.0, max_new_tokens=9) == write("a", max_new_tokens=9)
 
 
-@pytest.mark.sweep
 def test_generation_at_the_end_of_the_context(write):
-    with pytest.warns(UserWarning, match="cut short, after 2 new tokens"):
+    with refused("not ended after 2 new tokens, which fill the context of 64.*max_new_tokens=2"):
         write("a " * 60, max_new_tokens=5)
-    with pytest.warns(UserWarning, match="only its last 59 tokens"):
-        (answer,) = write("b " * 90 + "c", max_new_tokens=5, return_full_text=False)
+    filled = write("a " * 60, max_new_tokens=2)
+    assert write("a " * 60) == write("a " * 60, max_new_tokens=5, truncation=True) == filled
+    write("a " * 60, max_new_tokens=1000, eos_token_id=list(range(len(VOCABULARY))))
+    options = {"max_new_tokens": 5, "return_full_text": False, "truncation": True}
+    (answer,) = write("b " * 90 + "c", **options)
     ids = models.generate(write.model, write.state, [*[6] * 57, 7, 3], 5)[59:]
     assert answer["generated_text"] == write.tokenizer.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("beams", swept([1, 2], [1]))
+def test_an_answer_goes_on_to_its_end(beams, folders, tmp_path, monkeypatch):
+    monkeypatch.setattr(text_generation, "NEW_TOKENS", 2)
+    monkeypatch.setattr(text_generation, "LONGEST_ANSWER", 20)
+    template = "{{ messages[0].content }}"
+    folder = edited(
+        folders["text-generation"], tmp_path, "tokenizer_config.json", chat_template=template
+    )
+    chat = models.pipeline(folder)
+    chats = [[{"role": "user", "content": text}] for text in ("a", "b c d")]
+    letters = range(5, len(VOCABULARY))
+    options = {"num_beams": beams, "no_repeat_ngram_size": 1, "suppress_tokens": [0, 1, 2, 3, 4]}
+    with refused("prompt 1 has not ended after 20 new tokens, the most without a max_new_tokens"):
+        chat(chats, **options)
+    assert chat(chats, truncation=True, **options) == chat(chats, max_new_tokens=20, **options)
+    options |= {"min_new_tokens": 9, "eos_token_id": list(letters)[::3], "return_full_text": False}
+    answers = chat(chats, **options)
+    assert answers == chat(chats, max_new_tokens=20, **options)
+    assert all(len(answer["generated_text"].split()) >= 10 for (answer,) in answers)
+    if beams == 1:
+        pieces = []
+        chat(chats[0], stream=pieces.append, **options)
+        assert "".join(pieces) == answers[0][0]["generated_text"]
 
 
 def test_what_generation_refuses(write):
@@ -354,18 +539,43 @@ def test_what_generation_refuses(write):
         write("a", stream=print, beams=2, max_new_tokens=2)
     with refused("counts the prompt too"):
         write("a b c", max_length=4)
+    with refused("there is one beam"):
+        write("a", length_penalty=2.0)
+    sizes = "max_new_tokens max_length min_length min_new_tokens num_beams num_return_sequences"
+    for name in [*sizes.split(), "no_repeat_ngram_size", "eos_token_id"]:
+        with refused(f"{name} can be at most"):
+            write("a", **{name: 10**12})
 
 
-def test_a_setting_that_is_not_followed_warns(folders, tmp_path):
-    shutil.copytree(folders["text-generation"], tmp_path, dirs_exist_ok=True)
-    settings = {"max_new_tokens": 2, "typical_p": 1.0, "use_cache": True, "sequence_bias": None}
-    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-    with warnings.catch_warnings(action="error"):
-        models.pipeline(tmp_path)("a")
-    settings |= {"typical_p": 0.5, "stop_strings": ["b"]}
-    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-    with pytest.warns(UserWarning, match="does not follow: 'typical_p', 'stop_strings'"):
-        models.pipeline(tmp_path)("a")
+def test_a_setting_that_is_not_followed_is_refused_where_it_acts(write, folders, tmp_path):
+    def writer(**settings):
+        file = "generation_config.json"
+        folder = edited(folders["text-generation"], tmp_path, file, max_new_tokens=2, **settings)
+        return models.pipeline(folder)
+
+    expected = write("a", max_new_tokens=2)
+    idle = {"typical_p": 0.5, "num_beam_groups": 2, "sequence_bias": None, "guidance_scale": 1}
+    pipe = writer(length_penalty=2.0, use_cache=True, **idle)
+    assert pipe("a") == expected
+    with refused("typical_p=0.5, which nnkit does not follow.*typical_p=None"):
+        pipe("a", do_sample=True)
+    with refused("num_beam_groups=2, which nnkit does not follow"):
+        pipe("a", num_beams=2)
+    pipe = writer(stop_strings=["b"], do_sample=True, num_beams=2, **dict.fromkeys(idle))
+    with refused("stop_strings=.'b'., do_sample=True, which nnkit does not follow with beams"):
+        pipe("a")
+    assert pipe("a", stop_strings=None, do_sample=False, num_beams=1) == expected
+
+
+def test_new_text_keeps_every_leading_space():
+    tokens = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "▁▁", "<0x20>"]
+    llama = transformers.LlamaTokenizer({token: at for at, token in enumerate(tokens)}, [])
+    t5 = transformers.T5Tokenizer([(token, -1.0) for token in tokens], extra_ids=0)
+    for tokenizer in (llama, t5):
+        for ids in ([6, 5], [3, 3, 4], [6], [2, 5], [4, 5], []):
+            text = "".join(tokens[token] for token in ids if token > 2).replace("▁", " ")
+            assert new_text(tokenizer, ids, follows=True) == text
+    assert new_text(llama, [7, 5], follows=True) == "  a"
 
 
 def test_a_stream_keeps_characters_whole_and_the_first_space():
@@ -388,7 +598,7 @@ def test_images_as_users_hold_them(pipes, tmp_path):
     forms = [
         pixels,
         pixels / 255,
-        pixels.astype(np.float32),
+        pixels.astype(np.int64),
         pixels.astype(np.uint16) * 257,
         opaque,
     ]
@@ -405,6 +615,51 @@ def test_images_as_users_hold_them(pipes, tmp_path):
         see(pixels / 127.5 - 1)
     with refused("Cannot read", FileNotFoundError):
         see(tmp_path / "c.png")
+
+
+def as_file(picture, kind="PNG", **options):
+    picture.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def test_the_dtype_of_an_image_says_what_is_white(pipes):
+    see = pipes["image-classification"]
+    dark = np.full((8, 8), 200, np.uint16)
+    files = [as_file(Image.fromarray(dark), kind) for kind in ("PNG", "TIFF", "PPM")]
+    for form in [dark, dark.astype(">u2"), *files, np.ones((8, 8), int), np.full((8, 8), 1 / 255)]:
+        close(see.encode(form)["images"], np.full((1, 8, 8, 3), 1 / 127.5 - 1))
+    ringing = np.linspace(-0.1, 1.1, 64).reshape(8, 8)
+    close(see.encode(ringing)["images"][0, ..., 0], 2 * ringing.clip(0, 1) - 1, 0.005)
+    close(see.encode(ringing > 0.5)["images"][0, ..., 0], 2.0 * (ringing > 0.5) - 1)
+    floats = np.float32(255 * ringing.clip(0, 1))
+    for form in (floats, Image.fromarray(floats), ringing * np.nan, np.full((8, 8), 256)):
+        with refused("where black is 0 and white is"):
+            see(form)
+
+
+def test_what_is_transparent_is_laid_over_white(pipes):
+    see = pipes["image-classification"]
+    pixels = labels(256, 8, 8, 4).astype(np.uint8)
+    alpha = pixels[..., 3:] / 255
+    laid = pixels[..., :3] * alpha + 255 * (1 - alpha)
+    for form in (
+        pixels,
+        pixels / 255,
+        np.moveaxis(pixels, -1, 0),
+        as_file(Image.fromarray(pixels)),
+    ):
+        close(see.encode(form)["images"][0], laid / 127.5 - 1, 0.005)
+    ink = np.eye(8, dtype=np.uint8)
+    palette = Image.fromarray(ink)
+    palette.putpalette([0] * 6)
+    forms = [
+        Image.fromarray(np.stack([0 * ink, 255 * ink], -1)),
+        as_file(palette, transparency=0),
+        as_file(Image.fromarray(1 - ink), transparency=1),
+        as_file(Image.fromarray(1 - ink.astype(np.uint16)), transparency=1),
+    ]
+    for form in forms:
+        close(see.encode(form)["images"][0, ..., 0], 1 - 2.0 * ink)
 
 
 def tone(rate):
@@ -434,6 +689,7 @@ def test_audio_as_users_hold_it():
         (tone(8000), "needs its sampling rate"),
         ("a.wav", "Read a file with"),
         ((np.array([np.nan]), 8000), "holds a NaN"),
+        ((tone(8000) * 32768, 8000), "peaks at 16384"),
         ((np.ones((20, 30)), 8000), "several clips as a list"),
         ((tone(8000), 16), "sampling_rate must be"),
         (([1, 2, 3], 8000), "tells no scale"),
@@ -457,3 +713,8 @@ def test_what_is_no_audio(audio, message):
 )
 def test_a_broken_segment_is_left_for_the_next_window(tokens, segments, next_start):
     assert segments_of(tokens, 100, 50) == (segments, next_start)
+
+
+def test_a_decoder_that_ran_out_of_room_goes_on_from_its_last_segment():
+    assert segments_of([100, 1, 110], 100, 50, ran_out=True) == ([([1], 0, 10)], 10)
+    assert segments_of([100, 1, 110, 112, 2], 100, 50, ran_out=True) == ([([1], 0, 10)], 10)

@@ -1,5 +1,7 @@
 """Text generation and speech recognition give the texts of transformers."""
 
+import inspect
+import re
 import shutil
 import warnings
 from pathlib import Path
@@ -10,8 +12,11 @@ import scipy.io.wavfile
 import scipy.signal
 import torch
 import transformers
+from transformers.models.whisper import generation_whisper
 
 from nnkit import models
+from nnkit.models.pipelines import settings
+from nnkit.models.pipelines import speech as listening
 from tests.peers.tiny import BYTES, CONTEXT, ENCODER, TEMPLATE, byte_level, edit, saved
 from tests.support import close, normal, refused, swept
 
@@ -96,6 +101,41 @@ def test_an_encoder_decoder_follows_its_generation_config(case, folders, tmp_pat
     assert models.pipeline(folder)([*PROMPTS, ""]) == generated(folder, [*PROMPTS, ""])
 
 
+# These decide what else is returned, or how fast the same tokens come.
+CHANGE_NO_TOKEN = """
+    use_cache cache_implementation cache_config max_cache_len compile_config disable_compile
+    low_memory prefill_chunk_size continuous_batching_config output_attentions output_hidden_states
+    output_scores output_logits return_dict_in_generate pad_token_id transformers_version
+    is_assistant num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
+    assistant_early_exit assistant_lookbehind target_lookbehind prompt_lookup_num_tokens
+    max_matching_ngram_size speculation_type use_mtp
+""".split()
+CHANGE_NO_TOKEN += ["remove_invalid_values"]  # a NaN raises
+# Whisper's, which act only beside a key that is refused, or an argument that a pipeline lacks.
+CHANGE_NO_TOKEN += ["alignment_heads", "num_frames", "prev_sot_token_id", "prompt_condition_type"]
+
+
+def test_every_field_of_a_generation_config_is_followed_or_refused_or_changes_nothing():
+    source = inspect.getsource(generation_whisper)
+    whispers = re.findall(r'generation_config(?:\.|, ")([a-z_]+)', source)
+    fields = {*vars(transformers.GenerationConfig()), *whispers} - {"json"}
+    fields = {field for field in fields if not field.startswith("_")}
+    groups = [settings._DEFAULTS, listening._WHISPER_KEYS, settings._NOT_FOLLOWED, CHANGE_NO_TOKEN]
+    assert {field for field in fields if sum(field in group for group in groups) != 1} == set()
+    for field, default in transformers.GenerationConfig._get_default_generation_params().items():
+        ours = (settings._DEFAULTS | settings._NOT_FOLLOWED).get(field)
+        assert ours in (None, default), field
+
+
+@pytest.mark.sweep
+def test_idle_settings_change_no_text(folders, tmp_path):
+    idle = {"prompt_lookup_num_tokens": 2, "remove_invalid_values": True, "chat_format": "x"}
+    idle |= {"renormalize_logits": True, "typical_p": 0.2, "eta_cutoff": 0.5, "top_h": 0.1}
+    folder = with_settings(folders["decoder"], tmp_path, **FEW, **idle)
+    theirs = transformers.pipeline("text-generation", folder)
+    assert models.pipeline(folder)(PROMPTS) == theirs(PROMPTS)
+
+
 def test_chats_and_streams(folders, tmp_path):
     folder = with_settings(folders["decoder"], tmp_path)
     ours, theirs = models.pipeline(folder), transformers.pipeline("text-generation", folder)
@@ -115,8 +155,10 @@ def test_chats_and_streams(folders, tmp_path):
 def test_an_encoder_decoder_streams_and_cuts_its_source(folders, tmp_path):
     folder = with_settings(folders["both"], tmp_path, **FEW, min_new_tokens=5)
     pieces = []
-    with pytest.warns(UserWarning, match=f"context of {CONTEXT}"):
-        answer = models.pipeline(folder)("ab" * CONTEXT, stream=pieces.append)
+    ours = models.pipeline(folder)
+    with refused(f"context of {CONTEXT}"):
+        ours("ab" * CONTEXT)
+    answer = ours("ab" * CONTEXT, stream=pieces.append, truncation=True)
     assert [answer] == generated(folder, ["ab" * (CONTEXT // 2 - 1)])
     assert len(pieces) >= 5 and "".join(pieces) == answer[0]["generated_text"]
 
@@ -228,6 +270,43 @@ def test_speech_follows_whispers_generate(seconds, call, listeners, tmp_path):
         (tokens,) = peer.generate(table["input_features"], **call).tolist()
         text = "".join("abcdefghij"[token] for token in tokens if token < 10)
         assert ours((samples, 16000), **call)["text"] == text != ""
+
+
+def test_no_time_lies_past_the_end_of_a_clip(listeners):
+    for seconds in (0.013, 0.3, 1.11):
+        samples = normal(int(16000 * seconds))
+        chunks = listeners[0]((samples, 16000), return_timestamps=True)["chunks"]
+        times = [time for chunk in chunks for time in chunk["timestamp"]]
+        assert times and min(times) >= 0 and max(times) <= seconds
+
+
+def test_audio_past_the_window_is_encoded_only_if_it_may_be_cut(listeners):
+    ours, samples = listeners[0], normal(20000)
+    with refused("reads 1 seconds at once.*truncation=True"):
+        ours.encode(samples, 16000)
+    close(ours.encode(samples, 16000, truncation=True), ours.encode(samples[:16000], 16000))
+
+
+@pytest.mark.sweep
+def test_speech_that_fills_the_decoders_context(listeners):
+    ours, peer = listeners
+    clip = normal(16000), 16000
+    first = peer.generation_config.no_timestamps_token_id + 1
+    endless = {"max_new_tokens": None, "min_new_tokens": 999}
+    # No segment can close, since only the time 0 is left.
+    unclosed = endless | {"suppress_tokens": [*range(11, first), *range(first + 1, first + 51)]}
+    with refused("from 0 s on fills the decoder's context"):
+        ours(clip, **unclosed)
+    assert len(ours(clip, truncation=True, **unclosed)["text"]) > 0
+    assert ours(clip, **endless)["text"] == ours(clip, return_timestamps=True, **endless)["text"]
+
+
+@pytest.mark.sweep
+def test_samples_of_speech_differ_unless_a_key_is_given(listeners):
+    def sample(**key):
+        return listeners[0]((normal(64000), 16000), temperature=9.0, return_timestamps=True, **key)
+
+    assert sample() != sample() and sample(key=1) == sample(key=1)
 
 
 def speech(repeats):

@@ -53,12 +53,11 @@ def sweep(*values):
 def test_text_classification(options, tmp_path):
     folder = saved(tmp_path, "BertForSequenceClassification", word_pieces(), **ENCODER, **options)
     ours, theirs = models.pipeline(folder), transformers.pipeline("text-classification", folder)
-    pairs = [{"text": first, "text_pair": second} for first, second in PAIRS[:2]]
+    pairs = [{"text": first, "text_pair": second} for first, second in PAIRS]
     for texts in (TEXTS, TEXTS[0], TEXTS[:1], pairs):
         for call in ({}, {"top_k": None}, {"top_k": 2, "function_to_apply": "none"}):
             assert_answers(ours(texts, **call), theirs(texts, **call))
-    with pytest.warns(UserWarning, match=f"context of {CONTEXT} .* 92 tokens.*: 1"):
-        assert_answers(ours(["cat", LONG]), theirs(["cat", LONG], truncation=True))
+    assert_answers(ours(["cat", LONG], truncation=True), theirs(["cat", LONG], truncation=True))
 
 
 @pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
@@ -121,8 +120,7 @@ def test_every_pooling_with_prompts(include_prompt, tmp_path):
 def test_dense_modules_and_a_shorter_context(tmp_path):
     later = [modules.Dense(16, 6), modules.Dense(6, 5, False, None), modules.Normalize()]
     ours, theirs = embedder(tmp_path, modules.Pooling(16, "cls"), *later, truncate_dim=4)
-    with pytest.warns(UserWarning, match=f"context of {CONTEXT - 8}"):
-        close(ours([*TEXTS, LONG]), theirs.encode([*TEXTS, LONG]), 1e-4)
+    close(ours([*TEXTS, LONG]), theirs.encode([*TEXTS, LONG]), 1e-4)
 
 
 def test_an_unknown_module_is_refused(tmp_path):
@@ -167,8 +165,7 @@ def test_reranking(classes, activation, tmp_path):
     theirs = CrossEncoder(folder)
     close(ours(PAIRS[0]), theirs.predict(PAIRS[0]), 1e-4)
     pairs = [*PAIRS, ("cat", LONG), (LONG, LONG)]
-    with pytest.warns(UserWarning, match="was cut"):
-        close(ours(pairs), theirs.predict(pairs), 1e-4)
+    close(ours(pairs), theirs.predict(pairs), 1e-4)
 
 
 @pytest.mark.download

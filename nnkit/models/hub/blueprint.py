@@ -22,8 +22,8 @@ class Blueprint(NamedTuple):
     name: str  # of the architecture
 
     @staticmethod
-    def of(repository: Repository) -> "Blueprint":
-        config = Config(repository.json("config.json"))
+    def of(repository: Repository, values: Mapping[str, object] | None = None) -> "Blueprint":
+        config = Config(values or repository.json("config.json"))
         if config.get("pretrained_cfg") or config.get("model_type") == "timm_wrapper":
             raise ForeignFileError(
                 f"{repository.name} is a checkpoint of the library timm, and from_pretrained reads "

@@ -1,7 +1,7 @@
 """`from_pretrained`: a Hugging Face checkpoint as an ordinary model and state."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -66,11 +66,15 @@ def load(
     classes: int | None = None,
     head: str | None = None,
     bare: bool = False,
+    config: Mapping[str, object] | None = None,
 ) -> tuple[Model, ModelState]:
-    """`from_pretrained` of a repository. If `bare`, the checkpoint's head is left out."""
+    """`from_pretrained` of a repository. If `bare`, the checkpoint's head is left out.
+
+    A `config` takes the place of its config.json.
+    """
     if not is_floating(dtype := jnp.dtype(dtype)):
         raise BadValueError(f"dtype must be floating, got {dtype}. For int8, use models.quantize.")
-    stored = Blueprint.of(repository)
+    stored = Blueprint.of(repository, config)
     changes_head = classes is not None or head is not None
     wanted = stored.with_head(head, classes is not None) if changes_head else stored
     with ExitStack() as stack:

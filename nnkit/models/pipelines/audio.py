@@ -8,7 +8,7 @@ import numpy as np
 
 from nnkit import checks
 from nnkit.compiler.host import as_array
-from nnkit.errors import BadTypeError, BadValueError, import_extra, warn
+from nnkit.errors import BadTypeError, BadValueError, import_extra
 from nnkit.models.pipelines.items import listed, shown
 
 _MOST_CHANNELS = 8
@@ -70,7 +70,10 @@ def _floats(samples: np.ndarray, label: str) -> np.ndarray:
     if not np.isfinite(samples).all():
         raise BadValueError(f"{label} holds a NaN or an infinity.")
     if (peak := np.abs(samples).max(initial=0)) > _LOUDEST:
-        warn(f"{label} peaks at {peak:g}, and the model expects floats from -1 to 1. Scale it.")
+        raise BadValueError(
+            f"{label} peaks at {peak:g}, and the model expects floats from -1 to 1. Divide it by "
+            "its full scale, such as 32768, or pass the integers that it was read as."
+        )
     return samples
 
 

@@ -7,18 +7,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
 
+from nnkit import checks
 from nnkit.compiler.initialization import require_fit
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import Shape, value_shapes
-from nnkit.compiler.state import ModelState, check_state
+from nnkit.compiler.state import GROUPS, ModelState, all_leaves, check_state, from_leaves
 from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model, Node
 from nnkit.models.pipelines.checkpoint import Checkpoint
 from nnkit.models.pipelines.items import shown
 from nnkit.models.pipelines.runner import Inputs, Runner
+from nnkit.models.pipelines.scores import SCORINGS, Scoring, default_scoring
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,6 +62,14 @@ def _as_labels(labels: Any) -> tuple[Any, ...]:
     return tuple(label.item() if isinstance(label, np.generic) else label for label in labels)
 
 
+def _make_immutable(state: ModelState) -> None:
+    """Put a JAX array in the place of each NumPy array, whose changes nobody could notice."""
+    for leaves in (leaves for group in GROUPS for leaves in getattr(state, group).values()):
+        for name, leaf in leaves.items():
+            if isinstance(leaf, np.ndarray):
+                leaves[name] = jnp.array(leaf)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Pipeline:
     """A task of a checkpoint. Call it; `replace` gives one with other parts."""
@@ -73,6 +84,11 @@ class Pipeline:
     _output_axes: ClassVar[tuple[str, ...]]
     _classifiers: ClassVar[tuple[str, ...]] = ()  # the tasks that a new head can turn it into
 
+    def __post_init__(self) -> None:
+        own = from_leaves(all_leaves(self.state), self.state.frozen_buffers)
+        _make_immutable(own)
+        object.__setattr__(self, "state", own)
+
     def __init_subclass__(cls) -> None:
         if "task" in vars(cls):
             TASKS[cls.task] = cls
@@ -85,7 +101,7 @@ class Pipeline:
 
     @classmethod
     def _prepare(cls, checkpoint: Checkpoint) -> object:
-        """Load what prepares the inputs, so that a fault of its files shows before a long wait."""
+        """Read all that a call needs beside the weights, so that no call opens a file."""
         return checkpoint.tokenizer
 
     def _needed_inputs(self) -> tuple[str, ...]:
@@ -102,9 +118,28 @@ class Pipeline:
     def _graph(self) -> Graph:
         return Graph(self.model)
 
-    @cached_property
+    @property
     def _runner(self) -> Runner:
-        return Runner(self.model, self.state)
+        """That of the state as it is now: its dicts may have been edited since the last call."""
+        _make_immutable(self.state)
+        runner = vars(self).get("_last_runner")
+        if runner is None or not runner.holds(self.state):
+            runner = vars(self)["_last_runner"] = Runner(self.model, self.state)
+        return runner
+
+    def _is_stored_head(self, classes: int) -> bool:
+        """Whether the checkpoint's settings speak of such a head, as `save_pretrained` decides."""
+        checkpoint = self._checkpoint
+        return checkpoint.architecture.endswith(self._heads) and classes == len(checkpoint.labels)
+
+    def _scoring(self, name: str | None) -> Scoring:
+        """A classifier's function of that name, or else the one that its head calls for."""
+        assert self.labels is not None
+        if name is not None:
+            return SCORINGS[checks.choice("function_to_apply", name, SCORINGS)]
+        classes = len(self.labels)
+        config = self._checkpoint.config if self._is_stored_head(classes) else {}
+        return default_scoring(self._graph, config.get("problem_type"), classes)
 
     def replace(
         self,

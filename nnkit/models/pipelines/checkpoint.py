@@ -38,6 +38,7 @@ class Checkpoint:
         blueprint = Blueprint.of(repository)
         self.architecture = blueprint.name
         self.bare_head = blueprint.bare().architecture.head
+        self.tokenizer_options: Json = {}  # which its sentence-transformers files may set
         self._present: dict[str, bool] = {}
         self._objects: dict[str, Json] = {}
 
@@ -82,7 +83,7 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Any:
         self._fetch(layout.TOKENIZER, needed=[layout.TOKENIZER_CONFIG])
-        tokenizer = self._preparer("AutoTokenizer", "tokenizer")
+        tokenizer = self._preparer("AutoTokenizer", "tokenizer", **self.tokenizer_options)
         if not self.repository.glob("tokenizer.json"):
             self._fetch(tokenizer.vocab_files_names.values())
         # Where the files are missing, transformers makes a tokenizer of special tokens alone.

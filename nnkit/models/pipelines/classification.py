@@ -5,15 +5,22 @@ from typing import Any
 
 from nnkit import checks
 from nnkit.models.pipelines.base import with_known_options
-from nnkit.models.pipelines.scores import ranked, scoring
+from nnkit.models.pipelines.items import as_texts
+from nnkit.models.pipelines.scores import ranked
 from nnkit.models.pipelines.text import TextPipeline
+from nnkit.models.pipelines.tokens import Row, tokenized
 
 
 class TextClassification(TextPipeline):
     task = "text-classification"
     _heads = ("ForSequenceClassification",)
     _output_axes = ("batch", "classes")
-    _takes_pairs = True
+
+    def _tokenized(self, texts: object, truncation: bool) -> tuple[list[Row], bool]:
+        """As in transformers' pipeline, a pair whose second text is empty is its first alone."""
+        items, single = as_texts(texts, pairs=True)
+        items = [text[0] if isinstance(text, tuple) and not text[1] else text for text in items]
+        return tokenized(self.tokenizer, items, self._context, truncation), single
 
     @with_known_options
     def __call__(
@@ -23,17 +30,19 @@ class TextClassification(TextPipeline):
         *,
         top_k: int | EllipsisType | None = ...,
         function_to_apply: str | None = None,
+        truncation: bool = False,
         batch_size: int | None = None,
         progress: bool = True,
     ) -> Any:
         """A list with `{"label", "score"}` for each text or pair of texts.
 
-        With `top_k`, each text gets a list of that many, or of all for None.
+        With `top_k`, each text gets a list of that many, or of all for None. A text past the
+        context raises, unless `truncation` allows cutting it.
         """
         assert self.labels is not None
         count = 1 if top_k is ... else None if top_k is None else checks.integer("top_k", top_k)
-        score = scoring(function_to_apply, self._graph, self._checkpoint.config, len(self.labels))
-        rows, single = self._tokenized(texts)
+        score = self._scoring(function_to_apply)
+        rows, single = self._tokenized(texts, truncation)
         outputs = self._outputs(rows, batch_size, progress)
         answers = [ranked(score(logits), self.labels, count) for logits in outputs]
         if single:

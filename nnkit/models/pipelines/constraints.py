@@ -9,13 +9,15 @@ import numpy as np
 from jax import Array
 
 from nnkit import checks
+from nnkit.models.generation.rules import limited
 from nnkit.models.pipelines.checkpoint import Json
 
 
 def token_ids(name: str, value: object) -> np.ndarray:
     """None, one id or a list of them."""
     ids = value.tolist() if isinstance(value, np.ndarray) else value
-    return np.array(() if ids is None else checks.integers(name, ids, minimum=0), np.int32)
+    tokens = () if ids is None else checks.integers(name, ids, minimum=0)
+    return np.array([limited(name, token, 2**31 - 1, minimum=0) for token in tokens], np.int32)
 
 
 def last_tokens(ids: Array, lengths: Array, count: int) -> Array:
@@ -81,7 +83,11 @@ class Constraints:
     ngram_size: int = field(metadata={"static": True})
 
     @staticmethod
-    def of(settings: Json, prompts: Sequence[Sequence[int]], count: int) -> "Constraints":
+    def of(
+        settings: Json, prompts: Sequence[Sequence[int]], counts: Sequence[int]
+    ) -> "Constraints":
+        """`counts` has the most new tokens for each prompt."""
+
         def tokens(name: str) -> np.ndarray:
             return token_ids(name, settings[name])
 
@@ -93,7 +99,7 @@ class Constraints:
         return Constraints(
             starts,
             shortest,
-            starts + count,
+            starts + np.array(counts, np.int32),
             stops if settings["min_length"] or settings["min_new_tokens"] else stops[:0],
             tokens("suppress_tokens"),
             tokens("begin_suppress_tokens"),

@@ -2,25 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from nnkit import checks
 from nnkit.compiler.state import ModelState
-from nnkit.errors import BadFileError, BadValueError, listing, warn
+from nnkit.errors import BadValueError, listing
 from nnkit.graph.nodes import Model
 from nnkit.models.pipelines.base import Pipeline, output_shape, with_known_options
-from nnkit.models.pipelines.checkpoint import Checkpoint, Json
+from nnkit.models.pipelines.checkpoint import Checkpoint
 from nnkit.models.pipelines.items import Text, as_string, as_texts, shown
-from nnkit.models.pipelines.pooling import with_pooling
+from nnkit.models.pipelines.pooling import modules_of, with_pooling
 from nnkit.models.pipelines.runner import Inputs
 from nnkit.models.pipelines.scores import Scoring, gives_probabilities, sigmoid
-from nnkit.models.pipelines.text import TextPipeline
+from nnkit.models.pipelines.sentence_chats import chat_rows, check_takes_pairs, uses_template
+from nnkit.models.pipelines.sentence_config import (
+    EMBEDDER,
+    RERANKER,
+    SentenceConfig,
+    apply_to,
+    model_settings,
+    refusal,
+    sentence_config,
+)
+from nnkit.models.pipelines.text import TextPipeline, context_of
 from nnkit.models.pipelines.tokens import Row, tokenized
 
-_MODEL_SETTINGS = "config_sentence_transformers.json"
-_NOT_FOLLOWED = ("processing_kwargs", "query_length", "document_length")
 _ACTIVATIONS: dict[str, Scoring] = {"Identity": np.asarray, "Sigmoid": sigmoid, "Tanh": np.tanh}
 
 
@@ -28,48 +36,59 @@ def reranker_activation(checkpoint: Checkpoint) -> str | None:
     """The class that a cross-encoder's files name for its scores. Other checkpoints name none."""
     config = checkpoint.config
     return (
-        checkpoint.optional(_MODEL_SETTINGS).get("activation_fn")
+        (model_settings(checkpoint, RERANKER) or {}).get("activation_fn")
         or (config.get("sentence_transformers") or {}).get("activation_fn")
         or config.get("sbert_ce_default_activation_function")
     )
 
 
+def _stored_activation(checkpoint: Checkpoint) -> Scoring | None:
+    if (path := reranker_activation(checkpoint)) is None:
+        return None
+    name = str(path).rpartition(".")[2]
+    if name not in _ACTIVATIONS or not path.startswith("torch."):
+        raise refusal(checkpoint, f"the activation_fn {path!r}")
+    return _ACTIVATIONS[name]
+
+
 class _SentencePipeline(TextPipeline):
+    _kind: ClassVar[str]  # the name of sentence-transformers' class
+
+    @classmethod
+    def _prepare(cls, checkpoint: Checkpoint) -> SentenceConfig:
+        config = sentence_config(checkpoint, cls._kind)
+        apply_to(checkpoint, config)
+        return config
+
     @cached_property
-    def _settings(self) -> Json:
-        text_settings = self._checkpoint.optional("sentence_bert_config.json")
-        ignored = [key for key in _NOT_FOLLOWED if text_settings.get(key)]
-        if "message" in (text_settings.get("modality_config") or {}):
-            ignored.append("modality_config")  # which puts each text through a chat template
-        if ignored:
-            warn(
-                f"{self._checkpoint.name} prepares its texts with {listing(ignored)}, which nnkit "
-                "does not follow. Its results may differ from sentence-transformers'."
-            )
-        return text_settings | self._checkpoint.optional(_MODEL_SETTINGS)
+    def _config(self) -> SentenceConfig:
+        return sentence_config(self._checkpoint, self._kind)
 
-    def _text_limit(self) -> int | None:
-        return self._settings.get("max_seq_length") or super()._text_limit()
+    @property
+    def _context(self) -> int | None:
+        if self._config.max_length is None:
+            return super()._context
+        return context_of(self._graph.steps, self._config.max_length)
 
-    def _rows(self, texts: Sequence[Text], prompt: str) -> list[Row]:
-        case = str.lower if self._settings.get("do_lower_case") else str
-
-        def prepared(text: Text) -> Text:
-            if isinstance(text, str):
-                return case(prompt + text)
-            return case(prompt + text[0]), case(text[1])
-
-        return tokenized(self.tokenizer, list(map(prepared, texts)), self._context)
+    def _rows(self, texts: Sequence[Text], prompt: str, truncation: bool) -> list[Row]:
+        if uses_template(self.tokenizer, self._config):
+            return chat_rows(self.tokenizer, self._config, texts, prompt, self._context, truncation)
+        return tokenized(
+            self.tokenizer,
+            [prompt + t if isinstance(t, str) else (prompt + t[0], t[1]) for t in texts],
+            self._context,
+            truncation,
+            add_special_tokens=self._config.add_special_tokens,
+        )
 
     def _prompt(self, prompt: str | None, name: str | None) -> str:
-        prompts = self._settings.get("prompts") or {}
         if prompt is not None and name is not None:
             raise BadValueError("Give prompt= or prompt_name=, not both.")
         if prompt is not None:
             return as_string(prompt, "prompt")
         if name is not None:
-            checks.choice("prompt_name", name, prompts)
-        return prompts.get(name or self._settings.get("default_prompt_name")) or ""
+            return self._config.prompts[checks.choice("prompt_name", name, self._config.prompts)]
+        return self._config.default_prompt
 
     def _table(self, rows: Sequence[Row], batch_size: int | None, progress: bool) -> np.ndarray:
         """The outputs as one array, which has their width even without a row."""
@@ -82,6 +101,7 @@ class SentenceEmbedding(_SentencePipeline):
     task = "sentence-embedding"
     _heads = ("Model",)
     _output_axes = ("batch", "width")
+    _kind = EMBEDDER
 
     @classmethod
     def _of(cls, checkpoint: Checkpoint, model: Model, state: ModelState) -> Pipeline:
@@ -90,13 +110,14 @@ class SentenceEmbedding(_SentencePipeline):
         return cls(checkpoint, model, state, None)
 
     def _prompted(
-        self, texts: object, prompt: str | None, name: str | None
+        self, texts: object, prompt: str | None, name: str | None, truncation: bool
     ) -> tuple[list[Row], bool]:
         prompt = self._prompt(prompt, name)
         items, single = as_texts(texts, pairs=False)
-        rows = self._rows(items, prompt)
-        if prompt and "prompt_length" in self._graph.inputs:
-            ids = self._rows([""], prompt)[0]["input_ids"]
+        rows = self._rows(items, prompt, truncation)
+        is_chat = uses_template(self.tokenizer, self._config)
+        if prompt and "prompt_length" in self._graph.inputs and not is_chat:
+            ids = self._rows([""], prompt, truncation)[0]["input_ids"]
             skipped = len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
             rows = [row | {"prompt": ids[:skipped]} for row in rows]
         return rows, single
@@ -109,10 +130,16 @@ class SentenceEmbedding(_SentencePipeline):
 
     @with_known_options
     def encode(
-        self, texts: Any, /, *, prompt: str | None = None, prompt_name: str | None = None
+        self,
+        texts: Any,
+        /,
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncation: bool = True,
     ) -> Inputs:
         """The model's inputs for `fit` or `predict`. For the embeddings, call the pipeline."""
-        return self._inputs(self._prompted(texts, prompt, prompt_name)[0])
+        return self._inputs(self._prompted(texts, prompt, prompt_name, truncation)[0])
 
     @with_known_options
     def __call__(
@@ -122,15 +149,17 @@ class SentenceEmbedding(_SentencePipeline):
         *,
         prompt: str | None = None,
         prompt_name: str | None = None,
+        truncation: bool = True,
         batch_size: int | None = None,
         progress: bool = True,
     ) -> np.ndarray:
         """An array `(texts, width)`, or one vector for one text.
 
-        `prompt` goes before each text; `prompt_name` picks one of the checkpoint's.
+        `prompt` goes before each text; `prompt_name` picks one of the checkpoint's. A long text
+        is cut where the checkpoint says, or raises with `truncation=False`.
         """
-        rows, single = self._prompted(texts, prompt, prompt_name)
-        vectors = self._table(rows, batch_size, progress)[:, : self._settings.get("truncate_dim")]
+        rows, single = self._prompted(texts, prompt, prompt_name, truncation)
+        vectors = self._table(rows, batch_size, progress)[:, : self._config.truncate_dim]
         return vectors[0] if single else vectors
 
 
@@ -138,8 +167,23 @@ class Reranking(_SentencePipeline):
     task = "reranking"
     _heads = ("ForSequenceClassification",)
     _output_axes = ("batch", "scores")
+    _kind = RERANKER
 
-    def _tokenized(self, texts: object, **options: object) -> tuple[list[Row], bool]:
+    @classmethod
+    def _prepare(cls, checkpoint: Checkpoint) -> SentenceConfig:
+        config = super()._prepare(checkpoint)
+        if model_settings(checkpoint, RERANKER) is not None:
+            roles = [module.role for module in modules_of(checkpoint)]
+            if roles != ["Transformer"]:
+                raise refusal(checkpoint, f"the modules {listing(roles)}")
+        if config.output != ("logits",):
+            raise refusal(checkpoint, f"the method_output_name {listing(config.output)}")
+        if uses_template(checkpoint.tokenizer, config):
+            check_takes_pairs(checkpoint.tokenizer, config, checkpoint.name)
+        _stored_activation(checkpoint)
+        return config
+
+    def _tokenized(self, texts: object, truncation: bool) -> tuple[list[Row], bool]:
         parts = texts if isinstance(texts, tuple | list) else ()
         is_one_pair = [isinstance(part, str) for part in parts] == [True, True]
         pairs, single = as_texts([texts] if is_one_pair else texts, pairs=True)
@@ -149,31 +193,29 @@ class Reranking(_SentencePipeline):
                     f"Reranking takes (query, passage) pairs, and item {place} is {shown(pair)}. "
                     "Pass [(query, passage) for passage in passages]."
                 )
-        return self._rows(pairs, self._prompt(None, None)), single or is_one_pair
+        return self._rows(pairs, self._prompt(None, None), truncation), single or is_one_pair
 
-    @cached_property
-    def _activation(self) -> Scoring | None:
-        path = reranker_activation(self._checkpoint)
-        if gives_probabilities(self._graph):
-            return np.asarray
-        if path is None:
-            return None
-        if (name := path.rpartition(".")[2]) not in _ACTIVATIONS:
-            raise BadFileError(
-                f"{self._checkpoint.name} scores with {path}, which nnkit does not implement."
-            )
-        return _ACTIVATIONS[name]
+    @with_known_options
+    def encode(self, pairs: Any, /, *, truncation: bool = True) -> Inputs:
+        """The model's inputs for `fit` or `predict`. For the scores, call the pipeline."""
+        return self._inputs(self._tokenized(pairs, truncation)[0])
 
     @with_known_options
     def __call__(
-        self, pairs: Any, /, *, batch_size: int | None = None, progress: bool = True
+        self,
+        pairs: Any,
+        /,
+        *,
+        truncation: bool = True,
+        batch_size: int | None = None,
+        progress: bool = True,
     ) -> np.ndarray:
         """A score for each `(query, passage)`, or a row of them if the model has several classes."""
-        activation = self._activation
-        rows, single = self._tokenized(pairs)
+        rows, single = self._tokenized(pairs, truncation)
         scores = self._table(rows, batch_size, progress)
-        if scores.shape[1] == 1:
-            scores = (activation or sigmoid)(scores[:, 0])
-        elif activation:
-            scores = activation(scores)
+        classes = scores.shape[1]
+        if not gives_probabilities(self._graph):
+            stored = _stored_activation(self._checkpoint) if self._is_stored_head(classes) else None
+            scores = (stored or (sigmoid if classes == 1 else np.asarray))(scores)
+        scores = scores[:, 0] if classes == 1 else scores
         return scores[0] if single else scores

@@ -1,15 +1,18 @@
 """Token classification, with tokens grouped into words and entities."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnkit import checks
-from nnkit.errors import BadFileError
+from nnkit.errors import BadFileError, BadValueError
 from nnkit.models.pipelines.base import with_known_options
 from nnkit.models.pipelines.checkpoint import Checkpoint
 from nnkit.models.pipelines.items import as_texts
+from nnkit.models.pipelines.prompts import WORD_START
 from nnkit.models.pipelines.scores import Answer, gives_probabilities, softmax
 from nnkit.models.pipelines.text import TextPipeline
 from nnkit.models.pipelines.tokens import Row, tokenized
@@ -21,6 +24,54 @@ _WORD_SCORES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "max": lambda scores: scores[scores.max(1).argmax()],
 }
 _STRATEGIES = ("simple", "none", *_WORD_SCORES)
+# The prefixes of the schemes BIOES, BILOU and BMES, by their letter in the first.
+_ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S"}
+_PREFIXED = re.compile(f"([{''.join(_ROLES)}])[-_](.+)")
+
+
+class _Tag(NamedTuple):
+    role: str  # whether it Begins an entity, is Inside one, Ends one, or is a Single piece
+    entity_type: str
+
+
+def _tags(labels: Sequence[str]) -> list[_Tag]:
+    """A label without a prefix is inside. So is "E-MAIL", where no scheme has a use for "E-"."""
+    matches = [_PREFIXED.fullmatch(str(label)) for label in labels]
+    tags = [_Tag(_ROLES[match[1]], match[2]) if match else None for match in matches]
+    begun = {tag.entity_type for tag in tags if tag and tag.role in "BI"}
+    has_ends = any(tag and tag.role in "ES" and tag.entity_type in begun for tag in tags)
+    return [
+        tag if tag and (has_ends or str(label)[0] in "BI") else _Tag("I", str(label))
+        for tag, label in zip(tags, labels, strict=True)
+    ]
+
+
+class _Window(NamedTuple):
+    """As much of a text as the model reads at once, with the text's special tokens around it."""
+
+    row: Row
+    kept: slice  # its tokens that no other window has nearer to the middle
+
+
+def _windows(row: Row, context: int | None) -> list[_Window]:
+    """Windows that overlap by half. What they keep adds up to the row."""
+    length = len(row["input_ids"])
+    if context is None or length <= context:
+        return [_Window(row, slice(length))]
+    special = row["special_tokens_mask"]
+    size = context - sum(special)
+    if size < 1:
+        raise BadValueError(f"A context of {context} tokens has room for special tokens alone.")
+    head, tail = special.index(0), length - special[::-1].index(0)
+    starts = [*range(head, tail - size, max(size // 2, 1)), tail - size]
+    borders = [0, *((start + size + after) // 2 for start, after in pairwise(starts)), length]
+    return [
+        _Window(
+            {key: ids[:head] + ids[start : start + size] + ids[tail:] for key, ids in row.items()},
+            slice(low - start + head, high - start + head),
+        )
+        for start, (low, high) in zip(starts, pairwise(borders), strict=True)
+    ]
 
 
 class _Piece(NamedTuple):
@@ -35,10 +86,10 @@ class _Piece(NamedTuple):
 
 
 def _tokens(tokenizer: Any, text: str, row: Row, scores: np.ndarray) -> list[_Piece]:
-    marks_subwords = getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)
+    subword_mark = getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)
     spellings = tokenizer.convert_ids_to_tokens(row["input_ids"])
     unknown = tokenizer.unk_token
-    tokens = []
+    tokens: list[_Piece] = []
     for place, spelling in enumerate(spellings):
         if row["special_tokens_mask"][place]:
             continue
@@ -46,10 +97,14 @@ def _tokens(tokenizer: Any, text: str, row: Row, scores: np.ndarray) -> list[_Pi
         if spelling == unknown:
             spelling = text[start:end]
             continues = False
-        elif marks_subwords:
-            continues = len(spelling) != end - start
+        elif subword_mark:
+            continues = spelling.startswith(subword_mark)
+        elif spelling.startswith(WORD_START):
+            continues = False
+        elif tokens and tokens[-1].text == WORD_START:
+            continues = True
         else:
-            continues = start > 0 and " " not in text[start - 1 : start + 1]
+            continues = start > 0 and not any(map(str.isspace, text[start - 1 : start + 1]))
         tokens.append(_Piece(spelling, scores[place], start, end, place, continues))
     return tokens
 
@@ -79,20 +134,22 @@ def _words(tokenizer: Any, tokens: Sequence[_Piece], strategy: str) -> list[_Pie
 
 
 def _entities(tokenizer: Any, pieces: Sequence[_Piece], labels: Sequence[str]) -> list[Answer]:
-    """Neighbours of one type make an entity, until a label with "B-" begins the next."""
+    """Neighbours of one type make an entity, until a label ends it or begins the next."""
+    tags = _tags(labels)
 
-    def label(piece: _Piece) -> str:
-        return str(labels[int(piece.scores.argmax())])
-
-    def entity_type(piece: _Piece) -> str:
-        return label(piece)[2:] if label(piece).startswith(("B-", "I-")) else label(piece)
+    def tag(piece: _Piece) -> _Tag:
+        return tags[int(piece.scores.argmax())]
 
     def joins(previous: _Piece, piece: _Piece) -> bool:
-        return entity_type(previous) == entity_type(piece) and not label(piece).startswith("B-")
+        last, this = tag(previous), tag(piece)
+        if last.entity_type != this.entity_type or this.role == "B":
+            return False
+        repeats_tag = piece.continues_word and this.role in (last.role, "I")
+        return repeats_tag or (last.role in "BI" and this.role != "S")
 
     return [
         {
-            "entity_group": label(run[0]).split("-", 1)[-1],
+            "entity_group": tag(run[0]).entity_type,
             "score": float(np.mean([piece.scores.max() for piece in run])),
             "word": _spelled(tokenizer, run),
             "start": run[0].start,
@@ -150,22 +207,22 @@ class TokenClassification(TextPipeline):
         """For each text, a list of `{"entity_group", "score", "word", "start", "end"}`.
 
         "simple" groups tokens by their labels. "first", "average" and "max" label whole words
-        before that, and "none" lists the tokens.
+        before that, and "none" lists the tokens. A text past the context is read in windows.
         """
         strategy = aggregation_strategy or "none"
         checks.choice("aggregation_strategy", strategy, _STRATEGIES)
         ignored = {ignore_labels} if isinstance(ignore_labels, str) else set(ignore_labels)
         score = np.asarray if gives_probabilities(self._graph) else softmax
         items, single = as_texts(texts, pairs=False)
-        rows = tokenized(
-            self.tokenizer,
-            items,
-            self._context,
-            return_offsets_mapping=True,
-            return_special_tokens_mask=True,
-        )
-        answers: list[list[Answer]] = [[] for _ in rows]
-        for place, logits in self._each_output(rows, batch_size, progress):
-            tokens = _tokens(self.tokenizer, str(items[place]), rows[place], score(logits))
-            answers[place] = self._answers(tokens, strategy, ignored)
+        options = {"return_offsets_mapping": True, "return_special_tokens_mask": True}
+        rows = tokenized(self.tokenizer, items, None, **options)
+        context = self._context
+        windows = [_windows(row, context) for row in rows]
+        window_rows = [window.row for parts in windows for window in parts]
+        outputs = iter(self._outputs(window_rows, batch_size, progress))
+        answers = []
+        for text, row, parts in zip(items, rows, windows, strict=True):
+            logits = np.concatenate([next(outputs)[window.kept] for window in parts])
+            tokens = _tokens(self.tokenizer, str(text), row, score(logits))
+            answers.append(self._answers(tokens, strategy, ignored))
         return answers[0] if single else answers

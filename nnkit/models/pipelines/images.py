@@ -15,12 +15,13 @@ from nnkit.models.pipelines.batches import chunks, filled, most_rows, power_of_t
 from nnkit.models.pipelines.checkpoint import Checkpoint
 from nnkit.models.pipelines.items import listed, shown
 from nnkit.models.pipelines.runner import Inputs
-from nnkit.models.pipelines.scores import ranked, scoring
+from nnkit.models.pipelines.scores import ranked
 from nnkit.models.pipelines.tally import tally
 from nnkit.paths import local_path
 
 _LONG_LIST = 50
 _CHANNELS = (1, 3, 4)
+_OVERSHOOT = 0.25  # of white, by which resampling may ring at an edge
 
 
 def _is_one(value: Any) -> bool:
@@ -29,23 +30,25 @@ def _is_one(value: Any) -> bool:
 
 
 def _as_bytes(pixels: np.ndarray, label: str) -> np.ndarray:
-    """The values as uint8. Floats and bools that stay within 1 count as shares of white."""
-    if pixels.dtype == np.uint16 and pixels.max() > 255:
-        return np.round(pixels / 257).astype(np.uint8)
-    if not (pixels.min() >= 0 and pixels.max() <= 255):
-        raise BadValueError(
-            f"{label} has values from {pixels.min():g} to {pixels.max():g}. Pass pixels from 0 to "
-            "255, or floats from 0 to 1: the pipeline normalizes them itself."
-        )
-    if pixels.dtype.kind in "iu":
-        return pixels.astype(np.uint8)
+    """The values as uint8. The dtype alone says which value is white."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    is_integer = pixels.dtype.kind in "iu"
+    white = 65535 if pixels.dtype == np.uint16 else 255 if is_integer else 1
+    slack = 0 if is_integer else _OVERSHOOT
     values = pixels.astype(np.float32)
-    return np.round(values * 255 if values.max() <= 1 else values).astype(np.uint8)
+    if not (values.min() >= -slack and values.max() <= white + slack):
+        raise BadValueError(
+            f"{label} holds {pixels.dtype} from {values.min():g} to {values.max():g}, where black "
+            f"is 0 and white is {white}. Divide by your value of white, such as 255, or convert to "
+            "uint8 or uint16. Pass plain pixels: the pipeline normalizes them itself."
+        )
+    return np.round(np.clip(values * (255 / white), 0, 255)).astype(np.uint8)
 
 
 def _pixels(value: object, label: str) -> np.ndarray:
     pixels = np.asarray(as_array(label, value))
-    if pixels.ndim == 3 and pixels.shape[2] not in _CHANNELS and pixels.shape[0] in (1, 3):
+    if pixels.ndim == 3 and pixels.shape[2] not in _CHANNELS and pixels.shape[0] in _CHANNELS:
         pixels = np.moveaxis(pixels, 0, -1)
     if pixels.ndim == 2:
         pixels = pixels[..., None]
@@ -57,8 +60,17 @@ def _pixels(value: object, label: str) -> np.ndarray:
     return _as_bytes(pixels[..., 0] if pixels.shape[2] == 1 else pixels, label)
 
 
+def _deep_pixels(picture: Any, file_format: str | None, label: str) -> np.ndarray:
+    """Those of a gray image of more than 8 bits, which PIL's own conversion would clip."""
+    values = np.asarray(picture)
+    if file_format in ("PNG", "PPM") and picture.mode == "I":  # 16 bits, which PIL has widened
+        values = values.astype(np.uint16)
+    is_clear = values == picture.info.get("transparency", np.nan)
+    return np.where(is_clear, np.uint8(255), _pixels(values, label))
+
+
 def _picture(value: Any, label: str) -> Any:
-    """An upright RGB image of PIL's."""
+    """An upright RGB image of PIL's, with what is transparent laid over white."""
     pil = import_extra("PIL.Image", "pipelines")
     if isinstance(value, str | os.PathLike):
         path = local_path(value)
@@ -72,12 +84,17 @@ def _picture(value: Any, label: str) -> Any:
         except (OSError, ValueError, pil.DecompressionBombError) as error:
             raise BadFileError(f"{label} is damaged, or is no image: {error}") from None
     if isinstance(value, pil.Image):
-        value = import_extra("PIL.ImageOps", "pipelines").exif_transpose(value)
-        if not value.mode.startswith(("I", "F")):  # which PIL would clip to 8 bits
-            return value.convert("RGB")
-    elif not hasattr(value, "shape"):
+        picture = import_extra("PIL.ImageOps", "pipelines").exif_transpose(value)
+        if picture.mode.startswith(("I", "F")):
+            picture = pil.fromarray(_deep_pixels(picture, value.format, label))
+    elif hasattr(value, "shape"):
+        picture = pil.fromarray(_pixels(value, label))
+    else:
         raise BadTypeError(f"{label} must be an array, a PIL image or a path, got {shown(value)}.")
-    return pil.fromarray(_pixels(value, label)).convert("RGB")
+    if picture.has_transparency_data:
+        white = pil.new("RGBA", picture.size, "white")
+        picture = pil.alpha_composite(white, picture.convert("RGBA"))
+    return picture.convert("RGB")
 
 
 class ImageClassification(Pipeline):
@@ -127,7 +144,7 @@ class ImageClassification(Pipeline):
         """For each image, the `top_k` of `{"label", "score"}`, or all of them for None."""
         assert self.labels is not None
         count = None if top_k is None else checks.integer("top_k", top_k)
-        score = scoring(function_to_apply, self._graph, self._checkpoint.config, len(self.labels))
+        score = self._scoring(function_to_apply)
         items, single = listed(images, "an image", _is_one)
         size = most_rows(batch_size, 8, 64)
         batches = chunks(range(len(items)), size)

@@ -9,7 +9,7 @@ from nnkit import checks
 from nnkit.errors import BadValueError
 from nnkit.models.pipelines.base import with_known_options
 from nnkit.models.pipelines.items import as_texts, shown
-from nnkit.models.pipelines.scores import Answer, best_first, softmax
+from nnkit.models.pipelines.scores import Answer, best_first, gives_probabilities, softmax
 from nnkit.models.pipelines.text import TextPipeline
 from nnkit.models.pipelines.tokens import tokenized
 
@@ -64,9 +64,10 @@ class FillMask(TextPipeline):
                 "sequence": tokenizer.decode(whole, skip_special_tokens=len(masks) == 1),
             }
 
+        score = np.asarray if gives_probabilities(self._graph) else softmax
         fillings = []
         for mask in masks:
-            scores = softmax(logits[mask])[candidates]
+            scores = score(logits[mask])[candidates]
             best = best_first(scores, count)
             fillings.append([filling(mask, int(candidates[at]), float(scores[at])) for at in best])
         return fillings[0] if len(masks) == 1 else fillings
@@ -79,17 +80,19 @@ class FillMask(TextPipeline):
         *,
         top_k: int = 5,
         targets: str | Sequence[str] | None = None,
+        truncation: bool = False,
         batch_size: int | None = None,
         progress: bool = True,
     ) -> Any:
         """For each text, the `top_k` of `{"score", "token", "token_str", "sequence"}`.
 
         A text with several masks gets such a list for each. `targets` are the only candidates.
+        A text past the context raises, unless `truncation` allows cutting it.
         """
         count = checks.integer("top_k", top_k)
         target_ids = None if targets is None else self._target_ids(targets)
         items, single = as_texts(texts, pairs=False)
-        rows = tokenized(self.tokenizer, items, self._context)
+        rows = tokenized(self.tokenizer, items, self._context, truncation)
         for place, row in enumerate(rows):
             self._check_masks(place, str(items[place]), row["input_ids"])
         answers: list[object] = [None] * len(rows)

@@ -35,14 +35,6 @@ _WITH_HEADS = (
     TextGeneration,
 )
 _NOT_TEXT = ("image_size", "num_channels", "num_mel_bins", "vision_config")  # keys of a config
-# What each task reads beside the tokenizer, when the pipeline is made.
-_SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
-_SETTINGS = {
-    SentenceEmbedding.task: _SENTENCE_SETTINGS,
-    Reranking.task: _SENTENCE_SETTINGS,
-    TextGeneration.task: ("generation_config.json",),
-    SpeechRecognition.task: ("generation_config.json",),
-}
 
 
 def _tasks_of(checkpoint: Checkpoint, ordered: bool) -> list[str]:
@@ -105,10 +97,9 @@ def pipeline(
         )
     checkpoint = Checkpoint(Repository(name_or_folder, revision))
     task_type = TASKS[_task(checkpoint, task)]
-    for file in _SETTINGS.get(task_type.task, ()):
-        checkpoint.optional(file)
     task_type._prepare(checkpoint)
-    model, state = load(checkpoint.repository, dtype, bare=task_type is SentenceEmbedding)
+    is_bare = task_type is SentenceEmbedding
+    model, state = load(checkpoint.repository, dtype, bare=is_bare, config=checkpoint.config)
     whole = task_type._of(checkpoint, model, state)
     if not quantize:
         return whole

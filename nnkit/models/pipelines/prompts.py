@@ -12,7 +12,8 @@ from nnkit.models.pipelines.tokens import TOKENIZING
 Chat = list[dict[str, Any]]
 Prompt = str | Chat
 
-_WORD_START = "\u2581"  # SentencePiece's mark of a space
+WORD_START = "\u2581"  # SentencePiece's mark of a space
+_SPACE_BYTE = "<0x20>"
 _BROKEN = "\ufffd"  # stands for a character of which not all bytes have come
 
 
@@ -41,34 +42,41 @@ def _is_continued(chat: Chat) -> bool:
     return chat[-1]["role"] == "assistant"
 
 
+def rendered(tokenizer: Any, chat: Chat, /, **options: object) -> str:
+    """A chat as the text that the checkpoint's template makes of it."""
+    jinja = import_extra("jinja2", "pipelines")
+    try:
+        text = tokenizer.apply_chat_template(chat, tokenize=False, **options)
+    except (jinja.TemplateError, TypeError, ValueError) as error:
+        raise BadValueError(f"The checkpoint's template refuses this chat: {error}") from error
+    return as_string(text, "A chat")
+
+
 def prompt_tokens(tokenizer: Any, prompt: Prompt) -> list[int]:
     if isinstance(prompt, str):
         with TOKENIZING:
             return tokenizer(prompt, verbose=False)["input_ids"]
     if not tokenizer.chat_template:
         raise BadValueError("This checkpoint has no chat template. Pass its prompt as a string.")
-    jinja = import_extra("jinja2", "pipelines")
-    try:
-        text = tokenizer.apply_chat_template(
-            prompt,
-            add_generation_prompt=not _is_continued(prompt),
-            continue_final_message=_is_continued(prompt),
-            tokenize=False,
-        )
-    except (jinja.TemplateError, TypeError, ValueError) as error:
-        raise BadValueError(f"The checkpoint's template refuses this chat: {error}") from error
+    text = rendered(
+        tokenizer,
+        prompt,
+        add_generation_prompt=not _is_continued(prompt),
+        continue_final_message=_is_continued(prompt),
+    )
     with TOKENIZING:
-        return tokenizer(as_string(text, "A chat"), add_special_tokens=False, verbose=False)[
-            "input_ids"
-        ]
+        return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def new_text(tokenizer: Any, ids: Sequence[int], follows: bool) -> str:
-    """`follows` keeps the first token's space, which SentencePiece drops at the start of a text."""
+    """`follows` keeps the leading spaces, which SentencePiece drops at the start of a text."""
     text = tokenizer.decode(ids, skip_special_tokens=True)
-    first = (tokenizer.convert_ids_to_tokens(ids[0]) or "") if ids else ""
-    is_dropped = follows and first.startswith(_WORD_START) and not text.startswith(" ")
-    return " " * is_dropped + text
+    if not follows:
+        return text
+    tokens = tokenizer.convert_ids_to_tokens(ids, skip_special_tokens=True)
+    spelled = "".join(filter(None, tokens)).replace(_SPACE_BYTE, WORD_START)
+    spaces = len(spelled) - len(spelled.lstrip(WORD_START))
+    return " " * spaces + text.lstrip(" ") if spaces else text
 
 
 def goes_on(prompt: Prompt) -> bool:

@@ -10,7 +10,7 @@ from jax import Array
 
 from nnkit.compiler.caching import cached
 from nnkit.compiler.serving import inference_program
-from nnkit.compiler.state import ModelState
+from nnkit.compiler.state import ModelState, all_leaves
 from nnkit.errors import NonFiniteError
 from nnkit.functional.arrays import wide
 from nnkit.graph.nodes import Model
@@ -26,6 +26,7 @@ class Runner:
     """A model with one output, after the passes for inference."""
 
     def __init__(self, model: Model, state: ModelState) -> None:
+        self._given = all_leaves(state)
         program, state = inference_program(model, state, None)
 
         def forward(state: ModelState, inputs: Inputs) -> Array:
@@ -36,6 +37,11 @@ class Runner:
         self._forward = cached(program.written, (Runner,), lambda: jax.jit(forward))
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
 
+    def holds(self, state: ModelState) -> bool:
+        """Whether it was made of these very arrays."""
+        old, new = self._given, all_leaves(state)
+        return old.keys() == new.keys() and all(old[path][1] is new[path][1] for path in old)
+
     def _compiled_for(self, inputs: Inputs) -> jax.stages.Compiled:
         """It is made in the caller's thread, where the caller's JAX settings hold."""
         form = tuple((name, array.shape, array.dtype) for name, array in inputs.items())
@@ -45,10 +51,10 @@ class Runner:
 
     def _output(self, compiled: jax.stages.Compiled, inputs: Inputs) -> np.ndarray:
         output = np.asarray(compiled(self._state, inputs))
-        if np.isnan(output).any():
+        if not (output < np.inf).all():
             raise NonFiniteError(
-                "The model's output holds a NaN. In float16 the cause is likely an overflow: use "
-                "bfloat16 or float32. Else nk.build(model, debug=True) names the layer."
+                "The model's output holds a NaN or an infinity. In float16 the cause is likely an "
+                "overflow: use bfloat16 or float32. Else nk.build(model, debug=True) names the layer."
             )
         return output
 

@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from nnkit import checks
 from nnkit.compiler.passes.logits import ending
 from nnkit.graph.analysis import Graph
-from nnkit.models.pipelines.checkpoint import Json
 
 Answer = dict[str, Any]
 Scoring = Callable[[np.ndarray], np.ndarray]
@@ -31,11 +29,8 @@ def gives_probabilities(graph: Graph) -> bool:
     return end is not None and end.squash in ("softmax", "sigmoid")
 
 
-def scoring(name: str | None, graph: Graph, config: Json, classes: int) -> Scoring:
-    """The function of that name, or else the one that the model and its config call for."""
-    if name is not None:
-        return SCORINGS[checks.choice("function_to_apply", name, SCORINGS)]
-    problem = config.get("problem_type")
+def default_scoring(graph: Graph, problem: str | None, classes: int) -> Scoring:
+    """The function that a classifier calls for. `problem` is transformers' `problem_type`."""
     if problem == "regression" or gives_probabilities(graph):
         return np.asarray
     return sigmoid if problem == "multi_label_classification" or classes == 1 else softmax

@@ -9,8 +9,7 @@ import numpy as np
 from jax import Array
 
 from nnkit import checks
-from nnkit.compiler.keys import as_key
-from nnkit.errors import BadFileError, BadValueError, import_extra, listing, warn
+from nnkit.errors import BadFileError, BadValueError, import_extra, listing
 from nnkit.models.generation.generate import continued
 from nnkit.models.pipelines.audio import as_clips
 from nnkit.models.pipelines.base import Pipeline
@@ -18,17 +17,16 @@ from nnkit.models.pipelines.checkpoint import Checkpoint, Json
 from nnkit.models.pipelines.constraints import Constraints, token_ids
 from nnkit.models.pipelines.runner import Inputs
 from nnkit.models.pipelines.scores import Answer
-from nnkit.models.pipelines.settings import rules_of, settings_for, stored_settings
+from nnkit.models.pipelines.settings import rules_of, sampling_key, settings_for, stored_settings
 from nnkit.models.pipelines.tally import tally
 from nnkit.models.pipelines.timestamps import Segment, TimedConstraints, segments_of
 
 _FRAMES_IN_A_TICK = 2  # the encoder's stride
 _LONG_SECONDS = 120
-_CALL_OPTIONS = ("sampling_rate", "language", "task", "return_timestamps", "key", "progress")
-# The last three matter only to features that a call would have to ask for.
+_CALL_OPTIONS = "sampling_rate language task return_timestamps key truncation progress".split()
 _WHISPER_KEYS = """
     language task lang_to_id task_to_id forced_decoder_ids return_timestamps no_timestamps_token_id
-    max_initial_timestamp_index is_multilingual alignment_heads prev_sot_token_id
+    max_initial_timestamp_index is_multilingual
 """.split()
 
 
@@ -39,7 +37,7 @@ class SpeechRecognition(Pipeline):
 
     @classmethod
     def _prepare(cls, checkpoint: Checkpoint) -> object:
-        return checkpoint.tokenizer, checkpoint.feature_extractor
+        return checkpoint.tokenizer, checkpoint.feature_extractor, stored_settings(checkpoint)
 
     @property
     def tokenizer(self) -> Any:
@@ -63,14 +61,19 @@ class SpeechRecognition(Pipeline):
         )
         return np.asarray(table["input_features"][0], np.float32).T
 
-    def encode(self, audio: Any, /, sampling_rate: int | None = None) -> Inputs:
+    def encode(
+        self, audio: Any, /, sampling_rate: int | None = None, *, truncation: bool = False
+    ) -> Inputs:
         """The model's inputs: a window of each clip as `source`, and the decoder's start as `ids`."""
         extractor = self._checkpoint.feature_extractor
         clips = as_clips(audio, sampling_rate, extractor.sampling_rate)[0]
-        if long := [place for place, clip in enumerate(clips) if len(clip) > extractor.n_samples]:
-            warn(
+        checks.flags(truncation=truncation)
+        long = [place for place, clip in enumerate(clips) if len(clip) > extractor.n_samples]
+        if long and not truncation:
+            raise BadValueError(
                 f"The model reads {extractor.chunk_length} seconds at once, and the clips at the "
-                f"places {listing(long)} were cut to that. Split them."
+                f"places {listing(long)} are longer. Split them, or give truncation=True to keep "
+                "only the start of each."
             )
         source = np.zeros((len(clips), extractor.nb_max_frames, extractor.feature_size), np.float32)
         for place, clip in enumerate(clips):
@@ -124,10 +127,11 @@ class SpeechRecognition(Pipeline):
 
     def _window_tokens(
         self, window: np.ndarray, prompt: list[int], settings: Json, timed: bool, key: Array
-    ) -> list[int]:
+    ) -> tuple[list[int], bool]:
+        """The tokens, and whether the decoder's context ran out before they ended."""
         count, fills_context = self._count(settings, prompt)
         stops = token_ids("eos_token_id", settings["eos_token_id"]).tolist()
-        constraints = Constraints.of(settings, [prompt], count)
+        constraints = Constraints.of(settings, [prompt], [count])
         process: Callable[[Array, Array, Array], Array] = constraints
         if timed:
             first = settings["no_timestamps_token_id"] + 1
@@ -138,19 +142,15 @@ class SpeechRecognition(Pipeline):
         (row,) = continued(self.model, self.state, [prompt], count, rules, inputs=inputs)
         tokens = row[len(prompt) :].tolist()
         if tokens and tokens[-1] in stops:
-            return tokens[:-1]
-        if fills_context:
-            warn(
-                f"A window of the audio filled the decoder's context with {count} tokens, so its "
-                "text may be cut short. If the model repeats itself, try no_repeat_ngram_size=4."
-            )
-        return tokens
+            return tokens[:-1], False
+        return tokens, fills_context
 
     def _segments(
         self,
         samples: np.ndarray,
         settings: Json,
         timed: bool,
+        truncation: bool,
         key: Array,
         reached: Callable[[int], None],
     ) -> list[Segment]:
@@ -173,23 +173,36 @@ class SpeechRecognition(Pipeline):
             ticks = -(-len(window) // _FRAMES_IN_A_TICK)
             window = np.pad(window, [(0, size - len(window)), (0, 0)])
             window_key = jax.random.fold_in(key, frame)
-            tokens = self._window_tokens(window, prompt, settings, timed, window_key)
-            parts, advance = segments_of(tokens, first, ticks)
+            tokens, ran_out = self._window_tokens(window, prompt, settings, timed, window_key)
+            ran_out &= not truncation
+            if ran_out and not timed and "no_timestamps_token_id" in settings:
+                return self._segments(samples, settings, True, truncation, key, reached)
+            if ran_out and sum(token >= first for token in tokens) < 2:  # no segment has closed
+                seconds = frame * extractor.hop_length / extractor.sampling_rate
+                raise BadValueError(
+                    f"The text of the audio from {seconds:g} s on fills the decoder's context with "
+                    f"{len(tokens)} tokens, and has not ended. If the model repeats itself, give "
+                    "no_repeat_ngram_size=4. To take the text as far as it goes, give "
+                    "truncation=True."
+                )
+            parts, advance = segments_of(tokens, first, ticks, ran_out)
             now = frame // _FRAMES_IN_A_TICK
             segments += [Segment(text, now + start, now + end) for text, start, end in parts]
             frame += advance * _FRAMES_IN_A_TICK
             reached(min(frame * extractor.hop_length, len(samples)))
         return segments
 
-    def _answer(self, segments: list[Segment], timed: bool) -> Answer:
+    def _answer(self, segments: list[Segment], timed: bool, samples: int) -> Answer:
+        """The model also hears the silence that pads a window, and may name a time within it."""
         extractor = self._checkpoint.feature_extractor
         tick = _FRAMES_IN_A_TICK * extractor.hop_length / extractor.sampling_rate
+        last = 100 * samples // extractor.sampling_rate / 100
         chunks = [
             {
-                "timestamp": (round(start * tick, 2), round(end * tick, 2)),
+                "timestamp": tuple(min(round(time * tick, 2), last) for time in times),
                 "text": self.tokenizer.decode(tokens, skip_special_tokens=True),
             }
-            for tokens, start, end in segments
+            for tokens, *times in segments
         ]
         text = "".join(chunk["text"] for chunk in chunks)
         return {"text": text, "chunks": chunks} if timed else {"text": text}
@@ -203,7 +216,8 @@ class SpeechRecognition(Pipeline):
         language: str | None = None,
         task: str | None = None,
         return_timestamps: bool | None = None,
-        key: Array | int = 0,
+        key: Array | int | None = None,
+        truncation: bool = False,
         progress: bool = True,
         **options: Any,
     ) -> Any:
@@ -211,7 +225,7 @@ class SpeechRecognition(Pipeline):
 
         A clip is `{"raw": array, "sampling_rate": rate}`, `(array, rate)`, or an array beside
         `sampling_rate`. The language is detected unless given, and `task="translate"` gives
-        English. `options` are those of text generation.
+        English. `key`, `truncation` and `options` are those of text generation.
         """
         settings = settings_for(self._stored, options, _CALL_OPTIONS)
         if settings["num_return_sequences"] > 1:
@@ -220,7 +234,8 @@ class SpeechRecognition(Pipeline):
         settings["task"] = task or settings.get("task")
         timed = settings.get("return_timestamps", False)
         timed = timed if return_timestamps is None else return_timestamps
-        checks.flags(return_timestamps=timed)
+        checks.flags(return_timestamps=timed, truncation=truncation)
+        key = sampling_key(key)
         rate = self._checkpoint.feature_extractor.sampling_rate
         clips, single = as_clips(audio, sampling_rate, rate)
         starts = np.cumsum([0, *map(len, clips)]).tolist()
@@ -234,9 +249,9 @@ class SpeechRecognition(Pipeline):
                 def reached(sample: int, start: int = start) -> None:
                     reach((start + sample) // rate)
 
-                clip_key = jax.random.fold_in(as_key(key), len(answers))
-                segments = (
-                    self._segments(clip, settings, timed, clip_key, reached) if len(clip) else []
-                )
-                answers.append(self._answer(segments, timed))
+                clip_key = jax.random.fold_in(key, len(answers))
+                segments = []
+                if len(clip):
+                    segments = self._segments(clip, settings, timed, truncation, clip_key, reached)
+                answers.append(self._answer(segments, timed, len(clip)))
         return answers[0] if single else answers

@@ -1,13 +1,12 @@
 """What the tasks that read text share."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from nnkit.graph.analysis import Step
-from nnkit.models.pipelines.base import Pipeline
+from nnkit.models.pipelines.base import Pipeline, with_known_options
 from nnkit.models.pipelines.batches import filled, most_rows, planned
 from nnkit.models.pipelines.items import as_texts
 from nnkit.models.pipelines.runner import Inputs
@@ -26,7 +25,6 @@ def context_of(steps: Iterable[Step], *limits: int | None) -> int | None:
 
 class TextPipeline(Pipeline):
     _classifiers = ("text-classification", "token-classification")
-    _takes_pairs: ClassVar[bool] = False
     _batch_tokens: ClassVar[tuple[int, int]] = (1024, 16384)  # on CPU, and on an accelerator
 
     @property
@@ -37,25 +35,23 @@ class TextPipeline(Pipeline):
     def _needed_inputs(self) -> tuple[str, ...]:
         return ("ids", "mask")
 
-    def _text_limit(self) -> int | None:
-        return self.tokenizer.model_max_length
-
-    @cached_property
+    @property
     def _context(self) -> int | None:
         positions = self._checkpoint.config.get("max_position_embeddings")
-        return context_of(self._graph.steps, self._text_limit(), positions)
+        return context_of(self._graph.steps, self.tokenizer.model_max_length, positions)
 
-    def _tokenized(self, texts: object, **options: object) -> tuple[list[Row], bool]:
+    def _tokenized(self, texts: object, truncation: bool) -> tuple[list[Row], bool]:
         """The rows, and whether there was a single text."""
-        items, single = as_texts(texts, pairs=self._takes_pairs)
-        return tokenized(self.tokenizer, items, self._context, **options), single
+        items, single = as_texts(texts, pairs=False)
+        return tokenized(self.tokenizer, items, self._context, truncation), single
 
     def _inputs(self, rows: Sequence[Row], length: int | None = None) -> Inputs:
         return padded(rows, length, self.tokenizer.pad_token_id, self._graph.inputs)
 
-    def encode(self, texts: Any, /) -> Inputs:
+    @with_known_options
+    def encode(self, texts: Any, /, *, truncation: bool = False) -> Inputs:
         """The model's inputs for `fit` or `predict`, padded at the end to the longest text."""
-        return self._inputs(self._tokenized(texts)[0])
+        return self._inputs(self._tokenized(texts, truncation)[0])
 
     def _each_output(
         self, rows: Sequence[Row], batch_size: int | None, progress: bool

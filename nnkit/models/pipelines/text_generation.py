@@ -1,8 +1,9 @@
 """Text generation and chat, with a decoder or an encoder-decoder."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,11 @@ from jax import Array
 
 from nnkit import checks
 from nnkit.compiler.independence.layers import dependents
-from nnkit.compiler.keys import as_key
-from nnkit.errors import BadFileError, BadTypeError, BadValueError, listing, warn
+from nnkit.errors import BadFileError, BadTypeError, BadValueError
 from nnkit.models.generation.generate import continued
+from nnkit.models.pipelines.base import with_known_options
 from nnkit.models.pipelines.batches import chunks, filled, most_rows, power_of_two
-from nnkit.models.pipelines.checkpoint import Json
+from nnkit.models.pipelines.checkpoint import Checkpoint, Json
 from nnkit.models.pipelines.constraints import Constraints, token_ids
 from nnkit.models.pipelines.prompts import (
     Prompt,
@@ -27,22 +28,29 @@ from nnkit.models.pipelines.prompts import (
     with_new_text,
 )
 from nnkit.models.pipelines.runner import Inputs
-from nnkit.models.pipelines.settings import rules_of, settings_for, stored_settings
+from nnkit.models.pipelines.settings import rules_of, sampling_key, settings_for, stored_settings
 from nnkit.models.pipelines.tally import tally
 from nnkit.models.pipelines.text import TextPipeline, context_of
-from nnkit.models.pipelines.tokens import Row, tokenized, warn_of_cuts
+from nnkit.models.pipelines.tokens import Row, tokenized, too_long
 
-NEW_TOKENS = 256  # unless the checkpoint or the call sets a limit
+# Where neither the checkpoint nor the call sets a limit:
+NEW_TOKENS = 256  # of a plain text, and of an answer's first round
+LONGEST_ANSWER = 4096
+_GROWTH = 4  # of an answer's limit, from one round to the next
 _LONG_LIST = 16
 _SHORTEST_SOURCE = 32
-_CALL_OPTIONS = ("stream", "key", "return_full_text", "batch_size", "progress")
+_CALL_OPTIONS = ("stream", "key", "truncation", "return_full_text", "batch_size", "progress")
 
 
 class _Job(NamedTuple):
-    ids: list[int]  # the decoder's
+    """One text to write. It gets rounds with higher limits, so that a short one has a small cache."""
+
+    ids: list[int]  # the decoder's prompt
     source: Row | None
-    limit: int  # the most new tokens
-    is_limit_ours: bool  # whether an end at that limit is one that nobody asked for
+    made: list[int]  # the new tokens of earlier rounds
+    limit: int  # the most new tokens after this round
+    most: int  # and after the last
+    must_end: bool  # whether to reach `most` is to be cut short
 
 
 def wanted_count(settings: Json, length: int) -> int | None:
@@ -61,6 +69,10 @@ class TextGeneration(TextPipeline):
     task = "text-generation"
     _heads = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
     _output_axes = ("batch", "time", "vocabulary")
+
+    @classmethod
+    def _prepare(cls, checkpoint: Checkpoint) -> object:
+        return checkpoint.tokenizer, stored_settings(checkpoint)
 
     @property
     def _has_source(self) -> bool:
@@ -84,84 +96,113 @@ class TextGeneration(TextPipeline):
         for name in names:
             for values in (settings, self._checkpoint.config):
                 if values.get(name) is not None:
-                    return token_ids(name, values[name]).tolist()[:1]
+                    if len(tokens := set(token_ids(name, values[name]).tolist())) != 1:
+                        raise BadValueError(f"{name} must be one token, got {values[name]!r}.")
+                    return list(tokens)
         if self._has_source:
             raise BadFileError(f"{self._checkpoint.name} has no decoder_start_token_id.")
         raise BadValueError("A prompt is empty, and this model has no token to start a text with.")
 
-    def _sources(self, prompts: Sequence[Prompt]) -> list[Row]:
+    def _sources(self, prompts: Sequence[Prompt], truncation: bool) -> list[Row]:
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
         if len(texts) < len(prompts):
             raise BadValueError("An encoder-decoder takes no chat. Pass its prompt as a string.")
-        return tokenized(self.tokenizer, texts, self._context)
+        return tokenized(self.tokenizer, texts, self._context, truncation)
 
     def _within_context(
-        self, prompts: Sequence[Prompt], settings: Json, room: int
+        self, prompts: Sequence[Prompt], settings: Json, room: int, truncation: bool
     ) -> list[list[int]]:
-        """A decoder's prompts. One that fills the context loses its start, to leave this room."""
+        """A decoder's prompts. With `truncation`, one that fills the context gives up this room."""
         context = self._decoder_context
         rows = [
             prompt_tokens(self.tokenizer, prompt) or self._start(settings) for prompt in prompts
         ]
         if context is None:
             return rows
-        longest = context - min(room, 1)
-        too_long = {place: len(ids) for place, ids in enumerate(rows) if len(ids) > longest}
         kept = context - min(room, context // 2)
-        for place in too_long:
+        for place in too_long(rows, context - min(room, 1), truncation, "end"):
             ids = rows[place]
             head = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
             rows[place] = head + ids[len(ids) - kept + len(head) :]
-        warn_of_cuts(too_long, context, f"only its last {kept} tokens are read")
         return rows
 
     def _source_inputs(self, rows: Sequence[Row], length: int | None = None) -> Inputs:
         inputs = self._inputs(rows, length)
         return {"source": inputs["ids"], "source_mask": inputs["mask"]}
 
-    def encode(self, prompts: Any, /) -> Inputs:
+    @with_known_options
+    def encode(self, prompts: Any, /, *, truncation: bool = False) -> Inputs:
         """The model's inputs, padded at the end. An encoder-decoder's `ids` hold its start alone."""
         items = as_prompts(prompts)[0]
         if not self._has_source:
-            rows = self._within_context(items, self._stored, room=0)
+            rows = self._within_context(items, self._stored, 0, truncation)
             return self._inputs([{"input_ids": ids} for ids in rows])
         starts = np.full((len(items), 1), self._start(self._stored), np.int32)
-        return self._source_inputs(self._sources(items)) | {"ids": starts}
+        return self._source_inputs(self._sources(items, truncation)) | {"ids": starts}
 
-    def _jobs(self, prompts: Sequence[Prompt], settings: Json) -> list[_Job]:
+    def _jobs(self, prompts: Sequence[Prompt], settings: Json, truncation: bool) -> list[_Job]:
         sources: Sequence[Row | None] = [None] * len(prompts)
         if self._has_source:
-            sources = self._sources(prompts)
+            sources = self._sources(prompts, truncation)
             rows = [self._start(settings)] * len(prompts)
         else:
-            rows = self._within_context(prompts, settings, settings["max_new_tokens"] or NEW_TOKENS)
+            room = NEW_TOKENS if settings["max_new_tokens"] is None else settings["max_new_tokens"]
+            rows = self._within_context(prompts, settings, room, truncation)
+        context = self._decoder_context
+        can_end = token_ids("eos_token_id", settings["eos_token_id"]).size > 0
         jobs = []
         for prompt, ids, source in zip(prompts, rows, sources, strict=True):
-            wanted = wanted_count(settings, len(ids))
-            count = NEW_TOKENS if wanted is None else wanted
-            room = count if self._decoder_context is None else self._decoder_context - len(ids)
             # A plain text has no end of its own to fall short of.
-            is_answer = self._has_source or not isinstance(prompt, str)
-            is_limit_ours = room < count or (wanted is None and is_answer)
-            jobs.append(_Job(ids, source, min(count, room), is_limit_ours))
+            is_answer = can_end and (self._has_source or not isinstance(prompt, str))
+            wanted = wanted_count(settings, len(ids))
+            count = (LONGEST_ANSWER if is_answer else NEW_TOKENS) if wanted is None else wanted
+            most = count if context is None else min(count, context - len(ids))
+            must_end = not truncation and (is_answer if wanted is None else most < wanted)
+            limit = min(most, NEW_TOKENS) if wanted is None else most
+            jobs.append(_Job(ids, source, [], limit, most, must_end))
         return jobs
 
     def _new_tokens(
         self, jobs: Sequence[_Job], settings: Json, key: Array, stream: TextStream | None
     ) -> list[list[int]]:
-        """For jobs of one limit."""
+        """All new tokens so far, after one round of jobs that have one limit."""
         inputs = None
         if sources := [job.source for job in jobs if job.source is not None]:
             longest = max(len(source["input_ids"]) for source in sources)
             length = max(power_of_two(longest), _SHORTEST_SOURCE)
             inputs = self._source_inputs(sources, min(length, self._context or length))
-        prompts = [job.ids for job in jobs]
-        limit = jobs[0].limit
-        rules = rules_of(settings, key, Constraints.of(settings, prompts, limit))
-        rows = continued(
-            self.model, self.state, prompts, limit, rules, inputs=inputs, stream=stream
+        constraints = Constraints.of(
+            settings, [job.ids for job in jobs], [job.most for job in jobs]
         )
-        return [row[len(prompt) :].tolist() for row, prompt in zip(rows, prompts, strict=True)]
+        rows = continued(
+            self.model,
+            self.state,
+            [job.ids + job.made for job in jobs],
+            jobs[0].limit - len(jobs[0].made),
+            rules_of(settings, key, constraints),
+            inputs=inputs,
+            stream=stream,
+        )
+        return [row[len(job.ids) :].tolist() for row, job in zip(rows, jobs, strict=True)]
+
+    def _next_round(self, job: _Job, tokens: list[int], settings: Json, place: int) -> _Job | None:
+        """What is left of a job that has come to these tokens."""
+        stops = token_ids("eos_token_id", settings["eos_token_id"])
+        is_forced = len(tokens) == job.most and settings["forced_eos_token_id"] is not None
+        if len(tokens) < job.limit or not tokens or (tokens[-1] in stops and not is_forced):
+            return None
+        if job.limit < job.most:
+            made = tokens if settings["num_beams"] == 1 else []  # a search starts again
+            return job._replace(made=made, limit=min(_GROWTH * job.limit, job.most))
+        if job.must_end:
+            is_full = len(job.ids) + job.most == self._decoder_context
+            raise BadValueError(
+                f"The text for prompt {place} has not ended after {job.most} new tokens, "
+                + (f"which fill the context of {self._decoder_context}. " if is_full else "")
+                + ("Shorten the prompt. " if is_full else "the most without a max_new_tokens. ")
+                + f"To take it as far as it goes, give max_new_tokens={job.most} or truncation=True."
+            )
+        return None
 
     def __call__(
         self,
@@ -169,7 +210,8 @@ class TextGeneration(TextPipeline):
         /,
         *,
         stream: Callable[[str], object] | None = None,
-        key: Array | int = 0,
+        key: Array | int | None = None,
+        truncation: bool = False,
         return_full_text: bool = True,
         batch_size: int | None = None,
         progress: bool = True,
@@ -178,13 +220,15 @@ class TextGeneration(TextPipeline):
         """For each text or chat, `[{"generated_text": ...}]`.
 
         `options` are keys of generation_config.json, such as `max_new_tokens`, and win over the
-        checkpoint's. `stream` gets each new piece of text. Sampling draws from `key`.
+        checkpoint's. `stream` gets each new piece of text. Samples differ from call to call, unless
+        `key` is given. A prompt or an answer that does not fit the context raises, unless
+        `truncation` allows cutting it.
         """
-        checks.flags(return_full_text=return_full_text)
+        checks.flags(truncation=truncation, return_full_text=return_full_text)
         settings = settings_for(self._stored, options, _CALL_OPTIONS)
         copies = settings["num_return_sequences"]
         items, single = as_prompts(prompts)
-        jobs = [job for job in self._jobs(items, settings) for _ in range(copies)]
+        jobs = [job for job in self._jobs(items, settings, truncation) for _ in range(copies)]
         follows = [goes_on(item) and not self._has_source for item in items]
         pieces = None
         if stream is not None and jobs:
@@ -193,14 +237,22 @@ class TextGeneration(TextPipeline):
 
         size = most_rows(batch_size, *(max(rows // settings["num_beams"], 1) for rows in (16, 64)))
         new: dict[int, list[int]] = {}
+        pending = dict(enumerate(jobs))
+        keys = map(partial(jax.random.fold_in, sampling_key(key)), itertools.count())
         with tally(self.task, len(jobs), "texts", long=_LONG_LIST, progress=progress) as reach:
-            for number, places in enumerate(_batches(jobs, size)):
-                rows = filled(places, min(power_of_two(len(places)), size))
-                batch_key = jax.random.fold_in(as_key(key), number)
-                tokens = self._new_tokens([jobs[row] for row in rows], settings, batch_key, pieces)
-                new.update(zip(places, tokens, strict=False))
-                reach(len(new))
-        _warn_of_early_ends(jobs, new, settings)
+            while pending:
+                for places in _batches(pending, size):
+                    rows = filled(places, min(power_of_two(len(places)), size))
+                    batch = [pending[row] for row in rows]
+                    made = self._new_tokens(batch, settings, next(keys), pieces)
+                    for row, tokens in zip(places, made, strict=False):
+                        if rest := self._next_round(
+                            pending.pop(row), tokens, settings, row // copies
+                        ):
+                            pending[row] = rest
+                        else:
+                            new[row] = tokens
+                    reach(len(new))
 
         answers: list[list[Json]] = [[] for _ in items]
         for row in range(len(jobs)):
@@ -226,7 +278,7 @@ def _check_stream(stream: object, texts: int, settings: Json) -> None:
         )
 
 
-def _batches(jobs: Sequence[_Job], size: int) -> list[list[int]]:
+def _batches(jobs: Mapping[int, _Job], size: int) -> list[list[int]]:
     """The places of jobs with one limit and like lengths."""
 
     def length(place: int) -> int:
@@ -234,23 +286,6 @@ def _batches(jobs: Sequence[_Job], size: int) -> list[list[int]]:
         return len(job.ids if job.source is None else job.source["input_ids"])
 
     by_limit = defaultdict(list)
-    for place in sorted(range(len(jobs)), key=length, reverse=True):
+    for place in sorted(jobs, key=length, reverse=True):
         by_limit[jobs[place].limit].append(place)
     return [batch for places in by_limit.values() for batch in chunks(places, size)]
-
-
-def _warn_of_early_ends(jobs: Sequence[_Job], new: dict[int, list[int]], settings: Json) -> None:
-    stops = token_ids("eos_token_id", settings["eos_token_id"])
-    forces_end = settings["forced_eos_token_id"] is not None
-    early = {
-        row // settings["num_return_sequences"]: job.limit
-        for row, job in enumerate(jobs)
-        if job.is_limit_ours and len(new[row]) == job.limit
-        if forces_end or new[row][-1] not in stops
-    }
-    if early:
-        warn(
-            f"The text for the prompts at the places {listing(early)} was cut short, after "
-            f"{min(early.values())} new tokens: the context is full, or the default of "
-            f"max_new_tokens={NEW_TOKENS} was reached. Shorten the prompt, or give max_new_tokens."
-        )

@@ -59,10 +59,13 @@ class Segment(NamedTuple):
     end: int
 
 
-def segments_of(tokens: list[int], first: int, ticks: int) -> tuple[list[Segment], int]:
+def segments_of(
+    tokens: list[int], first: int, ticks: int, ran_out: bool = False
+) -> tuple[list[Segment], int]:
     """The segments in a window of so many ticks, and the tick at which the next window starts.
 
     A segment that the window's end broke off is left for the next window, unless it is the first.
+    If the decoder `ran_out` of room, what follows the last whole segment has not been heard yet.
     """
     is_time = [token >= first for token in tokens]
     cuts = [place for place in range(1, len(tokens)) if is_time[place - 1] and is_time[place]]
@@ -76,5 +79,5 @@ def segments_of(tokens: list[int], first: int, ticks: int) -> tuple[list[Segment
             closing = part[-1] - first if part[-1] >= first else max(ticks, opening)
             segments.append(Segment(text, opening, closing))
     if is_complete:
-        return segments, ticks
+        return segments, (tokens[-1] - first or ticks) if ran_out and is_time[-1] else ticks
     return segments, (tokens[cuts[-1] - 1] - first) or ticks

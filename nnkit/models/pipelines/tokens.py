@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nnkit.errors import BadValueError, listing, warn
+from nnkit import checks
+from nnkit.errors import BadValueError, listing
 from nnkit.models.pipelines.items import Text, shown
 from nnkit.models.pipelines.runner import Inputs
 
@@ -34,37 +35,43 @@ def _rows(tokenizer: Any, texts: Sequence[Text], **options: object) -> list[Row]
     return [rows[place] for place in range(len(texts))]
 
 
-def warn_of_cuts(lengths: dict[int, int], context: int, kept: str) -> None:
-    """`lengths` has the length that each text had before it was cut, by its place."""
-    if lengths:
-        warn(
-            f"Text past the context of {context} tokens was cut, and {kept}. The longest has "
-            f"{max(lengths.values())} tokens. Split the texts at these places in the list to have "
-            f"them read whole: {listing(lengths)}."
+def too_long(rows: Sequence[Sequence[int]], most: int, truncation: bool, part: str) -> list[int]:
+    """The places of the rows with more than `most` tokens. Only `truncation` allows any."""
+    checks.flags(truncation=truncation)
+    places = [place for place, ids in enumerate(rows) if len(ids) > most]
+    if places and not truncation:
+        raise BadValueError(
+            f"Text past the context of {most} tokens would go unread, at these places in the list: "
+            f"{listing(places)}. The longest has {max(map(len, rows))} tokens. Split or shorten "
+            f"each, or give truncation=True to read only its {part}."
         )
+    return places
 
 
 def tokenized(
-    tokenizer: Any, texts: Sequence[Text], context: int | None, **options: object
+    tokenizer: Any,
+    texts: Sequence[Text],
+    context: int | None,
+    truncation: bool = False,
+    **options: object,
 ) -> list[Row]:
-    """A row for each text. One that is longer than the context is cut, with a warning."""
+    """A row for each text. One that is longer than the context raises, or `truncation` cuts it."""
     rows = _rows(tokenizer, texts, **options)
-    lengths = [len(row["input_ids"]) for row in rows]
-    if 0 in lengths:
-        place = lengths.index(0)
+    ids = [row["input_ids"] for row in rows]
+    if [] in ids:
+        place = ids.index([])
         raise BadValueError(
             f"Text {place} is {shown(texts[place])}, of which this model's tokenizer makes no "
             "token, so the model has nothing to read. Fill it in or drop it."
         )
     if context is None:
         return rows
-    too_long = {place: length for place, length in enumerate(lengths) if length > context}
-    long_texts = [texts[place] for place in too_long]
+    part = "end" if tokenizer.truncation_side == "left" else "start"
+    places = too_long(ids, context, truncation, part)
+    long_texts = [texts[place] for place in places]
     cut = _rows(tokenizer, long_texts, truncation="longest_first", max_length=context, **options)
-    for place, row in zip(too_long, cut, strict=True):
+    for place, row in zip(places, cut, strict=True):
         rows[place] = row
-    end = "end" if tokenizer.truncation_side == "left" else "start"
-    warn_of_cuts(too_long, context, f"only its {end} is read")
     return rows
 
 
