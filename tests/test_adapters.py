@@ -150,25 +150,68 @@ def adapted_mlp(**options):
     return models.lora(model, random_state(model), "dense_0", rank=2, **options)
 
 
-def test_alpha_is_stored_and_checked(tmp_path):
+@pytest.mark.parametrize("given", [False, True])
+def test_alpha_is_stored_and_checked(tmp_path, given):
     model, state = adapted_mlp(alpha=2)
     state = state.replace(params=random_like(state.params))
-    models.save_adapters(tmp_path / "adapters", state, model)
-    same(models.load_adapters(tmp_path / "adapters", adapted_mlp(alpha=2)[1], model), state)
+    nk.save_weights(tmp_path / "weights", state)
+    state = nk.load_weights(tmp_path / "weights", model)
+    models.save_adapters(tmp_path / "adapters", state, model if given else None)
+    same(models.load_adapters(tmp_path / "adapters", adapted_mlp(alpha=2)[1]), state)
     default, start = adapted_mlp()
     with refused("saved with alpha=2, but the model has alpha=16"):
-        models.load_adapters(tmp_path / "adapters", start, default)
+        models.load_adapters(tmp_path / "adapters", start, default if given else None)
+    for use in (
+        lambda: nk.load_weights(tmp_path / "weights", default),
+        lambda: nk.build(default)[1](state, normal(1, 3)),
+        lambda: nk.compile(default, state),
+        lambda: models.merge_lora(default, state),
+    ):
+        with refused("made with alpha=2, but the model has alpha=16"):
+            use()
+    with refused("does not know the alpha"):
+        models.save_adapters(tmp_path / "bare", nk.ModelState(state.params, state.frozen))
 
 
-def test_adapters_notice_another_base(tmp_path):
+def test_adapters_refuse_another_base(tmp_path):
     _, start = adapted_mlp()
-    head = jax.tree.map(lambda a: a + 1, start.frozen["classifier"])
+    head = jax.tree.map(lambda a: a * 1.001, start.frozen["classifier"])
     trained = start.replace(frozen=start.frozen | {"classifier": head})
     models.save_adapters(tmp_path / "adapters", trained)
-    with pytest.warns(UserWarning, match="frozen leaves 'classifier/bias', 'classifier/kernel'"):
+    with refused("frozen leaves 'classifier/bias', 'classifier/kernel'.*strict=False"):
         models.load_adapters(tmp_path / "adapters", start)
+    same(models.load_adapters(tmp_path / "adapters", start, strict=False), start)
     models.save_adapters(tmp_path / "adapters", trained.unfreeze("classifier/*"))
     same(models.load_adapters(tmp_path / "adapters", start), trained.unfreeze("classifier/*"))
+
+
+def test_a_quantized_or_half_precision_copy_is_the_same_base(tmp_path):
+    def cast(state, dtype):
+        return jax.tree.map(lambda leaf: np.asarray(leaf).astype(dtype), state)
+
+    def copies(state):
+        half = cast(state, "bfloat16")
+        pairs = [(BASE, state), (BASE, half), (BASE, cast(state, "float16"))]
+        pairs += [(BASE, cast(half, "float32")), models.quantize(BASE, half)]
+        pairs += [models.quantize(BASE, state, activations=True)]
+        return [models.lora(*pair, "*/attention", rank=1)[1] for pair in pairs]
+
+    tuned = jax.tree.map(np.add, STATE, random_like(STATE, seed=5, scale=0.03))
+    same_base, other_base = copies(STATE), copies(tuned)
+    for saved in same_base:
+        models.save_adapters(tmp_path / "adapters", saved)
+        for state, other in zip(same_base, other_base, strict=True):
+            same(models.load_adapters(tmp_path / "adapters", state).params, saved.params)
+            with refused("other values of the frozen leaves"):
+                models.load_adapters(tmp_path / "adapters", other)
+
+
+def test_merging_into_half_precision_keeps_a_small_update():
+    model, state = dense_model(np.array([[8], [-8]], "bfloat16"))
+    model, state = models.lora(model, state, "*", rank=1, alpha=1)
+    update = {"kernel_lora_down": np.float32([[0.003], [0]]), "kernel_lora_up": np.float32([[1]])}
+    model, state = models.merge_lora(model, state.replace(params={"dense_0": update}))
+    close(nk.build(model)[1](state, [[1, 1]]), [[0.003]])
 
 
 def test_adapters_of_release_1_load():

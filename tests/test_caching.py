@@ -134,3 +134,28 @@ def test_an_error_names_the_line_of_the_callers_model():
     for model, predict in zip((first, second), predicts, strict=True):
         with refused(model.layer.origin):
             predict(nk.ModelState(), X)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int64, np.float32])
+def test_an_array_that_is_changed_in_place_has_its_new_values_in_the_next_program(dtype):
+    gain, x = np.ones(3, dtype), np.ones((2, 3), np.float32)
+
+    def scaled(values):
+        return values * jnp.asarray(gain).astype(np.float32)[None]
+
+    def loss(predictions, targets):
+        return scaled(predictions)
+
+    model = nk.input("x", (None, 3)) >> nk.fn(scaled)
+    plain, still = nk.input("x", (None, 3)) >> nk.bias(), optax.sgd(0.0)
+    kept = [jax.jit(scaled)]  # the user's own trace keeps JAX's copy alive too
+    kept[0](x)
+    for value in (1, 5, 7):
+        gain[:] = value
+        kept.append(predict := nk.build(model)[1])
+        close(jax.grad(lambda x: predict(nk.ModelState(), x).sum())(x), value * x)
+        close(predict(nk.ModelState(), x), value * x)
+        run = nk.fit(plain, (x, x), loss=loss, optimizer=still, progress=False)
+        close(run.history["loss"][0], value)
+        run = nk.loop(lambda total, x, key: (scaled(x).mean(), {}), 0.0, x, progress=False)
+        close(run.state, value)

@@ -5,6 +5,7 @@ import pty
 import shutil
 import struct
 import sys
+from functools import partial
 from itertools import takewhile
 from math import nan
 from pathlib import Path
@@ -202,12 +203,43 @@ def test_a_users_stop_holds_across_a_resume(tmp_path):
     assert len(resumed(tmp_path, lambda _: None).history["loss"]) == 2
 
 
-def test_a_monitor_that_is_nan_is_said():
-    with pytest.warns(UserWarning, match="'score' is NaN"):
-        fit(
-            lambda event: event.logs.update(score=nan),
-            callbacks.early_stopping("score", mode="max"),
-        )
+def test_a_monitor_that_is_nan_is_no_improvement(tmp_path):
+    def score(event):
+        event.logs["score"] = nan if event.epoch != 2 else 1.0
+
+    run = fit(score, callbacks.early_stopping("score", mode="max", patience=2))
+    assert len(run.history["loss"]) == 4
+    close(weight(run.state), 0.8)
+    keep_best = partial(callbacks.keep_best, tmp_path / "best")
+    for monitor in (callbacks.early_stopping, callbacks.reduce_lr_on_plateau, keep_best):
+        with refused("'score' was not finite in any epoch", FloatingPointError):
+            fit(lambda event: event.logs.update(score=nan), monitor("score", mode="max"))
+
+
+def test_one_logger_keeps_two_stages_in_order_also_across_a_resume(tmp_path):
+    def script(*more):
+        hooks = callbacks.csv_logger(tmp_path / "log"), callbacks.tensorboard(tmp_path / "board")
+        first = resumed(tmp_path / "first", *hooks, epochs=2, validation=None)
+        resumed(tmp_path / "second", *hooks, *more, epochs=3, state=first.state)
+
+    with pytest.raises(ZeroDivisionError):
+        script(lambda event: 1 / (event.epoch - 2))
+    script()
+    expected = [(1, 10), (2, 9.9), (3, 9.8), (4, 9.7), (5, 9.6)]
+    header, *rows = rows_of(tmp_path / "log")
+    assert header == ["epoch", "loss", "val_loss"]
+    close([(int(row[0]), float(row[1])) for row in rows], expected)
+    assert [row[2] == "nan" for row in rows] == [True, True, False, False, False]
+    close(board(tmp_path / "board", "loss"), expected)
+
+
+def test_a_second_stage_must_beat_the_first_and_a_fresh_run_need_not(tmp_path):
+    keep = callbacks.keep_best(tmp_path / "best")
+    first = fit(keep, epochs=4)
+    fit(keep, epochs=2, state=first.state)
+    close(weight(nk.load(tmp_path / "best")[1]), 0.7)
+    fit(keep, epochs=1)
+    close(weight(nk.load(tmp_path / "best")[1]), 0.9)
 
 
 def test_hooks_are_called_in_order_and_can_stop_the_run():

@@ -186,7 +186,7 @@ def test_declared_columns_are_picked_from_frames_that_differ():
     same(run.history, expected.history)
 
 
-def test_columns_with_other_names_are_said():
+def test_columns_with_other_names_are_refused():
     x, y, weights = frames("abc")
-    with pytest.warns(UserWarning, match="input 'x' were 'a', 'b', 'c' at first.*by position"):
+    with refused("input 'x' were 'a', 'b', 'c' at first.*by position"):
         fit([(x, y, weights)], loss="mse", validation=[(x.rename(columns={"a": "z"}), y, weights)])

@@ -8,7 +8,7 @@ import pytest
 
 import nnkit as nk
 from nnkit import functional as F
-from tests.support import close, labels, normal, run, same
+from tests.support import close, labels, normal, refused, run, same
 
 IMAGE = normal(2, 8, 8, 2)
 RESIZES = [
@@ -135,11 +135,11 @@ def test_a_bad_key_or_value_reaches_only_the_queries_that_see_it(causal, mask):
         ("rms_norm", {}, (2, 1)),
     ],
 )
-def test_a_norm_of_a_single_value_warns(name, options, shape):
+def test_a_norm_of_a_single_value_is_refused(name, options, shape):
     x = normal(*shape)
-    with pytest.warns(UserWarning, match=f"{name} normalizes a single value"):
+    with refused(f"{name} normalizes a single value"):
         jax.eval_shape(partial(getattr(F, name), **options), x)
-    with pytest.warns(UserWarning, match=f"{name} normalizes a single value"):
+    with refused(f"{name} normalizes a single value"):
         jax.eval_shape(partial(run, nk.input("x") >> getattr(nk, name)(**options)), x)
 
 

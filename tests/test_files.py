@@ -229,7 +229,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
 
     nk.save("./~/old", MODEL, STATE)
     assert_original("./~/old")
-    with pytest.warns(UserWarning, match="write './~/old'"), refused("home", FileNotFoundError):
+    with refused("home folder.*or './~/old'"):
         nk.load("~/old")
 
 

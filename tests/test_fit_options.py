@@ -205,7 +205,7 @@ def test_every_option_at_once_resumes_exactly(dtype, tmp_path):
     same(resumed.train_state._averages, unbroken.train_state._averages)
     with refused("ema=0.99, not None"):
         run(nothing, ema=None, **folder)
-    with pytest.warns(UserWarning, match="its loss_weights, and its transform"):
+    with refused("its loss_weights, and its transform"):
         weights = {"size": optax.linear_schedule(0, 1, 6)}
         run(nothing, transform=nk.transforms.mixup(2, 0.4), loss_weights=weights, **folder)
 
@@ -231,8 +231,7 @@ def test_a_fraction_is_held_out_by_the_seed():
 
     def held_out(seed):
         options = {"loss": lambda p, _: 0 * p, "metrics": logs, "validation": 0.25, "seed": seed}
-        with pytest.warns(UserWarning, match="no trainable"):
-            history = fit(X, (x, y), batch_size=5, **options).history
+        history = fit(X >> nk.bias(), (x, y), batch_size=5, **options).history
         trained, held = round(history["rows"][0] * 15), round(history["val_rows"][0] * 5)
         assert (trained + held, trained & held) == (2**20 - 1, 0)
         close((history["share"], history["val_share"]), ([0.2], [0.2]))

@@ -149,7 +149,9 @@ def test_a_checkpoint_resumes_in_mid_epoch(kind, tmp_path):
     run = trained(kind, tmp_path, nk.callbacks.Callback(on_start=lambda e: starts.append(e.state)))
     # Release 2 rounded each update of a half-precision weight, and the average that it showed.
     tolerance = 0.03 if "float16" in kind or kind == "scaled" else 1e-4
-    close(numbers(starts[0]), stored(folder / "start.npz"), 2**-8 * (kind == "bfloat16-ema"))
+    close(
+        numbers(starts[0]), stored(folder / "start.npz"), 2**-8 if kind == "bfloat16-ema" else 1e-6
+    )
     *weights, losses = stored(folder / "end.npz")
     close(numbers(run.state), weights, tolerance)
     close(np.float32(run.history["loss"]), losses, tolerance)

@@ -1,9 +1,10 @@
 """Data reaches the layers as what it is: masks as masks, columns by name, rows with their rows."""
 
-import warnings
+from contextlib import nullcontext
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
@@ -55,7 +56,7 @@ VECTORS = nk.input("vectors", (None, 4))
     ],
     ids=["add", "multiply", "dot", "matmul", "where"],
 )
-def test_a_batch_axis_that_meets_another_axis_is_said_at_any_batch_size(model):
+def test_a_batch_axis_that_meets_another_axis_is_refused_at_any_batch_size(model):
     predict = nk.build(model)[1]
 
     def call(rows):
@@ -64,11 +65,9 @@ def test_a_batch_axis_that_meets_another_axis_is_said_at_any_batch_size(model):
         )
 
     message = r"broadcasts \(batch, 4.*against \(batch, 5, 5, 4\).*batch axis meets another"
-    for rows in (1, 5):
-        with pytest.warns(UserWarning, match=message):
+    for rows in (1, 3, 5):
+        with refused(message):
             call(rows)
-    with refused(message):
-        call(3)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +117,7 @@ def test_bad_columns(columns, kind):
 
 def test_frames_whose_rows_come_in_different_orders():
     model, ages = nk.add(nk.input("a"), nk.input("b")), FRAME[["age"]]
-    with pytest.warns(UserWarning, match="'a' and 'b' have the same index in different orders"):
+    with refused("same index in different orders"):
         nk.build(model)[1](nk.ModelState(), {"a": ages, "b": ages[::-1]})
     same(run(model, {"a": ages, "b": ages.set_axis([7, 8])}), [[60], [80]])
 
@@ -128,32 +127,50 @@ SMALL = {"vocab_size": 11, "width": 4, "depth": 1, "heads": 1, "hidden": 4, "max
 
 @pytest.mark.parametrize("family", [models.gpt2, models.bert, models.llama])
 @pytest.mark.parametrize("form", [np.array, jnp.array])
-def test_padding_at_the_start_is_said_where_positions_are_counted(family, form):
+def test_padding_at_the_start_is_refused_where_positions_are_counted(family, form):
     inputs = nk.compiler.programs.Program(nk.graph.analysis.Graph(family(**SMALL))).inputs
     ids = [[0, 0, 4, 9, 2]]
-    for mask in ([[1, 1, 1, 0, 0]], [[1, 0, 1, 1, 0]], [[0] * 5]):
+    for mask in ([[1, 1, 1, 0, 0]], [[1, 0, 1, 1, 0]], [[0, 1, 0, 1, 1]], [[0] * 5]):
         inputs.prepare({"ids": ids, "mask": form(mask)})
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
+    with nullcontext() if family is models.llama else refused("'positions'.*Pad at the end"):
         inputs.prepare({"ids": ids, "mask": form([[0, 0, 1, 1, 1]])})
-    assert len(said) == (family is not models.llama)
 
 
-def test_predict_says_to_pad_at_the_end():
-    model = models.gpt2(**SMALL)
-    with pytest.warns(UserWarning, match="'positions'.*pad at the end"):
-        nk.build(model)[1](random_state(model), {"ids": [[0, 4]], "mask": [[0, 1]]})
+def test_a_mask_that_the_model_makes_of_its_ids_is_checked_too():
+    ids = nk.input("ids", (None, None))
+    mask = ids >> nk.fn(lambda ids: ids > 0)
+    text = ids >> nk.embedding(9, 4) >> nk.sinusoidal_positions()
+    model = nk.global_avg_pool()(nk.attention(1)(text, mask=mask), mask=mask)
+    state, predict = random_state(model), nk.build(model)[1]
+    rows = np.array([[3, 4, 0], [0, 3, 4]])
+    with refused("padding at the start of row 1"):
+        predict(state, rows)
+    with refused("padding at the start of row 1"):
+        nk.fit(model, (rows, [0, 1]), loss="cross_entropy", optimizer=optax.sgd(0.1))
+    traced = predict(state, jnp.array(rows))
+    close(traced[:1], predict(state, rows[:1, :2]))
+    assert np.isnan(traced[1]).all()
+
+
+def test_masks_that_are_no_padding_may_leave_out_the_first_step():
+    x, mask, words = nk.input("x", (None, 3, 2)), nk.input("mask"), nk.input("words")
+    text = x >> nk.sinusoidal_positions()
+    late, data = np.array([[False, True, True]]), np.ones((1, 3, 2))
+    pooled = nk.global_avg_pool()(nk.attention(1)(text, mask=mask), mask=words)
+    assert np.isfinite(run(pooled, {"x": data, "mask": np.ones((1, 3), bool), "words": late})).all()
+    meant = nk.attention(1)(text, mask=mask[:, None, None])
+    assert np.isfinite(run(meant, {"x": data, "mask": late})).all()
 
 
 def test_an_input_without_a_declared_shape_need_not_be_a_batch():
     same(run(nk.add(nk.input("x"), nk.constant(np.eye(3))), DATA[0]), DATA[0] + np.eye(3))
 
 
-def test_a_stand_in_for_a_free_size_causes_no_warning():
+def test_a_stand_in_for_a_free_size_causes_no_error():
     model = nk.input("x", (None, None, 2)) >> nk.max_pool(192) >> nk.instance_norm()
     init, predict = nk.build(model)
     state = init(0)
-    with pytest.warns(UserWarning, match="single value"):
+    with refused("single value"):
         predict(state, np.ones((1, 192, 2)))
 
 

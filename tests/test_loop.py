@@ -107,11 +107,11 @@ def test_a_checkpoint_knows_its_step_and_its_state(tmp_path):
 
     options = {"checkpoint_dir": tmp_path, "resume": True}
     loop(**options)
-    with pytest.warns(UserWarning, match="differs in its step"):
+    with refused("differs in its step"):
         loop(step=other, **options)
     with refused("another state"):
         loop(state=START | {"digits": np.zeros(2)}, **options)
-    with refused("different run, with step='a function'"):
+    with refused("different run, with .*step='a function'"):
         model = nk.input("x", (None, 1)) >> nk.dense(1)
         nk.fit(model, (VALUES[:, None], VALUES), loss="mse", optimizer=optax.sgd(1), **options)
 
@@ -185,8 +185,13 @@ def test_values_that_are_not_finite():
     data = {"data": VALUES[:6][::-1], "state": 0, "shuffle": False}
     with refused(r"'g_loss' is non-finite \(-inf\) at step 2", FloatingPointError):
         loop(step=logging("g_loss"), **data)
-    with pytest.warns(UserWarning, match="'score' is non-finite"):
-        loop(step=logging("score"), **data)
+    assert loop(step=logging("score"), **data).history["score"][0] == -np.inf
+
+    def overflowing(moments, batch, key):
+        return optax.scale_by_rms().update(jnp.float32(1e25), moments)[1], {}
+
+    with refused("optimizer's state is infinite, in 'nu'", FloatingPointError):
+        loop(VALUES[:6], overflowing, optax.scale_by_rms().init(jnp.float32(0)))
     with refused("By step 2, the state holds a NaN in 'w'", FloatingPointError):
         loop(VALUES[:6], lambda state, *_: ({"w": jnp.log(state["w"])}, {}), {"w": 0.5})
 

@@ -1,7 +1,10 @@
 """A broken run resumes to the weights and history of an unbroken one."""
 
+import errno
 import shutil
 import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +14,11 @@ import optax
 import pytest
 
 import nnkit as nk
-from nnkit.training.run.identity import sketch
+from nnkit.training.data.sketches import sketch
+from nnkit.training.run import locking
 from tests import kills
 from tests.runs import DATA, MODEL, Crash, assert_same_run, at_step, crash, fit, sending, unbroken
-from tests.support import close, refused
+from tests.support import close, normal, refused, same
 
 
 def broken(folder, step, **options):
@@ -129,8 +133,9 @@ def test_a_loss_that_is_not_finite_spoils_no_checkpoint(tmp_path):
     with refused("step 5", FloatingPointError):
         fit(tmp_path, data=(x, DATA[1]), shuffle=False, checkpoint_every=1)
     assert files(tmp_path)[-1].name == "step-0000000004.safetensors"
-    with pytest.warns(UserWarning, match="differs in its data"):
-        assert_same_run(fit(tmp_path, shuffle=False), fit(shuffle=False))
+    with refused('differs in its data.*resume="anyway"'):
+        fit(tmp_path, shuffle=False)
+    assert_same_run(fit(tmp_path, shuffle=False, resume="anyway"), fit(shuffle=False))
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
@@ -148,7 +153,7 @@ RULES = {"dense_0": {"kernel": "a", "bias": "b"}}
 
 def line(folder, data=(X, Y), **options):
     defaults = {"loss": "huber", "optimizer": ADAM, "epochs": 1, "progress": False}
-    return nk.fit(LINE, data, checkpoint_dir=folder, resume=True, **defaults | options)
+    return nk.fit(LINE, data, checkpoint_dir=folder, **defaults | {"resume": True} | options)
 
 
 def weights(seed):
@@ -193,20 +198,117 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_resume_says_what_differs(tmp_path, change):
+def test_a_resume_refuses_what_differs(tmp_path, change):
     before, after, name = CHANGES[change]
     if "state" in after:
         after = {"state": weights(after["state"])}
     first = line(tmp_path, **before)
     line(tmp_path, **before)
-    with pytest.warns(UserWarning, match=f"differs in its {name}.*finished"):
-        assert line(tmp_path, **after).history == first.history
+    with refused(f'differs in its {name}.*resume="anyway"'):
+        line(tmp_path, **after)
+    assert line(tmp_path, resume="anyway", **after).history == first.history
 
 
-def test_a_resume_says_that_loss_weights_differ(tmp_path):
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"data": (X[:5], Y[:5])},
+        {"loss": "mae", "batch_size": 2},
+        {"optimizer": optax.adamax(0.1)},
+        {"transform": lambda batch, key: batch, "validation": (X, Y)},
+    ],
+    ids=["rows", "loss", "optimizer", "transform"],
+)
+def test_a_run_goes_on_anyway_from_mid_epoch(tmp_path, other):
+    with pytest.raises(Crash):
+        line(tmp_path, batch_size=3, epochs=2, callbacks=[at_step(4, crash)])
+    reached = nk.load_weights(files(tmp_path)[-1], LINE)
+    options = {"batch_size": 3, "epochs": 2} | other
+    with refused('resume="anyway"'):
+        line(tmp_path, **options)
+    watcher = nk.callbacks.Callback(on_start=lambda event: same(event.state, reached))
+    run = line(tmp_path, resume="anyway", callbacks=[watcher], **options)
+    assert run.train_state.step > 4 and np.isfinite(run.history["loss"]).tolist() == [True] * 2
+    assert line(tmp_path, **options).history == run.history
+
+
+def test_no_run_goes_on_from_arrays_that_do_not_fit(tmp_path):
+    line(tmp_path)
+    with refused("optimizer keeps another state"):
+        line(tmp_path, optimizer=optax.sgd(0.1), resume="anyway")
+    with refused("ema=None, not 0.5. Go back to that, or use another folder"):
+        line(tmp_path, ema=0.5, resume="anyway")
+    with refused('True, False or "anyway"'):
+        line(tmp_path, resume="yes")
+
+
+def test_one_other_value_in_a_large_array_is_other_data(tmp_path):
+    x, y = normal(600_000, 2), np.zeros(600_000, np.float32)
+    line(tmp_path, (x, y), batch_size=len(x))
+    line(tmp_path, (np.asfortranarray(x, np.float64), y), batch_size=len(x))
+    x[12_345, 1] += 1
+    with refused("differs in its data"):
+        line(tmp_path, (x, y), batch_size=len(x))
+
+
+def counting(name, seen):
+    def count(event):
+        event.memory[name] = event.memory.get(name, 0) + 1
+        seen[name] = dict(event.memory)
+
+    return count
+
+
+def test_callbacks_keep_their_memory_when_others_are_dropped_or_added(tmp_path):
+    seen = {}
+
+    def stopper():
+        return nk.callbacks.early_stopping("loss", patience=3, min_delta=99)
+
+    hooks = [counting("a", seen), counting("b", seen), lambda e: e.epoch == 2 and crash()]
+    with pytest.raises(Crash):
+        line(tmp_path, epochs=9, callbacks=[*hooks, stopper(), counting("c", seen)])
+    hooks = [nk.callbacks.reduce_lr_on_plateau("loss", patience=9), counting("c", seen), stopper()]
+    run = line(tmp_path, epochs=9, callbacks=[*hooks, counting("b", seen)])
+    assert len(run.history["loss"]) == 4
+    assert seen == {"a": {"a": 2}, "b": {"b": 4}, "c": {"c": 4}}
+
+
+def test_a_checkpoint_of_release_2_resumes_without_its_first_callback(tmp_path):
+    from tests import test_golden_format_2 as golden
+
+    shutil.copy(golden.FOLDER / "runs" / "monitors" / "step-0000000004.safetensors", tmp_path)
+    options = {"loss": "cross_entropy", "optimizer": golden.SGD, "batch_size": 4, "epochs": 3}
+    options |= {"validation": 0.25, "checkpoint_dir": tmp_path, "resume": True, "progress": False}
+    stopper = nk.callbacks.early_stopping(patience=1, min_delta=99)
+    run = nk.fit(golden.MODEL, (golden.X, golden.Y), callbacks=[stopper], **options)
+    assert len(run.history["loss"]) == 2  # it remembers the best of the first epoch
+
+
+def test_without_flock_a_killed_run_is_succeeded_and_a_live_one_is_not(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    monkeypatch.setattr(locking, "LEASE_SECONDS", 0.4)
+    left = {}
+
+    def rival():
+        left.update({path: path.read_text() for path in tmp_path.glob(".l*")})
+        with refused("Another run is using", OSError), ThreadPoolExecutor(1) as pool:
+            pool.submit(locking.FolderLock, tmp_path).result()
+
+    line(tmp_path, callbacks=[at_step(1, rival)])
+    assert any(socket.gethostname() in text for text in left.values())
+    for path, text in left.items():  # as a kill on another machine would leave them
+        path.write_text(text.replace(socket.gethostname(), "elsewhere"))
+    assert len(line(tmp_path, epochs=2).history["loss"]) == 2
+
+
+def test_a_resume_refuses_other_loss_weights(tmp_path):
     options = {"loss": "mse", "optimizer": ADAM, "checkpoint_dir": tmp_path, "resume": True}
     nk.fit({"y": LINE}, (X, Y), progress=False, **options)
-    with pytest.warns(UserWarning, match="loss_weights.*finished"):
+    with refused("differs in its loss_weights"):
         nk.fit({"y": LINE}, (X, Y), loss_weights={"y": 2}, progress=False, **options)
 
 
@@ -216,11 +318,11 @@ def test_the_same_run_in_other_words_is_no_other_run(tmp_path):
     line(tmp_path, state=line(tmp_path).state)
 
 
-def test_a_run_that_goes_on_takes_a_new_rate_and_says_a_new_optimizer(tmp_path):
+def test_a_run_that_goes_on_takes_a_new_rate_and_refuses_a_new_optimizer(tmp_path):
     first = line(tmp_path)
     close(line(tmp_path, optimizer=optax.adam(0.0), epochs=2).state, first.state, 0)
-    with pytest.warns(UserWarning, match="differs in its optimizer. That run goes on"):
-        assert len(line(tmp_path, optimizer=optax.adamw(0.1), epochs=3).history["loss"]) == 3
+    with refused("differs in its optimizer"):
+        line(tmp_path, optimizer=optax.adamw(0.1), epochs=3)
 
 
 def test_traces_of_another_version_are_not_compared(tmp_path, monkeypatch):

@@ -149,3 +149,13 @@ def test_nnkit_imports_neither_scikit_learn_nor_pytorch():
             print(error)
     """
     assert "'sklearn' extra" in python("-c", code)
+
+
+def test_an_edit_of_the_state_takes_effect():
+    classifier = Classifier(**QUICK).fit(X, WORDS)
+    classifier.predict(X)
+    head = classifier.state_.params["head"]
+    head["kernel"][:] = 0
+    head["bias"] = np.zeros_like(head["bias"])
+    uniform = np.full((len(X), len(classifier.classes_)), 1 / len(classifier.classes_))
+    np.testing.assert_allclose(classifier.predict_proba(X), uniform, 1e-6)

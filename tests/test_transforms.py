@@ -88,8 +88,10 @@ def test_by_path_tells_of_globs_and_paths_that_do_not_meet():
     with refused("No glob of by_path matches 'head/kernel'"):
         nk.by_path({"body/*": 1})(PARAMS)
     for values in ({"bias": 0, "*": 1}, {"*": 1, "*/bias": 0}):
-        with pytest.warns(UserWarning, match="bias' decides for no parameter"):
+        with refused("bias' decides for no parameter"):
             nk.by_path(values)(PARAMS)
+    decay = optax.add_decayed_weights(1.0, nk.by_path({"head/*": False, "*": True}))
+    optax.masked(decay, nk.by_path({"head/*": False, "*": True})).init(PARAMS)  # which hides it
     with refused('static_args="mask"', TypeError):
         optax.inject_hyperparams(optax.adamw)(0.1, mask=nk.by_path({"*": True})).init(PARAMS)
 

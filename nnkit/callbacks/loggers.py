@@ -1,10 +1,12 @@
 """Callbacks that show the history: as a CSV file, in TensorBoard, or as curves."""
 
 import csv
+import itertools
 import math
 import socket
 import struct
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from nnkit.callbacks.folders import make_room
@@ -118,8 +120,6 @@ class _EventFile:
 
     def start(self, event: Event) -> None:
         self._stages.start(event)
-        done = self._stages.epochs_before(event) + event.epoch
-        self._stages.history(event)
         if not event.is_first_process:
             return
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
@@ -127,26 +127,24 @@ class _EventFile:
         self._path = self._folder / name
         self._written = {}
         make_room(self._path)
-        self._append(done + 1, file_version="brain.Event:2")
-        # This hides the later epochs of a run that was cut short.
-        self._append(done + 1, session_log={"status": "START"})
+        first = self._stages.epochs_before(event) + 1
+        self._append(first, file_version="brain.Event:2")
+        # This hides what a run that was cut short wrote from here on, so its epochs come again.
+        self._append(first, session_log={"status": "START"})
+        self._write(self._stages.history(event), range(first, first + event.epoch))
+
+    def _write(self, columns: History, epochs: Sequence[int]) -> None:
+        for epoch, (name, values) in itertools.product(epochs, columns.items()):
+            value = values[epoch - 1] if epoch <= len(values) else math.nan
+            # That very object marks an epoch without a value.
+            if value is not math.nan and self._written.get(name) != (epoch, value):
+                self._written[name] = epoch, value
+                self._append(epoch, summary=self._library.summary.scalar(name, value))
 
     def write(self, event: Event) -> None:
-        columns = self._stages.history(event)
-        epoch = self._stages.epochs_before(event) + event.epoch
-        if not (event.is_first_process and event.epoch):
-            return
-        for name, values in columns.items():
-            point = (len(values), values[-1])
-            if len(values) == epoch and self._written.get(name) != point:
-                self._written[name] = point
-                if values[-1] is not math.nan:  # which marks an epoch without a value
-                    summary = self._library.summary.scalar(name, values[-1])
-                    self._append(epoch, summary=summary)
-
-    def end(self, event: Event) -> None:
-        if self._written:  # else the last epoch is in the file of an earlier run
-            self.write(event)
+        if event.is_first_process and event.epoch:
+            epoch = self._stages.epochs_before(event) + event.epoch
+            self._write(self._stages.history(event), [epoch])
 
 
 def tensorboard(directory: StrPath) -> Callback:
@@ -155,7 +153,7 @@ def tensorboard(directory: StrPath) -> Callback:
     Given to several runs, it goes on counting epochs.
     """
     file = _EventFile(local_path(directory))
-    return Logger(kind="tensorboard", on_start=file.start, on_epoch=file.write, on_end=file.end)
+    return Logger(kind="tensorboard", on_start=file.start, on_epoch=file.write, on_end=file.write)
 
 
 def live_plot(*names: str, path: StrPath | None = None) -> Callback:

@@ -1,9 +1,11 @@
 """Telling whether adapters are put on the base that they were trained on, in whatever precision.
 
-Each frozen weight is known by a few of its values and by a weighted sum of all. Each of those
-numbers comes with the most that rounding can have moved it.
+Each frozen weight is known by a few of its values and by a weighted sum of all. A sample is the
+base64 of float32 numbers: how far rounding may have moved a value, relative to itself and in all;
+how far it may have moved the sum; the sum; and the values.
 """
 
+import base64
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -14,9 +16,8 @@ from jax import Array
 
 from nnkit.weights.int8 import STEP
 
-_VALUES = 32
+_VALUES = 8
 _DEVIATIONS = 5  # how far the sum may stray, in standard deviations of the largest roundings
-Sample = list[list[float]]  # the numbers, and their margins
 
 
 def _rounding(values: np.ndarray) -> tuple[float, float]:
@@ -28,8 +29,8 @@ def _rounding(values: np.ndarray) -> tuple[float, float]:
     return 1e-5, 1e-9
 
 
-def _sample(leaf: Array, step: Array | None) -> Sample:
-    weight = np.nan_to_num(np.atleast_1d(np.asarray(leaf).astype(np.float32)), posinf=0, neginf=0)
+def _sample(leaf: Array, step: Array | None) -> str:
+    weight = np.nan_to_num(np.array(leaf, np.float32, ndmin=1), copy=False, posinf=0, neginf=0)
     steps = np.zeros((), np.float32) if step is None else np.asarray(step).astype(np.float32)
     if step is not None:
         weight *= steps
@@ -39,17 +40,15 @@ def _sample(leaf: Array, step: Array | None) -> Sample:
     values = weight.flat[places]
     # What was quantized may have been in half precision before.
     relative, absolute = _rounding(values) if step is None else (2**-7, 2**-24)
-    margins = (
-        relative * abs(values) + absolute + np.broadcast_to(steps, weight.shape).flat[places] / 2
-    )
+    margin = absolute + np.broadcast_to(steps, weight.shape).flat[places].max() / 2
     rows = weight.reshape(-1, weight.shape[-1])
     down, across = (np.cos(np.arange(size) ** 1.5).astype(np.float32) for size in rows.shape)
     spread = relative * np.linalg.norm(rows) + (absolute + steps.max() / 2) * np.sqrt(rows.size)
-    numbers = [[*values, down @ (rows @ across)], [*margins, _DEVIATIONS * spread]]
-    return [[float(f"{number:.7g}") for number in np.nan_to_num(part)] for part in numbers]
+    numbers = [relative, margin, _DEVIATIONS * spread, down @ (rows @ across), *values]
+    return base64.b64encode(np.nan_to_num(np.array(numbers, "<f4")).tobytes()).decode()
 
 
-def samples(base: Mapping[str, Array]) -> dict[str, Sample]:
+def samples(base: Mapping[str, Array]) -> dict[str, str]:
     """Those of each weight, whether it is floats or int8 levels with their steps."""
     steps = {path + STEP for path, leaf in base.items() if leaf.dtype == np.int8}
     return {
@@ -59,8 +58,15 @@ def samples(base: Mapping[str, Array]) -> dict[str, Sample]:
     }
 
 
-def _agree(saved: Sample, given: Sample) -> bool:
-    return bool(np.all(np.abs(np.subtract(saved[0], given[0])) <= np.add(saved[1], given[1])))
+def _bounds(sample: str) -> tuple[np.ndarray, np.ndarray]:
+    """A sample's sum and values, and the margin of each."""
+    relative, margin, spread, *numbers = np.frombuffer(base64.b64decode(sample), "<f4").tolist()
+    return np.array(numbers), np.array([spread, *(relative * abs(a) + margin for a in numbers[1:])])
+
+
+def _agree(saved: str, given: str) -> bool:
+    (first, first_margins), (second, second_margins) = _bounds(saved), _bounds(given)
+    return bool(np.all(abs(first - second) <= first_margins + second_margins))
 
 
 def _crc(leaf: Array) -> int:

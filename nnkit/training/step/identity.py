@@ -186,6 +186,7 @@ def identify(
         "optimizer": digest([_methods(optimizer), layout(state.opt_state)]),
         "precision": objective.program.precision,
         "logs": logs,
+        "step": None,  # which `nk.loop` has
         "objective": None if scoring.objective is None else "a function",
         "transform": None if scoring.transform is None else "a function",
         "ema": engine.stepper.ema,
