@@ -14,6 +14,7 @@ from nnkit.errors import BadIndexError, BadTypeError, BadValueError, suggestion
 T = TypeVar("T")
 Ints = int | Sequence[int]
 Axis = int | Sequence[int] | None
+MAX_LAYERS = 100_000
 
 
 def is_integer(value: object) -> TypeGuard[int]:
@@ -33,6 +34,13 @@ def integer(name: str, value: object, minimum: int | None = 1) -> int:
     if minimum is not None and value < minimum:
         raise BadValueError(f"{name} must be {wanted}, got {value!r}.")
     return int(value)
+
+
+def layer_count(name: str, value: object, minimum: int = 1) -> int:
+    """A number of layers to make. Far more than any model has would only hang the caller."""
+    if (count := integer(name, value, minimum)) > MAX_LAYERS:
+        raise BadValueError(f"{name} makes {count} layers; the limit is {MAX_LAYERS}.")
+    return count
 
 
 def integers(name: str, value: object, minimum: int | None = 1) -> tuple[int, ...]:

@@ -22,10 +22,11 @@ def test_weights_larger_than_memory_are_refused_with_their_size():
     [
         lambda: nk.repeat(10**9, nk.relu()),
         lambda: nk.input("x") >> nk.repeat(10**4, nk.repeat(10**4, nk.relu())),
+        lambda: nk.split(nk.input("x"), 10**9),
         lambda: models.gpt2(depth=10**9),
     ],
 )
-def test_a_repeat_has_a_limit(make):
+def test_the_number_of_layers_has_a_limit(make):
     with refused("100000"):
         make()
 

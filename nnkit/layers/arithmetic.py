@@ -129,7 +129,8 @@ def _split(parts: Ints, axis: int = -1, *, name: str | None = None) -> Forward:
 def split(node: Node, parts: Ints, *, axis: int = -1, name: str | None = None) -> tuple[Node, ...]:
     """Cut a node along `axis`, into `parts` equal pieces or pieces of the sizes listed."""
     pieces = _split(parts, axis, name=name)(node)
-    return tuple(pieces[i] for i in range(len(parts) if isinstance(parts, Sequence) else parts))
+    count = len(parts) if isinstance(parts, Sequence) else parts
+    return tuple(pieces[i] for i in range(checks.layer_count("parts", count)))
 
 
 @layer(rowwise=True)

@@ -21,7 +21,6 @@ from nnkit.graph.nodes import (
 )
 from nnkit.graph.scopes import Construct, Shares, check_name, opened, setting, sharing
 
-MAX_ITERATIONS = 100_000
 _iterations = ContextVar("iterations", default=1)  # of all the repeats that are being applied
 
 
@@ -91,11 +90,7 @@ def remat(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
 
 
 def _iterate(n: int, fragment: FragmentLike, x: Model, /, *args: object, **named: object) -> Model:
-    total = n * _iterations.get()
-    if total > MAX_ITERATIONS:
-        raise BadValueError(
-            f"A repeat of {n} within others makes {total} iterations; the limit is {MAX_ITERATIONS}."
-        )
+    total = checks.layer_count("A repeat within others", n * _iterations.get(), minimum=0)
     with setting(_iterations, total):
         for iteration in range(n):
             x = _in_scope(Construct.ITERATION, str(iteration), fragment, x, *args, **named)
@@ -108,11 +103,7 @@ def repeat(n: int, fragment: FragmentLike, *, name: str | None = None) -> Fragme
     Further arguments, such as `mask=`, go to every iteration. There may be up to 100,000
     iterations, counting those of the repeats around it.
     """
-    if checks.integer("n", n, minimum=0) > MAX_ITERATIONS:
-        raise BadValueError(
-            f"A repeat has at most {MAX_ITERATIONS} iterations, each with its own weights; got {n}. "
-            "To apply one cell at each step of a sequence, use nk.scan."
-        )
+    checks.layer_count("n", n, minimum=0)
     check_fragment(fragment)
     return scoped(Construct.REPEAT, partial(_iterate, n, fragment), name)
 
