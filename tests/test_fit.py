@@ -10,7 +10,17 @@ import pytest
 
 import nnkit as nk
 from nnkit.training.run import epochs
-from tests.support import close, compilations, differ, labels, no_compilation, normal, refused, same
+from tests.support import (
+    close,
+    compilations,
+    differ,
+    labels,
+    no_compilation,
+    normal,
+    random_state,
+    refused,
+    same,
+)
 
 X = nk.input("x", (None, 4))
 LOGITS = X >> nk.dense(8) >> nk.relu() >> nk.dropout(0.2) >> nk.dense(3)
@@ -338,9 +348,9 @@ def test_bad_options(options, message, kind):
         fit(**options)
 
 
-def test_a_run_with_nothing_to_train_is_said():
+def test_a_run_with_nothing_to_train_is_refused():
     frozen = nk.build(UNIT)[0](0).freeze("*")
-    with pytest.warns(UserWarning, match="no trainable parameter.*unfreeze"):
+    with refused("no trainable parameter.*unfreeze"):
         fit(UNIT, ([[1.0]], [0.0]), loss="mae", state=frozen)
 
 
@@ -356,8 +366,8 @@ def test_statistics_that_overflow_stop_the_run_and_reach_no_checkpoint(tmp_path)
     assert not list(tmp_path.glob("step-*"))
 
 
-def test_moments_that_overflow_are_said():
-    with pytest.warns(UserWarning, match="optimizer's state is non-finite, in '0/nu/dense_0"):
+def test_moments_that_overflow_stop_the_run():
+    with refused("optimizer's state is non-finite, in '0/nu/dense_0", FloatingPointError):
         fit(UNIT, ([[1e25]], [0.0]), loss="mae")
 
 
@@ -378,8 +388,8 @@ def test_validation_data_that_is_not_finite_is_refused_before_any_step(value):
 
 def test_evaluate_says_why_its_loss_is_nan():
     options = {"loss": "cross_entropy", "metrics": ["accuracy"], "batch_size": 8}
-    with pytest.warns(UserWarning, match="batch 2 of the data.*input 'x' holds a NaN"):
-        assert np.isnan(nk.evaluate(LOGITS, fit().state, spoiled(np.nan), **options)["loss"])
+    with refused("batch 2 of the data.*input 'x' holds a NaN", FloatingPointError):
+        nk.evaluate(LOGITS, random_state(LOGITS), spoiled(np.nan), **options)
 
 
 def test_a_validation_target_without_weight_may_be_nan():
@@ -388,6 +398,22 @@ def test_a_validation_target_without_weight_may_be_nan():
     assert run.history["val_loss"] == [2]
 
 
-def test_a_validation_loss_that_overflows_is_said():
-    with pytest.warns(UserWarning, match="non-finite, though the data is finite"):
+def test_a_validation_loss_that_overflows_is_refused():
+    with refused("non-finite, though the validation data is finite", FloatingPointError):
         fit(UNIT, ([[1.0]], [0.0]), loss="mae", optimizer=STILL, validation=([[3e38]], [-3e38]))
+
+
+@pytest.mark.parametrize("form", [tuple, lambda batch: [batch]], ids=["arrays", "list"])
+def test_validation_in_which_nothing_counts_is_refused_before_any_step(form):
+    steps = []
+    watch = nk.callbacks.Callback(on_step=steps.append)
+    with refused("No example counts"):
+        fit(validation=form((*DATA, np.zeros(len(DATA[0])))), callbacks=[watch])
+    assert steps == []
+
+
+def test_training_cuts_a_regression_at_a_half():
+    data = np.array([[0.2], [0.4], [0.6], [0.8]]), np.array([0, 0, 1, 1])
+    options = {"loss": "mse", "metrics": ["accuracy"], "optimizer": STILL, "batch_size": 2}
+    history = fit(UNIT, data, validation=data, **options).history
+    assert history["accuracy"] == history["val_accuracy"] == [1]

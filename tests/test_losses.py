@@ -122,13 +122,16 @@ def test_float_targets_that_are_no_distributions(loss):
     def read(targets, **options):
         jax.eval_shape(lambda: loss(SCORES, targets, **options))
 
+    compiled = jax.jit(loss)
     one_hot = np.eye(4, 3, dtype=np.float32)  # its last row is all zeros
-    for targets, fault in [(2 * one_hot - 1, "negative"), (1 - one_hot, "do not sum to 1")]:
-        with pytest.warns(UserWarning, match=fault):
+    for targets, fault in [(2 * one_hot - 1, "holds -1"), (1 - one_hot, "sums to 2")]:
+        with refused(fault):
             read(targets)
-        with pytest.warns(UserWarning) as caught:  # a divergence is then not finite, too
-            evaluated((SCORES, targets), loss)
-        assert fault in str(caught[0].message)
+        with refused(fault):
+            evaluated([(SCORES, one_hot), (SCORES, targets)], loss)
+        assert np.isnan(compiled(SCORES, targets))
+    with refused("no distributions: all are 0"):
+        evaluated((SCORES, 0 * one_hot), loss)
     read(one_hot)
     read(np.where(one_hot.any(1)[:, None], one_hot, -1), mask=np.arange(4) < 3)
 
@@ -147,9 +150,33 @@ def test_class_weights_as_a_dict():
 
 def test_a_data_set_in_which_nothing_counts():
     ids, ignoring = labels(3, 4), partial(losses.cross_entropy, ignore_index=-100)
-    for data in [(SCORES, ids, np.zeros(4)), (SCORES, np.full(4, -100), np.ones(4))]:
-        with pytest.warns(UserWarning, match="No example counts toward 'loss'"):
+    unweighted, ignored = (SCORES, ids, np.zeros(4)), (SCORES, np.full(4, -100), np.ones(4))
+    for data in [unweighted, ignored, [unweighted, ignored]]:
+        with refused("No example counts toward 'loss'"):
             evaluated(data, ignoring)
+    for metric in ["accuracy", "roc_auc", lambda p, _: p, nk.metrics.on_host(lambda t, p: 0)]:
+        with refused("No example counts"):
+            nk.evaluate(nk.input("x"), nk.ModelState(), unweighted, metrics=[metric])
+    with refused("No example counts"):  # no row has a partner
+        evaluated((SCORES, np.arange(4)), "triplet")
     batches = [(SCORES, ids, np.zeros(4)), (SCORES, ids, np.ones(4))]
     surprise = np.log(np.exp(SCORES).sum(1)) - SCORES[np.arange(4), ids]
     close(evaluated(batches, ignoring), surprise.mean())
+
+
+@pytest.mark.parametrize("loss", [losses.info_nce, losses.triplet])
+def test_data_that_is_all_one_group(loss):
+    one_group = SCORES, np.zeros(4, int)
+    with refused("one group"):
+        loss(*one_group)
+    for data in [one_group, [one_group, one_group], (SCORES, np.arange(4) // 3, np.arange(4) < 3)]:
+        with refused("one group"):
+            evaluated(data, loss)
+
+
+def test_one_batch_of_one_group_stops_nothing():
+    # Each row of an identity matrix is equally far from the three others.
+    rows, ids = np.tile(np.eye(4), (2, 1)), np.array([0, 0, 0, 0, 1, 1, 2, 2])
+    close(evaluated([(rows[:4], ids[:4]), (rows[4:], ids[4:])], "info_nce"), np.log(3))
+    logs = nk.evaluate(nk.input("x"), nk.ModelState(), (rows, ids), loss="info_nce", batch_size=4)
+    close(logs["loss"], np.log(3))

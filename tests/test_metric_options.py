@@ -164,8 +164,10 @@ def test_the_ignored_class_is_in_no_average():
 
 
 def test_targets_that_do_not_name_one_class():
-    with pytest.warns(UserWarning, match="multilabel=True"):
+    with refused("multilabel=True"):
         nk.metrics.accuracy(SCORES, YES.astype(np.float32))
+    assert np.isnan(jax.jit(nk.metrics.accuracy)(SCORES, YES.astype(np.float32)))
+    assert jax.jit(nk.metrics.accuracy)(np.eye(3), np.diag([0.0, 0, 1])) == 1
     with refused("ambiguous"):
         nk.metrics.accuracy(SCORES, YES)
     with refused("needs two classes"):

@@ -6,11 +6,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from sklearn import metrics as reference
 
 import nnkit as nk
-from tests.support import close, labels, normal
+from tests.support import close, labels, normal, refused, swept
 
 SCORES, IDS, WEIGHTS = normal(53, 4), labels(4, 53), np.abs(normal(53))
 PASS_ON = nk.input("x")
@@ -131,20 +132,39 @@ def test_a_few_negatives_among_many_positives():
     close(jax.jit(nk.metrics.specificity)(scores, truth, weights=weights), 0.75)
 
 
-def test_a_regression_on_zeros_and_ones_is_not_cut_at_zero_in_silence():
-    truth = labels(2, 8)
-    outputs = (0.1 + 0.8 * truth[:, None]).astype(np.float32)
-    with pytest.warns(UserWarning, match=r"accuracy, from_logits=False"):
-        measured((outputs, truth), ["accuracy"], loss="mse")
-    at_a_half = partial(nk.metrics.accuracy, from_logits=False)
-    assert measured((outputs, truth), [at_a_half], loss="mse")["accuracy"] == 1
-    signs = (2 * outputs - 1, 2 * truth - 1)
-    assert measured(signs, ["accuracy"], loss="mse")["accuracy"] == 1
+# Sorted, so that some batches hold only ones.
+TRUTH = np.array([1, 1, 1, 1, 0, 0, 1, 0])
+OUTPUTS = np.array([[0.3], [0.9], [-0.2], [0.6], [0.2], [0.7], [0.4], [-0.1]], np.float32)
+LOSSES = {
+    "mse": ("mse", 0.5),
+    "huber": ("huber", 0.5),
+    "optax": (optax.l2_loss, 0.5),
+    "own": (lambda p, t: jnp.abs(p[:, 0] - t), 0.5),
+    "own, of logits": (lambda p, t: jax.nn.softplus(p[:, 0]) - t * p[:, 0], 0),
+    "hinge": ("hinge", 0),
+}
 
 
-def test_several_labels_are_not_read_as_one_class_in_silence():
-    with pytest.warns(UserWarning, match="multilabel=True"):
-        measured((SCORES, labels(2, 53, 4).astype(float)), ["accuracy"], loss=None)
+@pytest.mark.parametrize("name", swept(LOSSES, ["mse", "own", "own, of logits"]))
+def test_a_regression_on_zeros_and_ones_is_cut_at_a_half(name):
+    loss, cut = LOSSES[name]
+    logs = measured((OUTPUTS, TRUTH.astype(np.float32)), ["accuracy", "f1"], 4, loss)
+    said = OUTPUTS[:, 0] > cut
+    close(logs["accuracy"], reference.accuracy_score(TRUTH, said))
+    close(logs["f1"], reference.f1_score(TRUTH, said))
+
+
+def test_a_regression_is_cut_at_zero_for_signs_or_where_asked():
+    expected = reference.accuracy_score(TRUTH, OUTPUTS[:, 0] > 0)
+    close(measured((OUTPUTS, 2 * TRUTH - 1), ["accuracy"], 4, "mse")["accuracy"], expected)
+    of_logits = partial(nk.metrics.accuracy, from_logits=True)
+    close(measured((OUTPUTS, TRUTH), [of_logits], 4, "mse")["accuracy"], expected)
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "top_k_accuracy", "f1", "roc_auc"])
+def test_several_labels_are_not_read_as_one_class(metric):
+    with refused("multilabel=True"):
+        measured((SCORES, labels(2, 53, 4).astype(float)), [metric], loss=None)
 
 
 def test_built_in_metrics_pickle():

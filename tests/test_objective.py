@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from jax.experimental.ode import odeint
 
 import nnkit as nk
 from nnkit.functional.arrays import lenient
@@ -207,6 +208,25 @@ def test_the_gradient_goes_through_a_derivative_of_net():
     close(state.model_state.params["dense_0"]["kernel"], 0.75 * start.params["dense_0"]["kernel"])
 
 
+def test_the_gradient_goes_through_odeint():
+    def end(net, x, key):
+        return odeint(lambda y, _: net(y), x, jnp.array([0.0, 1.0]), rtol=1e-6, atol=1e-6)[-1]
+
+    # y' = k y takes 1 to exp(k), which is also its derivative by k.
+    model = nk.input("y", (None, 1)) >> nk.dense(1, use_bias=False, kernel_init="ones")
+    state, logs = one_step(model, end, np.ones((1, 1)), optimizer=optax.sgd(1.0))
+    close(logs["loss"], np.e, 1e-4)
+    close(state.model_state.params["dense_0"]["kernel"], [[1 - np.e]], 1e-4)
+
+
+def test_odeint_takes_the_key_of_the_objective():
+    def gap(net, x, key):
+        end = odeint(lambda y, _: net(x, key=key), 0 * x[:, :1], jnp.array([0.0, 1.0]))[-1]
+        return jnp.abs(end - net(x, key=key))
+
+    close(one_step(NOISY, gap)[1]["loss"], 0, 1e-4)
+
+
 @pytest.mark.slow
 def test_lbfgs_solves_a_differential_equation():
     def residual(net, t, key):
@@ -248,7 +268,7 @@ def test_a_broken_run_resumes_exactly(tmp_path):
     resumed = run(nothing, **folder)
     assert_same_run(resumed, run(nothing))
     assert differ(resumed.state, resumed.train_state.model_state)
-    with pytest.warns(UserWarning, match="differs in its objective"):
+    with refused("differs in its objective"):
         run(nothing, objective=lambda *args: (squares(*args), {"step": 0}), **folder)
     with refused(r"further logs=\['step'\], not None"):
         run(nothing, objective=squares, **folder)

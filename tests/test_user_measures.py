@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sklearn.metrics import mean_squared_error
 
 import nnkit as nk
 from nnkit.functional.arrays import lenient
@@ -31,6 +32,10 @@ def scored(function, predictions, targets, weights=None):
     metric = suited_metric(measure(function, "metric"), None, None)
     predictions, targets, weights = jax.device_put((predictions, targets, weights))
     return metric.result(metric.sums(predictions, None, targets, weights))
+
+
+def evaluated(data, **options):
+    return nk.evaluate(PASS_ON, nk.ModelState(), data, **options)
 
 
 def huber(delta):
@@ -70,6 +75,11 @@ def test_a_column_that_the_function_takes_itself():
     both, ids = np.stack([P, T], 1), YES.astype(np.int32)
     close(scored(lambda p, t: (p[:, :1] - t) ** 2, both, T), SQUARES.mean())
     close(scored(lambda p, t: p.argmax(-1) == t, both, ids[:, None]), ((T > P) == ids).mean())
+
+
+def test_a_last_axis_that_the_function_drops_itself():
+    for function in (lambda p, t: (p[..., 0] - t) ** 2, lambda p, t: (p.squeeze(-1) - t) ** 2):
+        close(scored(function, P[:, None], T[:, None]), SQUARES.mean())
 
 
 def test_trees_of_outputs():
@@ -123,19 +133,49 @@ def test_a_function_of_one_batch_size_is_lined_up_too():
     close(scored(lambda p, t: (p - t) ** 2 * W[:, None], P[:, None], T), (SQUARES * W).mean())
 
 
+def test_only_the_leaves_that_cross_are_reshaped():
+    def both(outputs, targets):
+        surprise = optax.softmax_cross_entropy_with_integer_labels(outputs["id"], targets["id"])
+        return surprise + ((outputs["size"] - targets["size"]) ** 2).mean(-1)
+
+    outputs, targets = {"id": 0 * TABLE, "size": P[:, None]}, {"id": labels(6, 6), "size": T}
+    close(scored(both, outputs, targets), np.log(6) + SQUARES.mean())
+    difference = scored(lambda p, _: (p[0] - p[1]) ** 2, (P[:, None], T), None)
+    close(difference, SQUARES.mean())
+
+
+CROSSING = {
+    "no shape suits it": (lambda p, t: (p - t).mean(-1) * t, P[:, None], T),
+    "columns": (lambda p, t: (p - t).mean(-1) * t, P[:, None], T[:, None]),
+    "written for a column": (lambda p, t: p - t[:, None], P, T),
+    "as many columns as rows": (lambda p, t: p - t, TABLE, T),
+    "fewer columns": (lambda p, t: p - t, TABLE[:, :2], T),
+    "one row": (lambda p, t: p - t, TABLE[:1], T[:1]),
+    "as many steps as rows": (lambda p, t: p - t, normal(6, 6, 2), TABLE[:, :2]),
+    "equal ranks": (lambda p, t: p.sum(-1) * t, TABLE, TABLE),
+}
+
+
+@pytest.mark.parametrize("name", CROSSING)
+def test_a_broadcast_that_cannot_be_mended_is_refused(name):
+    with refused("broadcasts the batch axis"):
+        scored(*CROSSING[name])
+
+
 @pytest.mark.parametrize(
-    ("function", "predictions"),
-    [(lambda p, t: (p - t).mean(-1) * t, P[:, None]), (optax.huber_loss, TABLE)],
-    ids=["no shape suits it", "as many columns as rows"],
+    "loss",
+    [
+        optax.huber_loss,
+        optax.l2_loss,
+        optax.softmax_cross_entropy,
+        jax.jit(optax.log_cosh),
+        partial(optax.sigmoid_focal_loss, gamma=1),
+    ],
 )
-def test_a_broadcast_that_cannot_be_mended_is_said(function, predictions):
-    with pytest.warns(UserWarning, match="mixes examples"):
-        scored(function, predictions, T)
-
-
-def test_targets_do_not_spread_over_columns():
-    with pytest.raises((TypeError, ValueError), match="broadcast"):
-        scored(optax.huber_loss, TABLE[:, :2], T)
+def test_optax_gets_one_target_for_each_output(loss):
+    for data in [(TABLE[:, :3], T[:, None]), (T[:, None], TABLE[:, :3]), (TABLE, T)]:
+        with refused("would broadcast"):
+            scored(loss, *data)
 
 
 @pytest.mark.parametrize("rows", [6, 2, 1])
@@ -145,12 +185,93 @@ def test_targets_do_not_spread_over_columns():
         lambda p, t: jnp.abs(p - t).mean(0),
         lambda p, t: jnp.abs(p - t).max(0, keepdims=True),
         lambda p, t: jnp.full(len(p), jnp.abs(p - t).max()),
+        lambda p, t: jnp.ones_like(p) * jnp.std(p - t),
     ],
-    ids=["columns", "keepdims", "repeated"],
+    ids=["columns", "keepdims", "repeated", "spread"],
 )
-def test_a_reduction_over_the_batch_is_said(function, rows):
-    with pytest.warns(UserWarning, match="reduces over the batch axis"):
-        scored(function, TABLE[:rows], TABLE.T[:rows])
+def test_a_reduction_over_the_batch_is_refused(function, rows):
+    for role in ({"loss": function}, {"metrics": [function]}):
+        with refused("reduces over the batch axis"):
+            evaluated((TABLE[:rows], TABLE.T[:rows]), **role)
+
+
+summed = nk.metrics.metric(lambda sums: sums[0] / sums[1])
+BY_BATCH_SIZE = {
+    "variance": lambda p, t: (p - t) ** 2 / t.var(),
+    "product": lambda p, t: p / (p @ t),
+    "median": lambda p, t: jnp.abs(p - jnp.median(t)),
+    "length": lambda p, t: jnp.abs(p - t) / len(p),
+    "running": lambda p, t: jnp.cumsum(p),
+    "sum of maxima": summed(lambda p, t, weights: ((p - t).max(), 1.0)),
+    "sum of means": summed(lambda p, t, weights: (jnp.abs(p - t).mean(), 1.0)),
+    "centered": summed(lambda p, t, weights: (((t - t.mean()) ** 2).sum(), len(t))),
+    "pairs": summed(lambda p, t, weights: ((p[:, None] > t[None]).sum(), len(t) ** 2)),
+}
+
+
+@pytest.mark.parametrize("name", BY_BATCH_SIZE)
+def test_a_metric_that_would_depend_on_the_batch_size_is_refused(name):
+    with refused("would depend on batch_size"):
+        evaluated((P, T), metrics=[BY_BATCH_SIZE[name]], batch_size=4)
+
+
+def test_a_step_refuses_such_a_metric_too():
+    options = {"loss": "mse", "metrics": [BY_BATCH_SIZE["median"]], "optimizer": optax.sgd(0.1)}
+    init, step = nk.train_step(nk.input("x", (None,)) >> nk.scale(), **options)
+    with refused("would depend on batch_size"):
+        jax.eval_shape(lambda: step(init(0, P), P, T))
+
+
+def test_metrics_that_no_proof_covers_give_the_figure_of_the_whole_data():
+    def seen(p, t):
+        jax.debug.callback(lambda p: rows.extend(p), p)
+        return (p - t) ** 2
+
+    rows = []
+    metrics = {
+        "mean": summed(lambda p, t, weights: (((p - t) ** 2).mean() * len(p), len(p))),
+        "indexed": lambda p, t: ((p - t) ** 2)[np.arange(len(p))],
+        "seen": seen,
+    }
+    logs = evaluated((P, T), metrics=metrics, batch_size=4)
+    close(logs, dict.fromkeys(metrics, SQUARES.mean()))
+    close(np.array(rows), P)
+
+
+def test_a_metric_may_divide_by_zero():
+    logs = evaluated((P, YES), loss="mse", metrics={"relative": lambda p, t: jnp.abs(p / t)})
+    assert logs["relative"] == np.inf
+
+
+def test_losses_and_metrics_of_pairs_are_sound():
+    def contrastive(p, ids):
+        similarity = p @ p.T * jnp.ones(len(p))
+        return -jnp.where(ids[:, None] == ids, jax.nn.log_softmax(similarity), 0).sum(1)
+
+    metrics = {
+        "retrieved": lambda p, _: (p @ p.T).argmax(1) == jnp.arange(len(p)),
+        "repeated": lambda p, ids: jnp.full(len(p), contrastive(p, ids).mean()),
+    }
+    data = TABLE[:, :4], labels(2, 6)
+    loss = contrastive(*data).mean()
+    retrieved = ((data[0] @ data[0].T).argmax(1) == np.arange(6)).mean()
+    expected = {"loss": loss, "retrieved": retrieved, "repeated": loss}
+    close(evaluated(data, loss=contrastive, metrics=metrics), expected)
+
+
+def test_a_metric_on_the_host_does_not_cross_rows():
+    def on_host(function):
+        return nk.metrics.on_host(function)(P[:, None], T)
+
+    with refused("broadcasts the batch axis"):
+        on_host(lambda t, p: np.mean((2 * p - np.abs(t)) ** 2))
+    close(on_host(lambda t, p: np.mean((p[:, 0] - t) ** 2)), SQUARES.mean())
+    close(on_host(lambda t, p: np.mean((p - t[:, None]) ** 2)), SQUARES.mean())
+    close(
+        on_host(lambda t, p: np.mean((t[:, None] < t) & (p < p.T))),
+        ((T[:, None] > T) & (P[:, None] > P)).mean(),
+    )
+    close(on_host(mean_squared_error), SQUARES.mean())
 
 
 def test_results_that_cannot_be_averaged():
@@ -183,7 +304,7 @@ def test_metrics_of_sums_are_lined_up(metric, shapes):
 
 def test_what_a_metric_of_sums_returns_is_checked():
     summed = nk.metrics.metric(jnp.sum)
-    with pytest.warns(UserWarning, match="keep the batch axis"):
+    with refused("keep the batch axis"):
         scored(summed(lambda p, t, weights: (p - t).sum(1)), TABLE, TABLE)
     close(scored(summed(lambda p, t, weights: p.sum(0)), TABLE, TABLE), TABLE.sum())
     with refused("add up over batches", TypeError):
@@ -212,12 +333,8 @@ def test_the_targets_of_an_optax_loss_are_checked():
     def evaluate(loss, targets):
         nk.evaluate(PASS_ON, nk.ModelState(), (TABLE, targets), loss=loss)
 
-    with pytest.warns(UserWarning, match="are no distributions"):
+    with refused("are no distributions"):
         evaluate(optax.softmax_cross_entropy, np.sign(TABLE))
-    with pytest.warns(
-        UserWarning, match=r"output of shape \(6,\) against its target of shape \(1,\)"
-    ):
-        evaluate(optax.huber_loss, T[:, None])
     with refused("must lie in"):
         evaluate(optax.sigmoid_binary_cross_entropy, np.sign(TABLE))
     with refused("Label -1", IndexError):

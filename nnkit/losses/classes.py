@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import at_least, is_floating, ratio, wide
-from nnkit.losses.host_checks import check_distributions, check_labels
+from nnkit.losses.host_checks import are_no_distributions, check_distributions, check_labels
 from nnkit.losses.targets import element_weights, hidden, numeric
 
 
@@ -51,13 +51,14 @@ def _from_distributions(
     scores: Array, targets: Array, weights: Array, ignore_index: int | None
 ) -> Classes:
     distribution = hidden(targets.astype(scores.dtype), weights)
+    valid = ~are_no_distributions(distribution)
     if ignore_index is not None and 0 <= ignore_index < scores.shape[-1]:
         # A row counts by the share that its other classes have, so one-hot rows act as ids do.
         share = 1 - distribution[..., ignore_index]
         others = distribution.at[..., ignore_index].set(0)
         distribution = ratio(others, share[..., None])
         weights = weights * share
-    return Classes(hidden(scores, weights, 1), None, distribution, weights, jnp.asarray(True))
+    return Classes(hidden(scores, weights, 1), None, distribution, weights, valid)
 
 
 def _from_ids(scores: Array, targets: Array, weights: Array, ignore_index: int | None) -> Classes:

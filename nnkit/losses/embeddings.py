@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -15,7 +16,7 @@ from nnkit.errors import BadValueError
 from nnkit.functional.arrays import describe, is_floating, ratio, root, wide
 from nnkit.functional.scaling import l2_normalize
 from nnkit.functional.softmax import log_softmax
-from nnkit.losses.host_checks import check_several_groups
+from nnkit.losses.host_checks import ONE_GROUP
 from nnkit.losses.reduction import reduced
 from nnkit.losses.targets import element_weights, hidden, numeric
 
@@ -54,7 +55,8 @@ def _same_group(targets: ArrayLike | None, rows: int) -> Array:
             f"Here the targets are integer ids of shape ({rows},), equal for rows that belong "
             f"together; got {describe(ids)}. A tuple of embeddings needs none: give None."
         )
-    check_several_groups(targets)
+    if rows > 1 and checks.on_host(targets) and len(np.unique(np.asarray(targets))) == 1:
+        raise BadValueError(ONE_GROUP)
     return ids.reshape(rows, 1) == ids.reshape(1, rows)
 
 

@@ -3,12 +3,20 @@
 Each takes the masks and weights as `factors`, and skips the targets where one of those is zero.
 """
 
+from typing import TypeVar
+
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit import checks
-from nnkit.errors import BadValueError, warn
+from nnkit.errors import BadValueError
 
+Rows = TypeVar("Rows", Array, np.ndarray)
+ONE_GROUP = (
+    "The targets put all rows in one group, so no row has a negative. Give rows that do not belong "
+    "together different ids; if each row matches only its own partner, give None as the targets."
+)
 _SUM_TOLERANCE = 0.02  # wide enough for bfloat16, and for shares that were rounded
 
 
@@ -47,46 +55,39 @@ def check_binary(targets: ArrayLike, low: int, *factors: ArrayLike | None) -> No
         raise BadValueError(f"Binary targets must lie in [{low}, 1], got {targets[outside][0]}.")
 
 
+def are_no_distributions(targets: Rows) -> Rows:
+    """Which rows are not. One of zeros passes, since it may be padding."""
+    totals = targets.sum(-1)
+    return (targets.min(-1) < 0) | ((totals != 0) & (abs(totals - 1) > _SUM_TOLERANCE))
+
+
 def check_distributions(targets: ArrayLike, *factors: ArrayLike | None) -> None:
-    """Warn of a row that is no distribution. One of zeros passes, since it may be padding."""
+    """Raise on a row that is no distribution."""
     if not checks.on_host((targets, factors)):
         return
     targets = np.asarray(targets, np.float32)
-    keep = counted(targets.shape[:-1], *factors)
-    totals = targets.sum(-1)
-    if (keep & (targets.min(-1) < 0)).any():
-        fault = "hold negative values"
-    elif (keep & (totals != 0) & (np.abs(totals - 1) > _SUM_TOLERANCE)).any():
-        fault = "do not sum to 1 over the last axis"
-    else:
-        return
-    warn(
-        f"These float targets are no distributions: they {fault}. Give class ids as integers, or "
-        "use binary_cross_entropy for yes-or-no labels. To weigh examples, give weights."
-    )
-
-
-def check_one_class_a_row(targets: ArrayLike, *factors: ArrayLike | None) -> None:
-    """Warn of rows of zeros and ones that mark several classes, where only one will be read."""
-    if not checks.on_host((targets, factors)):
-        return
-    targets = np.asarray(targets)
-    marked = targets == 1
-    several = (marked.sum(-1) > 1) & (marked | (targets == 0)).all(-1)
-    if (several & counted(several.shape, *factors)).any():
-        warn(
-            "Some targets mark several classes, and a metric reads only the first of each. "
-            "If each is a yes or no, give the metric multilabel=True."
+    bad = targets[are_no_distributions(targets) & counted(targets.shape[:-1], *factors)]
+    if len(bad):
+        fault = f"holds {bad[0].min():g}" if bad[0].min() < 0 else f"sums to {bad[0].sum():g}"
+        raise BadValueError(
+            "Float targets must be shares that are not negative and sum to 1 over the last axis. "
+            f"These are no distributions: one {fault}. Give class ids as integers, or use "
+            "binary_cross_entropy for yes-or-no labels. To weigh examples, give weights."
         )
 
 
-def check_several_groups(ids: ArrayLike | None) -> None:
-    """Warn of ids that put all rows in one group, as placeholders would."""
-    if ids is None or not checks.on_host(ids):
+def mark_several(targets: Rows) -> Rows:
+    """Which rows are yes-or-no labels with more than one yes."""
+    return ((targets == 1).sum(-1) > 1) & ((abs(targets) == 1) | (targets == 0)).all(-1)
+
+
+def check_one_class_a_row(targets: ArrayLike, *factors: ArrayLike | None) -> None:
+    """Raise on a row that marks several classes."""
+    if not checks.on_host((targets, factors)):
         return
-    ids = np.asarray(ids)
-    if ids.size > 1 and ids.min() == ids.max():
-        warn(
-            f"Every target is {ids.flat[0]}, so all rows belong together, and none is a negative. "
-            "If each row matches only its own partner, give None as the targets."
+    several = mark_several(np.asarray(targets, np.float32))
+    if (several & counted(several.shape, *factors)).any():
+        raise BadValueError(
+            "The metric expects one class for each example, and some targets mark several classes. "
+            "If each is a yes or no, give the metric multilabel=True."
         )

@@ -1,103 +1,80 @@
 """What a traced loss or metric does with the batch axis of its arguments."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-_REDUCTIONS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min")
+_BROADCASTING = """
+    add and atan2 div eq ge gt le lt max min mul ne or pow rem select_n sub xor
+""".split()
 
 
 class _Value(NamedTuple):
-    shape: tuple[int, ...]
-    batch_axes: tuple[int, ...]
-    sources: frozenset[str]  # the arguments that it depends on
-    transposed: bool  # if so, its batch axis is where the function's author wants it
+    sources: frozenset[int] = frozenset()  # the arguments whose rows reach it
+    transposed: bool = False  # if so, its batch axis is where the function's author wants it
+    batch_axes: tuple[int, ...] = ()
+    size: int = 0
 
 
-@dataclass
 class RowFlow:
-    """What happens to the rows of a batch, whose size `rows` is that of no other axis."""
+    """Follows the rows of a batch through a program. Their number is the size of no other axis."""
 
-    rows: int
-    crossed: bool = False  # each row of one argument is broadcast against each row of another
-    displaced: bool = False  # two arguments meet, and the batch is not first in both
-    poolings: int = 0  # how often something is reduced over its first batch axis
+    def __init__(self, program: ClosedJaxpr, rows: int) -> None:
+        self.rows = rows
+        self.shapes = [getattr(value, "shape", ()) for value in program.out_avals]
+        self.crossed: set[int] = set()  # arguments whose rows are broadcast against other rows
+        self.displaced = False  # two arguments meet, and the batch is not first in both
+        self.has_pairs = False  # some array has the batch axis twice
+        self.poolings = 0  # how often the batch axis is reduced away
+        inputs = [_Value(frozenset([at])) for at in range(len(program.in_avals))]
+        results = self._follow(program.jaxpr, inputs)
+        self.is_pooled = self.poolings > 0 and not any(value.sources for value in results)
 
-    @staticmethod
-    def of(program: ClosedJaxpr, sources: Sequence[str], rows: int) -> "RowFlow":
-        """`sources` names the argument that each of the program's inputs is a leaf of."""
-        flow = RowFlow(rows)
-        inputs = [
-            flow._value(variable, frozenset([source]))
-            for variable, source in zip(program.jaxpr.invars, sources, strict=True)
-        ]
-        flow._follow(program.jaxpr, inputs)
-        return flow
-
-    def _value(self, variable: object, sources: frozenset[str], transposed: bool = False) -> _Value:
+    def _shaped(self, variable: object, value: _Value) -> _Value:
         shape = getattr(getattr(variable, "aval", None), "shape", ())
         batch_axes = tuple(axis for axis, size in enumerate(shape) if size == self.rows)
-        return _Value(shape, batch_axes, sources, transposed)
+        self.has_pairs |= len(batch_axes) > 1
+        return value._replace(batch_axes=batch_axes, size=math.prod(shape))
 
-    def _follow(self, program: Jaxpr, inputs: Sequence[_Value]) -> None:
-        values: dict[Var, _Value] = {}
+    def _follow(self, program: Jaxpr, inputs: Sequence[_Value]) -> list[_Value]:
         # A branch or a loop takes the last operands of its equation.
-        for variable, given in zip(reversed(program.invars), reversed(inputs), strict=False):
-            values[variable] = self._value(variable, given.sources, given.transposed)
+        pairs = zip(reversed(program.invars), reversed(inputs), strict=False)
+        values = {variable: self._shaped(variable, value) for variable, value in pairs}
 
         def read(variable: object) -> _Value:
-            if isinstance(variable, Var) and variable in values:
-                return values[variable]
-            return self._value(variable, frozenset())
+            known = values.get(variable) if isinstance(variable, Var) else None
+            return known or self._shaped(variable, _Value())
 
         for equation in program.eqns:
-            operands = [read(variable) for variable in equation.invars]
-            results = self._results(equation, operands)
+            results = self._results(equation, [read(variable) for variable in equation.invars])
             values.update(zip(equation.outvars, results, strict=True))
-            bodies = list(_bodies(equation))
-            for body in bodies:
-                self._follow(body, operands)
-            if results and not bodies:
-                self._note(equation, operands, results[0])
+        return [read(variable) for variable in program.outvars]
 
     def _results(self, equation: JaxprEqn, operands: Sequence[_Value]) -> list[_Value]:
         name = equation.primitive.name
-        sources = frozenset[str]().union(*(operand.sources for operand in operands))
+        parameters = [getattr(item, "jaxpr", item) for item in jax.tree.leaves(equation.params)]
+        bodies = [self._follow(body, operands) for body in parameters if isinstance(body, Jaxpr)]
+        sources = frozenset[int]().union(*(operand.sources for operand in operands))
         transposed = name == "transpose" or any(operand.transposed for operand in operands)
-        results = [self._value(variable, sources, transposed) for variable in equation.outvars]
-        if name == "broadcast_in_dim" and len(operands[0].batch_axes) == 1:
-            # `jnp.where` spreads its operands before they meet. Along a new axis they only repeat.
-            axis = equation.params["broadcast_dimensions"][operands[0].batch_axes[0]]
-            return [results[0]._replace(batch_axes=(axis,))]
-        return results
-
-    def _note(self, equation: JaxprEqn, operands: Sequence[_Value], result: _Value) -> None:
-        if equation.primitive.name in _REDUCTIONS:
-            [operand] = operands
-            if operand.sources and operand.batch_axes:
-                self.poolings += operand.batch_axes[0] in equation.params["axes"]
+        results = [self._shaped(each, _Value(sources, transposed)) for each in equation.outvars]
+        if name == "jit":
+            return [a._replace(sources=b.sources) for a, b in zip(results, bodies[0], strict=True)]
         batched = [operand for operand in operands if len(operand.batch_axes) == 1]
+        if name == "broadcast_in_dim" and batched:
+            # `jnp.where` spreads its operands before they meet. Along a new axis they only repeat.
+            axis = equation.params["broadcast_dimensions"][batched[0].batch_axes[0]]
+            return [results[0]._replace(batch_axes=(axis,))]
+        pooled = [a for a in operands if a.sources and a.batch_axes and not bodies]
+        loses_rows = pooled and results and not any(result.batch_axes for result in results)
+        if loses_rows and (name == "dot_general" or results[0].size * self.rows <= pooled[0].size):
+            self.poolings += 1
+            return [result._replace(sources=frozenset()) for result in results]
         meeting = [operand for operand in batched if not operand.transposed]
-        if len({operand.sources for operand in meeting}) > 1 and _broadcasts(operands, result):
+        if name in _BROADCASTING and len({operand.sources for operand in meeting}) > 1:
             axes = {operand.batch_axes[0] for operand in meeting}
-            self.crossed |= len(axes) > 1
+            self.crossed |= sources if len(axes) > 1 else set()
             self.displaced |= axes != {0}
-
-
-def _bodies(equation: JaxprEqn) -> Iterator[Jaxpr]:
-    for parameter in equation.params.values():
-        for item in parameter if isinstance(parameter, tuple) else [parameter]:
-            body = getattr(item, "jaxpr", item)
-            if isinstance(body, Jaxpr):
-                yield body
-
-
-def _broadcasts(operands: Sequence[_Value], result: _Value) -> bool:
-    """Whether the result has the shape that an elementwise operation would give."""
-    try:
-        return np.broadcast_shapes(*(operand.shape for operand in operands)) == result.shape
-    except ValueError:
-        return False
+        return results

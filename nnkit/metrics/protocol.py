@@ -7,8 +7,7 @@ from typing import Any, Generic, ParamSpec, SupportsIndex
 
 from jax import Array
 
-from nnkit.losses.alignment import Arguments
-from nnkit.losses.calling import tallied
+from nnkit.losses.alignment import Arguments, tallied
 
 P = ParamSpec("P")
 Finish = Callable[..., Array]

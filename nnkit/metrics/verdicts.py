@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from nnkit.functional.arrays import wide
 from nnkit.losses.binary import binary_pair, not_ignored
 from nnkit.losses.classes import are_distributions, check_unambiguous, classes
-from nnkit.losses.host_checks import check_one_class_a_row
+from nnkit.losses.host_checks import check_one_class_a_row, mark_several
 from nnkit.losses.targets import numeric, poisoned
 
 _BLOCK = 1 << 12  # how many weights are added one by one
@@ -26,14 +26,20 @@ class Verdicts(NamedTuple):
 def read_ids(
     scores: ArrayLike, targets: ArrayLike, weights: ArrayLike | None, ignore_index: int | None
 ) -> tuple[Array, Array, Array]:
-    """Scores over classes, the id of each target, and its weight. A distribution names its largest."""
+    """Scores over classes, the id of each target, and its weight.
+
+    A distribution names its largest share, and a row of zeros is padding.
+    """
     scores = wide(scores)
     given = numeric(targets)
+    keep = None
     if scores.ndim and are_distributions(given, scores):
         check_one_class_a_row(targets, weights)
-        no_class = np.iinfo(np.int32).min
-        targets = jnp.where(jnp.isnan(given).any(-1), no_class, given.argmax(-1))
-    read = classes(scores, targets, None, weights, ignore_index)
+        given = wide(given)
+        keep = (given != 0).any(-1)
+        names_none = jnp.isnan(given).any(-1) | mark_several(given)
+        targets = jnp.where(names_none, np.iinfo(np.int32).min, given.argmax(-1))
+    read = classes(scores, targets, keep, weights, ignore_index)
     assert read.ids is not None
     sound = read.valid & ~jnp.isnan(read.scores).any(-1)
     return read.scores, read.ids.astype(jnp.int32), poisoned(read.weights, sound)

@@ -73,7 +73,7 @@ def evaluate(
         form, placement, data, 1, checks.integer("batch_size", batch_size)
     )
     prepare(form, batches, state, training=False)
-    scorer = Scorer(engine, batches, seed, strict=False)
+    scorer = Scorer(engine, batches, seed, "data")
     if engine.objective.weights.of_layers:
         engine.objective.weights.check_names(scorer.trace(state)[ADDED])
     return scorer.score(state, np.int32(0))

@@ -134,7 +134,9 @@ def fit(
     feed.prepare(start.model_state)
     scorer = None
     if feed.validation is not None:
-        scorer = Scorer(engine, feed.validation, options.seed if objective else 0, strict=True)
+        scorer = Scorer(
+            engine, feed.validation, options.seed if objective else 0, "validation data"
+        )
     task = Training(model, engine, start, validation=scorer, debug=debug)
 
     def identity(start: TrainState) -> Identity:

@@ -8,6 +8,7 @@ from typing import Generic
 import jax
 import numpy as np
 
+from nnkit.errors import BadValueError
 from nnkit.storage.tensor_files import aligned
 from nnkit.training.data.blocks import Block, Position, prefetched
 from nnkit.training.data.formats import BatchT, Format, row_count
@@ -66,6 +67,8 @@ class Arrays(Generic[BatchT]):
     def prepare(self, padded: bool = False) -> None:
         """Check all the data. If `padded`, a short last batch is filled up, and all are marked."""
         self._form.check(self.data, row_count(self.example))
+        if gaps := self._form.gaps(self.data):
+            raise BadValueError(min(gaps))
         self._padded = padded
 
     def sketches(self, name: str) -> dict[str, object]:

@@ -155,6 +155,9 @@ class Supervised(Format[Batch]):
             except NNKitError as error:
                 raise type(error)(f"Counting from row {start}: {error}") from None
 
+    def gaps(self, batch: Batch) -> set[str]:
+        return self._objective.gaps(batch)
+
     def narrow(self, batch: Batch) -> Batch:
         pairs = zip(self._objective.heads, batch.targets, strict=True)
         targets = tuple(_narrowed("y", head.target_dtype, y) for head, y in pairs)

@@ -35,6 +35,10 @@ class Format(Generic[BatchT]):
     def check(self, batch: BatchT, rows: int) -> None:
         """Raise on a host value that no step may get. `rows` is the size of one step's batch."""
 
+    def gaps(self, batch: BatchT) -> set[str]:
+        """Messages on what a host batch lacks. One that holds for all of the data is an error."""
+        return set()
+
     def narrow(self, batch: BatchT) -> BatchT:
         """Host arrays in dtypes that reach the device unchanged."""
         raise NotImplementedError

@@ -137,12 +137,18 @@ class Stream(Generic[BatchT]):
     ) -> Iterator[Block[BatchT]]:
         parts = map(self._part, items, itertools.count(done))
         is_empty = done == 0
+        gaps = None if done == 0 else set[str]()  # those of every batch, in a whole pass
         while group := list(itertools.islice(parts, self._group)):
+            for part in group if gaps != set() else ():
+                found = self._form.gaps(jax.tree.map(lambda leaf: leaf[0, ...], part))
+                gaps = found if gaps is None else gaps & found
             cursor = self._cursor_after(iterator, group[-1]) if resumable else None
             yield Block([self._placement.send(part, 1) for part in group], 1, group, cursor)
             is_empty = False
         if is_empty:
             raise BadValueError("The data gave no batch on a later pass: it can be read only once.")
+        if gaps:
+            raise BadValueError(f"In every batch of the data: {min(gaps)}")
 
     def _cursor_after(self, iterator: object, part: BatchT) -> Cursor:
         if self._has_state:

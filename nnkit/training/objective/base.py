@@ -18,10 +18,11 @@ from nnkit.metrics.protocol import mean
 from nnkit.training.objective.batches import AnyBatchT
 from nnkit.training.objective.loss_weights import LossWeight, LossWeights, weight_at
 
-Sums = dict[str, Any]  # by log name, but for these three, each a dict of totals and counts:
+Sums = dict[str, Any]  # by log name, but for these groups, each a dict by name:
 ADDED = ""  # the losses of layers
 SCHEDULED = " scheduled"  # losses times their weights at each step, where those change
 FIGURES = " figures"  # means that are only logged
+RECUTS = " recuts"  # what would change in yes-or-no metrics with the cut at 0.5
 Counts = Mapping[str, Array]  # what each mean of a step's whole batch divides by
 Pair = tuple[Array, Array]
 
@@ -90,7 +91,11 @@ class Objective(Generic[AnyBatchT]):
         """Raise on a label of a host batch that is out of range."""
 
     def check_counted(self, sums: Sums) -> None:
-        """Warn where the host sums of a whole data set hold a loss in which nothing counted."""
+        """Raise where the host sums of a whole data set hold a loss in which nothing counted."""
+
+    def always_finite(self, sums: Sums) -> list[object]:
+        """The sums that are finite for any sound model and data. A user's metric may divide by 0."""
+        return [term.pair for term in self._terms(sums)]
 
     def _terms(self, sums: Sums) -> Iterator[_Term]:
         for name, weight in self._losses.items():

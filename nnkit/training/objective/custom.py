@@ -123,8 +123,8 @@ class CustomObjective(Objective[Given]):
         if moment.training and self._transform is not None:
             tree = batch.transformed(self._transform, moment.key, first_row)
         of_net = moment._replace(key=jax.random.fold_in(moment.key, first_row))
-        calls = Calls(self._parts, state, of_net, is_lone=batch.real is not None)
         key = folded(moment.key, tag("objective"), first_row)
+        calls = Calls(self._parts, state, of_net, key, is_lone=batch.real is not None)
         loss, logs = _loss_and_logs(self._called(Net(calls), tree, key))
         if moment.training and not calls.count:
             raise BadValueError("The objective never calls net, so no weight would get a gradient.")

@@ -1,7 +1,7 @@
 """One output of a model, with its loss and its metrics."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,18 +14,22 @@ from nnkit.compiler.passes.logits import Ending
 from nnkit.graph.analysis import Step
 from nnkit.losses.alignment import Arguments
 from nnkit.metrics.host import OnHost
+from nnkit.metrics.verdicts import is_yes_or_no
+from nnkit.training.objective.cuts import Recut, recut
 from nnkit.training.objective.fused_head import chunked_sums, is_worth_chunks
 from nnkit.training.objective.measures import (
     BINARY_LOSSES,
+    CUTTING_METRICS,
     ID_LOSSES,
     MARGIN_LOSSES,
     PER_TOKEN_LOSSES,
     Measure,
 )
 from nnkit.training.objective.outputs import Metrics, OutputKey
+from nnkit.training.objective.probes import Probes
 from nnkit.training.objective.proofs import are_apart, resized
 from nnkit.training.objective.suiting import suited_loss, suited_metric
-from nnkit.training.objective.target_checks import OutputShape, check_for_loss, check_for_metric
+from nnkit.training.objective.target_checks import OutputShape, check_targets, emptiness
 from nnkit.weights.weight import Deferred
 
 
@@ -35,6 +39,8 @@ class Head:
     loss: Measure | None
     metrics: Mapping[str, Measure]
     host_metrics: Mapping[str, OnHost]
+    open_cuts: tuple[str, ...]  # metrics that cut at 0 for no better reason than the default
+    _probes: Probes = field(default_factory=Probes)
 
     @staticmethod
     def resolved(
@@ -43,12 +49,18 @@ class Head:
         """A head whose loss and metrics each get the form of the output that suits them."""
         suited = {}
         on_host = {}
+        open_cuts = []
         for name, metric in metrics.items():
             if isinstance(metric, OnHost):
                 on_host[name] = metric
             else:
                 suited[name] = suited_metric(metric, loss, end)
-        return Head(key, loss and suited_loss(loss, end), suited, on_host)
+                is_default = (
+                    suited[name].setting("from_logits") and "from_logits" not in metric.options
+                )
+                if end is None and metric.function in CUTTING_METRICS and is_default:
+                    open_cuts.append(name)
+        return Head(key, loss and suited_loss(loss, end), suited, on_host, tuple(open_cuts))
 
     @property
     def measures(self) -> list[Measure]:
@@ -99,7 +111,19 @@ class Head:
             if is_worth_chunks(logits, targets) and self._takes_tokens_apart(like, targets):
                 return chunked_sums(partial(self._chunk_sums, like), logits, targets, weights)
             output = logits = logits.logits().astype(output.dtype)
-        return [measure.sums(output, logits, targets, weights) for measure in self.measures]
+        sums = [measure.sums(output, logits, targets, weights) for measure in self.measures]
+        self._probes.check_metrics(list(self.metrics.values()), output, logits, targets, weights)
+        return sums
+
+    def recuts(self, output: Any, targets: Any, weights: Array | None) -> dict[str, Recut]:
+        """By log name, what it takes to cut at 0.5 instead, beside a regression."""
+        return {
+            self.log_name(name): recut(self.metrics[name], output, targets, weights)
+            for name in self.open_cuts
+            if self.loss is not None
+            and is_yes_or_no(output, self.metrics[name].setting("multilabel"))
+            and self._probes.is_regression(self.loss, output, targets)
+        }
 
     @property
     def target_dtype(self) -> type[np.float64] | None:
@@ -110,10 +134,13 @@ class Head:
         return np.float64 if plain and not (has_labels and self.host_metrics) else None
 
     def check(self, shape: OutputShape, targets: object, weights: np.ndarray | None) -> None:
-        """Raise or warn where host targets do not suit a measure. `shape()` gives the output's."""
-        if not isinstance(targets, np.ndarray):
-            return
-        if self.loss is not None:
-            check_for_loss(self.loss, shape, targets, weights)
-        for metric in self.metrics.values():
-            check_for_metric(metric, shape, targets, weights)
+        """Raise where host targets do not suit a measure. `shape()` gives the output's."""
+        if isinstance(targets, np.ndarray):
+            for measure in self.measures:
+                check_targets(measure, shape, targets, weights)
+
+    def gaps(self, targets: object, weights: np.ndarray | None) -> set[str]:
+        """Why a host batch gives some measures nothing to measure."""
+        named = dict(zip(self.log_names, self.measures, strict=True))
+        named |= {self.log_name(name): Measure(one, {}) for name, one in self.host_metrics.items()}
+        return {emptiness(one, name, targets, weights) for name, one in named.items()} - {""}

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import optax
 from jax import Array
 
 from nnkit import losses, metrics
 from nnkit.errors import BadTypeError, BadValueError, suggestion
-from nnkit.losses.alignment import Arguments
-from nnkit.losses.calling import unreduced
+from nnkit.losses.alignment import Arguments, unreduced
 from nnkit.losses.reduction import SUM_AND_COUNT, reduced
 from nnkit.losses.targets import element_weights
 from nnkit.metrics.host import OnHost
@@ -26,8 +26,32 @@ COMPARING_LOSSES = (losses.info_nce, losses.triplet)
 TUPLE_LOSSES = (losses.margin_ranking, *COMPARING_LOSSES)  # of several outputs at once
 ID_LOSSES = (*CATEGORICAL_LOSSES, *COMPARING_LOSSES, losses.dice)  # whose integer targets are ids
 BUILT_IN_LOSSES = tuple(getattr(losses, name) for name in losses.__all__)
+CUTTING_METRICS = (  # which take a score above some cut for a yes
+    *(metrics.accuracy, metrics.confusion_matrix, metrics.precision, metrics.recall),
+    *(metrics.f1, metrics.specificity, metrics.iou),
+)
+_OPTAX_OF_ONE_SHAPE = tuple(
+    getattr(optax.losses, name)
+    for name in """
+        cosine_distance cosine_similarity hinge_loss huber_loss kl_divergence l2_loss log_cosh
+        kl_divergence_with_log_targets perceptron_loss poly_loss_cross_entropy squared_error
+        safe_softmax_cross_entropy sigmoid_binary_cross_entropy sigmoid_focal_loss
+        softmax_cross_entropy sparsemax_loss
+    """.split()
+)
 
 Function = Callable[..., object]
+
+
+def _check_one_shape(name: str, predictions: Any, targets: Any) -> None:
+    if hasattr(predictions, "shape") and hasattr(targets, "shape"):
+        shorter, longer = sorted([predictions.shape, targets.shape], key=len)
+        if longer not in (shorter, (*shorter, 1)):
+            raise BadValueError(
+                f"{name} takes predictions and targets of one shape, and would broadcast "
+                f"{predictions.shape} against {targets.shape}. Give the model one output for each "
+                "target, or repeat the targets."
+            )
 
 
 @dataclass(frozen=True)
@@ -38,7 +62,6 @@ class Measure:
     options: Mapping[str, object]
     on_logits: bool = False
     is_metric: bool = False
-    doubtful_cut: bool = False  # it cuts at 0 by default, though the loss does not train logits
 
     def sums(
         self, output: object, logits: object, targets: object, weights: Array | None
@@ -50,9 +73,9 @@ class Measure:
         if self.function in BUILT_IN_LOSSES:
             options = {**self.options, "weights": weights, "reduction": SUM_AND_COUNT}
             return self.function(predictions, targets, **options)
-
-        arguments = Arguments(predictions, targets, weights)
-        values = unreduced(self.name, self.call, arguments, self.is_metric)
+        if inspect.unwrap(self.function) in _OPTAX_OF_ONE_SHAPE:
+            _check_one_shape(self.name, predictions, targets)
+        values = unreduced(self.name, self.call, Arguments(predictions, targets, weights))
         return reduced(values, element_weights(values, None, weights), SUM_AND_COUNT)
 
     def call(self, arguments: Arguments) -> object:

@@ -64,10 +64,24 @@ def _refusing_effects(has_key: bool) -> Observer:
     return observe
 
 
-class Calls:
-    """What the calls of one `net` have done so far. `is_lone` marks a last batch of one row."""
+def _through_floats(key: Array) -> Callable[[], Array]:
+    """A function that gives the key again. `odeint` and its like can close over floats only."""
+    halves = jax.lax.bitcast_convert_type(jax.random.key_data(key), jnp.uint16).astype(jnp.float32)
+    return lambda: jax.random.wrap_key_data(
+        jax.lax.bitcast_convert_type(halves.astype(jnp.uint16), jnp.uint32),
+        impl=jax.random.key_impl(key),
+    )
 
-    def __init__(self, parts: Parts, state: ModelState, moment: Moment, is_lone: bool) -> None:
+
+class Calls:
+    """What the calls of one `net` have done so far.
+
+    `key` is the one that the objective gets, and `is_lone` marks a last batch of one row.
+    """
+
+    def __init__(
+        self, parts: Parts, state: ModelState, moment: Moment, key: Array, is_lone: bool
+    ) -> None:
         self.state = state
         self.moment = moment
         self.count = 0
@@ -75,6 +89,8 @@ class Calls:
         self.losses: dict[str, list[Array]] = defaultdict(list)
         self.lost: set[str] = set()  # losses that were added within a transformation
         self._parts = parts
+        self._key = key
+        self._nested_key = _through_floats(key)
         self._is_lone = is_lone
         self._outermost = get_opaque_trace_state()
 
@@ -104,7 +120,9 @@ class Calls:
             observer = _refusing_effects(has_key=key is not None)
         elif self.moment.observer is not None:
             observer = self.moment.observer(len(self.notes))
-        if key is None:
+        if is_nested and (key is None or key is self._key):
+            key = self._nested_key()
+        elif key is None:
             key = folded(self.moment.key, tag("net"), self.count)
         self.count += 1
         is_lone = self._is_lone and all(a.shape[:1] == (1,) for a in inputs.values())

@@ -10,7 +10,7 @@ from jax import Array
 
 from nnkit.compiler.independence.layers import SIZE, has_axis, with_tangents
 from nnkit.compiler.independence.proof import adds_up, treats_apart
-from nnkit.errors import quietly
+from nnkit.errors import BadValueError
 from nnkit.functional.derivatives import forward_mode
 from nnkit.losses.alignment import Arguments, aligned
 from nnkit.training.objective.measures import Measure
@@ -57,7 +57,10 @@ class _Function:
 
 
 def _is_proved(measure: Measure, arguments: Arguments, axis: int, training: bool) -> bool:
-    function = _Function(measure, arguments, axis)
+    try:
+        function = _Function(measure, arguments, axis)
+    except BadValueError:  # an error that matters comes again from the real call
+        return False
     if not (function.keeps(axis, SIZE) and function.keeps(axis, 1)):
         return False
     if measure.is_tally:
@@ -74,5 +77,5 @@ def are_apart(measures: Sequence[Measure], arguments: Arguments, axis: int, trai
     if arguments.weights is None:  # a metric of sums would make its own, by `len`
         arguments = arguments._replace(weights=jax.ShapeDtypeStruct((SIZE,), np.float32))
     users = [measure for measure in measures if not measure.is_ours]
-    with quietly(), forward_mode():  # nnkit's reverse rules are true derivatives
+    with forward_mode():  # nnkit's reverse rules are true derivatives
         return all(_is_proved(measure, arguments, axis, training) for measure in users)

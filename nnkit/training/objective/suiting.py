@@ -1,7 +1,5 @@
 """Suiting a loss to the end of the model, and a metric to both: logits or probabilities."""
 
-import optax
-
 from nnkit import losses
 from nnkit.compiler.passes.logits import BINARY, CATEGORICAL, Ending
 from nnkit.errors import BadValueError
@@ -11,11 +9,6 @@ from nnkit.training.objective.measures import (
     CATEGORICAL_LOSSES,
     MARGIN_LOSSES,
     Measure,
-)
-
-_REGRESSION_LOSSES = (
-    *(losses.mse, losses.mae, losses.huber, losses.log_cosh, losses.poisson, losses.quantile),
-    *(optax.l2_loss, optax.squared_error, optax.huber_loss, optax.log_cosh),
 )
 
 
@@ -95,7 +88,4 @@ def suited_metric(metric: Measure, loss: Measure | None, end: Ending | None) -> 
     options = {option: value for option, value in defaults.items() if option in metric.parameters}
     options.update(metric.options)
     on_logits = bool(end and end.direct and options.get("from_logits"))
-    regressed = end is None and loss is not None and loss.function in _REGRESSION_LOSSES
-    cuts = metric.is_ours and "multilabel" in options
-    doubtful_cut = regressed and cuts and "from_logits" not in metric.options
-    return Measure(metric.function, options, on_logits, is_metric=True, doubtful_cut=doubtful_cut)
+    return Measure(metric.function, options, on_logits, is_metric=True)

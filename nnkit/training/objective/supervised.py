@@ -1,5 +1,6 @@
 """A model with its losses and metrics: from a batch to sums, and from sums to logs."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -12,12 +13,22 @@ from nnkit.compiler.independence.rows import Rows, Survey, survey
 from nnkit.compiler.passes.logits import Wanted, ending, with_logits
 from nnkit.compiler.programs import Program, named
 from nnkit.compiler.state import ModelState
-from nnkit.errors import BadValueError, listing, warn
+from nnkit.errors import BadValueError, listing
 from nnkit.functional.arrays import trailing, wide
 from nnkit.graph.analysis import Graph
 from nnkit.losses.alignment import Arguments
-from nnkit.training.objective.base import ADDED, Counts, Moment, Objective, Scored, Scoring, Sums
+from nnkit.training.objective.base import (
+    ADDED,
+    RECUTS,
+    Counts,
+    Moment,
+    Objective,
+    Scored,
+    Scoring,
+    Sums,
+)
 from nnkit.training.objective.batches import Batch
+from nnkit.training.objective.cuts import at_best_cut
 from nnkit.training.objective.heads import Head
 from nnkit.training.objective.loss_weights import LossWeights
 from nnkit.training.objective.outputs import (
@@ -29,6 +40,7 @@ from nnkit.training.objective.outputs import (
     without_step_logs,
 )
 from nnkit.training.objective.proofs import are_apart, resized
+from nnkit.training.objective.target_checks import NOTHING_COUNTS
 
 Shaped = Array | np.ndarray | jax.ShapeDtypeStruct
 
@@ -192,6 +204,9 @@ class SupervisedObjective(Objective[Batch]):
             )
         outputs = self._by_head_key(result.outputs[0])
         sums = self.head_sums(outputs, result.outputs[1], batch)
+        for head, output, y, weights in zip(self.heads, outputs, *batch[1:3], strict=True):
+            if recuts := head.recuts(output, y, _without_padding(weights, batch.real)):
+                sums[RECUTS] = sums.get(RECUTS, {}) | recuts
         sums = self._completed(sums, result.losses, _real_rows(batch), moment)
         for_host = {at: outputs[at] for at, head in enumerate(self.heads) if head.host_metrics}
         return Scored(sums, result.state.buffers, [result.notes], for_host)
@@ -205,21 +220,29 @@ class SupervisedObjective(Objective[Batch]):
 
     def _measured(self, sums: Sums) -> dict[str, Array]:
         logs = {}
+        recuts = sums.get(RECUTS, {})
         for head in self.heads:
             for name, measure in zip(head.log_names, head.measures, strict=True):
                 if name != "loss":  # that of a single output is part of the total
-                    logs[name] = measure.result(sums[name])
+                    logs[name] = measure.result(at_best_cut(sums[name], recuts.get(name)))
         return logs
 
+    def always_finite(self, sums: Sums) -> list[object]:
+        named = [zip(head.log_names, head.measures, strict=True) for head in self.heads]
+        built_in = [sums[name] for name, measure in itertools.chain(*named) if measure.is_ours]
+        return super().always_finite(sums) + built_in
+
     def check_labels(self, state: ModelState, batch: Batch) -> None:
+        if any(measure.compares_rows for head in self.heads for measure in head.measures):
+            return  # which would refuse a batch of one group
         shapes = self.output_shapes(state, batch.x)
         jax.eval_shape(lambda outputs: self.head_sums(outputs, outputs, batch), shapes)
+
+    def gaps(self, batch: Batch) -> set[str]:
+        """Why a host batch gives some losses or metrics nothing to measure."""
+        return set().union(*map(Head.gaps, self.heads, batch.targets, batch.weights))
 
     def check_counted(self, sums: Sums) -> None:
         for name in self._losses:
             if sums[name][1] == 0:
-                warn(
-                    f"No example counts toward {name!r}: every weight is 0, or every label is "
-                    "ignored, so the 0 that is reported measures nothing. Check the weights, and "
-                    "ignore_index."
-                )
+                raise BadValueError(f"No example counts toward {name!r}: {NOTHING_COUNTS}")

@@ -7,13 +7,12 @@ import numpy as np
 import optax
 
 from nnkit import losses, metrics
-from nnkit.errors import warn
 from nnkit.losses.host_checks import (
+    ONE_GROUP,
     check_binary,
     check_distributions,
     check_labels,
     check_one_class_a_row,
-    check_several_groups,
     counted,
 )
 from nnkit.losses.sequences import check_alignable
@@ -21,7 +20,9 @@ from nnkit.training.objective.measures import (
     BINARY_LOSSES,
     CATEGORICAL_LOSSES,
     COMPARING_LOSSES,
+    CUTTING_METRICS,
     MARGIN_LOSSES,
+    PER_TOKEN_LOSSES,
     Measure,
 )
 
@@ -32,10 +33,12 @@ _OPTAX_CATEGORICAL = (
     optax.softmax_cross_entropy_with_integer_labels,
 )
 _OPTAX_BINARY = (optax.sigmoid_binary_cross_entropy, optax.sigmoid_focal_loss)
-_OPTAX_ELEMENTWISE = (*_OPTAX_BINARY, optax.huber_loss, optax.log_cosh, optax.hinge_loss)
 _CLASS_METRICS = (
-    *(metrics.accuracy, metrics.top_k_accuracy, metrics.confusion_matrix),
-    *(metrics.precision, metrics.recall, metrics.f1, metrics.specificity, metrics.iou),
+    *CUTTING_METRICS,
+    *(metrics.top_k_accuracy, metrics.roc_auc, metrics.average_precision),
+)
+NOTHING_COUNTS = (
+    "every weight is 0, or every label is ignored. Check the weights, and ignore_index."
 )
 
 
@@ -61,52 +64,37 @@ def _check_classes(
         check_distributions(targets, weights)
 
 
-def check_for_loss(
-    loss: Measure, shape: OutputShape, targets: np.ndarray, weights: np.ndarray | None
+def check_targets(
+    measure: Measure, shape: OutputShape, targets: np.ndarray, weights: np.ndarray | None
 ) -> None:
-    on_the_last_axis = not loss.options.keys() & {"axis", "where"}
-    if loss.function in CATEGORICAL_LOSSES + _OPTAX_CATEGORICAL and on_the_last_axis:
-        _check_classes(loss, _row_shape(shape), targets, weights)
-    elif loss.function in BINARY_LOSSES + _OPTAX_BINARY:
+    """Raise on a target that the loss or metric cannot read."""
+    function = measure.function
+    is_dice = function is losses.dice and not measure.setting("multilabel")
+    if function in (*CATEGORICAL_LOSSES, *_OPTAX_CATEGORICAL, metrics.perplexity) or is_dice:
+        if not measure.options.keys() & {"axis", "where"}:
+            _check_classes(measure, _row_shape(shape), targets, weights)
+    elif function in BINARY_LOSSES + _OPTAX_BINARY:
         check_binary(targets, 0, weights)
-    elif loss.function is losses.dice and not loss.setting("multilabel"):
-        _check_classes(loss, _row_shape(shape), targets, weights)
-    elif loss.function in COMPARING_LOSSES and targets.dtype.kind in "iu" and targets.ndim < 3:
-        check_several_groups(targets)
-    elif loss.function in MARGIN_LOSSES:
+    elif function in MARGIN_LOSSES:
         check_binary(targets, -1, weights)
-    if loss.function in _OPTAX_ELEMENTWISE:
-        _check_sizes(loss, _row_shape(shape), targets.shape[1:])
+    elif function in _CLASS_METRICS and not measure.setting("multilabel"):
+        row_shape = _row_shape(shape)
+        if row_shape[-1:] > (1,) and targets.shape[1:] == row_shape:
+            check_one_class_a_row(targets, weights)
 
 
-def _check_sizes(loss: Measure, row_shape: tuple[int, ...], target_shape: tuple[int, ...]) -> None:
-    if len(row_shape) == len(target_shape) and row_shape != target_shape:
-        warn(
-            f"{loss.name} would broadcast each example's output of shape {row_shape} against its "
-            f"target of shape {target_shape}. Give the model one output for each target, or repeat "
-            "the targets."
-        )
-
-
-def check_for_metric(
-    metric: Measure, shape: OutputShape, targets: np.ndarray, weights: np.ndarray | None
-) -> None:
-    if metric.function not in _CLASS_METRICS:
-        return
-    if metric.setting("multilabel") or _row_shape(shape)[-1:] in ((), (1,)):
-        _check_cut(metric, targets, weights)
-    elif targets.shape[1:] == _row_shape(shape):
-        check_one_class_a_row(targets, weights)
-
-
-def _check_cut(metric: Measure, targets: np.ndarray, weights: np.ndarray | None) -> None:
-    """A regression on targets of -1 and 1 is rightly cut at 0, so only the targets can tell."""
-    if not metric.doubtful_cut:
-        return
-    labels = targets[counted(targets.shape, weights, targets != metric.setting("ignore_index"))]
-    if labels.size and 0 <= labels.min() < 0.5:
-        warn(
-            f"{metric.name} takes the output for logits and cuts it at 0, but the loss pulls it "
-            "toward targets of 0 and 1. To cut at 0.5, pass "
-            f"functools.partial(nk.metrics.{metric.name}, from_logits=False)."
-        )
+def emptiness(measure: Measure, name: str, targets: object, weights: np.ndarray | None) -> str:
+    """Why host targets give the measure nothing to measure, or "". Sound data has such batches."""
+    nothing = f"No example counts toward {name!r}: {NOTHING_COUNTS}"
+    if weights is not None and not weights.any():
+        return nothing
+    if not isinstance(targets, np.ndarray):
+        return ""
+    are_ids = targets.dtype.kind in "iu"
+    if are_ids and (ignored := measure.setting("ignore_index")) is not None:
+        return "" if counted(targets.shape, weights, targets != ignored).any() else nothing
+    if are_ids and measure.function in COMPARING_LOSSES and targets.size == len(targets):
+        return "" if np.ptp(targets[counted(targets.shape, weights)]) else ONE_GROUP
+    if not are_ids and measure.function in PER_TOKEN_LOSSES and not targets.any():
+        return "These float targets are no distributions: all are 0. Give class ids as integers."
+    return ""

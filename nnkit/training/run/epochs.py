@@ -59,6 +59,7 @@ class Epochs(Generic[StateT, BatchT]):
         key = training_key(options.seed)
         self._key_data = np.asarray(jax.random.key_data(key))
         self._sum_shapes = task.steps.sum_shapes(run.state, data.first_batch(), key)
+        run.totals = run.totals and run.totals.completed(self._sum_shapes)
         self._trace_short_batch(key)
         self._steps_per_call = 1
         self._checked: StateT | None = None

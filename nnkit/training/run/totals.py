@@ -48,6 +48,11 @@ class Totals(NamedTuple):
         plain = _map(lambda leaf: None if is_summary(leaf) else leaf, like)
         return Totals(summaries.zeros(like), summaries.zeros(plain))
 
+    def completed(self, like: Sums) -> "Totals":
+        """With zeros for the sums that `like` has and these lack, as a checkpoint's may."""
+        zeros = Totals.zeros({name: like[name] for name in like.keys() - self.high.keys()})
+        return Totals(self.high | zeros.high, self.low | zeros.low)
+
     def plus(self, sums: Sums) -> "Totals":
         check_alike(self.high, sums)
 

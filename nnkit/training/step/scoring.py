@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from nnkit.callbacks.protocol import Logs
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.state import ModelState
-from nnkit.errors import NonFiniteError, warn
+from nnkit.errors import NonFiniteError
 from nnkit.metrics.summaries import combined
 from nnkit.training.data.blocks import Block, Position
 from nnkit.training.data.sources import Source
@@ -31,14 +31,14 @@ def _is_finite(tree: object) -> bool:
 
 
 class Scorer:
-    """If `strict`, data that makes a result non-finite raises; else it is warned of."""
+    """Scores states on one source of data, which errors call `noun`."""
 
-    def __init__(self, engine: Evaluator, data: Source[Any], seed: int, strict: bool) -> None:
+    def __init__(self, engine: Evaluator, data: Source[Any], seed: int, noun: str) -> None:
         self._engine = engine
         self._objective = engine.objective
         self._data = data
         self._key_data = np.asarray(jax.random.key_data(as_key(seed)))
-        self._strict = strict
+        self._noun = noun
 
     def _sums(self, state: ModelState, block: Block[Any], done: int, step: ArrayLike) -> Sums:
         """The host sums of a block that follows `done` batches."""
@@ -66,22 +66,21 @@ class Scorer:
         assert totals is not None
         return totals
 
-    def _explain(self, state: ModelState, block: Block[Any], done: int) -> str:
-        """Why the sums of a block are not finite. If strict and the data is to blame, it raises."""
+    def _check(self, state: ModelState, block: Block[Any], done: int, sums: Sums) -> None:
+        """Raise if a block's sums are not finite, unless that is the answer of a user's metric."""
+        if _is_finite(sums):
+            return
         for step in range(block.steps):
             if cause := causes(self._objective, state, block.batches(step)[0]):
-                data = "validation data" if self._strict else "data"
-                message = (
-                    f"The loss or a metric is non-finite in batch {done + step} of the {data}.{cause} "
-                    "Fill it in, or drop its row."
+                raise NonFiniteError(
+                    f"The loss or a metric is non-finite in batch {done + step} of the "
+                    f"{self._noun}.{cause} Fill it in, or drop its row."
                 )
-                if self._strict:
-                    raise NonFiniteError(message)
-                return message
-        return (
-            "In inference mode the loss or a metric is non-finite, though the data is finite. The "
-            "weights or statistics may be too large, or a value in the data."
-        )
+        if not _is_finite(self._objective.always_finite(sums)):
+            raise NonFiniteError(
+                f"In inference mode the loss or a metric is non-finite, though the {self._noun} is "
+                "finite. The weights or statistics may be too large, or a value in the data."
+            )
 
     def score(self, state: ModelState, step: ArrayLike) -> Logs:
         """`step` is the run's, as an int32."""
@@ -95,8 +94,7 @@ class Scorer:
                     sums = self._sums_gathering(state, block, done, step, gathered)
                 else:
                     sums = self._sums(state, block, done, step)
-                if not _is_finite(sums) and _is_finite(totals):
-                    warn(self._explain(state, block, done))
+                self._check(state, block, done, sums)
                 totals = sums if totals is None else combined(totals, sums)
                 done += block.steps
         assert totals is not None
@@ -119,7 +117,6 @@ class Scorer:
             self._engine.trace(state, block.batches(0)[0])
             for head, metric in self._objective.host_metrics.values():
                 weight_options(metric, block.host[0].weights[head])
-            is_suspect = not _is_finite(block.host)
-            if is_suspect and not _is_finite(self._sums(state, block, done, np.int32(0))):
-                self._explain(state, block, done)
+            if not _is_finite(block.host):
+                self._check(state, block, done, self._sums(state, block, done, np.int32(0)))
             done += block.steps
