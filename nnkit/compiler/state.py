@@ -225,7 +225,8 @@ def compute_dtype(state: ModelState) -> np.dtype[np.generic] | None:
     Beside frozen weights in half precision, the trainable ones are float32 only to keep their updates.
     """
     params, frozen = (
-        [a.dtype for a in flat(part).values()] for part in (state.params, state.frozen)
+        [getattr(leaf, "dtype", np.float32) for leaf in flat(part).values()]
+        for part in (state.params, state.frozen)
     )
     if frozen and is_half(base := common_dtype(frozen)) and common_dtype(params) == np.float32:
         return base
