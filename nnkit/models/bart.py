@@ -35,6 +35,8 @@ def bart(
     dropout: float = 0.1,
     attention_dropout: float = 0.0,
     activation_dropout: float = 0.0,
+    layer_drop: float = 0.0,
+    decoder_layer_drop: float = 0.0,
     scale_embedding: bool = False,
     tied: bool = True,
     classes: int | None = None,
@@ -48,6 +50,8 @@ def bart(
     The decoder's sizes default to the encoder's. `head="decoder"` gives `{"hidden": ...}`. With
     `classes`, or `head="answers"`, it takes one text as "ids" and "mask", as `bert` does: the
     decoder reads it after `start_id`, and classes are told at its last `end_id`.
+
+    `layer_drop` and `decoder_layer_drop` are the chances that a step of training skips a block.
     """
     head = chosen(head, classes, seq2seq.HEADS)
     source, mask, ids = seq2seq.text_inputs(head, start_id)
@@ -62,9 +66,9 @@ def bart(
         entry = positions >> nk.layer_norm(name="norm") >> nk.dropout(dropout)
         return x >> nk.block(entry >> body, name=name)
 
-    encoded = side("encoder", source, blocks.encoder(depth, heads, hidden, mask))
+    encoded = side("encoder", source, blocks.encoder(depth, heads, hidden, layer_drop, mask))
     sizes = (decoder_depth or depth, decoder_heads or heads, decoder_hidden or hidden)
-    x = side("decoder", ids, blocks.decoder(*sizes, encoded, mask))
+    x = side("decoder", ids, blocks.decoder(*sizes, decoder_layer_drop, encoded, mask))
     if head == "vocabulary":
         return token_logits(x, vocab_size, tied, use_bias=True)
     if classes is None:
@@ -80,14 +84,13 @@ OPTIONS = seq2seq.OPTIONS | {
     "decoder_start_token_id": "start_id",
     "eos_token_id": "end_id",
 }
-FIXED = {
+FIXED = seq2seq.FIXED | {
     "normalize_before": False,
     "normalize_embedding": True,
     "add_final_layer_norm": False,
     "static_position_embeddings": False,
     "extra_pos_embeddings": 2,
 }
-HARMLESS = [*seq2seq.HARMLESS, "classif_dropout", "add_bias_logits"]
 # No position reads the first two rows of a stored table.
 OFFSET = links.Conversion(lambda table: [table[2:]], lambda leaf: [np.pad(leaf, ((2, 0), (0, 0)))])
 ROW = links.Conversion(lambda row: [row[0]], lambda leaf: [leaf[None]])
@@ -118,7 +121,6 @@ BART = Family(
     ARCHITECTURES,
     TENSORS,
     FIXED,
-    HARMLESS,
     spare=r"(en|de)coder\.version|lm_head\.weight|final_logits_bias",
     copies=seq2seq.COPIES,
     zeros=["final_logits_bias"],

@@ -92,11 +92,11 @@ OPTIONS = encoders.OPTIONS | {
     "type_vocab_size": "types",
     "classifier_dropout": "classifier_dropout",
 }
-# These are left over from TensorFlow's checkpoints.
-HARMLESS = """
-    directionality pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers
-    pooler_size_per_head pooler_type
-""".split()
+FIXED = encoders.FIXED | {
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+    "add_cross_attention": False,
+}
 VOCABULARY = {
     "cls.predictions.transform.dense": links.weights("transform/"),
     "cls.predictions.transform.LayerNorm": links.norm("head_norm"),
@@ -118,4 +118,4 @@ def _configured(config: Config, head: Head) -> Outputs:
 
 
 SPARE = encoders.SPARE + r"|cls\.(seq_relationship|predictions\.decoder)\..*"
-BERT = Family(_configured, ARCHITECTURES, encoders.TENSORS, encoders.FIXED, HARMLESS, SPARE)
+BERT = Family(_configured, ARCHITECTURES, encoders.TENSORS, FIXED, SPARE)

@@ -34,7 +34,12 @@ def feed_forward(width: int, hidden: int, activation: Activation, rate: float = 
 
 
 def gated_feed_forward(
-    width: int, hidden: int, activation: Activation, rate: float = 0.0, use_bias: bool = False
+    width: int,
+    hidden: int,
+    activation: Activation,
+    rate: float = 0.0,
+    use_bias: bool = False,
+    around_down: Callable[[nk.Fragment], nk.Fragment] = lambda down: down,
 ) -> nk.Fragment:
     """`down(activation(gate(x)) * up(x))`, in the block "mlp"."""
 
@@ -45,7 +50,7 @@ def gated_feed_forward(
 
     def gated(x: nk.Node) -> nk.Node:
         product = nk.multiply(x >> dense(hidden, "gate", activation), x >> dense(hidden, "up"))
-        return product >> _dropping(rate, dense(width, "down"))
+        return product >> _dropping(rate, around_down(dense(width, "down")))
 
     return nk.block(gated, name="mlp")
 

@@ -118,7 +118,7 @@ TEXT_OPTIONS = {key: f"text_{option}" for key, option in TOWER.items()} | {
     "vocab_size": "vocab_size",
     "max_position_embeddings": "max_length",
 }
-HARMLESS = "model_type architectures projection_dim dropout logit_scale_init_value".split()
+FIXED = {"is_causal": None}
 TOKEN = links.Conversion(lambda vector: [vector[None, None]], lambda leaf: [leaf[0, 0]])
 TOWER_TENSORS = {
     "embeddings": links.single("class_embedding", "class_token/value", TOKEN),
@@ -143,11 +143,13 @@ SPARE = r".*embeddings\.position_ids|vision_model\.post_layernorm\..*"
 
 
 def _image_options(config: Config) -> dict[str, Any]:
+    config.require(FIXED)
     sides = {"size": config.side("image_size", 224), "patch": config.side("patch_size", 32)}
     return sides | config.options(TOWER | {"num_channels": "channels"})
 
 
 def _text_options(config: Config) -> dict[str, Any]:
+    config.require(FIXED)
     end_id = config.get("eos_token_id", 49407)
     # The first configs had 2 here by mistake. Their true end is the last token of the vocabulary.
     return config.options(TEXT_OPTIONS) | {"end_id": None if end_id == 2 else end_id}
@@ -185,8 +187,7 @@ CLIP = Family(
     },
     links.within("vision_model", "image", IMAGE_TENSORS)
     | links.within("text_model", "text", TEXT_TENSORS),
-    {},
-    HARMLESS,
+    FIXED,
     SPARE,
     complete=_with_unused_norm,
 )
@@ -199,8 +200,7 @@ CLIP_VISION = Family(
         ),
     },
     links.within("", "image", IMAGE_TENSORS),
-    {},
-    HARMLESS,
+    FIXED,
     SPARE,
 )
 CLIP_TEXT = CLIP_VISION._replace(

@@ -1,14 +1,17 @@
-"""A Hugging Face config, which remembers the keys that were read."""
+"""A Hugging Face config, whose values are checked as they are read."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-from nnkit.errors import BadFileError, suggestion
+from nnkit import checks
+from nnkit.errors import BadFileError, BadTypeError, NNKitError, suggestion
 from nnkit.layers.activations import Activation
 from nnkit.models.blocks import EXACT_GELU
 from nnkit.models.quirks import quick_gelu
 
 T = TypeVar("T")
+Check = Callable[[str, Any], object]
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": EXACT_GELU,
@@ -22,41 +25,83 @@ ACTIVATIONS: dict[str, Activation] = {
     "tanh": "tanh",
 }
 
-# Keys that any config may have. They change no output, unless a family reads them.
-_BOOKKEEPING = """
-    transformers_version transformers.js_config dtype torch_dtype name_or_path use_bfloat16
-    torchscript tf_legacy_loss attn_implementation chunk_size_feed_forward gradient_checkpointing
-    initializer_factor init_std unsloth_version unsloth_fixed
-    initializer_range finetuning_task problem_type id2label label2id num_labels tokenizer_class
-    return_dict output_attentions output_hidden_states output_past use_cache is_decoder
-    is_encoder_decoder add_cross_attention cross_attention_hidden_size tie_encoder_decoder
-    tie_word_embeddings sentence_transformers sbert_ce_default_activation_function
-"""
-_GENERATION = """
-    bos_token_id eos_token_id eos_token_ids pad_token_id sep_token_id decoder_start_token_id prefix
-    task_specific_params max_length min_length do_sample early_stopping num_beams num_beam_groups
-    diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty
-    no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids num_return_sequences
-    output_scores return_dict_in_generate forced_bos_token_id forced_eos_token_id suppress_tokens
-    begin_suppress_tokens remove_invalid_values exponential_decay_length_penalty epsilon_cutoff
-    eta_cutoff encoder_repetition_penalty forced_decoder_ids force_bos_token_to_be_generated
-"""
-_HARMLESS = frozenset(_BOOKKEEPING.split() + _GENERATION.split())
+
+def _instance(kind: type, noun: str) -> Check:
+    def check(key: str, value: object) -> None:
+        if not isinstance(value, kind):
+            raise BadTypeError(f"{key} must be {noun}, got {value!r}.")
+
+    return check
+
+
+# What a key holds, in whichever family reads it.
+_KEYS_BY_CHECK: dict[Check, str] = {
+    checks.integer: """
+        vocab_size type_vocab_size max_position_embeddings
+        max_source_positions max_target_positions n_positions hidden_size dim d_model n_embd
+        embedding_size intermediate_size hidden_dim d_ff n_inner encoder_ffn_dim decoder_ffn_dim
+        num_attention_heads num_key_value_heads num_heads n_heads n_head encoder_attention_heads
+        decoder_attention_heads head_dim d_kv num_local_experts num_experts num_experts_per_tok
+        relative_attention_num_buckets relative_attention_max_distance num_channels num_mel_bins
+        projection_dim classifier_proj_size local_attention global_attn_every_n_layers
+        sliding_window_pattern mask_time_length mask_feature_length
+    """,
+    partial(checks.integer, minimum=0): """
+        num_hidden_layers num_layers num_decoder_layers n_layers n_layer encoder_layers
+        decoder_layers num_labels mask_time_min_masks mask_feature_min_masks
+    """,
+    partial(checks.integer, minimum=None): "sliding_window max_window_layers",
+    checks.integers: "image_size patch_size",
+    partial(checks.integers, minimum=0): "hidden_sizes depths",
+    partial(checks.integers, minimum=None): "pad_token_id eos_token_id decoder_start_token_id",
+    checks.positive: """
+        layer_norm_eps layer_norm_epsilon rms_norm_eps norm_eps rope_theta rope_local_base_freq
+        global_rope_theta local_rope_theta factor low_freq_factor high_freq_factor mlp_ratio
+        query_pre_attn_scalar final_logit_softcapping original_max_position_embeddings
+    """,
+    partial(checks.number, low=0, ends="[)"): """
+        attention_factor beta_fast beta_slow mscale mscale_all_dim layerscale_value
+        layer_scale_init_value router_aux_loss_coef router_jitter_noise mask_time_prob
+        mask_feature_prob
+    """,
+    lambda key, value: checks.rate(value, key): """
+        dropout dropout_rate attention_dropout activation_dropout embedding_dropout mlp_dropout
+        hidden_dropout classifier_dropout qa_dropout seq_classif_dropout hidden_dropout_prob
+        attention_probs_dropout_prob resid_pdrop attn_pdrop embd_pdrop drop_path_rate
+        encoder_layerdrop decoder_layerdrop
+    """,
+    _instance(bool, "true or false"): """
+        tie_word_embeddings attention_bias mlp_bias norm_bias classifier_bias decoder_bias qkv_bias
+        scale_embedding scale_decoder_outputs is_gated_act use_sliding_window use_swiglu_ffn
+        downsample_in_first_stage apply_spec_augment truncate
+    """,
+    _instance(list, "a list"): "architectures layer_types",
+    _instance(dict, "an object"): "id2label",
+    _instance(str, "a string"): "feed_forward_proj",
+}
+_CHECKS = {key: check for check, keys in _KEYS_BY_CHECK.items() for key in keys.split()}
 
 
 class Config:
-    """A key that is absent or null has transformers' default, which is also the builder's."""
+    """A key that is absent or null has transformers' default, which is also the builder's.
+
+    A family reads every key that changes transformers' results, in either mode. No other counts.
+    """
 
     def __init__(self, values: Mapping[str, object], prefix: str = "") -> None:
         self._values = {key: value for key, value in values.items() if value not in (None, {})}
         self._nulls = {key for key, value in values.items() if value is None}
         self._prefix = prefix  # of a section's keys, in messages
-        self._read: set[str] = set()
-        self._sections: list[Config] = []
 
     def get(self, key: str, default: object = None) -> Any:
-        self._read.add(key)
-        return self._values.get(key, default)
+        if key not in self._values:
+            return default
+        if key in _CHECKS:
+            try:
+                _CHECKS[key](key, self._values[key])
+            except NNKitError as error:
+                raise BadFileError(f"In config.json, {self._prefix}{error}") from None
+        return self._values[key]
 
     def nullable(self, key: str, default: object) -> Any:
         """A key for which null means none, and not the default."""
@@ -72,7 +117,8 @@ class Config:
         for choice in choices:
             if value == choice:
                 return choice
-        raise self._refusal(key, value, suggestion(value, choices))
+        advice = "It must be absent." if list(choices) == [None] else suggestion(value, choices)
+        raise self._refusal(key, value, advice)
 
     def choice(self, key: str, choices: Sequence[T]) -> T:
         """One of `choices`, by default the first."""
@@ -106,7 +152,7 @@ class Config:
         return self.one_of("architectures", names[0], choices)
 
     def classes(self, default: int) -> int:
-        return len(self.get("id2label", ())) or self.get("num_labels", default)
+        return self.get("num_labels") or len(self.get("id2label", ())) or default
 
     def side(self, key: str, default: int) -> int:
         """The side of a square, which is written as a number or as a pair."""
@@ -123,22 +169,9 @@ class Config:
         key = present[0] if present else keys[0]
         if not isinstance(values := self.get(key, {}), dict):
             raise self._refusal(key, values, "It must be an object.")
-        self._sections.append(Config(values, f"{self._prefix}{key}."))
-        return self._sections[-1]
+        return Config(values, f"{self._prefix}{key}.")
 
     def updated(self, other: "Config") -> "Config":
         """A section with the keys of another over its own."""
-        self._read.update(self._values)
-        other._read.update(other._values)
-        prefix = other._prefix if other._values else self._prefix
-        self._sections.append(Config({**self._values, **other._values}, prefix))
-        return self._sections[-1]
-
-    def unknown(self, harmless: Collection[str] = ()) -> list[str]:
-        """The keys that nothing has read, and that might change an output."""
-        known = self._read | _HARMLESS | set(harmless)
-        unread = [key for key in self._values if key not in known]
-        keys = [self._prefix + key for key in unread if not key.startswith("_")]
-        for section in self._sections:
-            keys += section.unknown(harmless)
-        return keys
+        prefix = (other._values and other._prefix) or self._prefix
+        return Config({**self._values, **other._values}, prefix)

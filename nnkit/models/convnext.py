@@ -60,8 +60,6 @@ OPTIONS = {
     "drop_path_rate": "drop_path",
     "layer_norm_eps": "epsilon",
 }
-# Where the first would matter, tensors are missing.
-HARMLESS = "num_stages image_size out_features out_indices stage_names".split()
 TENSORS = {
     "embeddings.patch_embeddings": links.weights("stem/conv/"),
     "embeddings.layernorm": links.norm("stem/norm"),
@@ -81,7 +79,10 @@ ARCHITECTURES = {
 
 
 def _configured(config: Config, head: Head) -> Outputs:
-    return convnext(classes=head.classes, **config.options(OPTIONS))
+    options = config.options(OPTIONS)
+    stages = len(options.get("depths", range(4)))
+    config.require({"num_stages": stages, "num_hidden_layers": stages})
+    return convnext(classes=head.classes, **options)
 
 
-CONVNEXT = Family(_configured, ARCHITECTURES, TENSORS, {}, HARMLESS)
+CONVNEXT = Family(_configured, ARCHITECTURES, TENSORS, {})

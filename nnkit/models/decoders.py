@@ -56,12 +56,13 @@ def outputs(
     classes: int | None,
     tied: bool,
     padding_id: int | None,
+    classifier_dropout: float,
 ) -> Outputs:
     head = heads.chosen(head, classes)
     if head == "vocabulary":
         return heads.token_logits(x, vocab_size, tied)
     if head != "pooled":
-        return heads.per_token(x, head, classes, 0.1)
+        return heads.per_token(x, head, classes, classifier_dropout)
     ids, mask = inputs
     pooled = last_token(padding_id=padding_id, name="pooled")(x, ids, mask=mask)
     if classes is None:
@@ -83,11 +84,9 @@ OPTIONS: dict[str, str] = {
 }
 FIXED: dict[str, object] = {
     "is_causal": True,
-    "rope_type": "default",
-    "type": "default",
     "partial_rotary_factor": 1,
+    "token_classification_bias": True,
 }
-HARMLESS: list[str] = "pretraining_tp classifier_dropout hidden_dropout".split()
 SCORE: links.LinksByModule = {"score": links.weights("classifier/")}
 
 
@@ -111,15 +110,21 @@ TENSORS: dict[str, list[links.Link]] = {
 
 def head_options(config: Config, head: Head) -> dict[str, Any]:
     options = {"head": head.name, "classes": head.classes, "tied": head.tied}
-    return options | config.options({"pad_token_id": "padding_id"})
+    rates = dict.fromkeys(["hidden_dropout", "classifier_dropout"], "classifier_dropout")
+    return options | config.options({"pad_token_id": "padding_id", **rates})
 
 
 def options(config: Config, head: Head, base: float, max_length: int) -> dict[str, Any]:
     """The options that all of Llama's kin have. `base` and `max_length` are the defaults."""
     given = config.options(OPTIONS | {"hidden_act": "activation"})
+    if config.nullable("num_key_value_heads", 1) is None:
+        given["kv_heads"] = None
     max_length = given.get("max_length", max_length)
     # As in transformers, the older spelling replaces the newer one whole.
     section = config.section("rope_scaling", "rope_parameters")
+    section.require({"full_attention": None, "sliding_attention": None})
+    if original := config.get("original_max_position_embeddings"):
+        section = section.updated(Config({"original_max_position_embeddings": original}))
     rope = rope_of(section, config.get("rope_theta", base), max_length)
     if section.get("rope_type", section.get("type")) in ("linear", "yarn"):
         # These stretch the context, and a config that is edited to use them keeps its old length.
@@ -142,7 +147,6 @@ def architectures(name: str, answers_prefix: str = "model.") -> dict[str, Archit
 def family(
     build: Callable[[Config, Head], Outputs],
     architectures: dict[str, Architecture],
-    harmless: Sequence[str] = (),
     tensors: links.LinksByModule = TENSORS,
 ) -> Family:
     return Family(
@@ -150,7 +154,6 @@ def family(
         architectures,
         tensors,
         FIXED,
-        [*HARMLESS, *harmless],
         spare=r".*rotary_emb\.inv_freq|lm_head\.weight",
         ties=lambda config: config.get("tie_word_embeddings", False),
     )

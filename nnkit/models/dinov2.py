@@ -75,11 +75,6 @@ OPTIONS = {
     "drop_path_rate": "drop_path",
     "layer_norm_eps": "epsilon",
 }
-# `mlp_ratio` decides the first. The rest are for pretraining and for transformers' backbones.
-HARMLESS = """
-    intermediate_size use_mask_token apply_layernorm reshape_hidden_states out_features out_indices
-    stage_names
-""".split()
 TENSORS = COMMON | {
     "encoder.layer.{}.norm1": links.norm("blocks/{}/attention_norm"),
     "encoder.layer.{}.layer_scale1": links.single("lambda1", "blocks/{}/attention_scale/scale"),
@@ -101,6 +96,7 @@ def _configured(config: Config, head: Head) -> Outputs:
     hidden = int(options.get("width", 768) * config.get("mlp_ratio", 4))
     if options.get("gated"):
         hidden = -(-int(hidden * 2 / 3) // 8) * 8
+    config.require({"head_dim": options.get("width", 768) // options.get("heads", 12)})
     size = config.side("image_size", 224)
     patch = config.side("patch_size", 14)
     return dinov2(classes=head.classes, size=size, patch=patch, hidden=hidden, **options)
@@ -115,7 +111,6 @@ DINOV2 = Family(
     ARCHITECTURES,
     TENSORS,
     {"is_causal": False},
-    HARMLESS,
     spare=r"embeddings\.mask_token",
     complete=_without_mask_token,
 )

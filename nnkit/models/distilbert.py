@@ -39,6 +39,7 @@ def distilbert(
     classes: int | None = None,
     head: str = "pooled",
     classifier_dropout: float = 0.2,
+    answers_dropout: float | None = None,
 ) -> Outputs:
     """DistilBERT, with the options of `bert`. Without `classes` it gives `{"hidden": ...}`."""
     head = chosen(head, classes)
@@ -61,7 +62,9 @@ def distilbert(
     if head == "pooled" and classes is not None:
         summary = x[:, 0] >> nk.dense(width, activation="relu", name="summary")
         return summary >> classifier(classes, classifier_dropout)
-    return per_token(x >> nk.dropout(dropout) if head == "answers" else x, head, classes, dropout)
+    if head == "answers":
+        x = x >> nk.dropout(dropout if answers_dropout is None else answers_dropout)
+    return per_token(x, head, classes, dropout)
 
 
 OPTIONS = {
@@ -75,13 +78,12 @@ OPTIONS = {
     "dropout": "dropout",
     "attention_dropout": "attention_dropout",
     "seq_classif_dropout": "classifier_dropout",
+    "qa_dropout": "answers_dropout",
     # Other spellings. They come last, as they win in transformers.
     "hidden_size": "width",
     "num_hidden_layers": "depth",
     "num_attention_heads": "heads",
 }
-# Sinusoidal positions are stored as learned ones are.
-HARMLESS = "sinusoidal_pos_embds tie_weights_ qa_dropout".split()
 TENSORS = {
     "embeddings.word_embeddings": links.table("tokens"),
     "embeddings.position_embeddings": links.table("positions"),
@@ -106,8 +108,8 @@ ARCHITECTURES = encoders.architectures(
 
 
 def _configured(config: Config, head: Head) -> Outputs:
-    options = config.options(OPTIONS)
+    options = config.options(OPTIONS, {"answers_dropout": 0.1})
     return distilbert(head=encoders.head_option(config, head), classes=head.classes, **options)
 
 
-DISTILBERT = Family(_configured, ARCHITECTURES, TENSORS, encoders.FIXED, HARMLESS, encoders.SPARE)
+DISTILBERT = Family(_configured, ARCHITECTURES, TENSORS, encoders.FIXED, encoders.SPARE)

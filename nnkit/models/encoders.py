@@ -19,12 +19,7 @@ OPTIONS = {
     "attention_probs_dropout_prob": "attention_dropout",
     "layer_norm_eps": "epsilon",
 }
-FIXED = {
-    "position_embedding_type": "absolute",
-    "is_decoder": False,
-    "is_causal": False,
-    "add_cross_attention": False,
-}
+FIXED = {"is_causal": False}
 TABLE = "embeddings.word_embeddings.weight"
 TENSORS = {
     "embeddings.word_embeddings": links.table("tokens"),

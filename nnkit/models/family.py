@@ -35,7 +35,6 @@ class Family(NamedTuple):
     architectures: Mapping[str, Architecture]  # the first serves a config that names none
     tensors: LinksByModule  # of the body
     fixed: Mapping[str, object]  # keys of which nnkit implements only this value
-    harmless: Collection[str]  # keys that change no output
     spare: str = ""  # a pattern of the tensors that a checkpoint may hold and a model leave unused
     copies: Mapping[str, str] = MappingProxyType({})  # as an architecture's, for them all
     classes: int = 2  # of a config that gives no number

@@ -38,6 +38,7 @@ def gemma3_text(
     classes: int | None = None,
     head: str | None = None,
     padding_id: int | None = None,
+    classifier_dropout: float = 0.1,
 ) -> Outputs:
     """Gemma 3 for text, with the options of `llama`. `softcap` bounds the logits of the vocabulary.
 
@@ -70,7 +71,9 @@ def gemma3_text(
     flags = checked_windowed(windowed, depth, lambda index: index % 6 < 5)
     x = times(ids >> nk.embedding(vocab_size, width, name="tokens"), width**0.5)
     x = x >> stack(block, flags) >> nk.rms_norm(epsilon=epsilon, name="norm")
-    outputs = decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
+    outputs = decoders.outputs(
+        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
+    )
     if softcap is None or chosen(head, classes) != "vocabulary":
         return outputs
     assert isinstance(outputs, nk.Node)
@@ -83,8 +86,6 @@ OPTIONS = decoders.OPTIONS | {
     "final_logit_softcapping": "softcap",
 }
 FIXED = decoders.FIXED | {"use_bidirectional_attention": False}
-# transformers' Gemma 3 does not read the last two either.
-HARMLESS = [*decoders.HARMLESS, "cache_implementation", "hidden_act", "attn_logit_softcapping"]
 # A checkpoint holds each norm's scale less one.
 PLUS_ONE = links.Conversion(
     lambda tensor: [tensor.astype(np.float32) + 1],
@@ -124,4 +125,4 @@ def _configured(config: Config, head: Head) -> Outputs:
     )
 
 
-GEMMA3_TEXT = Family(_configured, ARCHITECTURES, TENSORS, FIXED, HARMLESS, r"lm_head\.weight")
+GEMMA3_TEXT = Family(_configured, ARCHITECTURES, TENSORS, FIXED, r"lm_head\.weight")

@@ -26,6 +26,7 @@ def gpt2(
     classes: int | None = None,
     head: str | None = None,
     padding_id: int | None = None,
+    classifier_dropout: float = 0.1,
 ) -> Outputs:
     """GPT-2, by default the small one. It gives each token's logits for the next.
 
@@ -46,7 +47,9 @@ def gpt2(
         )
         >> nk.layer_norm(epsilon=epsilon, name="norm")
     )
-    return decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
+    return decoders.outputs(
+        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
+    )
 
 
 OPTIONS = {
@@ -73,11 +76,6 @@ FIXED = {
     "add_cross_attention": False,
     "is_causal": True,
 }
-HARMLESS = """
-    n_ctx n_special predict_special_tokens reorder_and_upcast_attn classifier_dropout hidden_dropout
-    summary_type summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout
-    summary_last_dropout
-""".split()
 
 # GPT-2's blocks store their kernels as nnkit does, `(inputs, outputs)`.
 TENSORS = {
@@ -109,4 +107,4 @@ def _configured(config: Config, head: Head) -> Outputs:
 
 
 SPARE = r"h\.\d+\.attn\.(masked_)?bias|lm_head\.weight"
-GPT2 = Family(_configured, ARCHITECTURES, TENSORS, FIXED, HARMLESS, SPARE)
+GPT2 = Family(_configured, ARCHITECTURES, TENSORS, FIXED, SPARE)

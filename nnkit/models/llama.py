@@ -29,11 +29,13 @@ def llama(
     classes: int | None = None,
     head: str | None = None,
     padding_id: int | None = None,
+    classifier_dropout: float = 0.1,
 ) -> Outputs:
     """Llama, by default of seven billion parameters. It gives each token's logits for the next.
 
     Llama 3 is the same with `rope` as a dict of `nk.attention`'s. `classes` and `head` are those of
     `bert`, but "pooled" is a row's last token that is neither masked nor `padding_id`.
+    `classifier_dropout` is that of a classifier of tokens.
     """
     ids, mask = token_inputs()
 
@@ -53,15 +55,16 @@ def llama(
     mlp = decoders.mlp(width, hidden, activation, mlp_bias)
     x = ids >> nk.embedding(vocab_size, width, name="tokens")
     x = x >> decoders.body(attend, mlp, decoders.windows(None, None, depth), epsilon)
-    return decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
+    return decoders.outputs(
+        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
+    )
 
 
 OPTIONS = {"attention_bias": "attention_bias", "mlp_bias": "mlp_bias"}
-HARMLESS = "is_llama_config rope_interleaved max_sequence_length".split()
 
 
 def _configured(config: Config, head: Head) -> Outputs:
     return llama(**decoders.options(config, head, 10_000.0, 2048), **config.options(OPTIONS))
 
 
-LLAMA = decoders.family(_configured, decoders.architectures("Llama", "transformer."), HARMLESS)
+LLAMA = decoders.family(_configured, decoders.architectures("Llama", "transformer."))

@@ -1,12 +1,14 @@
 """Mistral: Llama with a sliding window."""
 
+from collections.abc import Sequence
+
 import nnkit as nk
 from nnkit.layers.activations import Activation
 from nnkit.models import decoders
 from nnkit.models.blocks import Outputs, token_inputs
 from nnkit.models.config import Config
 from nnkit.models.family import Head
-from nnkit.models.rope import Rope
+from nnkit.models.rope import Rope, windowed_blocks
 
 
 def mistral(
@@ -21,6 +23,7 @@ def mistral(
     hidden: int = 14336,
     rope: Rope = 10_000.0,
     window: int | None = 4096,
+    windowed: Sequence[bool] | None = None,
     attention_dropout: float = 0.0,
     epsilon: float = 1e-6,
     tied: bool = False,
@@ -28,8 +31,12 @@ def mistral(
     classes: int | None = None,
     head: str | None = None,
     padding_id: int | None = None,
+    classifier_dropout: float = 0.1,
 ) -> Outputs:
-    """Mistral, by default of seven billion parameters: `llama` with a `window` in every block."""
+    """Mistral, by default of seven billion parameters: `llama` with a `window`.
+
+    `windowed` says which blocks have it. By default all do.
+    """
     ids, mask = token_inputs()
 
     def attend(window: int | None) -> nk.Fragment:
@@ -47,13 +54,16 @@ def mistral(
 
     mlp = decoders.mlp(width, hidden, activation)
     x = ids >> nk.embedding(vocab_size, width, name="tokens")
-    x = x >> decoders.body(attend, mlp, decoders.windows(window, None, depth), epsilon)
-    return decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
+    x = x >> decoders.body(attend, mlp, decoders.windows(window, windowed, depth), epsilon)
+    return decoders.outputs(
+        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
+    )
 
 
 def _configured(config: Config, head: Head) -> Outputs:
-    window = config.nullable("sliding_window", 4096)
-    return mistral(window=window, **decoders.options(config, head, 10_000.0, 131072))
+    options = decoders.options(config, head, 10_000.0, 131072)
+    windowed = windowed_blocks(config, [True] * options.get("depth", 32))
+    return mistral(window=config.nullable("sliding_window", 4096), windowed=windowed, **options)
 
 
 MISTRAL = decoders.family(_configured, decoders.architectures("Mistral"))

@@ -3,7 +3,7 @@
 import numpy as np
 
 import nnkit as nk
-from nnkit.models import decoders, links
+from nnkit.models import decoders, links, quirks
 from nnkit.models.blocks import Outputs, token_inputs
 from nnkit.models.config import Config
 from nnkit.models.family import Head
@@ -25,16 +25,19 @@ def mixtral(
     experts: int = 8,
     top_k: int = 2,
     balance: float = 0.001,
+    jitter: float = 0.0,
     attention_dropout: float = 0.0,
     epsilon: float = 1e-5,
     tied: bool = False,
     classes: int | None = None,
     head: str | None = None,
     padding_id: int | None = None,
+    classifier_dropout: float = 0.1,
 ) -> Outputs:
     """Mixtral, by default 8x7B: `mistral` with `nk.moe` for its feed-forward layers.
 
-    `balance` weighs the mean of the blocks' balancing losses.
+    `balance` weighs the mean of the blocks' balancing losses. In training, each input of the
+    experts and their router is multiplied by a random factor within `jitter` of 1.
     """
     ids, mask = token_inputs()
 
@@ -51,21 +54,25 @@ def mixtral(
             use_bias=False,
         )
 
-    mlp = nk.moe(experts, hidden, top_k=top_k, balance=balance / max(depth, 1), name="mlp")
+    moe = nk.moe(experts, hidden, top_k=top_k, balance=balance / max(depth, 1), name="mlp")
+    mlp = moe.using(mask=mask)
+    if jitter:
+        mlp = quirks.jitter(jitter, name="jitter") >> mlp
     x = ids >> nk.embedding(vocab_size, width, name="tokens")
-    x = x >> decoders.body(
-        attend, mlp.using(mask=mask), decoders.windows(window, None, depth), epsilon
+    x = x >> decoders.body(attend, mlp, decoders.windows(window, None, depth), epsilon)
+    return decoders.outputs(
+        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
     )
-    return decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
 
 
 OPTIONS = {
     "sliding_window": "window",
     "num_local_experts": "experts",
+    "num_experts": "experts",
+    "router_jitter_noise": "jitter",
     "num_experts_per_tok": "top_k",
     "router_aux_loss_coef": "balance",
 }
-HARMLESS = "output_router_logits router_jitter_noise".split()
 STACKED = links.Conversion(
     lambda *tensors: [np.stack(tensors).swapaxes(1, 2)], lambda leaf: list(leaf.swapaxes(1, 2))
 )
@@ -84,4 +91,4 @@ def _configured(config: Config, head: Head) -> Outputs:
     return mixtral(**options, **config.options(OPTIONS))
 
 
-MIXTRAL = decoders.family(_configured, decoders.architectures("Mixtral"), HARMLESS, TENSORS)
+MIXTRAL = decoders.family(_configured, decoders.architectures("Mixtral"), TENSORS)

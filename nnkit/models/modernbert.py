@@ -116,11 +116,6 @@ OPTIONS = {key: key for key in _ALIKE.split()} | {
     "classifier_pooling": "pooling",
     "decoder_bias": "vocabulary_bias",
 }
-# transformers does not read the first two either.
-HARMLESS = """
-    layer_norm_eps position_embedding_type cls_token_id deterministic_flash_attn reference_compile
-    initializer_cutoff_factor sparse_prediction sparse_pred_ignore_index repad_logits_with_grad
-""".split()
 TENSORS = {
     "embeddings.tok_embeddings": links.table("tokens"),
     "embeddings.norm": links.norm("embedding_norm"),
@@ -152,8 +147,9 @@ def _configured(config: Config, head: Head) -> Outputs:
     bases = (config.get("global_rope_theta", 160_000.0), config.get("local_rope_theta", 10_000.0))
     period = config.get("global_attn_every_n_layers", 3)
     pattern = [index % period > 0 for index in range(options.get("depth", 22))]
+    config.require({"head_dim": options.get("width", 768) // options.get("heads", 12)})
     return modernbert(
-        window=config.get("local_attention", 128) // 2 + 1,
+        window=config.get("sliding_window", config.get("local_attention", 128) // 2) + 1,
         windowed=windowed_blocks(config, pattern),
         head=head.name,
         classes=head.classes,
@@ -163,4 +159,4 @@ def _configured(config: Config, head: Head) -> Outputs:
     )
 
 
-MODERNBERT = Family(_configured, ARCHITECTURES, TENSORS, {"is_causal": False}, HARMLESS)
+MODERNBERT = Family(_configured, ARCHITECTURES, TENSORS, {"is_causal": False})

@@ -70,4 +70,4 @@ def _configured(config: Config, head: Head) -> Outputs:
     return mpnet(head=encoders.head_option(config, head), classes=head.classes, **options)
 
 
-MPNET = Family(_configured, architectures("MPNet", "mpnet."), TENSORS, FIXED, (), encoders.SPARE)
+MPNET = Family(_configured, architectures("MPNet", "mpnet."), TENSORS, FIXED, encoders.SPARE)

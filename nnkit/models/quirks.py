@@ -1,5 +1,7 @@
 """Layers that only a few families need. Files name them, but they are not exported."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from jax import Array
 
 from nnkit import checks
 from nnkit import functional as F
+from nnkit.compiler.context import LayerContext
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import wide
 from nnkit.graph.context import Context, Forward
@@ -89,6 +92,9 @@ def last_token(
     *, padding_id: int | None = None, end_id: int | None = None, name: str | None = None
 ) -> Forward:
     """Called as `layer(x, ids, mask=m)`: each row at its last `end_id`, or else last real token."""
+    for option, token in {"padding_id": padding_id, "end_id": end_id}.items():
+        if token is not None:
+            checks.integer(option, token, minimum=None)
 
     def forward(ctx: Context, x: Array, ids: Array, mask: Array | None = None) -> Array:
         length = ids.shape[1]
@@ -106,3 +112,72 @@ def last_token(
 def first_token(token_id: int | None, *, name: str | None = None) -> Forward:
     """Called as `layer(x, ids)`: each row at its first `token_id` or, for None, its largest id."""
     return lambda ctx, x, ids: _best_step(x, ids if token_id is None else ids == token_id)
+
+
+@layer(rowwise=True, positionwise=True)
+def widen_float16(*, name: str | None = None) -> Forward:
+    """float16 as float32, for values beyond its range. Other dtypes stay."""
+    return lambda ctx, x: wide(x) if x.dtype == np.float16 else x
+
+
+@layer(rowwise=True, positionwise=True)
+def to_compute_dtype(*, name: str | None = None) -> Forward:
+    """Undo `widen_float16`."""
+    return lambda ctx, x: x.astype(cast(LayerContext, ctx).dtype)
+
+
+@layer(rowwise=True, positionwise=True)
+def layer_drop(rate: float, *, name: str | None = None) -> Forward:
+    """Called as `layer(x, block(x))`. In training it gives `x` with probability `rate`."""
+    checks.rate(rate)
+
+    def forward(ctx: Context, x: Array, y: Array) -> Array:
+        return jnp.where(jax.random.bernoulli(ctx.key(), rate), x, y) if ctx.training else y
+
+    return forward
+
+
+@layer(rowwise=True, positionwise=True)
+def jitter(spread: float, *, name: str | None = None) -> Forward:
+    """In training, multiply each value by a factor that is uniform within `spread` of 1."""
+    checks.positive("spread", spread)
+
+    def forward(ctx: Context, x: Array) -> Array:
+        if not ctx.training:
+            return x
+        factors = jax.random.uniform(ctx.key(), x.shape, wide(x).dtype, 1 - spread, 1 + spread)
+        return (wide(x) * factors).astype(x.dtype)
+
+    return forward
+
+
+@layer(rowwise=True)
+def span_masks(
+    axis: int, share: float, length: int, fewest: int, *, name: str | None = None
+) -> Forward:
+    """SpecAugment. In training, zero `share * size / length` spans of `axis`, but `fewest` at least.
+
+    That count is rounded at random. Each row has its own spans, which start apart and may overlap.
+    """
+    checks.positive("share", share)
+    checks.integer("length", length)
+    checks.integer("fewest", fewest, minimum=0)
+
+    def forward(ctx: Context, x: Array) -> Array:
+        if not ctx.training:
+            return x
+        size = x.shape[axis]
+        if length > size:
+            raise BadValueError(f"A mask of length {length} does not fit an axis of size {size}.")
+        rounded = jnp.floor(share * size / length + jax.random.uniform(ctx.key()))
+        count = rounded.astype(np.int32).clip(min=fewest).clip(max=size // length)
+        places = jax.lax.broadcasted_iota(np.int32, (x.shape[0], size - length + 1), 1)
+        starts = jax.random.permutation(ctx.key(), places, axis=1, independent=True) < count
+        padding = ((0, 0), (length - 1, length - 1))
+        masked = jax.lax.reduce_window(
+            starts, False, jax.lax.bitwise_or, (1, length), (1, 1), padding
+        )
+        others = [other for other in range(1, x.ndim) if other != axis]
+        return jnp.where(jnp.expand_dims(masked, others), 0, x)
+
+    return forward

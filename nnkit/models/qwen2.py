@@ -32,6 +32,7 @@ def qwen2(
     classes: int | None = None,
     head: str | None = None,
     padding_id: int | None = None,
+    classifier_dropout: float = 0.1,
 ) -> Outputs:
     """Qwen2 and Qwen2.5, with the options of `llama`. `windowed` says which blocks have the `window`."""
     ids, mask = token_inputs()
@@ -52,7 +53,9 @@ def qwen2(
     mlp = decoders.mlp(width, hidden, activation)
     x = ids >> nk.embedding(vocab_size, width, name="tokens")
     x = x >> decoders.body(attend, mlp, decoders.windows(window, windowed, depth), epsilon)
-    return decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
+    return decoders.outputs(
+        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
+    )
 
 
 def qwen_options(config: Config, head: Head) -> dict[str, Any]:

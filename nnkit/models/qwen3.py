@@ -33,6 +33,7 @@ def qwen3(
     classes: int | None = None,
     head: str | None = None,
     padding_id: int | None = None,
+    classifier_dropout: float = 0.1,
 ) -> Outputs:
     """Qwen3, with the options of `qwen2` and `llama`."""
     ids, mask = token_inputs()
@@ -54,7 +55,9 @@ def qwen3(
     mlp = decoders.mlp(width, hidden, activation)
     x = ids >> nk.embedding(vocab_size, width, name="tokens")
     x = x >> decoders.body(attend, mlp, decoders.windows(window, windowed, depth), epsilon)
-    return decoders.outputs(x, (ids, mask), vocab_size, head, classes, tied, padding_id)
+    return decoders.outputs(
+        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
+    )
 
 
 def _configured(config: Config, head: Head) -> Outputs:

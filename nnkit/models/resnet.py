@@ -65,7 +65,6 @@ OPTIONS = {
     "depths": "depths",
 }
 FIXED = {"hidden_act": "relu", "downsample_in_bottleneck": False}
-HARMLESS = "out_features out_indices stage_names".split()
 
 
 def _conv_norm_links(block: str) -> list[links.Link]:
@@ -101,6 +100,4 @@ def _with_counters(config: dict[str, object], tensors: dict[str, np.ndarray]) ->
 
 
 SPARE = r".*\.num_batches_tracked"
-RESNET = Family(
-    _configured, ARCHITECTURES, TENSORS, FIXED, HARMLESS, SPARE, complete=_with_counters
-)
+RESNET = Family(_configured, ARCHITECTURES, TENSORS, FIXED, SPARE, complete=_with_counters)

@@ -5,7 +5,7 @@ from typing import Any
 import nnkit as nk
 from nnkit.layers.activations import Activation
 from nnkit.models import encoders, links
-from nnkit.models.bert import OPTIONS, with_segments
+from nnkit.models.bert import FIXED, OPTIONS, with_segments
 from nnkit.models.blocks import (
     EXACT_GELU,
     SMALL_NORMAL,
@@ -112,8 +112,7 @@ ROBERTA = Family(
     _configured,
     architectures("Roberta", "roberta."),
     encoders.TENSORS,
-    encoders.FIXED,
-    harmless=(),
+    FIXED,
     spare=encoders.SPARE,
 )
 XLM_ROBERTA = ROBERTA._replace(architectures=architectures("XLMRoberta", "roberta."))

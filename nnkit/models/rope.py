@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nnkit import checks
-from nnkit.errors import BadValueError
+from nnkit.errors import BadFileError, BadValueError
 from nnkit.models.config import Config
 
 Rope = float | Mapping[str, object]
@@ -56,6 +56,10 @@ def windowed_blocks(config: Config, default: Sequence[bool]) -> list[bool]:
     """Which blocks have a window."""
     if (names := config.get("layer_types")) is None:
         return list(default)
+    if len(names) != len(default):
+        raise BadFileError(
+            f"In config.json, layer_types has {len(names)} of {len(default)} layers."
+        )
     return [config.one_of("layer_types", name, _LAYER_TYPES) != "full_attention" for name in names]
 
 

@@ -9,6 +9,7 @@ import nnkit as nk
 from nnkit.layers.activations import Activation
 from nnkit.models import links
 from nnkit.models.blocks import SMALL_NORMAL, feed_forward, token_inputs
+from nnkit.models.quirks import layer_drop
 
 HEADS = ("vocabulary", "decoder", "pooled", "answers")
 
@@ -23,6 +24,12 @@ def text_inputs(head: str, start_id: int) -> tuple[nk.Node, nk.Node, nk.Node]:
     ids, mask = token_inputs()
     start = nk.constant(np.full((1, 1), start_id, np.int32))
     return ids, mask, nk.concatenate(start, ids, axis=1)[:, :-1]
+
+
+def _stack(depth: int, block: nk.Fragment, rate: float) -> nk.Fragment:
+    """Blocks of which a step of training skips each with probability `rate`."""
+    skip = layer_drop(rate, name="layer_drop")
+    return nk.repeat(depth, (lambda x: skip(x, x >> block)) if rate else block, name="blocks")
 
 
 class Blocks(NamedTuple):
@@ -52,16 +59,24 @@ class Blocks(NamedTuple):
         mlp = feed_forward(self.width, hidden, self.activation, self.activation_dropout)
         return self.normed("mlp", mlp, 1e-5, self.dropout)
 
-    def encoder(self, depth: int, heads: int, hidden: int, mask: nk.Node | None) -> nk.Fragment:
+    def encoder(
+        self, depth: int, heads: int, hidden: int, rate: float, mask: nk.Node | None
+    ) -> nk.Fragment:
         block = self._attention("attention", heads, False, mask=mask) >> self._mlp(hidden)
-        return nk.repeat(depth, block, name="blocks")
+        return _stack(depth, block, rate)
 
     def decoder(
-        self, depth: int, heads: int, hidden: int, encoded: nk.Node, mask: nk.Node | None
+        self,
+        depth: int,
+        heads: int,
+        hidden: int,
+        rate: float,
+        encoded: nk.Node,
+        mask: nk.Node | None,
     ) -> nk.Fragment:
         cross = self._attention("cross_attention", heads, False, context=encoded, mask=mask)
         block = self._attention("attention", heads, True) >> cross >> self._mlp(hidden)
-        return nk.repeat(depth, block, name="blocks")
+        return _stack(depth, block, rate)
 
 
 OPTIONS = {
@@ -77,8 +92,14 @@ OPTIONS = {
     "dropout": "dropout",
     "attention_dropout": "attention_dropout",
     "activation_dropout": "activation_dropout",
+    "encoder_layerdrop": "layer_drop",
+    "decoder_layerdrop": "decoder_layer_drop",
+    # Other spellings. They come last, as they win in transformers.
+    "hidden_size": "width",
+    "num_hidden_layers": "depth",
+    "num_attention_heads": "heads",
 }
-HARMLESS = "encoder_layerdrop decoder_layerdrop num_hidden_layers".split()
+FIXED: dict[str, object] = {"is_causal": None}  # transformers would apply it to both sides
 _PROJECTIONS = "q_proj k_proj v_proj out_proj"
 BLOCK_TENSORS = {
     "layers.{}.self_attn": links.attention("blocks/{}/attention", _PROJECTIONS),

@@ -16,7 +16,7 @@ from nnkit.models.heads import (
     per_token,
     token_logits,
 )
-from nnkit.models.quirks import last_token
+from nnkit.models.quirks import last_token, to_compute_dtype, widen_float16
 
 
 def t5(
@@ -36,6 +36,7 @@ def t5(
     epsilon: float = 1e-6,
     tied: bool = True,
     scale_output: bool = True,
+    wide_residual: bool = False,
     classes: int | None = None,
     head: str | None = None,
     classifier_dropout: float = 0.0,
@@ -46,17 +47,29 @@ def t5(
 
     `head="tokens"` is the encoder alone, as in `bert`. Flan-T5 is `gated` with "gelu", and neither
     `tied` nor with `scale_output`, which divides the decoder's output by the root of `width`.
+
+    The published models outgrow float16 between their blocks. With `wide_residual`, the residual
+    stream and the last product of each feed-forward layer are float32 where the rest is float16.
     """
     head = chosen(head, classes, (*seq2seq.HEADS, "tokens"))
     source, mask, ids = seq2seq.text_inputs(head, start_id)
     tokens = nk.shared(nk.embedding(vocab_size, width, name="tokens"))
     drop = nk.dropout(dropout)
     up = nk.dense(hidden, activation=activation, use_bias=False, name="up")
-    plain_mlp = up >> drop >> nk.dense(width, use_bias=False, name="down")
-    mlp = gated_feed_forward(width, hidden, activation, dropout) if gated else plain_mlp
+
+    def widened(fragment: nk.Fragment) -> nk.Fragment:
+        return widen_float16(name="wide") >> fragment if wide_residual else fragment
+
+    def norm(name: str) -> nk.Fragment:
+        layer = nk.rms_norm(epsilon=epsilon, name=name)
+        return layer >> to_compute_dtype(name=f"{name}_cast") if wide_residual else layer
+
+    plain_mlp = up >> drop >> widened(nk.dense(width, use_bias=False, name="down"))
+    gated_mlp = gated_feed_forward(width, hidden, activation, dropout, around_down=widened)
+    mlp = gated_mlp if gated else plain_mlp
 
     def half(name: str, branch: nk.Fragment) -> nk.Fragment:
-        return nk.residual(nk.rms_norm(epsilon=epsilon, name=f"{name}_norm") >> branch >> drop)
+        return nk.residual(norm(f"{name}_norm") >> branch >> drop)
 
     def attention(name: str, causal: bool, **given: nk.Node) -> nk.Fragment:
         attend = nk.attention(
@@ -86,8 +99,8 @@ def t5(
             count = decoder_depth or depth
             cross = attention("cross_attention", False, context=encoded, mask=mask)
             mixing = attention("attention", True, bias=bias) >> cross
-        x = x >> drop >> nk.repeat(count, mixing >> half("mlp", mlp), name="blocks")
-        return x >> nk.rms_norm(epsilon=epsilon, name="norm") >> drop
+        x = x >> drop >> widened(nk.repeat(count, mixing >> half("mlp", mlp), name="blocks"))
+        return x >> norm("norm") >> drop
 
     encoded = source >> tokens >> nk.block(side, name="encoder")
     if head == "tokens":
@@ -119,6 +132,11 @@ OPTIONS = {
     "classifier_dropout": "classifier_dropout",
     "decoder_start_token_id": "start_id",
     "eos_token_id": "end_id",
+    # Other spellings. They come last, as they win in transformers.
+    "hidden_size": "width",
+    "num_hidden_layers": "depth",
+    "num_attention_heads": "heads",
+    "head_dim": "head_size",
 }
 
 
@@ -158,10 +176,14 @@ ARCHITECTURES = {
 
 
 def _configured(config: Config, head: Head) -> Outputs:
+    if head.name == "tokens":
+        config.require({"is_decoder": False})
     form = config.get("feed_forward_proj", "relu")
     activation = "gelu_new" if form == "gated-gelu" else form.removeprefix("gated-")
     options = {
         "activation": config.activation("feed_forward_proj", activation),
+        "decoder_depth": config.get("num_layers", 6),
+        "wide_residual": True,
         "gated": form.startswith("gated-"),
         "scale_output": config.get("tie_word_embeddings", True),
         **config.options(OPTIONS),
@@ -173,8 +195,7 @@ T5 = Family(
     _configured,
     ARCHITECTURES,
     TENSORS,
-    fixed={},
-    harmless=["n_positions"],
+    seq2seq.FIXED,
     spare=r".*EncDecAttention\.relative_attention_bias\.weight|lm_head\.weight",
     copies=seq2seq.COPIES,
     ties=lambda config: True,  # here `tie_word_embeddings` only scales the output

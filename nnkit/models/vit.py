@@ -62,8 +62,6 @@ OPTIONS = {
     "layer_norm_eps": "epsilon",
 }
 FIXED = {"qkv_bias": True, "pooler_act": "tanh", "is_causal": False}
-# Where either of the last two would matter, a tensor has a shape that is refused.
-HARMLESS = "encoder_stride pooler_output_size head_dim".split()
 
 
 def _with_class_token(table: np.ndarray, token: np.ndarray) -> list[np.ndarray]:
@@ -101,13 +99,15 @@ ARCHITECTURES = {
 
 
 def _configured(config: Config, head: Head) -> Outputs:
+    options = config.options(OPTIONS)
+    config.require({"head_dim": options.get("width", 768) // options.get("heads", 12)})
     return vit(
         classes=head.classes,
         pooler=head.pooler and head.classes is None,
         size=config.side("image_size", 224),
         patch=config.side("patch_size", 16),
-        **config.options(OPTIONS),
+        **options,
     )
 
 
-VIT = Family(_configured, ARCHITECTURES, TENSORS, FIXED, HARMLESS, spare=r"pooler\..*")
+VIT = Family(_configured, ARCHITECTURES, TENSORS, FIXED, spare=r"pooler\..*")

@@ -175,6 +175,7 @@ PLAIN_ROPE = {"rope_type": "default"}
         ("LlamaForCausalLM", {"rope_scaling": PLAIN_ROPE, "rope_theta": 5.0}),
         ("LlamaForCausalLM", {"rope_scaling": PLAIN_ROPE | {"rope_theta": 5.0}}),
         ("LlamaForCausalLM", {"rope_scaling": None, "rope_theta": 5.0, "pretraining_tp": 2}),
+        ("LlamaForCausalLM", {"rope_parameters": PLAIN_ROPE | {"factor": 2.0}}),
         ("BertForSequenceClassification", {"tie_word_embeddings": False, "is_causal": False}),
     ],
 )
@@ -239,14 +240,12 @@ def test_a_bert_whose_head_is_not_tied_is_refused(tmp_path, leaf, shape):
 
 
 @pytest.mark.parametrize("architecture", SMALL)
-def test_only_a_key_that_the_family_does_not_know_warns(tmp_path, architecture):
-    small(tmp_path, architecture, {"_private": 1, "unset": None, "top_k": 3})
+def test_a_key_that_transformers_does_not_read_changes_nothing(tmp_path, architecture):
+    small(tmp_path, architecture)
+    model, _ = from_pretrained(tmp_path)
+    edit_config(tmp_path, {"_private": 1, "top_k": 3, "logit_scale": 0.5, "type": "mine"})
     with warnings.catch_warnings(action="error"):
-        model, _ = from_pretrained(tmp_path)
-    edit_config(tmp_path, {"logit_scale": 0.5, "use_norm": False})
-    with pytest.warns(UserWarning, match="ignores: 'logit_scale', 'use_norm'.") as caught:
         assert from_pretrained(tmp_path)[0] == model
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_norms_may_have_their_names_from_tensorflow(tmp_path):
@@ -257,12 +256,6 @@ def test_norms_may_have_their_names_from_tensorflow(tmp_path):
             old_name = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
             tensors[old_name] = tensors.pop(name)
     same(from_pretrained(tmp_path)[1], expected)
-
-
-def test_an_unknown_key_of_a_section_warns(tmp_path):
-    small(tmp_path, "LlamaForCausalLM", {"rope_parameters": PLAIN_ROPE | {"factor": 2.0}})
-    with pytest.warns(UserWarning, match="'rope_parameters.factor'"):
-        from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -291,7 +284,9 @@ def test_an_unknown_key_of_a_section_warns(tmp_path):
         ("BertForMaskedLM", {"tie_word_embeddings": False}, "tie_word_embeddings=False"),
         ("ViTModel", {"is_causal": True}, "is_causal=True"),
         ("ViTModel", {"image_size": [12, 8]}, "must be square"),
-        ("ViTModel", {"patch_size": "4"}, "describes no model"),
+        ("ViTModel", {"patch_size": "4"}, "patch_size must be an integer"),
+        ("LlamaForCausalLM", {"rope_scaling": {"rope_theta": "5"}}, "rope_scaling.rope_theta must"),
+        ("LlamaForCausalLM", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("ResNetModel", {"depths": [2]}, "describes no model"),
     ],
 )

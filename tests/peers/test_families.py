@@ -211,8 +211,12 @@ def test_other_heads_on_request(tmp_path):
     model, state = loaded(tmp_path / "in", subfolder="inner", classes=4, head="tokens")
     save_pretrained(tmp_path / "tokens", model, state, **source)
     assert_agree(model, state, reopened(tmp_path / "tokens", "RobertaForTokenClassification"))
-    with pytest.warns(UserWarning, match="no weights for 'answers'"):
-        model, state = from_pretrained(tmp_path / "tokens", head="answers")
+    with refused(
+        "no weights for 'transform', 'head_norm', 'head' of head='vocabulary'.*fresh=True"
+    ):
+        from_pretrained(tmp_path / "tokens", head="vocabulary")
+    assert "transform" in loaded(tmp_path / "tokens", head="vocabulary", fresh=True)[1].params
+    model, state = loaded(tmp_path / "tokens", head="answers")
     save_pretrained(tmp_path / "answers", model, state, **source)
     assert_agree(model, state, reopened(tmp_path / "answers", "RobertaForQuestionAnswering"))
     with refused("no head='answers' with classes"):

@@ -12,7 +12,11 @@ from nnkit.models.family import Architecture, Family, Head, classifies
 from nnkit.models.hub.repository import Repository
 from nnkit.models.links import Link
 
-_NEVER_IMPLEMENTED = dict.fromkeys(["quantization_config", "pruned_heads", "per_layer_config"])
+_NEVER_IMPLEMENTED = dict.fromkeys(
+    """
+    quantization_config pruned_heads per_layer_config transformers_weights configuration_files
+    """.split()
+)
 
 
 class Blueprint(NamedTuple):

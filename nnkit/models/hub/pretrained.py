@@ -16,7 +16,7 @@ from nnkit.compiler.keys import as_key
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import ModelState, from_leaves
-from nnkit.errors import BadFileError, BadValueError, listing, warn
+from nnkit.errors import BadFileError, BadValueError, listing
 from nnkit.functional.arrays import is_floating
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
@@ -42,21 +42,23 @@ def from_pretrained(
     dtype: DTypeLike = "float32",
     classes: int | None = None,
     head: str | None = None,
+    fresh: bool = False,
     subfolder: StrPath | None = None,
 ) -> tuple[Model, ModelState]:
     """Load a checkpoint from a folder, or by name from the Hugging Face hub (the `hub` extra).
 
     The config decides the model, which is that of the builder named after its `model_type`. The
-    weights must be safetensors. A key of the config that nnkit cannot follow raises, and one that
-    it does not know warns.
+    weights must be safetensors. A key of the config that nnkit cannot follow raises.
 
     `classes` puts a fresh classifier on the body. `head` asks for another of the builder's heads,
-    such as "tokens" with classes, or "answers"; what the checkpoint lacks of it starts fresh.
+    such as "tokens" with classes, or "answers", which starts fresh unless the checkpoint has it.
+    Weights that it lacks of any other head, such as "vocabulary", start fresh only if `fresh`.
     """
+    checks.flags(fresh=fresh)
     if classes is not None:
         checks.integer("classes", classes)
     repository = Repository(name_or_folder, revision, subfolder)
-    return load(repository, dtype, classes=classes, head=head)
+    return load(repository, dtype, classes=classes, head=head, fresh=fresh)
 
 
 def load(
@@ -65,6 +67,7 @@ def load(
     *,
     classes: int | None = None,
     head: str | None = None,
+    fresh: bool = False,
     bare: bool = False,
     config: Mapping[str, object] | None = None,
 ) -> tuple[Model, ModelState]:
@@ -86,7 +89,9 @@ def load(
         specs = _specs(model, dtype)
         if wanted.name != stored.name:
             _drop_other_head(stored, wanted, tensors)
-        stored_links = _stored_links(wanted, tensors, specs, changes_head, classes is not None)
+        stored_links = _stored_links(
+            wanted, tensors, specs, changes_head, classes is not None, fresh
+        )
         _check_names(wanted, stored_links, tensors, lenient=wanted.name != stored.name)
         leaves = read_leaves(stored_links, tensors, specs)
     for path in specs.keys() - leaves.keys():
@@ -115,7 +120,7 @@ def _was_saved_bare(stored: Blueprint, tensors: Tensors) -> bool:
 
 
 def _model(blueprint: Blueprint, tensors: Tensors, classes: int | None) -> Model:
-    source, config, family, name = blueprint
+    _, config, family, name = blueprint
     architecture = blueprint.architecture
     for copy, original in {**family.copies, **architecture.copies}.items():
         if not tensors.merge(copy, original):
@@ -127,14 +132,7 @@ def _model(blueprint: Blueprint, tensors: Tensors, classes: int | None) -> Model
     tied = tie is not None and family.ties(config) and tensors.merge(*tie)
     if classes is None and classifies(name):
         classes = config.classes(family.classes)
-    model = blueprint.model(Head(architecture.head, classes, tied, pooler=_POOLER in tensors))
-    if unknown := config.unknown(family.harmless):
-        warn(
-            f"The config of {source} has keys that nnkit does not know, and ignores: "
-            f"{listing(unknown, limit=len(unknown))}. If they shape the model, its outputs are "
-            "wrong; if not, remove them from config.json or filter this warning."
-        )
-    return model
+    return blueprint.model(Head(architecture.head, classes, tied, pooler=_POOLER in tensors))
 
 
 def _specs(model: Model, dtype: DTypeLike) -> dict[str, Spec]:
@@ -160,6 +158,7 @@ def _stored_links(
     specs: dict[str, Spec],
     changes_head: bool,
     new_classes: bool,
+    may_start_fresh: bool,
 ) -> list[Link]:
     """The links of the leaves that are read. The others start fresh."""
     shapes = {path: spec.shape for path, spec in specs.items()}
@@ -171,14 +170,17 @@ def _stored_links(
         absent = link.tensors[0] not in tensors
         if new_classes and layer == "classifier":
             tensors.drop(link.tensors.__contains__)
+        elif absent and link.tensors[0] in blueprint.family.zeros:
+            continue
         elif absent and changes_head and (link in head or layer == "pooler"):
             fresh.append(layer)
-        elif not (absent and link.tensors[0] in blueprint.family.zeros):
+        else:
             stored.append(link)
-    if fresh and not new_classes:
-        warn(
-            f"{blueprint.source} has no weights for {listing(dict.fromkeys(fresh))}, which start "
-            "fresh. Train the model before you use it."
+    if fresh and not (may_start_fresh or new_classes or blueprint.architecture.head == "answers"):
+        raise BadValueError(
+            f"{blueprint.source} has no weights for {listing(dict.fromkeys(fresh))} of "
+            f"head={blueprint.architecture.head!r}. Use a checkpoint that has this head, or pass "
+            "fresh=True and train it."
         )
     return stored
 

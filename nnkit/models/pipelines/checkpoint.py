@@ -39,6 +39,7 @@ class Checkpoint:
         self.architecture = blueprint.name
         self.bare_head = blueprint.bare().architecture.head
         self.tokenizer_options: Json = {}  # which its sentence-transformers files may set
+        self._classes = blueprint.config.classes(blueprint.family.classes)
         self._present: dict[str, bool] = {}
         self._objects: dict[str, Json] = {}
 
@@ -57,8 +58,7 @@ class Checkpoint:
     @cached_property
     def labels(self) -> tuple[str, ...]:
         names = self.config.get("id2label") or {}
-        count = len(names) or self.config.get("num_labels") or 2
-        return tuple(names.get(str(place), f"LABEL_{place}") for place in range(count))
+        return tuple(names.get(str(place), f"LABEL_{place}") for place in range(self._classes))
 
     def _fetch(self, patterns: Collection[str], needed: Collection[str] = ()) -> None:
         """transformers takes a file that it cannot download for one that does not exist."""
