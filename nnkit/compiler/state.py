@@ -223,10 +223,20 @@ def compute_dtype(state: ModelState) -> np.dtype[np.generic] | None:
     """The dtype in which a state computes by default, or None if it has no weights.
 
     Beside frozen weights in half precision, the trainable ones are float32 only to keep their updates.
+    Beside matrices in half precision, vectors such as a norm's scale are so only to keep their digits.
     """
-    params, frozen = (
-        [getattr(leaf, "dtype", np.float32) for leaf in flat(part).values()]
+    parts = [
+        [(np.ndim(leaf) > 1, getattr(leaf, "dtype", np.float32)) for leaf in flat(part).values()]
         for part in (state.params, state.frozen)
+    ]
+    has_half_matrix = any(is_matrix and is_half(dtype) for is_matrix, dtype in parts[0] + parts[1])
+    params, frozen = (
+        [
+            dtype
+            for is_matrix, dtype in part
+            if is_matrix or not has_half_matrix or dtype != np.float32
+        ]
+        for part in parts
     )
     if frozen and is_half(base := common_dtype(frozen)) and common_dtype(params) == np.float32:
         return base

@@ -11,7 +11,6 @@ from nnkit.models.gemma3_text import gemma3_text
 from nnkit.models.generation.generate import generate
 from nnkit.models.gpt2 import gpt2
 from nnkit.models.hub.pretrained import from_pretrained
-from nnkit.models.hub.saving import save_pretrained
 from nnkit.models.llama import llama
 from nnkit.models.mistral import mistral
 from nnkit.models.mixtral import mixtral
@@ -25,6 +24,7 @@ from nnkit.models.qwen2 import qwen2
 from nnkit.models.qwen3 import qwen3
 from nnkit.models.resnet import resnet
 from nnkit.models.roberta import roberta, xlm_roberta
+from nnkit.models.saving import save_pretrained
 from nnkit.models.t5 import t5
 from nnkit.models.vgg import vgg
 from nnkit.models.vit import vit

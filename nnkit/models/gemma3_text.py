@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import nnkit as nk
+from nnkit.functional.arrays import wide_dtype
 from nnkit.layers.activations import Activation
 from nnkit.models import decoders, links
 from nnkit.models.blocks import Outputs, stack, times, token_inputs
@@ -89,8 +90,9 @@ FIXED = decoders.FIXED | {"use_bidirectional_attention": False}
 # A checkpoint holds each norm's scale less one.
 PLUS_ONE = links.Conversion(
     lambda tensor: [tensor.astype(np.float32) + 1],
-    lambda leaf: [(leaf.astype(np.float32) - 1).astype(leaf.dtype)],
+    lambda leaf: [leaf.astype(wide_dtype(leaf.dtype)) - 1],
     computes=True,
+    widens=True,
 )
 SCALES = {
     "layers.{}.input_layernorm": "blocks/{}/attention_norm/scale",

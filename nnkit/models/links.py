@@ -17,6 +17,7 @@ class Conversion(NamedTuple):
     load: Callable[..., Arrays]  # takes the tensors, and gives the leaves
     save: Callable[..., Arrays]  # the other way
     computes: bool = False  # it does more than move values, so they are rounded after it
+    widens: bool = False  # the leaves are at least float32, as they would lose digits
 
 
 UNCHANGED = Conversion(lambda *tensors: tensors, lambda *leaves: leaves)

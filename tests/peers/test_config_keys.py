@@ -15,9 +15,8 @@ import transformers
 
 import nnkit as nk
 from nnkit.graph.analysis import Graph
-from nnkit.models import from_pretrained
 from nnkit.models.catalog import FAMILIES
-from tests.peers.families import LLAMA_3, config_of, inputs_for, outputs_of
+from tests.peers.families import LLAMA_3, inputs_for, outputs_of
 from tests.peers.test_families import ARCHITECTURES, assert_agree, loaded, written
 from tests.support import close, differ, swept
 
@@ -69,7 +68,7 @@ def peer_of(folder, architecture):
 
 def in_both_modes(peer, x):
     torch.manual_seed(0)
-    np.random.seed(0)  # noqa: NPY002
+    np.random.seed(0)
     return outputs_of(peer.eval(), x), outputs_of(copy.deepcopy(peer).train(), x)
 
 

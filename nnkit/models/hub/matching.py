@@ -1,7 +1,7 @@
 """Which of transformers' architectures a model is, whatever was done to it since it was loaded."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from nnkit.compiler.state import ModelState, all_leaves, from_leaves
 from nnkit.errors import BadValueError, NNKitError, listing
 from nnkit.graph.analysis import Graph
 from nnkit.graph.copying import pinned
-from nnkit.graph.nodes import Model
+from nnkit.graph.nodes import Model, Node
 from nnkit.graph.surgery import extract
 from nnkit.models.family import Head, classifies
 from nnkit.models.hub.blueprint import Blueprint
@@ -23,12 +23,19 @@ from nnkit.weights.int8 import STEP
 from nnkit.weights.leaves import Spec, assembled
 
 Leaves = dict[str, Array]
+# Options that show only in a text longer than the example.
+_LONG_RANGE = ("window", "rope", "max_distance")
 
 
 class Match(NamedTuple):
     blueprint: Blueprint
     classes: int | None
-    leaves: Leaves  # under the names of the family's builder
+    reference: Model  # what the family's builder makes of the blueprint
+    leaves: Leaves  # the reference's
+    model: Model  # the user's, with plain weights
+    model_leaves: Leaves
+    # Why the model is no architecture, if only its encoder is the reference. The rest may pool.
+    mismatches: str = ""
 
 
 def _plain_leaves(graph: Graph, specs: Mapping[str, Spec], state: ModelState) -> Leaves:
@@ -80,14 +87,6 @@ def _renamed(graph: Graph, leaves: Leaves, specs: Mapping[str, Spec]) -> Leaves 
     return {path: known[path] for path in specs}
 
 
-def _body(model: Model, reference: Model) -> Model:
-    """For a bare reference, the model without what follows its hidden states, such as pooling."""
-    if not isinstance(reference, dict) or "hidden" not in reference:
-        return model
-    name = Graph(reference["hidden"]).steps[-1].name
-    return extract(model, name) if name in Graph(model).by_name else model
-
-
 def _example(model: Model) -> dict[str, np.ndarray]:
     """Two rows of random inputs."""
     random = np.random.default_rng(0)
@@ -102,43 +101,80 @@ def _example(model: Model) -> dict[str, np.ndarray]:
     return example
 
 
-def _agree(model: Model, reference: Model, leaves: Leaves, renamed: Leaves) -> bool:
-    """Whether each output of a model is one of the reference's, on a random example."""
+def outputs(model: Model, leaves: Leaves, reference: Model) -> Any:
+    """A model's outputs in float32, on a random example of the reference's inputs."""
+    specs = leaf_specs(Program(Graph(model)))
+    state = {p: ("buffers" if s.is_buffer else "params", leaves[p]) for p, s in specs.items()}
+    predict = build(model, precision="float32")[1]
+    return jax.device_get(predict(from_leaves(state, ()), _example(reference)))
 
-    def outputs(model: Model, leaves: Leaves) -> list[np.ndarray]:
-        specs = leaf_specs(Program(Graph(model)))
-        state = {p: ("buffers" if s.is_buffer else "params", leaves[p]) for p, s in specs.items()}
-        result = build(model)[1](from_leaves(state, ()), _example(reference))
-        return [np.asarray(output, np.float32) for output in jax.tree.leaves(result)]
 
-    def close(a: np.ndarray, b: np.ndarray) -> bool:
-        return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=rounding * np.abs(b).max())
+def close(actual: np.ndarray, expected: np.ndarray) -> bool:
+    rounding = 1e-4 * np.abs(expected).max()
+    return actual.shape == expected.shape and np.allclose(actual, expected, rtol=0, atol=rounding)
 
-    rounding = 1e-4 if all(leaf.dtype.itemsize >= 4 for leaf in leaves.values()) else 0.03
-    expected = outputs(reference, renamed)
+
+def _difference(match: Match) -> str | None:
+    """Why the model, whose weights fit the reference, is not the reference."""
+    if match.model == match.reference:
+        return None
+    steps = Graph(match.model).by_name
+    for step in Graph(match.reference).steps:
+        ours = steps[step.name].layer.options if step.name in steps else {}
+        for option in ours.keys() & step.layer.options.keys() & set(_LONG_RANGE):
+            if ours[option] != (expected := step.layer.options[option]):
+                return f"{step.name!r} has {option}={ours[option]!r}, and not {expected!r}"
+    expected = jax.tree.leaves(outputs(match.reference, match.leaves, match.reference))
     try:
-        return all(any(close(a, b) for b in expected) for a in outputs(model, leaves))
-    except NNKitError:  # it takes other inputs
-        return False
+        actual = jax.tree.leaves(outputs(match.model, match.model_leaves, match.reference))
+    except NNKitError:
+        return "its weights fit, but it takes other inputs"
+    if all(any(close(a, b) for b in expected) for a in actual):
+        return None
+    return "its weights fit, but it computes other outputs"
+
+
+def _search(like: Blueprint, model: Model, leaves: Leaves, only_bare: bool) -> Match | str:
+    """The architecture that the model is, or for each the reason why it is not."""
+    graph = Graph(model)
+    reasons = ""
+    for blueprint, head in _candidates(like, graph, leaves):
+        if only_bare and blueprint.name != like.bare().name:
+            continue
+        reference = blueprint.model(head)
+        reason = renamed = _renamed(graph, leaves, leaf_specs(Program(Graph(reference))))
+        if not isinstance(renamed, str):
+            match = Match(blueprint, head.classes, reference, renamed, model, leaves)
+            if (reason := _difference(match)) is None:
+                return match
+        reasons += f"  {blueprint.name}: {reason}\n"
+    return reasons
+
+
+def _encoder(like: Blueprint, model: Model) -> Model | None:
+    """The hidden states of a model that makes one array of them, if the family encodes text."""
+    head = like.bare().architecture.head
+    reference = like.bare().model(Head(head)) if head in ("tokens", "pooled") else None
+    if not isinstance(model, Node) or not isinstance(reference, dict):
+        return None
+    hidden = Graph(reference["hidden"])
+    name = hidden.steps[-1].name
+    return extract(model, name) if "ids" in hidden.inputs and name in Graph(model).by_name else None
 
 
 def matched(like: Blueprint, model: Model, state: ModelState) -> Match:
-    """The architecture of `like`'s family that computes what the model does."""
+    """The architecture of `like`'s family that computes what the model does, or its encoder."""
     graph = Graph(model)
     plain = pinned(graph, forms={})
     leaves = _plain_leaves(graph, leaf_specs(Program(Graph(plain))), state)
-    reasons = {}
-    for blueprint, head in _candidates(like, graph, leaves):
-        reference = blueprint.model(head)
-        renamed = _renamed(graph, leaves, leaf_specs(Program(Graph(reference))))
-        if isinstance(renamed, str):
-            reasons[blueprint.name] = renamed
-        elif plain == reference or _agree(_body(plain, reference), reference, leaves, renamed):
-            return Match(blueprint, head.classes, renamed)
-        else:
-            reasons[blueprint.name] = "its weights fit, but it computes other outputs"
+    match = _search(like, plain, leaves, only_bare=False)
+    if isinstance(match, Match):
+        return match
+    if (encoder := _encoder(like, plain)) is not None:
+        body = _search(like, encoder, leaves, only_bare=True)
+        if isinstance(body, Match):
+            return body._replace(model=plain, mismatches=match)
     raise BadValueError(
         f"The model is none of transformers' architectures for the config of {like.source}:\n"
-        + "".join(f"  {name}: {reason}\n" for name, reason in reasons.items())
-        + "Make a new head with from_pretrained(..., classes=), or keep this model with nk.save."
+        f"{match}Make a new head with from_pretrained(..., classes=), or keep this model with nk.save."
     )

@@ -17,7 +17,7 @@ from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import ModelState, from_leaves
 from nnkit.errors import BadFileError, BadValueError, listing
-from nnkit.functional.arrays import is_floating
+from nnkit.functional.arrays import is_floating, wide_dtype
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
 from nnkit.models import links
@@ -86,7 +86,7 @@ def load(
         if bare or (not changes_head and _was_saved_bare(stored, tensors)):
             wanted = stored.bare()
         model = _model(wanted, tensors, classes)
-        specs = _specs(model, dtype)
+        specs = _specs(wanted, model, dtype)
         if wanted.name != stored.name:
             _drop_other_head(stored, wanted, tensors)
         stored_links = _stored_links(
@@ -135,12 +135,13 @@ def _model(blueprint: Blueprint, tensors: Tensors, classes: int | None) -> Model
     return blueprint.model(Head(architecture.head, classes, tied, pooler=_POOLER in tensors))
 
 
-def _specs(model: Model, dtype: DTypeLike) -> dict[str, Spec]:
+def _specs(blueprint: Blueprint, model: Model, dtype: DTypeLike) -> dict[str, Spec]:
     specs = leaf_specs(Program(Graph(model)))
-    return {
-        path: replace(spec, dtype=np.dtype(np.float32 if spec.is_buffer else dtype))
-        for path, spec in specs.items()
-    }
+    dtypes = {path: np.float32 if spec.is_buffer else dtype for path, spec in specs.items()}
+    for link in blueprint.body_links({path: spec.shape for path, spec in specs.items()}):
+        if link.conversion.widens:
+            dtypes |= dict.fromkeys(link.leaves, wide_dtype(dtype))
+    return {path: replace(spec, dtype=np.dtype(dtypes[path])) for path, spec in specs.items()}
 
 
 def _drop_other_head(stored: Blueprint, wanted: Blueprint, tensors: Tensors) -> None:

@@ -1,16 +1,16 @@
 """`save_pretrained`: a model as a folder that transformers loads."""
 
 import json
-from collections.abc import Collection, Iterable
-from pathlib import PurePosixPath
+from collections.abc import Iterable
 
 import numpy as np
 import safetensors.numpy
+from jax.typing import DTypeLike
 from safetensors import SafetensorError
 
 from nnkit.compiler.initialization import require_fit
 from nnkit.compiler.programs import Program
-from nnkit.compiler.state import ModelState, check_state
+from nnkit.compiler.state import ModelState, check_state, compute_dtype
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
@@ -20,6 +20,7 @@ from nnkit.models.hub.blueprint import Blueprint
 from nnkit.models.hub.folders import replacing
 from nnkit.models.hub.matching import Match, matched
 from nnkit.models.hub.repository import Repository
+from nnkit.models.sentence_files import Files, copied_files, embedding_files
 from nnkit.paths import StrPath, local_path
 
 _LABEL_KEYS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
@@ -43,20 +44,21 @@ def save_pretrained(
     otherwise keep `like`'s names if there are as many. Adapters are merged, and int8 is expanded.
     A checkpoint that is in `folder` is replaced as a whole or, if the save fails, not at all.
 
-    The model must be one of transformers' architectures. One that was changed by surgery is
-    compared with it on a random example, and refused if it computes something else.
+    The model must be one of transformers' architectures, or an encoder with a pooling that
+    sentence-transformers has. One that was changed by surgery is compared with those on a random
+    example, and refused if it computes something else.
     """
     target = local_path(folder)
     repository = Repository(like, revision, subfolder)
     original = Blueprint.of(repository)
     require_fit(Program(Graph(model)), check_state(state), None, "The state")
     match = matched(original, model, state)
-    tensors = _tensors(match)
+    dtype = compute_dtype(state) or np.dtype(np.float32)
+    tensors = _tensors(match, dtype)
     config = _config(repository.json("config.json"), original, match, labels)
-    config["dtype"] = max(tensors.values(), key=np.size).dtype.name
+    config["dtype"] = dtype.name
     original.family.complete(config, tensors)
-    names = _companions(repository, original, match, Graph(model).inputs)
-    companions = {name: repository.read(name) for name in names}
+    companions = _companions(repository, original, match)
     with replacing(target) as draft:
         (draft / layout.CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
         for name, content in companions.items():
@@ -73,7 +75,7 @@ def _keeps_head(original: Blueprint, match: Match) -> bool:
     return match.blueprint.name == original.name and match.classes in (None, classes)
 
 
-def _tensors(match: Match) -> dict[str, np.ndarray]:
+def _tensors(match: Match, dtype: DTypeLike) -> dict[str, np.ndarray]:
     blueprint = match.blueprint
     shapes = {path: leaf.shape for path, leaf in match.leaves.items()}
     parts = [
@@ -85,7 +87,10 @@ def _tensors(match: Match) -> dict[str, np.ndarray]:
         for link in links:
             values = link.conversion.save(*(np.asarray(match.leaves[p]) for p in link.leaves))
             for name, value in zip(link.tensors, values, strict=True):
-                tensors[prefix + name] = np.asarray(value, order="C")
+                was_widened = link.conversion.widens and np.array_equal(value, value.astype(dtype))
+                tensors[prefix + name] = np.asarray(
+                    value, dtype if was_widened else None, order="C"
+                )
     return tensors
 
 
@@ -93,7 +98,7 @@ def _config(
     values: dict[str, object], original: Blueprint, match: Match, labels: Iterable[str] | None
 ) -> dict[str, object]:
     same_head = _keeps_head(original, match)
-    outdated = ["torch_dtype", *(() if same_head else _LABEL_KEYS + _RERANKER_KEYS)]
+    outdated = ["torch_dtype", "auto_map", *(() if same_head else _LABEL_KEYS + _RERANKER_KEYS)]
     config = {key: value for key, value in values.items() if key not in outdated}
     config["architectures"] = [match.blueprint.name]
     if labels is None and match.classes is not None and not same_head:
@@ -116,28 +121,23 @@ def _names(labels: Iterable[str], classes: int | None) -> list[str]:
     return names
 
 
-def _companions(
-    repository: Repository, original: Blueprint, match: Match, inputs: Collection[str]
-) -> list[str]:
-    """Those of `like`'s other files that still describe the model."""
+def _companions(repository: Repository, original: Blueprint, match: Match) -> Files:
+    """The files beside the config and the weights: those of `like` that still describe the model."""
     architecture = match.blueprint.architecture
+    inputs = Graph(match.reference).inputs
     needed = [layout.TOKENIZER_CONFIG, "tokenizer.json"] if "ids" in inputs else []
     if "images" in inputs or ("source" in inputs and "source_mask" not in inputs):
         needed.append("preprocessor_config.json")
-    files = repository.matching(layout.PREPROCESSING, needed=needed)
+    names = repository.matching(layout.PREPROCESSING, needed=needed)
     if architecture.head == "vocabulary" and repository.has(layout.GENERATION):
-        files.append(layout.GENERATION)
-    is_body = not architecture.tensors and not classifies(original.name)
-    if is_body or _keeps_head(original, match):
-        files += _sentence_files(repository)
-    return files
+        names.append(layout.GENERATION)
+    files = {name: repository.read(name) for name in names}
+    if match.mismatches:
+        return files | embedding_files(repository, match, files, _keeps_modules(original, match))
+    return files | copied_files(repository) if _keeps_modules(original, match) else files
 
 
-def _sentence_files(repository: Repository) -> list[str]:
-    """The settings and modules of sentence-transformers."""
-    files = repository.matching(layout.SENTENCE_SETTINGS, needed=[layout.MODULES])
-    if repository.has(layout.MODULES):
-        modules = json.loads(repository.read(layout.MODULES))
-        for name in {PurePosixPath(module["path"]).name for module in modules} - {"", ".."}:
-            files += repository.glob(f"{name}/*")
-    return files
+def _keeps_modules(original: Blueprint, match: Match) -> bool:
+    """Whether sentence-transformers' files stay, as for an encoder that was no reranker's."""
+    is_body = not match.blueprint.architecture.tensors and not classifies(original.name)
+    return is_body or _keeps_head(original, match)
