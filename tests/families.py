@@ -37,6 +37,12 @@ OPTIONS = {
     "resnet": STAGES | {"stem": 4},
     "convnext": STAGES | {"layer_scale": 0.5},
 }
+# Options that bring layers of their own.
+VARIANTS = {
+    "t5": {"wide_residual": True},
+    "whisper": {"layer_drop": 0.5, "time_masks": (0.4, 2, 1), "mel_masks": (0.3, 1, 0)},
+    "mixtral": {"jitter": 0.1},
+}
 
 
 def tokens(rows, length):
@@ -58,6 +64,6 @@ def example(name, rows=3, length=6):
     return text
 
 
-def family(name):
+def family(name, **options):
     """The model, and an example of its inputs."""
-    return getattr(models, name)(**OPTIONS[name]), example(name)
+    return getattr(models, name)(**OPTIONS[name] | options), example(name)

@@ -13,8 +13,8 @@ import pytest
 import nnkit as nk
 from nnkit import models
 from nnkit.models.catalog import FAMILIES
-from tests.families import OPTIONS, TEXT, example, family
-from tests.support import close, differ, labels, random_state, refused, same, swept
+from tests.families import OPTIONS, TEXT, VARIANTS, example, family
+from tests.support import close, differ, labels, random_like, random_state, refused, same, swept
 
 GOLDEN = Path(__file__).parent / "golden" / "families"
 
@@ -108,6 +108,75 @@ def test_windows_are_given_for_every_block():
         models.qwen2(**TEXT, window=4, windowed=[True])
 
 
+@pytest.mark.parametrize("name", VARIANTS)
+def test_options_for_training_and_float16_leave_inference_as_it_is(name):
+    model, state = nk.load(GOLDEN / f"{name}_variant.safetensors")
+    assert model == family(name, **VARIANTS[name])[0]
+    with np.load(GOLDEN / f"{name}.npz") as saved:
+        close(nk.build(model)[1](state, example(name)), saved["logits"], 1e-4)
+
+
+def in_training(model, state, x, count):
+    predict = nk.build(model, mode="train")[1]
+    return np.stack([predict(state, x, key=key)[0] for key in range(count)])
+
+
+def test_layer_drop_skips_each_block_for_the_whole_batch_without_scaling():
+    options = {"depth": 2, "decoder_depth": 1, "dropout": 0.0}
+    model, x = family("bart", layer_drop=0.25, **options)
+    state = random_state(model)
+
+    def with_blocks(*kept):
+        params = {n: leaves for n, leaves in state.params.items() if "encoder/blocks" not in n}
+        for new, old in enumerate(kept):
+            for name, leaves in state.params.items():
+                if name.startswith(f"encoder/blocks/{old}/"):
+                    params[name.replace(f"/{old}/", f"/{new}/")] = leaves
+        shallow = family("bart", **options | {"depth": len(kept)})[0]
+        return np.asarray(nk.build(shallow)[1](nk.ModelState(params), x))
+
+    outputs = in_training(model, state, x, 400)
+    chances = {(0, 1): 0.75**2, (0,): 0.75 * 0.25, (1,): 0.25 * 0.75, (): 0.25**2}
+    shares = [
+        np.mean(np.abs(outputs - with_blocks(*kept)).max((1, 2, 3)) < 1e-3) for kept in chances
+    ]
+    assert sum(shares) == pytest.approx(1)
+    assert shares == pytest.approx(list(chances.values()), abs=0.06)
+
+
+def test_jitter_is_uniform():
+    model, _ = family("mixtral", jitter=0.2, depth=1, balance=0)
+    ends = nk.extract(model, ("blocks/0/mlp_norm", "blocks/0/jitter"))
+    state = random_state(model)
+    before, after = in_training(ends, state, {"ids": labels(17, 100, 20)}, 1)[0]
+    close(np.quantile(after / before, [0, 0.25, 0.5, 1]), [0.8, 0.9, 1, 1.2], 0.005)
+
+
+def overflowing_t5(**options):
+    """As in Flan-T5, the feed-forward layers give more than float16 holds."""
+    model, x = family("t5", dropout=0.0, **options)
+    state = nk.build(model)[0](0)
+    params = dict(state.params)
+    for name in filter(lambda name: name.endswith(("down", "up")), state.params):
+        params[name] = {
+            "kernel": random_like(params[name]["kernel"]) * (3e3 if "down" in name else 300)
+        }
+    return model, state.replace(params=params), x
+
+
+@pytest.mark.parametrize("gated", swept([True, False], [True]))
+def test_a_t5_that_outgrows_float16_keeps_its_residual_stream_in_float32(gated):
+    narrow, state, x = overflowing_t5(gated=gated)
+    model, _, _ = overflowing_t5(gated=gated, wide_residual=True)
+    halves = jax.tree.map(lambda leaf: leaf.astype(np.float16), state)
+    assert not np.isfinite(nk.build(narrow)[1](halves, x)).all()
+    expected = nk.build(narrow)[1](state, x)
+    logits = nk.build(model)[1](halves, x)
+    assert logits.dtype == np.float16
+    close(logits, expected, 0.01)
+    close(nk.build(model, precision="float16")[1](state, x), expected, 0.01)
+
+
 if __name__ == "__main__":
     GOLDEN.mkdir(exist_ok=True)
     for name in OPTIONS:
@@ -116,3 +185,6 @@ if __name__ == "__main__":
             state = random_state(model)
             nk.save(GOLDEN / f"{name}.safetensors", model, state)
             np.savez(GOLDEN / f"{name}.npz", logits=logits_of(nk.build(model)[1](state, x)))
+    for name, options in VARIANTS.items():
+        if not (path := GOLDEN / f"{name}_variant.safetensors").exists():
+            nk.save(path, family(name, **options)[0], nk.load(GOLDEN / f"{name}.safetensors")[1])

@@ -116,6 +116,7 @@ OPTIONS = {key: key for key in _ALIKE.split()} | {
     "classifier_pooling": "pooling",
     "decoder_bias": "vocabulary_bias",
 }
+FIXED = {"is_causal": False, "partial_rotary_factor": 1}
 TENSORS = {
     "embeddings.tok_embeddings": links.table("tokens"),
     "embeddings.norm": links.norm("embedding_norm"),
@@ -159,4 +160,4 @@ def _configured(config: Config, head: Head) -> Outputs:
     )
 
 
-MODERNBERT = Family(_configured, ARCHITECTURES, TENSORS, {"is_causal": False})
+MODERNBERT = Family(_configured, ARCHITECTURES, TENSORS, FIXED)

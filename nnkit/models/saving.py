@@ -12,6 +12,7 @@ from nnkit.compiler.initialization import require_fit
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState, check_state, compute_dtype
 from nnkit.errors import BadTypeError, BadValueError
+from nnkit.functional.arrays import common_dtype
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
 from nnkit.models.family import classifies
@@ -53,10 +54,10 @@ def save_pretrained(
     original = Blueprint.of(repository)
     require_fit(Program(Graph(model)), check_state(state), None, "The state")
     match = matched(original, model, state)
-    dtype = compute_dtype(state) or np.dtype(np.float32)
-    tensors = _tensors(match, dtype)
+    tensors = _tensors(match, compute_dtype(state) or np.float32)
     config = _config(repository.json("config.json"), original, match, labels)
-    config["dtype"] = dtype.name
+    # transformers rounds every tensor to this dtype, so a narrower one would undo a fine-tuning.
+    config["dtype"] = common_dtype([tensor.dtype for tensor in tensors.values()]).name
     original.family.complete(config, tensors)
     companions = _companions(repository, original, match)
     with replacing(target) as draft:
@@ -75,6 +76,15 @@ def _keeps_head(original: Blueprint, match: Match) -> bool:
     return match.blueprint.name == original.name and match.classes in (None, classes)
 
 
+def _narrowed(value: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """A tensor in the model's dtype, if that holds it exactly."""
+    if value.dtype.itemsize <= np.dtype(dtype).itemsize:
+        return value
+    with np.errstate(over="ignore"):
+        narrow = value.astype(dtype)
+    return narrow if np.array_equal(narrow, value) else value
+
+
 def _tensors(match: Match, dtype: DTypeLike) -> dict[str, np.ndarray]:
     blueprint = match.blueprint
     shapes = {path: leaf.shape for path, leaf in match.leaves.items()}
@@ -87,10 +97,7 @@ def _tensors(match: Match, dtype: DTypeLike) -> dict[str, np.ndarray]:
         for link in links:
             values = link.conversion.save(*(np.asarray(match.leaves[p]) for p in link.leaves))
             for name, value in zip(link.tensors, values, strict=True):
-                was_widened = link.conversion.widens and np.array_equal(value, value.astype(dtype))
-                tensors[prefix + name] = np.asarray(
-                    value, dtype if was_widened else None, order="C"
-                )
+                tensors[prefix + name] = np.asarray(_narrowed(value, dtype), order="C")
     return tensors
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import json
 import re
+import zlib
 from functools import cache
 
 import jax
@@ -25,6 +26,7 @@ FIRST = {name: next(iter(f.architectures)) for f in FAMILIES.values() for name i
 SHARED = {"is_causal", "num_labels", "layer_types", "sliding_window"}
 ROPE = {"rope_scaling", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
 NOT_SETTINGS = {"architectures", "model_type", "transformers_version", "dtype", "return_dict"}
+NOT_SETTINGS |= {"chunk_size_feed_forward"}  # it only reorders the draws of dropout
 # Under these, keys count that otherwise would not.
 ENABLING = {
     "Whisper": {"apply_spec_augment": True, "mask_feature_prob": 0.4}
@@ -59,8 +61,8 @@ def peer_of(folder, architecture):
     config = transformers.AutoConfig.from_pretrained(folder)
     name = architecture.replace("Mistral", type(config).__name__.removesuffix("Config"))
     peer = getattr(transformers, name)(config).eval()
-    torch.manual_seed(0)
     for name, tensor in peer.state_dict().items():
+        torch.manual_seed(zlib.crc32(name.encode()))
         if tensor.is_floating_point():
             tensor.uniform_(0.5, 1.5) if name.endswith("_var") else tensor.normal_(0, 0.4)
     return peer
@@ -111,7 +113,7 @@ def prepared(tmp_path_factory):
     return prepare
 
 
-@pytest.mark.parametrize("architecture", swept(ARCHITECTURES, ["ResNetForImageClassification"]))
+@pytest.mark.parametrize("architecture", swept(ARCHITECTURES, ["ResNetModel"]))
 def test_every_key(architecture, prepared, tmp_path):
     folder, x, keys = prepared(architecture)
     if architecture != FIRST[architecture]:  # the body's sizes are tried with the first head
@@ -137,8 +139,8 @@ def test_every_key(architecture, prepared, tmp_path):
                 close(outputs, first_outputs, nan=True)
             elif not acts_in_training_only(outputs, first_outputs):
                 assert_agree(model, state, peer, x)
-        except nk.NNKitError as error:
-            print("REFUSED", architecture, key, value, str(error)[:90])
+        except nk.NNKitError:
+            continue
         except AssertionError:
             faults.append((key, value))
     assert not faults

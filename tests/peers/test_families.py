@@ -128,6 +128,54 @@ def test_the_spellings_of_older_configs(architecture, tmp_path):
     assert_agree(*loaded(tmp_path), reopened(tmp_path, architecture))
 
 
+def test_a_mistral_with_layer_types_is_transformers_ministral(tmp_path):
+    written(tmp_path, "MistralForCausalLM")
+    edit_config(tmp_path, {"layer_types": ["full_attention", "sliding_attention"]})
+    model, state = loaded(tmp_path)
+    save_pretrained(tmp_path / "out", model, state, like=tmp_path)
+    for folder in (tmp_path, tmp_path / "out"):
+        assert_agree(model, state, transformers.AutoModelForCausalLM.from_pretrained(folder))
+    edit_config(tmp_path, {"layer_types": None, "sliding_window": 30})
+    with refused("'blocks/0/attention' has window=None, and not 30"):
+        save_pretrained(tmp_path / "out", model, state, like=tmp_path)
+
+
+def test_whisper_masks_as_much_as_transformers_does(tmp_path):
+    masks = {"mask_time_prob": 0.3, "mask_time_length": 3, "mask_time_min_masks": 1}
+    masks |= {"mask_feature_prob": 0.3, "mask_feature_length": 2, "apply_spec_augment": True}
+    peer = written(tmp_path, "WhisperModel", **masks).train()
+    model, state = loaded(tmp_path)
+    predict = nk.build(nk.extract(model, "mel_masks"), mode="train")[1]
+    np.random.seed(0)
+    ours = [predict(state, np.ones((8, 12, 5)), key=key)[0] for key in range(1000)]
+    theirs = [peer._mask_input_features(torch.ones(8, 5, 12)).mT.numpy() for _ in range(1000)]
+    close(np.mean(ours, (0, 1)), np.mean(theirs, (0, 1)), 0.03)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", *swept(["float16"], [])])
+def test_gemma_in_half_precision_is_saved_as_it_was(dtype, tmp_path):
+    peer = written(tmp_path / "in", "Gemma3ForCausalLM").to(getattr(torch, dtype))
+    peer.save_pretrained(tmp_path / "in")
+    model, state = loaded(tmp_path / "in", dtype=dtype)
+    x = inputs_for(["ids"])
+    for adapted in [(model, state), models.lora(model, state, "*/attention")]:
+        assert jax.eval_shape(nk.build(adapted[0])[1], adapted[1], x).dtype == dtype
+        save_pretrained(tmp_path / "out", *adapted, like=tmp_path / "in")
+        saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+        torch.testing.assert_close(saved.state_dict(), peer.state_dict(), rtol=0, atol=0)
+
+
+def test_a_small_adapter_outlives_its_merge_into_bfloat16(tmp_path):
+    written(tmp_path / "in", "LlamaForCausalLM")
+    model, state = models.lora(*loaded(tmp_path / "in", dtype="bfloat16"), "*/attention", rank=1)
+    state = state.replace(params=jax.tree.map(lambda a: np.full_like(a, 0.003), state.params))
+    save_pretrained(tmp_path / "out", model, state, like=tmp_path / "in")
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    merged = saved.model.layers[0].self_attn.q_proj.weight.detach().numpy().T
+    update = merged - np.float32(state.frozen["blocks/0/attention"]["query_kernel"])
+    assert update.min() > 0.98 * update.max() > 0
+
+
 def test_a_t5_with_a_head_of_its_own(tmp_path):
     architecture = "T5ForConditionalGeneration"
     written(tmp_path, architecture, **FLAN)

@@ -212,10 +212,8 @@ def test_real_encoder_decoders(name, call):
     assert models.pipeline(name)(texts, **call) == generated(name, texts, **call)
 
 
-@pytest.fixture(scope="module")
-def listeners(tmp_path_factory):
-    """Ours and theirs, of a Whisper with windows of one second."""
-    folder = tmp_path_factory.mktemp("whisper")
+def whisper_folder(folder):
+    """A Whisper with windows of one second."""
     names = "endoftext startoftranscript en de translate transcribe startofprev notimestamps"
     specials = [f"<|{name}|>" for name in names.split()]
     times = [f"<|{tick * 0.02:.2f}|>" for tick in range(51)]
@@ -242,6 +240,13 @@ def listeners(tmp_path_factory):
         begin_suppress_tokens=[ids["endoftext"]],
         max_new_tokens=10,
     )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def listeners(tmp_path_factory):
+    """Ours and theirs."""
+    folder = whisper_folder(tmp_path_factory.mktemp("whisper"))
     return models.pipeline(folder), transformers.AutoModelForSpeechSeq2Seq.from_pretrained(folder)
 
 

@@ -13,6 +13,7 @@ from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import ModelState, all_leaves, from_leaves
 from nnkit.errors import BadValueError, NNKitError, listing
+from nnkit.functional.arrays import common_dtype
 from nnkit.graph.analysis import Graph
 from nnkit.graph.copying import pinned
 from nnkit.graph.nodes import Model, Node
@@ -47,7 +48,8 @@ def _plain_leaves(graph: Graph, specs: Mapping[str, Spec], state: ModelState) ->
             return stored[path]
         spec = Spec(specs[path].shape, initializers.zeros())
         with jax.default_matmul_precision("highest"):
-            return assembled(graph.forms[path], spec, lambda end, _: stored[path + end]).dense()
+            weight = assembled(graph.forms[path], spec, lambda end, _: stored[path + end])
+            return weight.astype(common_dtype([a.dtype for a in jax.tree.leaves(weight)])).dense()
 
     # Surgery may have left a layer out of the model, such as a pooler, that transformers needs.
     retired = {path: stored[path] for path in ("pooler/kernel", "pooler/bias") if path in stored}
