@@ -65,7 +65,9 @@ def embedding_files(
         modules = modules_of(checkpoint) if copies else []
     except BadFileError:  # no library can run them
         return copies
-    if modules and _pools_alike(checkpoint, match):
+    # Without modules, the name of a causal model's class picks the pooling, and that name changes.
+    keeps_pooling = keeps_modules and (modules or not checkpoint.architecture.endswith("CausalLM"))
+    if keeps_pooling and _pools_alike(checkpoint, match):
         for folder in (module.folder for module in modules if module.role == "Dense"):
             copies.pop(f"{folder}/pytorch_model.bin", None)
             copies[f"{folder}/{layout.WEIGHTS}"] = _dense_weights(match, folder.lower())
