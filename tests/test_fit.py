@@ -10,6 +10,7 @@ import pytest
 
 import nnkit as nk
 from nnkit.training.run import epochs
+from nnkit.training.run.totals import Totals
 from tests.support import (
     close,
     compilations,
@@ -417,3 +418,9 @@ def test_training_cuts_a_regression_at_a_half():
     options = {"loss": "mse", "metrics": ["accuracy"], "optimizer": STILL, "batch_size": 2}
     history = fit(UNIT, data, validation=data, **options).history
     assert history["accuracy"] == history["val_accuracy"] == [1]
+
+
+def test_totals_that_lack_a_group_of_sums_go_on_from_zero():
+    sums = {"loss": (np.float32(6), np.float32(2)), "group": {"a": np.float32(1)}}
+    totals = Totals.zeros({"loss": sums["loss"]}).plus({"loss": sums["loss"]})
+    same(totals.completed(sums).plus(sums).on_host(), {"loss": (12, 4), "group": {"a": 1}})

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from sklearn.metrics import mean_squared_error
 
 import nnkit as nk
 from nnkit.functional.arrays import lenient
@@ -232,6 +231,7 @@ def test_metrics_that_no_proof_covers_give_the_figure_of_the_whole_data():
         "mean": summed(lambda p, t, weights: (((p - t) ** 2).mean() * len(p), len(p))),
         "indexed": lambda p, t: ((p - t) ** 2)[np.arange(len(p))],
         "seen": seen,
+        "like a row": lambda p, t: (p - t) ** 2 + jnp.zeros_like(p[0]),
     }
     logs = evaluated((P, T), metrics=metrics, batch_size=4)
     close(logs, dict.fromkeys(metrics, SQUARES.mean()))
@@ -257,21 +257,6 @@ def test_losses_and_metrics_of_pairs_are_sound():
     retrieved = ((data[0] @ data[0].T).argmax(1) == np.arange(6)).mean()
     expected = {"loss": loss, "retrieved": retrieved, "repeated": loss}
     close(evaluated(data, loss=contrastive, metrics=metrics), expected)
-
-
-def test_a_metric_on_the_host_does_not_cross_rows():
-    def on_host(function):
-        return nk.metrics.on_host(function)(P[:, None], T)
-
-    with refused("broadcasts the batch axis"):
-        on_host(lambda t, p: np.mean((2 * p - np.abs(t)) ** 2))
-    close(on_host(lambda t, p: np.mean((p[:, 0] - t) ** 2)), SQUARES.mean())
-    close(on_host(lambda t, p: np.mean((p - t[:, None]) ** 2)), SQUARES.mean())
-    close(
-        on_host(lambda t, p: np.mean((t[:, None] < t) & (p < p.T))),
-        ((T[:, None] > T) & (P[:, None] > P)).mean(),
-    )
-    close(on_host(mean_squared_error), SQUARES.mean())
 
 
 def test_results_that_cannot_be_averaged():

@@ -57,8 +57,9 @@ def check_binary(targets: ArrayLike, low: int, *factors: ArrayLike | None) -> No
 
 def are_no_distributions(targets: Rows) -> Rows:
     """Which rows are not. One of zeros passes, since it may be padding."""
-    totals = targets.sum(-1)
-    return (targets.min(-1) < 0) | ((totals != 0) & (abs(totals - 1) > _SUM_TOLERANCE))
+    # A negative share counts as more than 2, so that one pass over the targets tells both.
+    totals = (abs(targets) + 2 * (targets < 0).astype(targets.dtype)).sum(-1)
+    return (totals != 0) & (abs(totals - 1) > _SUM_TOLERANCE)
 
 
 def check_distributions(targets: ArrayLike, *factors: ArrayLike | None) -> None:

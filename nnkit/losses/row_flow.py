@@ -15,6 +15,7 @@ _BROADCASTING = """
 class _Value(NamedTuple):
     sources: frozenset[int] = frozenset()  # the arguments whose rows reach it
     transposed: bool = False  # if so, its batch axis is where the function's author wants it
+    pooled: bool = False  # whether it depends on a reduction over the batch
     batch_axes: tuple[int, ...] = ()
     size: int = 0
 
@@ -31,7 +32,8 @@ class RowFlow:
         self.poolings = 0  # how often the batch axis is reduced away
         inputs = [_Value(frozenset([at])) for at in range(len(program.in_avals))]
         results = self._follow(program.jaxpr, inputs)
-        self.is_pooled = self.poolings > 0 and not any(value.sources for value in results)
+        self.uses_pooled = any(value.pooled for value in results)
+        self.is_pooled = self.uses_pooled and not any(value.sources for value in results)
 
     def _shaped(self, variable: object, value: _Value) -> _Value:
         shape = getattr(getattr(variable, "aval", None), "shape", ())
@@ -59,19 +61,21 @@ class RowFlow:
         bodies = [self._follow(body, operands) for body in parameters if isinstance(body, Jaxpr)]
         sources = frozenset[int]().union(*(operand.sources for operand in operands))
         transposed = name == "transpose" or any(operand.transposed for operand in operands)
-        results = [self._shaped(each, _Value(sources, transposed)) for each in equation.outvars]
+        joined = _Value(sources, transposed, any(operand.pooled for operand in operands))
+        results = [self._shaped(variable, joined) for variable in equation.outvars]
         if name == "jit":
-            return [a._replace(sources=b.sources) for a, b in zip(results, bodies[0], strict=True)]
+            inner = zip(results, bodies[0], strict=True)
+            return [a._replace(sources=b.sources, pooled=b.pooled) for a, b in inner]
         batched = [operand for operand in operands if len(operand.batch_axes) == 1]
         if name == "broadcast_in_dim" and batched:
             # `jnp.where` spreads its operands before they meet. Along a new axis they only repeat.
             axis = equation.params["broadcast_dimensions"][batched[0].batch_axes[0]]
             return [results[0]._replace(batch_axes=(axis,))]
-        pooled = [a for a in operands if a.sources and a.batch_axes and not bodies]
-        loses_rows = pooled and results and not any(result.batch_axes for result in results)
-        if loses_rows and (name == "dot_general" or results[0].size * self.rows <= pooled[0].size):
+        rows = [a for a in operands if a.sources and a.batch_axes and not bodies]
+        loses_rows = rows and results and not any(result.batch_axes for result in results)
+        if loses_rows and (name == "dot_general" or results[0].size * self.rows <= rows[0].size):
             self.poolings += 1
-            return [result._replace(sources=frozenset()) for result in results]
+            return [result._replace(sources=frozenset(), pooled=True) for result in results]
         meeting = [operand for operand in batched if not operand.transposed]
         if name in _BROADCASTING and len({operand.sources for operand in meeting}) > 1:
             axes = {operand.batch_axes[0] for operand in meeting}

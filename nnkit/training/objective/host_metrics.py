@@ -67,7 +67,7 @@ def on_all(metric: OnHost, batches: Sequence[Examples]) -> float | np.ndarray:
     """The metric's figure. The batches hold only what counts."""
     examples = _joined(batches)
     options = weight_options(metric, examples.weights)
-    value = metric(examples.outputs, examples.targets, **options)
+    value = metric.function(examples.targets, examples.outputs, **options)
     if not is_real(np.asarray(value)):
         raise BadTypeError(
             f"{metric.__name__} must return a number or an array, got {describe(value)}."

@@ -75,7 +75,7 @@ def _depends_on_batch_size(metric: Measure, arguments: Arguments) -> bool:
     """A plain function of all pairs of rows does so on purpose, as a contrastive loss does."""
     if not metric.is_tally:
         flow = aligned(metric.name, metric.call, arguments, batch_first=True)[1]
-        if flow and (flow.has_pairs or flow.poolings):
+        if flow and (flow.has_pairs or flow.uses_pooled):
             return not flow.has_pairs
         if any(arguments.rows in a.shape[1:] for a in jax.tree.leaves(arguments.predictions)):
             return False  # the model may have made the pairs
