@@ -90,6 +90,7 @@ class Decoder:
         limits = [step.traits.max_length for step in self._timed if not reads_a_source(step)]
         self.context = min(filter(None, limits), default=None)
         self._surveys: dict[Hashable, Obstacle | jax.ShapeDtypeStruct] = {}
+        self._sizes_that_fit: set[Hashable] = set()
         self._is_warm = False
         self._start = jit(self._caches, static=(3, 4))
         self._loop = jit(self._until, static=(5,), donate=(1,))
@@ -278,10 +279,13 @@ class Decoder:
         padded = Text(table.astype(np.int32), np.array(list(map(len, prompts)), np.int32))
         rows = len(prompts) * rules.beams
         step_logits = jax.ShapeDtypeStruct((rows, logits.shape[1]), logits.dtype)
-        arrays: list[object] = [step_logits, jax.ShapeDtypeStruct((rows, capacity), np.int32)]
-        if not isinstance(surveyed, Obstacle):
-            arrays.append(self._start.eval_shape(state, padded, others, capacity, rules.beams))
-        _check_memory(state, arrays, rows, capacity)
+        sizes = (rows, rules.beams, capacity, *(array.shape for array in others.values()))
+        if sizes not in self._sizes_that_fit:
+            arrays: list[object] = [step_logits, jax.ShapeDtypeStruct((rows, capacity), np.int32)]
+            if not isinstance(surveyed, Obstacle):
+                arrays.append(self._start.eval_shape(state, padded, others, capacity, rules.beams))
+            _check_memory(state, arrays, rows, capacity)
+            self._sizes_that_fit.add(sizes)
 
         text = Text.of(prompts, capacity)
         search: Search = Progress.at_start(text, count)
