@@ -340,3 +340,12 @@ def test_real_speech(repeats, call):
     assert "go to the park" in theirs["text"]
     assert ours({"raw": samples, "sampling_rate": 16000}, **call) == theirs
     assert "go to the park" in ours(as_read, **call)["text"]
+
+
+@pytest.mark.download
+@pytest.mark.sweep
+def test_speech_after_a_window_in_which_the_model_loops():
+    tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(30 * 16000) / 16000)
+    samples = np.concatenate([tone, speech(1)[0]])
+    text = models.pipeline("openai/whisper-tiny")((samples, 16000), language="en")["text"]
+    assert "go to the park" in text and len(text) < 400

@@ -154,6 +154,11 @@ def test_a_decoders_texts_go_through_its_chat_template(form, tmp_path):
     folder = decoder(tmp_path, "LlamaForCausalLM", TEMPLATE if form == "flat" else PARTS)
     assert_embeddings(folder)
     assert_embeddings(folder, prompt="Find:")
+    model, state = models.from_pretrained(folder, classes=2)
+    with refused("a classifier reads it plain"):
+        models.pipeline(folder, task="sentence-embedding").replace(
+            model=model, state=state, labels=["a", "b"]
+        )
 
 
 @pytest.mark.sweep

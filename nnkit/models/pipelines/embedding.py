@@ -70,6 +70,18 @@ class _SentencePipeline(TextPipeline):
             return super()._context
         return context_of(self._graph.steps, self._config.max_length)
 
+    def _classifier(self, model: Model) -> type[Pipeline]:
+        config = self._config
+        is_changed = config.default_prompt or not config.add_special_tokens
+        if is_changed or uses_template(self.tokenizer, config):
+            raise BadValueError(
+                f"{self._checkpoint.name} puts a prompt or a template around each text, and a "
+                "classifier reads it plain, so it would not get what `encode` gave in training. "
+                "Save the new model with save_pretrained, make a pipeline of that folder, and "
+                "train with its encode."
+            )
+        return super()._classifier(model)
+
     def _rows(self, texts: Sequence[Text], prompt: str, truncation: bool) -> list[Row]:
         if uses_template(self.tokenizer, self._config):
             return chat_rows(self.tokenizer, self._config, texts, prompt, self._context, truncation)

@@ -19,10 +19,11 @@ from nnkit.models.pipelines.runner import Inputs
 from nnkit.models.pipelines.scores import Answer
 from nnkit.models.pipelines.settings import rules_of, sampling_key, settings_for, stored_settings
 from nnkit.models.pipelines.tally import tally
-from nnkit.models.pipelines.timestamps import Segment, TimedConstraints, segments_of
+from nnkit.models.pipelines.timestamps import Segment, TimedConstraints, is_open, segments_of
 
 _FRAMES_IN_A_TICK = 2  # the encoder's stride
 _LONG_SECONDS = 120
+_LOOP_BREAKING = 4  # the no_repeat_ngram_size for a window in which the model has looped
 _CALL_OPTIONS = "sampling_rate language task return_timestamps key truncation progress".split()
 _WHISPER_KEYS = """
     language task lang_to_id task_to_id forced_decoder_ids return_timestamps no_timestamps_token_id
@@ -177,13 +178,15 @@ class SpeechRecognition(Pipeline):
             ran_out &= not truncation
             if ran_out and not timed and "no_timestamps_token_id" in settings:
                 return self._segments(samples, settings, True, truncation, key, reached)
-            if ran_out and sum(token >= first for token in tokens) < 2:  # no segment has closed
+            if ran_out and is_open(tokens, first) and not settings["no_repeat_ngram_size"]:
+                stricter = settings | {"no_repeat_ngram_size": _LOOP_BREAKING}
+                tokens, ran_out = self._window_tokens(window, prompt, stricter, timed, window_key)
+            if ran_out and is_open(tokens, first):
                 seconds = frame * extractor.hop_length / extractor.sampling_rate
                 raise BadValueError(
                     f"The text of the audio from {seconds:g} s on fills the decoder's context with "
-                    f"{len(tokens)} tokens, and has not ended. If the model repeats itself, give "
-                    "no_repeat_ngram_size=4. To take the text as far as it goes, give "
-                    "truncation=True."
+                    f"{len(tokens)} tokens, and has not ended. Give a lower no_repeat_ngram_size, "
+                    "such as 2, or truncation=True to take the text as far as it goes."
                 )
             parts, advance = segments_of(tokens, first, ticks, ran_out)
             now = frame // _FRAMES_IN_A_TICK

@@ -59,6 +59,11 @@ class Segment(NamedTuple):
     end: int
 
 
+def is_open(tokens: list[int], first: int) -> bool:
+    """Whether not even the first segment has its closing time."""
+    return sum(token >= first for token in tokens) < 2
+
+
 def segments_of(
     tokens: list[int], first: int, ticks: int, ran_out: bool = False
 ) -> tuple[list[Segment], int]:
