@@ -400,3 +400,16 @@ def test_what_only_fit_can_do():
         nk.fit(LINE, *DATA, loss="mse", optimizer=STILL)
     with refused("needs optimizer=", TypeError):
         nk.fit(LINE, DATA, loss="mse")
+
+
+def test_a_metric_on_the_host_may_not_meet_each_row_with_every_other():
+    def score(function):
+        data, asked = (normal(9, 1), normal(9)), {"score": nk.metrics.on_host(function)}
+        return nk.evaluate(nk.input("x"), nk.ModelState(), data, metrics=asked)["score"]
+
+    for crossing in (lambda t, p: abs(t - p).mean(), lambda t, p: np.mean((p > 0) == (t > 0))):
+        with refused(r"broadcasts the batch axis.*\(9,\).*\(9, 1\)"):
+            score(crossing)
+    expected = abs(normal(9) - normal(9, 1)[:, 0]).mean()
+    close(score(lambda t, p: abs(t - p[:, 0]).mean()), expected)
+    close(score(reference.mean_absolute_error), expected)

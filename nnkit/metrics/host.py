@@ -29,7 +29,8 @@ def on_host(function: HostFunction) -> OnHost:
 
     Note the order of its arguments, which is scikit-learn's. It is called once for a whole
     validation or evaluation, never in training, and gets the model's outputs unchanged, as NumPy
-    arrays. Give it options with `functools.partial`.
+    arrays. Give it options with `functools.partial`. If only one of the two is a column, `(n, 1)`
+    beside `(n,)`, a further call on a few rows shows that it does not broadcast them.
 
     >>> def worst_error(targets, predictions):
     ...     return abs(targets - predictions.reshape(targets.shape)).max()

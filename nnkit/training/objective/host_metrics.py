@@ -1,6 +1,7 @@
 """Running `nk.metrics.on_host` metrics: all outputs and targets are gathered, then scored."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from nnkit.functional.arrays import describe
 from nnkit.metrics.host import OnHost
 from nnkit.training.objective.base import host_figure
 from nnkit.training.objective.functions import is_real
+
+_TRIED = 13  # rows
 
 
 class Examples(NamedTuple):
@@ -63,6 +66,42 @@ def weight_options(metric: OnHost, weights: np.ndarray | None) -> dict[str, np.n
     return {"sample_weight": weights}
 
 
+class _CrossedError(Exception):
+    """Ends a trial."""
+
+
+class _Rows(np.ndarray):
+    """An array that notices when a column of rows is broadcast against a flat array of them."""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
+        shapes = {array.shape for array in inputs if isinstance(array, _Rows)}
+        if method == "__call__" and not ufunc.signature and {(_TRIED, 1), (_TRIED,)} <= shapes:
+            raise _CrossedError
+        plain = [np.asarray(a) if isinstance(a, _Rows) else a for a in inputs]
+        result = getattr(ufunc, method)(*plain, **options)
+        return result.view(_Rows) if isinstance(result, np.ndarray) else result
+
+
+def _check_pairing(metric: OnHost, examples: Examples, options: dict[str, np.ndarray]) -> None:
+    """Where only one of outputs and targets is a column, try the function on a few rows."""
+    pair = examples.targets, examples.outputs
+    if {getattr(array, "shape", (0, 0))[1:] for array in pair} != {(), (1,)}:
+        return
+    rows = np.arange(_TRIED) % len(examples.targets)
+    weights = {name: value[rows] for name, value in options.items()}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            metric.function(*(array[rows].view(_Rows) for array in pair), **weights)
+    except _CrossedError:
+        raise BadValueError(
+            f"{metric.__name__} broadcasts the batch axis: it gets targets of shape {pair[0].shape} "
+            f"and outputs of shape {pair[1].shape}, and meets each row with every other. Give both "
+            "one shape in it, as with predictions.reshape(targets.shape)."
+        ) from None
+    except Exception:  # it may need more rows, or both classes
+        return
+
+
 def on_all(metric: OnHost, batches: Sequence[Examples]) -> float | np.ndarray:
     """The metric's figure. The batches hold only what counts."""
     examples = _joined(batches)
@@ -72,4 +111,6 @@ def on_all(metric: OnHost, batches: Sequence[Examples]) -> float | np.ndarray:
         raise BadTypeError(
             f"{metric.__name__} must return a number or an array, got {describe(value)}."
         )
+    if not np.ndim(value):  # an array would show its rows
+        _check_pairing(metric, examples, options)
     return host_figure(value)
