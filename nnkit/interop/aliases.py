@@ -6,6 +6,8 @@ from typing import Any
 
 from nnkit.interop.torch_api import FxNode, torch
 
+_MAY_GIVE_SELF = ("contiguous", "to", "type_as")
+
 
 def _storages(node: FxNode) -> set[Hashable]:
     value = node.meta.get("val")
@@ -36,6 +38,13 @@ class Aliases:
         while chain[-1] in self._bases:
             chain.append(self._bases[chain[-1]])
         return chain
+
+    def original(self, node: FxNode) -> FxNode:
+        """The first node that stands for the same tensor, and not only for a view of its memory."""
+        for link in self.lineage(node):
+            if not is_in_place(link) and getattr(link.target, "_opname", "") not in _MAY_GIVE_SELF:
+                break
+        return link
 
     def note(self, node: FxNode) -> None:
         base = node.args[0] if node.args else None

@@ -1,6 +1,7 @@
 """The check that an imported model gives what its module does."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -11,14 +12,16 @@ from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, NNKitError, listing, warn
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
+from nnkit.interop.dataflow import Dataflow, operator_name
 from nnkit.interop.examples import BATCH_FIRST, Example
 from nnkit.interop.tensors import to_numpy
 from nnkit.interop.torch_api import Module, TorchTensor, torch
-from nnkit.interop.tracing import in_mode, place_of
+from nnkit.interop.tracing import Trace, fixed_batch, in_mode, place_of
 
 _TOLERANCE = 1e-3  # of a value, plus as much of the output's typical size
 _COARSE_TOLERANCE = 0.1  # for a module in half precision
 _FLOOR = 1e-6
+_MOST_VALUES = 2**22  # in a batch that is made for a comparison
 
 
 def _label(example: Example, batch: Mapping[str, TorchTensor]) -> str:
@@ -52,18 +55,13 @@ def _tolerance(tensors: list[TorchTensor]) -> float:
 
 
 def _check(label: str, actual: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
-    if np.isnan(expected).any():
-        raise BadValueError(
-            f"The module's {label} holds NaN, so the model cannot be compared with it. "
-            "Give an example like the real data."
-        )
     if actual.size == expected.size:  # `squeeze` takes the axis of a batch of one
         actual = actual.reshape(expected.shape)
         is_float = expected.dtype.kind == "f"
         sizes = np.abs(expected[np.isfinite(expected)].astype(np.float64))
         sizes = sizes[sizes < 1e30]
         margin = tolerance * sizes.mean() + _FLOOR if sizes.size else 0
-        if np.allclose(actual, expected, tolerance * is_float, margin * is_float):
+        if np.allclose(actual, expected, tolerance * is_float, margin * is_float, True):
             return
         with np.errstate(invalid="ignore"):
             detail = f"by up to {np.abs(actual.astype(np.float64) - expected).max():.3g}"
@@ -76,21 +74,43 @@ def _check(label: str, actual: np.ndarray, expected: np.ndarray, tolerance: floa
     )
 
 
+def _other_batches(
+    module: Module, example: Example, traced: Trace
+) -> Iterator[tuple[dict[str, TorchTensor], Any]]:
+    """A batch of the other parity, and those for which the module has a branch, with its results."""
+    batch = example.batch(2 if example.rows % 2 else 3)
+    yield batch, reference_outputs(module, example, batch)
+    squeezes = any(
+        operator_name(node).startswith("squeeze") for node in Dataflow(traced.program).keys
+    )
+    values_a_row = sum(tensor[0].numel() for tensor in example.tensors.values())
+    for rows in sorted(traced.odd_sizes | ({1} if squeezes else set())):
+        if rows > example.rows and rows * values_a_row > _MOST_VALUES:
+            raise fixed_batch(f"its code has a branch for a batch of {rows}")
+        batch = example.batch(rows)
+        with suppress(BadValueError):  # where the module fails, there is nothing to differ from
+            yield batch, reference_outputs(module, example, batch)
+
+
 def compare(
-    model: Model, state: ModelState, module: Module, example: Example, expected: Any
+    model: Model, state: ModelState, module: Module, example: Example, expected: Any, traced: Trace
 ) -> None:
-    """Raise unless the model gives `expected`, and agrees with the module at another batch size."""
+    """Raise unless the model gives `expected`, and agrees with the module at other batch sizes."""
+    for path, tensor in jax.tree.leaves_with_path(expected):
+        if tensor.isnan().any():
+            raise BadValueError(
+                f"The module's output{jax.tree_util.keystr(path)} for the example holds NaN, so the "
+                "model cannot be compared with it. Give an example like the real data."
+            )
     used = Graph(model).inputs
     if unused := [name for name in example.tensors if name not in used]:
         warn(f"No output depends on {listing(unused)}, so the model has no such input.")
     precision = None if jax.dtypes.canonicalize_dtype(float) == np.float64 else "float32"
     _, predict = build(model, precision=precision)
     tolerance = _tolerance([*example.tensors.values(), *jax.tree.leaves(expected)])
-    for batch in example.batches():
-        if batch is not example.tensors:
-            expected = reference_outputs(module, example, batch)
+    for batch, reference in [(example.tensors, expected), *_other_batches(module, example, traced)]:
         outputs = predict(state, {name: to_numpy(batch[name]) for name in used})
-        pairs = zip(jax.tree.leaves(outputs), jax.tree.leaves_with_path(expected), strict=True)
+        pairs = zip(jax.tree.leaves(outputs), jax.tree.leaves_with_path(reference), strict=True)
         for actual, (path, tensor) in pairs:
             label = f"output{jax.tree_util.keystr(path)} for {_label(example, batch)}"
             _check(label, np.asarray(actual), to_numpy(tensor), tolerance)

@@ -56,6 +56,7 @@ class Example:
         self._leaves = [(_label(path), _as_torch(leaf, weight)) for path, leaf in leaves]
         self.tensors = {name: leaf for name, leaf in self._leaves if torch.is_tensor(leaf)}
         self._check_batch()
+        self.rows = len(next(iter(self.tensors.values())))
 
     def _check_batch(self) -> None:
         if not self.tensors:
@@ -68,11 +69,14 @@ class Example:
         if len(batches) > 1 or batches & {(), (0,)}:
             raise BadValueError(f"The example's shapes {shapes} share no batch size. {BATCH_FIRST}")
 
-    def batches(self) -> list[dict[str, TorchTensor]]:
-        """The example's tensors, and its first rows as a batch that is even where that one is odd."""
-        size = len(next(iter(self.tensors.values())))
-        rows = [row % size for row in range(2 if size % 2 else 3)]
-        return [self.tensors, {name: tensor[rows] for name, tensor in self.tensors.items()}]
+    def batch(self, size: int) -> dict[str, TorchTensor]:
+        """The example's rows, repeated to this number. Zeros or ones alone would hide a fault."""
+        batch = {name: x[torch.arange(size) % len(x)] for name, x in self.tensors.items()}
+        if all(x.numel() and x.min() == x.max() for x in batch.values()):
+            generator = torch.Generator().manual_seed(0)
+            for x in filter(torch.is_floating_point, batch.values()):
+                x += torch.rand(x.shape, generator=generator).to(x)
+        return batch
 
     def call(self, module: Module, tensors: Sequence[TorchTensor]) -> object:
         """The module's result with these tensors in place of the example's."""

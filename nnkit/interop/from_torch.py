@@ -7,22 +7,28 @@ from typing import Any
 import jax
 
 from nnkit.compiler.state import ModelState
-from nnkit.errors import BadTypeError, BadValueError, import_extra, listing, warn
+from nnkit.errors import BadTypeError, BadValueError, import_extra
 from nnkit.graph.nodes import Model, Node
 from nnkit.graph.primitives import input
 from nnkit.graph.scopes import only_within
+from nnkit.graph.traversal import postorder
 from nnkit.interop.assembly import assembled
 from nnkit.interop.comparison import compare, reference_outputs
+from nnkit.interop.dataflow import operator_name
 from nnkit.interop.examples import BATCH_FIRST, Example
-from nnkit.interop.interpreter import Failure, Interpreter
+from nnkit.interop.gradients import hook_factors
+from nnkit.interop.integers import TOO_WIDE, may_overflow
+from nnkit.interop.interpreter import Failure, Interpreter, guarded
 from nnkit.interop.marks import Leaf, Mark, Parameter, Path
-from nnkit.interop.modes import training_settings
+from nnkit.interop.modes import Guard, Training, hook_guard, in_training
 from nnkit.interop.operations import FLOAT
 from nnkit.interop.rules.calls import Shared
-from nnkit.interop.tensors import BATCH, Tensor, dtype_name, to_numpy
-from nnkit.interop.torch_api import ExportedProgram, TorchTensor, torch
+from nnkit.interop.tensors import BATCH, Tensor, as_tensor, computed, dtype_name, to_numpy
+from nnkit.interop.torch_api import ExportedProgram, FxNode, TorchTensor, torch
 from nnkit.interop.tracing import path_of, trace
 from nnkit.layers.parameters import parameter
+
+_NEED_PARAMETERS = ("bilinear", "multi_head_attention", "recurrent")  # and take no computed weight
 
 
 def _input(name: str, example: TorchTensor) -> Tensor:
@@ -38,19 +44,50 @@ def _parameter(tensor: TorchTensor, paths: list[Path]) -> Tensor:
     return Tensor(node, tuple(range(tensor.ndim)), source.value.shape, FLOAT, source)
 
 
-def _held(program: ExportedProgram) -> list[object]:
+def _hooked(
+    x: Tensor, original: TorchTensor, uses: Mapping[Path, FxNode], training: Training
+) -> Tensor:
+    """A parameter with its hooks. Those that scale or mask its gradient are followed."""
+    factors = hook_factors(
+        list((original._backward_hooks or {}).values()), torch.ones_like(original)
+    )
+    is_followed = factors is not None and not original._post_accumulate_grad_hooks
+    if is_followed and (factors == 1).all():
+        return x
+    path = next(iter(uses))
+    readers = [reader for use in uses.values() for reader in use.users]
+    if not is_followed or any(operator_name(reader) in _NEED_PARAMETERS for reader in readers):
+        training.guards |= dict.fromkeys(readers, hook_guard(repr(".".join(path))))
+        return x
+    with only_within(Mark(path=path[:-1], is_helper=True)):
+        return x.holding(computed("scale_gradient", x.node, as_tensor(factors).node))
+
+
+def _held(program: ExportedProgram, training: Training) -> list[object]:
     """The parameters, buffers and constants that the program takes before its inputs."""
     tensors: Mapping[str, TorchTensor] = {**program.state_dict, **program.constants}
     names = [spec.target for spec in program.graph_signature.input_specs if spec.target]
-    paths: dict[int, list[Path]] = defaultdict(list)
-    for name in names:
-        paths[id(tensors[name])].append(path_of(name))
-    values = {}
-    for tensor in {id(tensors[name]): tensors[name] for name in names}.values():
-        learns = isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
-        learns = learns and tensor.numel()
-        values[id(tensor)] = _parameter(tensor, paths[id(tensor)]) if learns else tensor.detach()
+    uses: dict[int, dict[Path, FxNode]] = defaultdict(dict)
+    for name, node in zip(names, program.graph.nodes, strict=False):
+        uses[id(tensors[name])][path_of(name)] = node
+    values: dict[int, object] = {}
+    for key, tensor in {id(tensors[name]): tensors[name] for name in names}.items():
+        values[key] = tensor.detach()
+        if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and tensor.numel():
+            values[key] = x = _parameter(tensor, list(uses[key]))
+            if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+                values[key] = _hooked(x, tensor, uses[key], training)
     return [values[id(tensors[name])] for name in names]
+
+
+def _with_every_guard(results: list[Any], training: Training) -> list[Any]:
+    """The outputs get each guard that no layer on the way to them has."""
+    ends = [x.node for x in results if isinstance(x, Tensor)]
+    options = [node.layer.options for node in postorder(ends, lambda node: node.sources)]
+    placed = {Guard(**given) for given in options if given.keys() == set(Guard._fields)}
+    for guard in dict.fromkeys(training.guards.values()):
+        results = results if guard in placed else guarded(results, guard)
+    return results
 
 
 def _output(path: tuple[object, ...], value: Any) -> Node:
@@ -63,6 +100,8 @@ def _output(path: tuple[object, ...], value: Any) -> Node:
             f"The module's output{jax.tree_util.keystr(path)} has the shape ({shape}). {BATCH_FIRST} "
             "A recurrent layer's final state has the batch on axis 1 even so: return h[-1]."
         )
+    if may_overflow(value):
+        raise BadValueError(f"The module's output{jax.tree_util.keystr(path)} is {TOO_WIDE}.")
     return value.plain()
 
 
@@ -75,7 +114,8 @@ def from_torch(module: object, example: object) -> tuple[Model, ModelState]:
 
     Layers are named after their modules, as in `layer1/0/conv1`. The model computes what the module
     does in eval mode, and in training has its dropout and batch statistics. It is compared with the
-    module on the example. An unknown operation, or control flow that depends on data, raises.
+    module on the example. An unknown operation, or control flow that depends on data, raises. If the
+    module trains in a way that the model cannot follow, inference works and training raises.
     """
     import_extra("torch", "torch")
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
@@ -89,19 +129,15 @@ def from_torch(module: object, example: object) -> tuple[Model, ModelState]:
     arguments = Example(module, example)
     expected = reference_outputs(module, arguments, arguments.tensors)
     traced = trace(module, arguments, training=False)
-    if traced.own_gradients:
-        warn(
-            f"The model has the forward of {listing(traced.own_gradients)}, but not the backward: "
-            "its gradient there is that of the forward. Write another with detach, or nk.elementwise."
-        )
-    settings = training_settings(module, arguments, traced)
+    training = in_training(module, arguments, traced)
 
     inputs = [_input(name, tensor) for name, tensor in arguments.tensors.items()]
-    held = _held(traced.program)
+    held = _held(traced.program, training)
     shared = Shared(inputs[0].node, {id(value) for value in held if torch.is_tensor(value)})
     with only_within(Mark()):
-        results = Interpreter(shared, settings).run(traced.program.graph_module, held + inputs)
+        results = Interpreter(shared, training).run(traced.program.graph_module, held + inputs)
+        results = _with_every_guard(results, training)
         outputs = jax.tree.map_with_path(_output, jax.tree.unflatten(traced.outputs, results))
     model, state = assembled(outputs)
-    compare(model, state, module, arguments, expected)
+    compare(model, state, module, arguments, expected, traced)
     return model, state

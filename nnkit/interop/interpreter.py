@@ -7,7 +7,8 @@ is taken apart by PyTorch's own decomposition. One that still fails matters only
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,14 +16,17 @@ import jax
 from nnkit.errors import BadValueError
 from nnkit.graph.scopes import only_within
 from nnkit.interop.aliases import Aliases, is_in_place
+from nnkit.interop.dataflow import Settings, named_arguments, operator_name
 from nnkit.interop.examples import BATCH_FIRST
-from nnkit.interop.marks import Mark, UnsupportedError
-from nnkit.interop.modes import Settings, named_arguments, operator_name
+from nnkit.interop.integers import in_64_bits
+from nnkit.interop.marks import Mark, UnsupportedError, helping
+from nnkit.interop.modes import Guard, Training
 from nnkit.interop.rules import RULES, unviewed
 from nnkit.interop.rules.calls import BatchAxisError, Call, Shared, sizes_of
-from nnkit.interop.tensors import Tensor, is_batched
+from nnkit.interop.tensors import Tensor, computed, is_batched
 from nnkit.interop.torch_api import FxGraphModule, FxNode, torch
 from nnkit.interop.tracing import Caller, caller_of, is_users, silenced
+from nnkit.interop.training_layers import training_guard
 from nnkit.layers.shapes import stop_gradient
 
 _DEEPEST = 8  # decompositions within each other
@@ -99,36 +103,66 @@ def _decomposed(node: FxNode) -> FxGraphModule:
     return parts
 
 
+def guarded(value: Any, guard: Guard | None) -> Any:
+    """A value, with a guard after each of its tensors that no layer is yet to hold as a weight."""
+
+    def one(x: object) -> object:
+        if guard is None or not isinstance(x, Tensor) or x.parameter:
+            return x
+        with helping():
+            layer = training_guard(**guard._asdict(), name="training_guard")
+            return replace(x.holding(layer(x.node)), exact=x.exact)
+
+    return jax.tree.map(one, value) if guard else value
+
+
+def _without_gradient(x: object, original: object) -> object:
+    """A result of `no_grad`. A tensor from before, even if it was written to, keeps its gradient."""
+    if not isinstance(x, Tensor) or x is original:
+        return x
+    if isinstance(original, Tensor):
+        return x.holding(computed("straight_through", x.node, original.ordered(x.order)))
+    return replace(x.holding(stop_gradient()(x.node)), exact=x.exact)
+
+
 class Interpreter:
     """Runs one graph: the program, a block within it, or the decomposition of an operation."""
 
     def __init__(
         self,
         shared: Shared,
-        settings: Mapping[FxNode, Settings],
+        training: Training,
         within: Caller | None = None,
         depth: int = 0,
+        is_block: bool = False,
     ) -> None:
         self._shared = shared
-        self._settings = settings
+        self._training = training
         self._within = within
         self._depth = depth
+        self._is_block = is_block
         self._values: dict[FxNode, Any] = {}
         self._aliases = Aliases(self._values, self._value, self._unviewed)
 
     def run(self, graph_module: FxGraphModule, arguments: Sequence[object]) -> Any:
         *nodes, output = graph_module.graph.nodes
         placeholders = [node for node in nodes if node.op == "placeholder"]
-        self._values.update(zip(placeholders, arguments, strict=True))
+        self._values.update(
+            zip(placeholders, map(self._guarded, placeholders, arguments), strict=True)
+        )
         for node in nodes:
             if node.op == "get_attr":
                 self._values[node] = getattr(graph_module, node.target)
             elif node.op == "call_function":
                 self._aliases.note(node)
-                self._values[node] = self._value(node)
+                self._values[node] = self._guarded(node, self._value(node))
                 if is_in_place(node):
                     self._write(node)
         return _substituted(output.args[0], self._values)
+
+    def _guarded(self, node: FxNode, value: object) -> object:
+        with self._marked(node):
+            return guarded(value, self._training.guards.get(node))
 
     def _write(self, node: FxNode) -> None:
         owner = self._aliases.lineage(node)[-1]
@@ -137,6 +171,9 @@ class Interpreter:
         if is_held and owner.op == "placeholder":
             reason = UnsupportedError("that changes a parameter or a buffer in eval mode")
             raise Failure(reason, node).error()
+        is_outer = self._is_block and owner.op == "placeholder"
+        if is_outer and self._aliases.original(node) is not owner:
+            raise Failure(UnsupportedError("on a view, under no_grad or autocast"), node).error()
         if node.kwargs.get("out") is not None:
             raise Failure(UnsupportedError("with out="), node).error()
         if not torch.is_tensor(self._values[node]):  # PyTorch has written a fixed tensor itself
@@ -187,11 +224,12 @@ class Interpreter:
         name = operator_name(node).strip("_")
         if name not in RULES and _is_random(node):
             raise UnsupportedError("that draws random numbers in eval mode")
-        return self._by_rule(node, name)
-
-    def _by_rule(self, node: FxNode, name: str) -> object:
         arguments = _substituted(named_arguments(node), self._values)
-        call = Call(node, self._values, self._settings.get(node), self._shared)
+        call = Call(node, self._values, self._training.settings.get(node), self._shared)
+        return in_64_bits(call, arguments, partial(self._by_rule, call))
+
+    def _by_rule(self, call: Call, arguments: Settings) -> object:
+        node, name = call.node, call.name
         try:
             if name not in RULES:
                 raise UnsupportedError
@@ -210,7 +248,9 @@ class Interpreter:
                 parts = _decomposed(node)
             except UnsupportedError:
                 raise reason from None
-            inner = Interpreter(self._shared, {}, self._within or caller_of(node), self._depth + 1)
+            inner = Interpreter(
+                self._shared, Training(), self._within or caller_of(node), self._depth + 1
+            )
             result = inner.run(parts, [self._values[source] for source in node.all_input_nodes])
             if any(isinstance(leaf, Failure) for leaf in _leaves(result)):
                 raise
@@ -219,8 +259,11 @@ class Interpreter:
     def _block(self, node: FxNode, args: list[Any]) -> object:
         """What ran under `torch.no_grad` or `torch.autocast`."""
         start = next(at for at, part in enumerate(args) if isinstance(part, torch.nn.Module))
-        inner = Interpreter(self._shared, self._settings, self._within, self._depth)
+        inner = Interpreter(self._shared, self._training, self._within, self._depth, is_block=True)
         results = inner.run(args[start], args[start + 1 :])
         if operator_name(node) != "wrap_with_set_grad_enabled" or args[0]:
             return results
-        return [x.holding(stop_gradient()(x.node)) if isinstance(x, Tensor) else x for x in results]
+        given = dict(zip(args[start].graph.nodes, args[start + 1 :], strict=False))
+        ends = args[start].graph.output_node().args[0] or ()
+        originals = [given.get(inner._aliases.original(end)) for end in ends]
+        return list(map(_without_gradient, results or (), originals))

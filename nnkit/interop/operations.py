@@ -8,15 +8,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from nnkit import checks
 from nnkit import functional as F
 from nnkit.compiler.context import LayerContext
-from nnkit.functional.arrays import root, wide
+from nnkit.functional.arrays import lenient, root, wide
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Traits, Values
+from nnkit.interop import training_layers
 
 FLOAT = "float"  # stands for the model's compute dtype
 
@@ -58,6 +60,31 @@ def _norm(x: Array, order: float, axis: Sequence[int], keepdims: bool) -> Array:
     return root(powers.sum(axis, keepdims=keepdims), order).astype(x.dtype)
 
 
+def _exact_divide(x: Array, y: Array) -> Array:
+    """XLA would multiply by the reciprocal of a constant, and give 41 / 41 as 0.99999994."""
+    return x / jax.lax.optimization_barrier(jnp.broadcast_arrays(x, y)[1])
+
+
+def _in_int64(*inputs: Array, steps: Sequence[Sequence[Any]], dtype: Any) -> Array:
+    """The last of `steps`, each `(function, the numbers of earlier values, options)`."""
+    with jax.enable_x64(True), lenient():
+        values = [x.astype(np.int64) for x in inputs]
+        for function, operands, options in steps:
+            values.append(INT64_STEPS[function](*(values[at] for at in operands), **options))
+        return values[-1].astype(dtype)
+
+
+_INT64_FROM_NUMPY = """
+    abs add bitwise_and bitwise_or bitwise_xor cumsum equal floor_divide fmod greater greater_equal
+    left_shift less less_equal maximum minimum multiply negative not_equal power remainder
+    right_shift subtract sum
+""".split()
+INT64_STEPS: dict[str, Callable[..., Array]] = {
+    **{name: getattr(jnp, name) for name in _INT64_FROM_NUMPY},
+    "constant": lambda value: jnp.asarray(np.array(value, np.int64)),
+    "trunc_divide": lambda x, y: jax.lax.div(*jnp.broadcast_arrays(x, y)),
+}
+
 OPERATIONS: dict[str, Callable[..., Array]] = {
     **{name: getattr(jnp, name) for name in _FROM_NUMPY},
     "abs": lambda x: jnp.where(x == 0, 0, jnp.abs(x)),  # with PyTorch's slope of 0 at 0
@@ -66,7 +93,9 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "conv_transpose": F.conv_transpose,
     "einsum": lambda *operands, equation: jnp.einsum(equation, *operands),
     "erf": jax.lax.erf,
+    "exact_divide": _exact_divide,
     "expand": _expand,
+    "int64": _in_int64,
     "integer_power": lambda x, exponent: x**exponent,
     "logsumexp": jax.nn.logsumexp,
     "norm": _norm,
@@ -75,6 +104,9 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "roll": jnp.roll,
     "row_numbers": _row_numbers,
     "rsqrt": jax.lax.rsqrt,
+    "scale_gradient": training_layers.scale_gradient,
+    "scale_gradient_by_frequency": training_layers.scale_gradient_by_frequency,
+    "straight_through": training_layers.straight_through,
     "take": _take,
 }
 

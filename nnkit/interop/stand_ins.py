@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+from nnkit.interop.gradients import Hooks
 from nnkit.interop.torch_api import Module, TorchTensor, torch
 
 _SCHEMAS = {
@@ -20,6 +21,12 @@ _SCHEMAS = {
         "float dropout_p, bool training, bool bidirectional, bool batch_first, str cell) -> Tensor[]"
     ),
     "drop_path": "(Tensor input, float p, bool training) -> Tensor",
+    "own_backward": "(Tensor output, Tensor[] inputs, str function) -> Tensor",
+    "hook": "(Tensor input, int number) -> Tensor",
+    "singular_value": (
+        "(Tensor matrix, Tensor left, Tensor right, int iterations, float eps, bool training) "
+        "-> Tensor"
+    ),
 }
 _CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -41,9 +48,14 @@ def _recurrent_shapes(x: TorchTensor, states: Sequence[TorchTensor], *options: A
 def _library() -> object:
     """Declares the operations, which last as long as what it returns."""
     library = torch.library.Library("nnkit", "FRAGMENT")
-    shapes = [_attention_shapes, _recurrent_shapes, lambda x, *_: torch.empty_like(x)]
-    for (name, schema), shape_rule in zip(_SCHEMAS.items(), shapes, strict=True):
+    shapes = {
+        "multi_head_attention": _attention_shapes,
+        "recurrent": _recurrent_shapes,
+        "singular_value": lambda x, *_: x.new_empty(()),
+    }
+    for name, schema in _SCHEMAS.items():
         library.define(name + schema)
+        shape_rule = shapes.get(name, lambda x, *_: torch.empty_like(x))
         torch.library.register_fake(f"nnkit::{name}", shape_rule, lib=library)
     return library
 
@@ -99,10 +111,16 @@ def _bags(function: Callable[..., object], *args: object, **named: object) -> ob
     return sums / keep.sum(1).clamp(min=1) if given["mode"] == "mean" else sums
 
 
-def standing_in() -> Any:
+def _is_never(chances: list[TorchTensor], x: TorchTensor, rate: object = None) -> bool:
+    """Whether `x < rate` is layer drop at a rate of 0, which transformers draws for all the same."""
+    return any(x is chance for chance in chances) and isinstance(rate, int | float) and rate <= 0
+
+
+def standing_in(hooks: Hooks) -> Any:
     """A context in which attention and recurrent layers are one operation each."""
     _library()
     cells = {getattr(torch, cell): cell for cell in _CELLS}
+    chances: list[TorchTensor] = []  # the single numbers that `torch.rand` has given
 
     class StandIns(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(
@@ -120,7 +138,14 @@ def standing_in() -> Any:
                 raise NotImplementedError("a packed sequence has sizes that depend on data.")
             if function in cells and len(args) == 9 and isinstance(args[3], bool):  # not packed
                 return _recurrent(cells[function], *args)
-            return function(*args, **(kwargs or {}))
+            if function is torch.Tensor.register_hook:
+                hooks.note(*args)
+            if function is torch.Tensor.lt and _is_never(chances, *args):
+                return False
+            result: Any = function(*args, **(kwargs or {}))
+            if function is torch.rand and not result.ndim:
+                chances.append(result)
+            return result
 
     return StandIns()
 
@@ -139,6 +164,36 @@ def _drop_path(module: Module, rate: float, x: TorchTensor) -> TorchTensor:
     return torch.ops.nnkit.drop_path(x, rate, module.training)
 
 
+def _spectral_norm(norm: Module, weight: TorchTensor) -> TorchTensor:
+    """That of `torch.nn.utils.parametrizations`."""
+    matrix = norm._reshape_weight_to_matrix(weight)
+    options = norm.n_power_iterations, norm.eps, norm.training
+    return weight / torch.ops.nnkit.singular_value(matrix, norm._u, norm._v, *options)
+
+
+def _older_spectral_norm(norm: Any, module: Module, do_power_iteration: bool) -> TorchTensor:
+    """That of `torch.nn.utils`, which iterates in the other order."""
+    weight, u, v = (getattr(module, f"{norm.name}_{part}") for part in ("orig", "u", "v"))
+    matrix = norm.reshape_weight_to_matrix(weight).T
+    options = norm.n_power_iterations, norm.eps, do_power_iteration
+    return weight / torch.ops.nnkit.singular_value(matrix, v, u, *options)
+
+
+def _replacements(module: Module) -> Iterator[tuple[object, dict[str, object]]]:
+    """The attributes with which a module, or one of its hooks, traces alike in both modes."""
+    if rate := _path_rate(module):
+        yield module, {"forward": functools.partial(_drop_path, module, float(rate))}
+    if isinstance(module, torch.nn.utils.parametrizations._SpectralNorm) and hasattr(module, "_u"):
+        yield module, {"forward": functools.partial(_spectral_norm, module)}
+    for hook in module._forward_pre_hooks.values():
+        if type(hook).__module__ == "torch.nn.utils.spectral_norm":
+            yield hook, {"compute_weight": functools.partial(_older_spectral_norm, hook)}
+    is_batch_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+    if is_batch_norm and module.momentum is None and module.track_running_stats:
+        # A plain average: the rule reads the number of batches so far from this.
+        yield module, {"momentum": -1.0 - int(module.num_batches_tracked)}
+
+
 def _length(value: Any) -> object:
     """Python's `len` must give an int, and would fix the batch size."""
     return value.shape[0] if torch.is_tensor(value) and value.dim() else len(value)
@@ -146,8 +201,8 @@ def _length(value: Any) -> object:
 
 @contextmanager
 def traceable(root: Module) -> Iterator[None]:
-    """Meanwhile stochastic depth shows in both modes, `len` of a tensor may be a symbol in the files
-    of the modules' `forward`, and transformers read no mask's values.
+    """Meanwhile modules have their `_replacements`, `len` of a tensor may be a symbol in the files
+    of their `forward`, and transformers read no mask's values.
     """
     with ExitStack() as stack:
         for module in root.modules():
@@ -155,9 +210,8 @@ def traceable(root: Module) -> Iterator[None]:
             if "len" not in names and not names.get("__name__", "").startswith("torch."):
                 names["len"] = _length
                 stack.callback(names.pop, "len")
-            if rate := _path_rate(module):
-                forward = functools.partial(_drop_path, module, float(rate))
-                stack.enter_context(mock.patch.dict(vars(module), forward=forward))
+            for owner, attributes in _replacements(module):
+                stack.enter_context(mock.patch.dict(vars(owner), attributes))
         # The answer is only a hint, beside the mask itself.
         stack.enter_context(
             mock.patch.object(

@@ -4,7 +4,7 @@ So a permutation costs nothing, and a node is transposed only where a layer need
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -50,6 +50,17 @@ def computed(function: str, /, *nodes: Node, **arguments: object) -> Node:
 
 
 @dataclass(frozen=True, eq=False)
+class Int64:
+    """An integer tensor as one of `INT64_STEPS` on others, or without a `function` as a node."""
+
+    gain: float  # the factor by which constants have made it larger than the nodes it comes from
+    function: str | None = None
+    operands: tuple["Int64", ...] = ()
+    options: Mapping[str, object] = field(default_factory=dict)
+    node: Node | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Tensor:
     node: Node
     order: Order  # which of PyTorch's axes each axis of the node is
@@ -57,6 +68,7 @@ class Tensor:
     dtype: str
     parameter: Parameter | None = None  # where it is one, or a permutation of one
     unshaped: "Tensor | None" = None  # what it is a reshape of
+    exact: "Int64 | None" = None  # for an int64 that may need more than the node's 32 bits
     transposes: dict[Order, Node] = field(default_factory=dict)  # of the node, so far
 
     @property

@@ -2,33 +2,31 @@
 
 import logging
 import os
+import random
 import sys
 import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from io import StringIO
+from itertools import islice
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
+import numpy as np
 
 from nnkit.errors import BadValueError, NNKitError
-from nnkit.graph.traversal import postorder
 from nnkit.interop.examples import BATCH_FIRST, Example
+from nnkit.interop.gradients import Hooks, hook_factors
 from nnkit.interop.marks import Path
 from nnkit.interop.stand_ins import standing_in, traceable
 from nnkit.interop.torch_api import ExportedProgram, FxNode, Module, TorchTensor, torch
 
 _ROOT = "root"  # the traced module holds the user's under this name
+_FEW_ROWS = range(1, 65)
 _MANY_ROWS = 1024  # a limit on the batch size above this is one of PyTorch's own kernels
-
-
-class Trace(NamedTuple):
-    program: ExportedProgram
-    outputs: Any  # the tree structure of the module's result
-    own_gradients: list[
-        str
-    ]  # the names of its `autograd.Function`s, whose `backward` no trace sees
+_MOST_ROWS = 2**16  # and a branch of the module's above this is there for a kernel
 
 
 class Caller(NamedTuple):
@@ -41,6 +39,20 @@ class Caller(NamedTuple):
     def __str__(self) -> str:
         name = f"the module {'.'.join(self.path)!r}" if self.path else "the root module"
         return f"{name} ({self.class_name})"
+
+
+Attributes = dict[tuple[Caller, str], object]  # by module and name
+
+
+class Trace(NamedTuple):
+    """A program, and what the module's Python code did that the program does not show."""
+
+    program: ExportedProgram
+    outputs: Any  # the tree structure of the module's result
+    changed: Attributes  # the attributes that it set, with their old values
+    draws: bool  # whether it drew from the generator of `random` or of NumPy
+    odd_sizes: set[int]  # batch sizes at which it would take another branch
+    hooked: dict[FxNode, Caller]  # the values whose gradient a hook changes
 
 
 def path_of(name: str) -> Path:
@@ -110,14 +122,14 @@ def _explained(error: Exception, module: Module) -> BadValueError:
             "cannot follow. Compute both sides and choose with torch.where, or use a mask."
         )
     if "specialized" in str(error):
-        return _fixed_batch(
+        return fixed_batch(
             "it works for one size of axis 0 only. Take that size as x.shape[0], and not as a "
             "number, int(...) or len(x)"
         )
     return BadValueError(f"PyTorch cannot trace {place}: {first_line}")
 
 
-def _fixed_batch(reason: str) -> BadValueError:
+def fixed_batch(reason: str) -> BadValueError:
     return BadValueError(f"The module's batch size is not free: {reason}. {BATCH_FIRST}")
 
 
@@ -126,26 +138,88 @@ def _check_batch_is_free(program: ExportedProgram) -> None:
     size = inputs[-1].meta["val"].shape[0].node
     limits = program.range_constraints.get(size.expr)
     if limits is None or limits.lower > 2 or limits.upper < _MANY_ROWS:
-        raise _fixed_batch("its code depends on the size of axis 0")
+        raise fixed_batch("its code depends on the size of axis 0")
 
 
-def _own_gradients(outputs: list[TorchTensor]) -> list[str]:
-    ends = [output.grad_fn for output in outputs if output.grad_fn is not None]
-    steps = postorder(ends, lambda step: [source for source, _ in step.next_functions if source])
-    written = [
-        step for step in steps if isinstance(step, torch.autograd.function.BackwardCFunction)
-    ]
-    return sorted({type(step).__name__.removesuffix("Backward") for step in written})
+def _attributes(root: Module) -> Attributes:
+    """The numbers and tensors of each module."""
+    return {
+        (Caller(path_of(path), "", type(module).__name__), name): value
+        for path, module in root.named_modules(prefix=_ROOT)
+        for name, value in (vars(module) | module._buffers | module._parameters).items()
+        if isinstance(value, int | float | torch.Tensor)
+    }
+
+
+def _changed(before: Attributes, after: Attributes) -> Attributes:
+    def differs(old: object, new: object) -> bool:
+        return old is not new and (torch.is_tensor(old) or torch.is_tensor(new) or old != new)
+
+    return {key: old for key, old in before.items() if differs(old, after.get(key, old))}
+
+
+def _generators() -> object:
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), rest
+
+
+def _sizes_where(condition: Any, answer: bool) -> Iterator[int]:
+    """Batch sizes with this answer to a SymPy condition: small ones, and those near its numbers."""
+    numbers = {1} | {abs(int(atom)) for atom in condition.atoms() if atom.is_Number and atom}
+    near = {a // b + step for a in numbers for b in numbers for step in (-1, 0, 1)}
+    for size in sorted({*_FEW_ROWS, *near}):
+        at_size = dict.fromkeys(condition.free_symbols, size)
+        if 0 < size <= _MOST_ROWS and bool(condition.subs(at_size)) == answer:
+            yield size
+
+
+@contextmanager
+def _noting_branches() -> Iterator[set[int]]:
+    """For each test of the batch size in the module's own code, a size with the other answer.
+
+    PyTorch answers for the example's size, and takes it for granted that no size is 1.
+    """
+    sizes: set[int] = set()
+    answer = torch.SymBool.__bool__
+
+    def noted(test: Any) -> bool:
+        result = answer(test)
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        if is_users(next(file for file in files if file != answer.__code__.co_filename)):
+            sizes.update(islice(_sizes_where(test.node.expr, not result), 1))
+        return result
+
+    with mock.patch.object(torch.SymBool, "__bool__", noted):
+        yield sizes
+
+
+def _hooked(program: ExportedProgram, hooks: Hooks) -> dict[FxNode, Caller]:
+    """A hook that only watches does not count."""
+    hooked = {}
+    nodes = (node for block in program.graph_module.modules() for node in block.graph.nodes)
+    for node in (node for node in nodes if node.target is torch.ops.nnkit.hook.default):
+        traced = node.meta["val"]
+        shape = [
+            size.node.hint if isinstance(size, torch.SymInt) else size for size in traced.shape
+        ]
+        factors = hook_factors([hooks[node.args[1]]], torch.ones(shape, device=traced.device))
+        if factors is None or (factors != 1).any():
+            hooked[node.args[0]] = caller_of(node)
+    return hooked
 
 
 def trace(module: Module, example: Example, training: bool) -> Trace:
     notes = []
+    hooks = Hooks()
 
     class Holder(torch.nn.Module):  # type: ignore[misc]
         def forward(self, tensors: list[TorchTensor]) -> list[TorchTensor]:
-            with standing_in():
-                outputs, structure = jax.tree.flatten(example.call(getattr(self, _ROOT), tensors))
-            notes.append((structure, _own_gradients(outputs)))
+            root = getattr(self, _ROOT)
+            before, generators = _attributes(root), _generators()
+            with standing_in(hooks), hooks.noting(root), _noting_branches() as sizes:
+                outputs, structure = jax.tree.flatten(example.call(root, tensors))
+            changed = _changed(before, _attributes(root))
+            notes.append((structure, changed, generators != _generators(), sizes))
             return outputs
 
     holder = Holder()
@@ -161,4 +235,4 @@ def trace(module: Module, example: Example, training: bool) -> Trace:
     except Exception as error:  # the module's own code may raise anything
         raise _explained(error, module) from error
     _check_batch_is_free(program)
-    return Trace(program, *notes[-1])
+    return Trace(program, *notes[-1], _hooked(program, hooks))

@@ -1,6 +1,7 @@
 """Normalization layers. `scale` starts as ones, and `bias` as zeros."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -106,7 +107,7 @@ def _counted(x: Array, rows: Array | None, mask: Array | None) -> Array | None:
 @layer(rowwise=True)
 def batch_norm(
     *,
-    decay: float = 0.9,
+    decay: float | None = 0.9,
     epsilon: float = 1e-5,
     use_scale: bool = True,
     use_bias: bool = True,
@@ -116,17 +117,19 @@ def batch_norm(
 
     `decay` is the share of the old value kept, so one minus PyTorch's momentum. The running
     variance is unbiased. Padded rows do not count, nor what `layer(x, mask=m)` hides; if that
-    leaves a single value, the running statistics are used and kept.
+    leaves a single value, the running statistics are used and kept. With `decay=None` they are
+    the plain mean over all batches, which the buffer `count` counts.
 
     Parameters: `scale`, `bias` `(channels,)`. Buffers: `mean`, `var` `(channels,)`.
     """
-    decay = checks.number("decay", decay, 0, 1, "[]")
+    decay = None if decay is None else checks.number("decay", decay, 0, 1, "[]")
     affine = _affine(epsilon, use_scale, use_bias)
 
     def forward(ctx: Context, x: Array, mask: Array | None = None) -> Array:
         shape = (channels(x),)
         mean = ctx.buffer("mean", shape, "zeros")
         var = ctx.buffer("var", shape, "ones")
+        batches = ctx.buffer("count", (), "zeros", jnp.float32) if decay is None else None
         if ctx.training and not ctx.frozen:
             counted = _counted(x, ctx.example_mask, mask)
             batch_mean, batch_var, count = F.batch_statistics(x, mask=counted)
@@ -134,8 +137,12 @@ def batch_norm(
             var = var.astype(count.dtype)
             enough = count > 1
             unbiased = batch_var * count / jnp.maximum(count - 1, 1)
-            ctx.update("mean", jnp.where(enough, decay * mean + (1 - decay) * batch_mean, mean))
-            ctx.update("var", jnp.where(enough, decay * var + (1 - decay) * unbiased, var))
+            kept: Any = decay
+            if batches is not None:
+                kept = (batches / (batches + 1)).astype(count.dtype)
+                ctx.update("count", jnp.where(enough.all(), batches + 1, batches))
+            ctx.update("mean", jnp.where(enough, kept * mean + (1 - kept) * batch_mean, mean))
+            ctx.update("var", jnp.where(enough, kept * var + (1 - kept) * unbiased, var))
             mean = jnp.where(enough, batch_mean, mean)
             var = jnp.where(enough, batch_var, var)
         return F.batch_norm(x, mean, var, *affine(ctx, shape), epsilon=epsilon)

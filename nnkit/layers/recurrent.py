@@ -7,7 +7,7 @@ leaves the state as it is. The initial state defaults to zeros.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -148,6 +148,21 @@ def lstm(
         return_sequences, return_state, use_bias, kernel_init, recurrent_init, bias_init
     )
     return _recurrent(F.lstm, 4, units, options)
+
+
+@layer(rowwise=True)
+def recurrent_with_two_biases(
+    cell: str, units: int, *, return_state: bool = False, name: str | None = None
+) -> Forward:
+    """`lstm` or `rnn` for `from_torch`. A step moves two biases twice as far as one for their sum."""
+    is_lstm = checks.choice("cell", cell, ("lstm", "rnn_tanh", "rnn_relu")) == "lstm"
+    function = F.lstm if is_lstm else partial(F.rnn, activation=cell.removeprefix("rnn_"))
+
+    def run(x: Array, *weights: Array, **named: Any) -> tuple[Array, object]:
+        return function(x, weights[0], weights[1], weights[2] + weights[3], **named)
+
+    options = _Options(True, return_state, True, "glorot_uniform", "orthogonal", "zeros")
+    return _recurrent(run, 4 if is_lstm else 1, units, options, ("bias", "recurrent_bias"))
 
 
 @layer(rowwise=True)

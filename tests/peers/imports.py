@@ -1,14 +1,16 @@
 """What the tests of `from_torch` share. The module itself is the oracle."""
 
+import copy
 import tempfile
 
 import jax
 import numpy as np
+import optax
 import torch
 from torch import nn
 
 import nnkit as nk
-from tests.support import close
+from tests.support import close, names
 
 
 class Written(nn.Module):
@@ -47,15 +49,8 @@ def arrays(outputs):
 
 
 def _weights_and_gradients(module):
-    """As nnkit holds them: one bias for the two of an LSTM or an RNN, with the gradient of each."""
-    weights = {name: w for name, w in module.named_parameters() if w.grad is not None}
-    values = {name: weight.detach() for name, weight in weights.items()}
-    for name in weights:
-        owner = module.get_submodule(name.rpartition(".")[0])
-        if "bias_hh_l" in name and isinstance(owner, nn.LSTM | nn.RNN):
-            other = name.replace("bias_hh", "bias_ih")
-            values[other] = values[other] + values.pop(name)
-    return [value.numpy() for value in values.values()], [weights[n].grad.numpy() for n in values]
+    weights = [weight for weight in module.parameters() if weight.grad is not None]
+    return [arrays(weight) for weight in weights], [weight.grad.numpy() for weight in weights]
 
 
 def _by_weight(weights, gradients):
@@ -71,6 +66,7 @@ def check_import(module, inputs, rows=2, tolerance=1e-4, training=False):
     """Import on the first rows, save and load, and compare values and all gradients on the whole batch."""
     inputs = {name: torch.as_tensor(x) for name, x in inputs.items()}
     model, state = nk.from_torch(module, tuple(x[:rows] for x in inputs.values()))
+    assert not any("training_guard" in name for name in names(model))
     with tempfile.TemporaryDirectory() as folder:
         nk.save(f"{folder}/model.safetensors", model, state)
         model, state = nk.load(f"{folder}/model.safetensors")
@@ -99,6 +95,57 @@ def check_import(module, inputs, rows=2, tolerance=1e-4, training=False):
     ours = _by_weight(jax.tree.leaves(state.params), jax.tree.leaves(of_params))
     _near(ours, _by_weight(*_weights_and_gradients(module)), tolerance)
     return model, new
+
+
+def without_dropout(module):
+    """A copy in training mode that draws no random numbers."""
+    module = copy.deepcopy(module).train()
+    for part in module.modules():
+        for name in ("p", "dropout", "drop_prob", "attention_dropout"):
+            if isinstance(getattr(part, name, None), float):
+                setattr(part, name, 0.0)
+    return module
+
+
+def _score(*outputs):
+    """One number for each row, to which each value adds in its own way. For either library."""
+    rows = [y.reshape(y.shape[0], -1) for y in outputs if "float" in str(y.dtype)]
+    to_array = torch.tensor if torch.is_tensor(rows[0]) else np.asarray
+    directions = (np.cos(np.arange(y.shape[1], dtype=np.float32)) / y.shape[1] ** 0.5 for y in rows)
+    return sum(y @ to_array(direction) for y, direction in zip(rows, directions, strict=True))
+
+
+def check_training(module, inputs, rate=0.02, tolerance=1e-4):
+    """Import, save and load. Three steps of `fit` then change the results as those of PyTorch do."""
+    inputs = {name: torch.as_tensor(x) for name, x in inputs.items()}
+    model, state = nk.from_torch(module, tuple(x[:2] for x in inputs.values()))
+    with tempfile.TemporaryDirectory() as folder:
+        nk.save(f"{folder}/model.safetensors", model, state)
+        model, state = nk.load(f"{folder}/model.safetensors")
+    data = arrays(inputs)
+    scored = nk.fn(_score)(*jax.tree.leaves(model))
+    targets = np.ones(len(next(iter(data.values()))), np.float32)
+    optimizer = optax.chain(optax.clip_by_global_norm(10), optax.sgd(rate, 0.9))
+    options = {"loss": "mse", "optimizer": optimizer, "epochs": 3, "progress": False}
+    run = nk.fit(scored, [(data, targets)], state=state, **options)
+
+    def outputs():
+        results = module(*(x.clone() for x in inputs.values()))
+        return jax.tree.leaves(dict(results) if isinstance(results, dict) else results)
+
+    optimizer = torch.optim.SGD(module.parameters(), rate, 0.9)
+    losses = []
+    for _ in range(3):
+        optimizer.zero_grad()
+        losses.append((_score(*outputs()) - 1).square().mean())
+        losses[-1].backward()
+        nn.utils.clip_grad_norm_(module.parameters(), 10)
+        optimizer.step()
+    _near(np.array(run.history["loss"]), arrays(torch.stack(losses)), tolerance)
+    module.eval()
+    actual = jax.tree.leaves(nk.build(model)[1](run.state, data))
+    _near(tuple(actual), arrays(outputs()), tolerance)
+    return model, run.state
 
 
 def _near(actual, expected, tolerance):

@@ -14,6 +14,7 @@ from torch.nn import functional as T
 
 import nnkit as nk
 from nnkit.graph.analysis import Graph
+from tests.exports import exported
 from tests.peers.imports import Written, arrays, check_import, shaken
 from tests.support import close, differ, labels, names, normal, python, refused, same, swept
 
@@ -190,22 +191,6 @@ def test_inputs_and_outputs_in_containers():
     close(predicted(model, state, {"x_a": VECTORS, "x_b_0": 2 * VECTORS}), {"sum": (expected,)})
 
 
-def test_a_module_that_trains_in_another_way_gets_a_warning():
-    noisy = Written(lambda m, x: x + torch.randn_like(x) if m.training else x)
-    with pytest.warns(UserWarning, match="In training, the module '1' .* other operations"):
-        nk.from_torch(nn.Sequential(nn.Linear(4, 4), noisy), VECTORS)
-
-
-def test_a_backward_of_the_users_own_gets_a_warning():
-    class Reversal(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, gradient: -gradient)
-
-    module = Written(lambda m, x: Reversal.apply(m.linear(x)).tanh(), linear=nn.Linear(4, 2))
-    with pytest.warns(UserWarning, match="'Reversal', but not the backward"):
-        nk.from_torch(module, VECTORS)
-
-
 def counting(m, x):
     m.calls = getattr(m, "calls", 0) + 1
     return x * m.calls
@@ -231,6 +216,14 @@ REFUSED = {
     "differs .* for a batch of 2 rows|batch size is not free": lambda m, x: (
         -x if x.shape[0] % 2 else x
     ),
+    "differs .* for a batch of 1 ": lambda m, x: x if x.shape[0] == 1 else x - x.mean(0),
+    "differs .* for a batch of 32 ": lambda m, x: -x if x.shape[0] == 32 else x,
+    "differs .* for a batch of 7 ": lambda m, x: x if x.shape[0] % 7 else -x,
+    "differs .* a batch of 1 rows": lambda m, x: x.view(-1, 2, 2).squeeze().softmax(1),
+    "'remainder' on an integer that may need more than 32 bits": lambda m, x: (
+        (x.long() * 1000003).flip(1) % 10
+    ),
+    "output is an integer that may need more than 32 bits": lambda m, x: x.long() * 1000003,
     "batch size is not free": lambda m, x: x if x.shape[0] < 8 else -x,
     "one size of axis 0 only.*batch_first": lambda m, x: x.view(3, 2, 2),
     "batch size as a number": lambda m, x: x + x.shape[0],
@@ -244,7 +237,6 @@ REFUSED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:In training")
 @pytest.mark.parametrize("message", REFUSED)
 def test_what_cannot_be_followed_is_refused(message):
     inner = nn.Sequential(nn.Linear(4, 4), Written(REFUSED[message], norm=nn.BatchNorm1d(4)))
@@ -264,6 +256,70 @@ def test_what_cannot_be_followed_is_refused(message):
 def test_the_batch_must_come_first(module):
     with refused("batch_first=True"):
         nk.from_torch(module, STEPS)
+
+
+def test_a_branch_for_one_row_shows_on_an_example_of_zeros():
+    with refused("differs .* for a batch of 1 "):
+        nk.from_torch(Written(lambda m, x: x if x.shape[0] == 1 else x * 2), torch.zeros(2, 4))
+
+
+def test_a_branch_or_a_squeeze_that_changes_no_value_is_imported():
+    def forward(m, x):
+        y = m.linear(x[:1] if x.shape[0] == 1 else x)
+        return y.squeeze(), y[:, None].squeeze().log_softmax(1)  # which fails on one row
+
+    module = Written(forward, linear=nn.Linear(4, 2))
+    close(
+        predicted(*nk.from_torch(module, VECTORS), VECTORS), arrays(module(torch.tensor(VECTORS)))
+    )
+
+
+def test_rounded_quotients_are_those_of_pytorch():
+    def quotients(m, x):
+        modes = [x.div(y, rounding_mode=mode) for y in (0.3, -41, 7) for mode in ("trunc", "floor")]
+        return *modes, (x / 41).floor(), (x / 0.3).long(), x.long().div(-7, rounding_mode="trunc")
+
+    module = Written(quotients)
+    steps = np.arange(-250, 250, dtype=np.float32)
+    x = np.concatenate([steps * 0.3, steps * 41, 10 * normal(1000)]).reshape(-1, 2)
+    same(predicted(*nk.from_torch(module, x[:2] % 1), x), arrays(module(torch.tensor(x))))
+
+
+def hashes(m, ids):
+    mixed = ids * 2654435761
+    mixed ^= mixed >> 16
+    mixed *= 31
+    return (
+        ids * 1000003 % 1000,
+        (ids[:, :1] * 31 + ids[:, 1:]).fmod(1009),
+        (ids * torch.tensor([3, 2**40 + 1])).sum(1) % 97,
+        (mixed & 0xFFFFFFFF) % 1000,
+        ((ids << 20) // 2**30).float(),
+        (ids + ids > 2**31 + 5) | (ids**2 < 100),
+        (7 - ids * 3).div(-1024, rounding_mode="trunc"),
+        (ids * 1024) * 0.5,
+        ids % 2**32 // 4,
+    )
+
+
+def test_arithmetic_on_int64_keeps_64_bits(tmp_path):
+    module = Written(hashes)
+    nk.save(tmp_path / "model", *nk.from_torch(module, np.int64([[0, 1], [2, 3]])))
+    model, state = nk.load(tmp_path / "model")
+    ids = np.int64([[5, 2**31 - 1], [-70000, 123456789], [50000, 2**30 + 3]])
+    expected = arrays(module(torch.tensor(ids)))
+    same(predicted(model, state, ids), expected)
+    same(tuple(exported(tmp_path, model, state)(np.int32(ids))), expected)
+
+
+def test_large_offsets_that_only_index_are_imported():
+    def pick(m, x, y):
+        places = y + torch.arange(x.shape[0])[:, None] * 70000
+        return x.repeat(1, 17500).flatten()[places.view(-1)].view(-1, 2)
+
+    x = {"x": VECTORS, "y": np.int64([[0, 5], [69999, 2], [3, 3]])}
+    expected = arrays(Written(pick)(*map(torch.tensor, x.values())))
+    same(predicted(*nk.from_torch(Written(pick), x), x), expected)
 
 
 def test_bad_arguments():

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from nnkit.graph.nodes import Layer
+from nnkit.interop.dataflow import operator_name
 from nnkit.interop.marks import UnsupportedError, helping
 from nnkit.interop.operations import FLOAT
 from nnkit.interop.rules.calls import Call, Value, channels_last, leaf_of, rule
@@ -10,6 +11,8 @@ from nnkit.interop.rules.elementwise import affine, apply, compared, dtype_of, s
 from nnkit.interop.rules.reductions import reduce
 from nnkit.interop.rules.shapes import expanded
 from nnkit.interop.tensors import Tensor, as_tensor, computed, is_batched, shape_of
+from nnkit.interop.torch_api import FxNode, torch
+from nnkit.interop.training_layers import training_guard
 from nnkit.layers import activations, dropout, softmax
 from nnkit.layers.shapes import stop_gradient
 
@@ -30,7 +33,6 @@ _FUNCTIONS = {name: name for name in _SAME_NAME.split()} | {
     "mul": "multiply",
     "neg": "negative",
     "or": "bitwise_or",
-    "true_divide": "divide",
 }
 _COMPARISONS = {
     "eq": "equal",
@@ -95,15 +97,24 @@ def _sum(call: Call, x: Value, other: Value, alpha: float = 1) -> Tensor:
     return apply(function, x, scaled(other, alpha), dtype=call.dtype)
 
 
-@rule("div")
+def _rounds(node: FxNode) -> bool:
+    """Whether the last bit of its argument can change its result by one."""
+    traced = node.meta.get("val")
+    gives_integers = torch.is_tensor(traced) and not traced.is_floating_point()
+    return gives_integers or operator_name(node).strip("_") in ("ceil", "floor", "round", "trunc")
+
+
+@rule("div true_divide")
 def _divide(call: Call, x: Value, other: Value, rounding_mode: str | None = None) -> Tensor:
     other = _counted(call, other)
     if rounding_mode == "floor":
         return apply("floor_divide", x, other, dtype=call.dtype)
-    if rounding_mode == "trunc":
+    if rounding_mode == "trunc" and call.dtype != FLOAT:
         whole = apply("subtract", x, apply("fmod", x, other))
         return apply("floor_divide", whole, other, dtype=call.dtype)
-    return apply("divide", x, other, dtype=FLOAT)
+    is_rounded = rounding_mode or any(map(_rounds, call.node.users))
+    quotient = apply("exact_divide" if is_rounded else "divide", x, other, dtype=FLOAT)
+    return apply("trunc", quotient) if rounding_mode else quotient
 
 
 @rule("reciprocal")
@@ -157,6 +168,19 @@ def _clamp(call: Call, x: Value, min: Value = None, max: Value = None) -> Tensor
 @rule("detach")
 def _detach(call: Call, x: Tensor) -> Tensor:
     return x.holding(stop_gradient()(x.node))
+
+
+@rule("own_backward")
+def _own_backward(call: Call, y: Value, inputs: list[Value], function: str) -> Tensor:
+    reason = (
+        f"the autograd.Function {function!r} has a backward of its own. Freeze all that comes before "
+        "it, or write it with detach: x + (f(x) - x).detach() has f's value and the gradient of x."
+    )
+    nodes = [x.node for x in inputs if isinstance(x, Tensor)]
+    with helping():
+        y = as_tensor(y)
+        guard = training_guard(reason, of_gradient=True, name="training_guard")
+        return y.holding(guard(y.node, *nodes))
 
 
 @rule(" ".join(_ACTIVATIONS))

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from nnkit.graph.nodes import Node
+from nnkit.interop.dataflow import operator_name
 from nnkit.interop.marks import Leaf, UnsupportedError, helping
-from nnkit.interop.modes import operator_name
 from nnkit.interop.operations import FLOAT, dot_product_attention
 from nnkit.interop.rules.calls import Call, Value, leaf_of, rule, with_batch_on
 from nnkit.interop.rules.elementwise import apply, dtype_of

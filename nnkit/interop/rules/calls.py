@@ -10,8 +10,8 @@ import jax
 from nnkit.graph.nodes import Layer, Node
 from nnkit.graph.traversal import postorder
 from nnkit.interop.aliases import is_in_place
+from nnkit.interop.dataflow import Settings, operator_name
 from nnkit.interop.marks import Leaf, Parameter, UnsupportedError, current_mark, marked
-from nnkit.interop.modes import Settings, operator_name
 from nnkit.interop.tensors import BATCH, Order, Shape, Tensor, as_tensor, dtype_name, is_batched
 from nnkit.interop.torch_api import FxNode, torch
 
@@ -82,12 +82,15 @@ class Call:
         readers = postorder(picks, lambda node: node.users)
         return any(node.op == "output" or is_in_place(node) for node in readers)
 
+    @property
+    def is_on(self) -> bool:
+        """Whether it is in training mode when the module is."""
+        settings = self.training or {}
+        return bool(settings.get("train", settings.get("training", True)))
+
     def rate(self, name: str, in_eval: float) -> float:
         """A rate of dropout, in training."""
-        if self.training is None:
-            return in_eval
-        is_on = self.training.get("train", self.training.get("training", True))
-        return float(self.training[name]) if is_on else 0.0
+        return float((self.training or {name: in_eval})[name]) if self.is_on else 0.0
 
     def can_hold(self, leaf: Leaf) -> bool:
         """Whether a layer can have this leaf: one that holds its parameter already must be tied."""

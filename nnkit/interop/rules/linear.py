@@ -95,10 +95,19 @@ def _bilinear(call: Call, left: Value, right: Value, weight: Value, bias: Value)
 def _embedding(
     call: Call, weight: Value, value: Value, padding_id: int, scale_grad_by_freq: bool = False
 ) -> Tensor:
-    if scale_grad_by_freq:
-        raise UnsupportedError("with scale_grad_by_freq")
-    table = leaf_of(weight)
     ids = as_tensor(value)
+    rows = _rows(call, weight, ids, padding_id)
+    if not scale_grad_by_freq:
+        return rows
+    with helping():
+        order = (*ids.order, ids.ndim)
+        nodes = rows.ordered(order), ids.node
+        node = computed("scale_gradient_by_frequency", *nodes, size=weight.shape[0])
+    return call.result(node, order)
+
+
+def _rows(call: Call, weight: Value, ids: Tensor, padding_id: int) -> Tensor:
+    table = leaf_of(weight)
     if table and call.can_hold(table):
         layer = embedding(*weight.shape, padding_id=None if padding_id < 0 else padding_id)
         return call.result(call.weighted(layer, {"table": table}, ids.node), (*ids.order, ids.ndim))

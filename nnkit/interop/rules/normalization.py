@@ -12,6 +12,7 @@ from nnkit.interop.rules.elementwise import affine, apply
 from nnkit.interop.rules.reductions import reduce, variance
 from nnkit.interop.tensors import Order, Tensor, as_tensor, to_numpy
 from nnkit.interop.torch_api import torch
+from nnkit.interop.training_layers import singular_value
 from nnkit.layers.normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 
 _LEAST_EPSILON = 1e-30  # for PyTorch's 0
@@ -89,6 +90,10 @@ def _instance_norm(
     return _by_channel(call, instance_norm, with_batch_on(0, x), scale, bias, eps)
 
 
+def _buffers(**vectors: Value) -> dict[str, Leaf]:
+    return {name: Leaf(to_numpy(x), id(x), (0,), "buffers") for name, x in vectors.items()}
+
+
 @rule("batch_norm")
 def _batch_norm(
     call: Call,
@@ -109,12 +114,21 @@ def _batch_norm(
         return affine(apply("multiply", centered, gain), scale, bias, x.ndim - 2)
     if not (torch.is_tensor(mean) and torch.is_tensor(var)):
         raise UnsupportedError("whose statistics are computed")
-    statistics = {
-        name: Leaf(to_numpy(buffer), id(buffer), (0,), "buffers")
-        for name, buffer in (("mean", mean), ("var", var))
-    }
-    # A momentum of None, for a plain average, shows as 0 in eval mode.
-    training = call.training or {"training": True, "momentum": momentum or 0.1}
-    maker = partial(batch_norm, decay=round(1 - training["momentum"], 12))
-    with marked(in_inference=not training["training"]):
+    statistics = _buffers(mean=mean, var=var)
+    decay: float | None = round(1 - (call.training or {}).get("momentum", momentum), 12)
+    if momentum < 0:  # the stand-in for None
+        decay = None
+        statistics["count"] = Leaf(np.array(-1 - momentum, np.float32), (id(mean),), (), "buffers")
+    maker = partial(batch_norm, decay=decay)
+    with marked(in_inference=not call.is_on):
         return _by_channel(call, maker, with_batch_on(0, x), scale, bias, eps, statistics)
+
+
+@rule("singular_value")
+def _singular_value(
+    call: Call, matrix: Value, left: Value, right: Value, iterations: int, eps: float
+) -> Tensor:
+    vectors = _buffers(left=left, right=right)
+    with marked(in_inference=not call.is_on):
+        layer = singular_value(iterations, eps)
+        return call.result(call.weighted(layer, vectors, as_tensor(matrix).plain()))

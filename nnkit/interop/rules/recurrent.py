@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from nnkit.graph.nodes import Layer, Node
+from nnkit.interop.dataflow import operator_name
 from nnkit.interop.marks import Leaf, UnsupportedError, helping, marked
-from nnkit.interop.modes import operator_name
 from nnkit.interop.operations import FLOAT
 from nnkit.interop.rules.calls import Call, Value, leaf_of, rule, with_batch_on
 from nnkit.interop.rules.shapes import selected, stacked
 from nnkit.interop.tensors import Tensor, as_tensor
 from nnkit.layers.arithmetic import concatenate
 from nnkit.layers.dropout import dropout
-from nnkit.layers.recurrent import gru, lstm, rnn
+from nnkit.layers.recurrent import gru, lstm, recurrent_with_two_biases, rnn
 
 _MAKERS: dict[str, Callable[..., Layer]] = {
     "lstm": lstm,
@@ -23,17 +23,12 @@ _MAKERS: dict[str, Callable[..., Layer]] = {
 _BACKWARD = (slice(None), slice(None, None, -1))
 
 
-def _leaves(cell: str, weights: Sequence[Value]) -> dict[str, Leaf]:
+def _leaves(weights: Sequence[Value]) -> dict[str, Leaf]:
     given = [leaf_of(weight, range(len(weight.shape))[::-1]) for weight in weights]
     names = ("input_kernel", "recurrent_kernel", "bias", "recurrent_bias")
     leaves = {name: leaf for name, leaf in zip(names, given, strict=False) if leaf}
     if len(leaves) < len(weights):
         raise UnsupportedError("whose weights are computed")
-    if cell != "gru" and "bias" in leaves:
-        second = leaves.pop("recurrent_bias")
-        first = leaves["bias"]
-        total = first.reformed("sum of two biases", first.value + second.value)
-        leaves["bias"] = total._replace(group="params") if second.group == "params" else total
     return leaves
 
 
@@ -75,8 +70,11 @@ def _recurrent(
                 parts = tuple(selected(as_tensor(state), 0, index).plain() for state in states)
                 named["initial_state"] = parts if cell == "lstm" else parts[0]
         name = f"l{number}" + "_reverse" * backward
-        layer = _MAKERS[cell](units, return_state=with_state, use_bias=has_biases, name=name)
-        y = call.weighted(layer, _leaves(cell, weights[index * count :][:count]), x, **named)
+        if has_biases and cell != "gru":
+            layer = recurrent_with_two_biases(cell, units, return_state=with_state, name=name)
+        else:
+            layer = _MAKERS[cell](units, return_state=with_state, use_bias=has_biases, name=name)
+        y = call.weighted(layer, _leaves(weights[index * count :][:count]), x, **named)
         with helping():
             if with_state:
                 state = y[1]

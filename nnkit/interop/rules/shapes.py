@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from nnkit.interop.dataflow import operator_name
 from nnkit.interop.marks import UnsupportedError, helping
-from nnkit.interop.modes import operator_name
 from nnkit.interop.rules.calls import BatchAxisError, Call, Value, rule, sizes_of
 from nnkit.interop.rules.elementwise import apply, dtype_of
 from nnkit.interop.tensors import (
@@ -29,6 +29,10 @@ _COPIES = "alias clone contiguous lift_fresh_copy resolve_conj resolve_neg to to
 _RESHAPES = "flatten reshape reshape_as squeeze unflatten unsafe_view unsqueeze view view_as"
 _PERMUTATIONS = "mT movedim numpy_T permute swapaxes swapdims t transpose"
 _SPLITS = "chunk split split_with_sizes unsafe_chunk unsafe_split"
+_PICKS = (
+    "cat copy expand flip gather index index_select repeat roll select slice stack unbind where"
+)
+MOVES = f"{_COPIES} {_RESHAPES} {_PERMUTATIONS} {_SPLITS} {_PICKS}".split()  # they change no value
 
 
 @rule(_COPIES)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -135,6 +136,7 @@ class Translator:
     def call(self, function: Callable[..., object], operands: Sequence[Tensor]) -> list[Tensor]:
         """Add the nodes of a function that is written in JAX."""
         shapes = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in operands]
-        with lenient():
+        is_wide = any(tensor.dtype.itemsize == 8 for tensor in operands)  # a layer may ask for it
+        with lenient(), jax.enable_x64(True) if is_wide else nullcontext():
             program = jax.make_jaxpr(function)(*shapes)
         return self.run(program, operands)

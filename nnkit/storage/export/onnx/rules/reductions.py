@@ -47,6 +47,19 @@ def _extreme(name: str) -> Rule:
     return rule
 
 
+def _sum(translator: Translator, operation: Operation) -> Tensor | Sequence[Tensor]:
+    """ONNX Runtime's ReduceSum rounds integers to float64, and its CumSum does not."""
+    if operation.dtype not in (np.int64, np.uint64):
+        return _reduction("ReduceSum")(translator, operation)
+
+    def total(x: Array) -> Array:
+        for axis in sorted(operation.params["axes"], reverse=True):
+            x = lax.index_in_dim(lax.cumsum(x, axis, reverse=True), 0, axis, keepdims=False)
+        return x
+
+    return translator.call(total, operation.operands)
+
+
 def _extreme_place(name: str, x: Array, *, axes: tuple[int], index_dtype: DTypeLike) -> Array:
     """A NaN counts as infinite, so that it wins as in JAX."""
     (axis,) = axes
@@ -117,7 +130,7 @@ RULES: dict[str, Rule] = {
     "reduce_min": _extreme("ReduceMin"),
     "reduce_or": _reduction("ReduceMax", of_bools=True),
     "reduce_prod": _reduction("ReduceProd"),
-    "reduce_sum": _reduction("ReduceSum"),
+    "reduce_sum": _sum,
     "sort": in_jax(_sort),
     "top_k": in_jax(_top),
 }
