@@ -34,6 +34,7 @@ def test_a_golden_file_gives_its_outputs(name):
 def test_the_golden_files_cover_every_kind():
     paths = [FOLDER / f"{name}.safetensors" for name in SAVED]
     paths += FOLDER.with_name("families").glob("*.safetensors")
+    paths.append(FOLDER.with_name("imported.safetensors"))
     covered = set()
     for path in paths:  # a kind is a step, or an option of one, as an activation is
         with safe_open(path, "numpy") as file:
@@ -44,6 +45,12 @@ def test_the_golden_files_cover_every_kind():
 
 def test_every_operation_that_an_imported_model_may_name_is_kept():
     assert sorted(OPERATIONS) == FOLDER.with_name("operations.txt").read_text().split()
+
+
+def test_a_golden_file_of_an_imported_model_gives_what_its_module_did():
+    model, state = nk.load(FOLDER.with_name("imported.safetensors"))
+    with np.load(FOLDER.with_name("imported.npz")) as saved:
+        close(nk.build(model)[1](state, saved["x"]), saved["y"])
 
 
 def test_a_golden_file_with_lora_and_int8():

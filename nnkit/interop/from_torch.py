@@ -51,12 +51,12 @@ def _hooked(
     factors = hook_factors(
         list((original._backward_hooks or {}).values()), torch.ones_like(original)
     )
-    is_followed = factors is not None and not original._post_accumulate_grad_hooks
-    if is_followed and (factors == 1).all():
+    factors = None if original._post_accumulate_grad_hooks else factors
+    if factors is not None and (factors == 1).all():
         return x
     path = next(iter(uses))
     readers = [reader for use in uses.values() for reader in use.users]
-    if not is_followed or any(operator_name(reader) in _NEED_PARAMETERS for reader in readers):
+    if factors is None or any(operator_name(reader) in _NEED_PARAMETERS for reader in readers):
         training.guards |= dict.fromkeys(readers, hook_guard(repr(".".join(path))))
         return x
     with only_within(Mark(path=path[:-1], is_helper=True)):

@@ -46,7 +46,7 @@ def _floats(value: object) -> list[TorchTensor]:
     return [x for x in jax.tree.leaves(value) if torch.is_tensor(x) and x.is_floating_point()]
 
 
-def _marked_apply(function: Any, *args: Any, **named: object) -> object:
+def _marked_apply(function: Any, /, *args: Any, **named: object) -> object:
     """`Function.apply`, with an operation after it that stands for its `backward`."""
     if function.__name__ == "CheckpointFunction" and function.__module__.startswith("torch."):
         return args[0](*args[2:])  # it only saves memory
@@ -101,6 +101,9 @@ class Hooks(list[Hook]):
             # On the base class, since `f = Function.apply` may have been looked up long ago.
             base = torch.autograd.Function.__base__
             stack.enter_context(mock.patch.object(base, "apply", classmethod(_marked_apply)))
-            as_no_grad = {"__enter__": _enter_as_no_grad, "__exit__": _exit_as_no_grad}
+            as_no_grad: dict[str, Any] = {
+                "__enter__": _enter_as_no_grad,
+                "__exit__": _exit_as_no_grad,
+            }
             stack.enter_context(mock.patch.multiple(torch.inference_mode, **as_no_grad))
             yield

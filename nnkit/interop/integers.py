@@ -6,6 +6,7 @@ as a remainder does, is not. So such a reader becomes one layer that does the ar
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,12 +17,12 @@ from nnkit.interop.dataflow import Settings, named_arguments
 from nnkit.interop.marks import UnsupportedError, helping
 from nnkit.interop.operations import FLOAT
 from nnkit.interop.rules.calls import RULES, Call, Value
-from nnkit.interop.rules.shapes import MOVES
+from nnkit.interop.rules.shapes import MOVES, RESHAPES
 from nnkit.interop.tensors import Int64, Shape, Tensor, computed, is_batched
 from nnkit.interop.torch_api import torch
 
 TOO_WIDE = (
-    "an integer that may need more than 32 bits. Take its remainder before it is reshaped, "
+    "an integer that may need more than 32 bits. Take its remainder before it is sliced, "
     "joined or returned"
 )
 _USUAL_IDS = 2**16
@@ -41,6 +42,7 @@ _READING = {
     **{"eq": "equal", "ne": "not_equal", "ge": "greater_equal", "gt": "greater"},
     **{"le": "less_equal", "lt": "less", "floor": "floor_divide", "trunc": "trunc_divide"},
 }
+_OPERANDS = ("self", "other", "exponent")
 _INDICES = ("index", "indices")  # PyTorch raises unless these are small
 
 
@@ -78,13 +80,10 @@ def _formula(call: Call, arguments: Settings) -> Int64 | None:
     """The call as a step of arithmetic in 64 bits, if it is one."""
     name = arguments.get("rounding_mode") if call.name == "div" else call.name
     function = (_GROWING | _READING).get(name or "")
-    values = [arguments[key] for key in ("self", "other", "exponent") if key in arguments]
-    given = [named_arguments(call.node).get(key) for key in ("self", "other", "exponent")]
-    dtypes = [
-        node.meta["val"].dtype
-        for node in given
-        if torch.is_tensor(getattr(node, "meta", {}).get("val"))
-    ]
+    values = [arguments[key] for key in _OPERANDS if key in arguments]
+    given = [node for key, node in named_arguments(call.node).items() if key in _OPERANDS]
+    traced = [node.meta["val"] for node in given if isinstance(node, torch.fx.Node)]
+    dtypes = [x.dtype for x in traced if torch.is_tensor(x)]
     if function is None or torch.int64 not in dtypes or arguments.get("alpha", 1) != 1:
         return None
     if any(dtype.is_floating_point for dtype in dtypes) or call.dtype == FLOAT:
@@ -121,33 +120,43 @@ def _as_float(value: Value) -> Value:
         return _computed(_operand(value), value.shape, FLOAT)
 
 
+def _by_formula(
+    call: Call, formula: Int64, translated: Callable[[], Any], is_grown: bool
+) -> Tensor:
+    """The usual layer, where 32 bits of the operands give those of the result."""
+    grows = formula.function in _GROWING.values()
+    fits = all(part.gain < 2**31 for part in formula.operands if part.function == "constant")
+    if call.name in RULES and fits and (grows or not is_grown):
+        return replace(translated(), exact=formula if grows else None)
+    result = _computed(formula, call.shape, call.dtype)
+    return result if call.dtype == "bool" else replace(result, exact=formula)
+
+
+def _moved(call: Call, grown: Sequence[Tensor], y: object) -> object:
+    """A reshape is one more step. Of other moves, the result only knows that it may be too large."""
+    if not isinstance(y, Tensor):
+        return y
+    if jax.tree.leaves(call.node.meta["val"])[0].dtype != torch.int64:
+        return replace(y, exact=None)
+    if y is grown[0]:
+        return y
+    gain = max(x.exact.gain for x in grown if x.exact)
+    if call.name in RESHAPES.split() and not call.name.endswith("_as"):
+        shape = [-1 if is_batched(size) else size for size in y.shape]
+        return replace(y, exact=Int64(gain, "reshape", (_operand(grown[0]),), {"shape": shape}))
+    return replace(y, exact=Int64(gain) if gain > _SAFE_GAIN else None)
+
+
 def in_64_bits(call: Call, arguments: Settings, translate: Callable[[Settings], Any]) -> object:
     """`translate(arguments)`, with what it takes to give PyTorch's result on int64."""
     data = {name: value for name, value in arguments.items() if name not in _INDICES}
     grown = [x for x in jax.tree.leaves(data) if isinstance(x, Tensor) and x.exact]
-    with helping():
-        formula = _formula(call, arguments)
-    if formula is not None:
-        grows = formula.function in _GROWING.values()
-        is_small = all(part.gain < 2**31 for part in formula.operands if not part.operands)
-        if call.name in RULES and is_small and (grows or not grown):
-            result = translate(arguments)
-        else:
-            result = _computed(formula, call.shape, call.dtype)
-        is_exact = call.dtype == "bool" or not (grows or grown or not is_small)
-        return replace(result, exact=None if is_exact else formula)
+    if (formula := _formula(call, arguments)) is not None:
+        return _by_formula(call, formula, partial(translate, arguments), bool(grown))
     if not grown:
         return translate(arguments)
     if call.dtype == FLOAT:
         return translate(arguments | jax.tree.map(_as_float, data))
-    is_narrowed = jax.tree.leaves(call.node.meta["val"])[0].dtype in (torch.int32, torch.int16)
     if call.name not in MOVES and any(map(may_overflow, grown)):
         raise UnsupportedError(f"on {TOO_WIDE}")
-    gain = Int64(max(x.exact.gain for x in grown if x.exact))
-
-    def moved(y: object) -> object:
-        if not isinstance(y, Tensor) or (y is grown[0] and not is_narrowed):
-            return y
-        return replace(y, exact=gain if gain.gain > _SAFE_GAIN and not is_narrowed else None)
-
-    return jax.tree.map(moved, translate(arguments))
+    return jax.tree.map(partial(_moved, call, grown), translate(arguments))

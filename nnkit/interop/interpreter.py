@@ -116,9 +116,9 @@ def guarded(value: Any, guard: Guard | None) -> Any:
     return jax.tree.map(one, value) if guard else value
 
 
-def _without_gradient(x: object, original: object) -> object:
-    """A result of `no_grad`. A tensor from before, even if it was written to, keeps its gradient."""
-    if not isinstance(x, Tensor) or x is original:
+def _straight_through(x: object, original: object) -> object:
+    """`x`, whose gradient goes to `original`, or nowhere."""
+    if not isinstance(x, Tensor):
         return x
     if isinstance(original, Tensor):
         return x.holding(computed("straight_through", x.node, original.ordered(x.order)))
@@ -134,13 +134,11 @@ class Interpreter:
         training: Training,
         within: Caller | None = None,
         depth: int = 0,
-        is_block: bool = False,
     ) -> None:
         self._shared = shared
         self._training = training
         self._within = within
         self._depth = depth
-        self._is_block = is_block
         self._values: dict[FxNode, Any] = {}
         self._aliases = Aliases(self._values, self._value, self._unviewed)
 
@@ -171,9 +169,6 @@ class Interpreter:
         if is_held and owner.op == "placeholder":
             reason = UnsupportedError("that changes a parameter or a buffer in eval mode")
             raise Failure(reason, node).error()
-        is_outer = self._is_block and owner.op == "placeholder"
-        if is_outer and self._aliases.original(node) is not owner:
-            raise Failure(UnsupportedError("on a view, under no_grad or autocast"), node).error()
         if node.kwargs.get("out") is not None:
             raise Failure(UnsupportedError("with out="), node).error()
         if not torch.is_tensor(self._values[node]):  # PyTorch has written a fixed tensor itself
@@ -259,11 +254,20 @@ class Interpreter:
     def _block(self, node: FxNode, args: list[Any]) -> object:
         """What ran under `torch.no_grad` or `torch.autocast`."""
         start = next(at for at, part in enumerate(args) if isinstance(part, torch.nn.Module))
-        inner = Interpreter(self._shared, self._training, self._within, self._depth, is_block=True)
+        inner = Interpreter(self._shared, self._training, self._within, self._depth)
+        graph = args[start].graph
         results = inner.run(args[start], args[start + 1 :])
-        if operator_name(node) != "wrap_with_set_grad_enabled" or args[0]:
-            return results
-        given = dict(zip(args[start].graph.nodes, args[start + 1 :], strict=False))
-        ends = args[start].graph.output_node().args[0] or ()
-        originals = [given.get(inner._aliases.original(end)) for end in ends]
-        return list(map(_without_gradient, results or (), originals))
+        is_stopped = operator_name(node) == "wrap_with_set_grad_enabled" and not args[0]
+        sources = dict(zip(graph.nodes, node.args[start + 1 :], strict=False))
+        for given, source in sources.items():
+            old, new = self._values[source], inner._values[given]
+            if new is not old:  # it was written to, and keeps its gradient
+                self._values[source] = _straight_through(new, old) if is_stopped else new
+                self._aliases.spread(source)
+
+        def result(end: FxNode, x: object) -> object:
+            if (given := inner._aliases.original(end)) in sources:
+                return self._values[sources[given]]
+            return _straight_through(x, None) if is_stopped else x
+
+        return list(map(result, graph.output_node().args[0] or (), results or ()))

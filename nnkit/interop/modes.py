@@ -95,8 +95,8 @@ class _Comparison:
                 self.training.settings[node] = named_arguments(twin)
             if twin is None or not self._reads_the_same(node, twin):
                 self.training.guards[node] = _other_operations(self._culprit(twin) or key.caller)
-        for key in map(self._train.keys.get, self._train.writes):
-            if key and key not in self._eval.operations:
+        for node, key in self._train.keys.items():
+            if node in self._train.writes and key not in self._eval.operations:
                 self.guard_module(key.caller, _other_operations(key.caller))
         if len(self._eval.outputs) != len(self._train.outputs):
             reason = "in training it has other outputs, such as those of an auxiliary head."

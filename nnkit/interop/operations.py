@@ -82,6 +82,7 @@ _INT64_FROM_NUMPY = """
 INT64_STEPS: dict[str, Callable[..., Array]] = {
     **{name: getattr(jnp, name) for name in _INT64_FROM_NUMPY},
     "constant": lambda value: jnp.asarray(np.array(value, np.int64)),
+    "reshape": _reshape,
     "trunc_divide": lambda x, y: jax.lax.div(*jnp.broadcast_arrays(x, y)),
 }
 

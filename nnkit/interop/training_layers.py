@@ -36,7 +36,7 @@ def training_guard(reason: str, *, of_gradient: bool = False, name: str | None =
             return first(x, *others)
         return refuse() if ctx.training else x
 
-    return Declared(forward, Traits(values=Values.UNTOUCHED))
+    return Declared(forward, Traits(values=Values.CHANGED if of_gradient else Values.UNTOUCHED))
 
 
 @layer

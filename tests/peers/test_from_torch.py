@@ -297,7 +297,7 @@ def hashes(m, ids):
         ((ids << 20) // 2**30).float(),
         (ids + ids > 2**31 + 5) | (ids**2 < 100),
         (7 - ids * 3).div(-1024, rounding_mode="trunc"),
-        (ids * 1024) * 0.5,
+        (ids * 2**20)[:, None] * 0.5,
         ids % 2**32 // 4,
     )
 

@@ -85,10 +85,12 @@ def zero_first_row(gradient):
 
 def clamped_without_gradient(m, x):
     y = m.linear(x)
+    x = x + 1
     with torch.no_grad():
         y.clamp_(-0.3, 0.3)
+        x[:, 1:3].clamp_(min=0.5)
         same = x.contiguous()
-    return y * same
+    return y * same + x
 
 
 def gated_in_inference_mode(m, x):

@@ -30,7 +30,7 @@ def _can_be_zero(size: Any) -> bool:
     return True
 
 
-def _symbolic(*sizes: object) -> list[object]:
+def _symbolic(*sizes: Any) -> list[object]:
     return [size for size in sizes if jax.export.is_symbolic_dim(size)]
 
 
@@ -59,7 +59,7 @@ class _Watcher:
             return None
         line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
         if code.co_name in ("__eq__", "__ne__"):
-            self._compared(size, *others, line)
+            self._compared(size, others[0], line)
         elif code.co_name != "__hash__":
             return self._computed
         elif not line.startswith(_INSTALLED):  # libraries keep caches by shape

@@ -26,13 +26,13 @@ from nnkit.layers.arithmetic import concatenate
 from nnkit.layers.shapes import tile
 
 _COPIES = "alias clone contiguous lift_fresh_copy resolve_conj resolve_neg to to_copy type_as"
-_RESHAPES = "flatten reshape reshape_as squeeze unflatten unsafe_view unsqueeze view view_as"
+RESHAPES = "flatten reshape reshape_as squeeze unflatten unsafe_view unsqueeze view view_as"
 _PERMUTATIONS = "mT movedim numpy_T permute swapaxes swapdims t transpose"
 _SPLITS = "chunk split split_with_sizes unsafe_chunk unsafe_split"
 _PICKS = (
     "cat copy expand flip gather index index_select repeat roll select slice stack unbind where"
 )
-MOVES = f"{_COPIES} {_RESHAPES} {_PERMUTATIONS} {_SPLITS} {_PICKS}".split()  # they change no value
+MOVES = f"{_COPIES} {RESHAPES} {_PERMUTATIONS} {_SPLITS} {_PICKS}".split()  # they change no value
 
 
 @rule(_COPIES)
@@ -40,7 +40,7 @@ def _copy(call: Call, x: Value) -> Value:
     return as_tensor(x, call.dtype)
 
 
-@rule(_RESHAPES)
+@rule(RESHAPES)
 def _reshape(call: Call, x: Value) -> Tensor:
     return as_tensor(x).reshaped(call.shape)
 
@@ -275,7 +275,7 @@ def unviewed(node: FxNode, view: Value, base: Value, *arguments: Any) -> Value:
         return joined(view, arguments[1] if arguments[1:] else 0)
     if name == "unbind":
         return stacked(view, arguments[0] if arguments else 0, shape)
-    if name in f"{_COPIES} {_RESHAPES}".split():
+    if name in f"{_COPIES} {RESHAPES}".split():
         return view.reshaped(shape)
     if name in _PERMUTATIONS.split():
         return view.permuted(np.argsort(_permutation(node, len(shape), arguments)).tolist())
