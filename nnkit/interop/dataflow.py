@@ -82,7 +82,7 @@ class Dataflow:
         *nodes, output = graph_module.graph.nodes
         for node in nodes:
             name = operator_name(node)
-            if name == "contiguous":
+            if name in ("alias", "contiguous"):
                 self._links[node] = node.args[0]
             elif name.startswith("wrap_with_"):
                 start = [getattr(part, "op", "") for part in node.args].index("get_attr")

@@ -138,6 +138,9 @@ def standing_in(hooks: Hooks) -> Any:
                 raise NotImplementedError("a packed sequence has sizes that depend on data.")
             if function in cells and len(args) == 9 and isinstance(args[3], bool):  # not packed
                 return _recurrent(cells[function], *args)
+            if "dropout" in getattr(function, "__name__", "") and args:
+                # In eval mode it may return its input, whose other readers would then read it.
+                args = torch.ops.aten.alias(args[0]), *args[1:]
             if function is torch.Tensor.register_hook:
                 hooks.note(*args)
             if function is torch.Tensor.lt and _is_never(chances, *args):

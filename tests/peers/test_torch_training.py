@@ -143,6 +143,14 @@ def test_dropout_that_only_training_calls_is_followed():
     nk.build(model, mode="train")[1](state, VECTORS, key=0)
 
 
+@pytest.mark.parametrize("kind", swept(["Dropout", "Dropout1d", "AlphaDropout"], ["Dropout1d"]))
+def test_dropout_leaves_the_other_readers_of_its_input_alone(kind):
+    module = Written(lambda m, x: (m.drop(x), x + 1), drop=getattr(nn, kind)())
+    model, state = nk.from_torch(module, normal(2, 8, 4))
+    (_, kept), _ = nk.build(model, mode="train")[1](state, normal(2, 8, 4), key=0)
+    close(kept, normal(2, 8, 4) + 1)
+
+
 class Reversal(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.view_as(x))
     backward = staticmethod(lambda ctx, gradient: -gradient)
