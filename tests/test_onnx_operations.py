@@ -272,6 +272,15 @@ def test_small_and_large_values_keep_their_digits(tmp_path):
         np.testing.assert_allclose(result, exact(x), rtol=2e-4, err_msg=name)
 
 
+def test_bit_casts_are_exact(tmp_path):
+    powers = np.float32(2.0 ** np.arange(-125, 128))
+    near = [powers, np.nextafter(powers, np.float32(0)), np.float32([0, np.inf]), normal(64) ** 2]
+    x = np.outer(np.concatenate(near), np.float32([1, -1, 1, -1]))[None]
+    model = model_of(lambda x: [x.view(np.int32), (x.view(np.uint32) >> 12 << 12).view(np.float32)])
+    expected = [x.view(np.int32), (x.view(np.uint32) >> 12 << 12).view(np.float32)]
+    same(exported(tmp_path, model, nk.ModelState())(x), expected)
+
+
 def test_an_extreme_keeps_a_nan(tmp_path):
     x = normal(2, 3, 4)
     x[0, 1, 2] = np.nan

@@ -26,6 +26,7 @@ BRANCHES = {
     "a shape": lambda n: 2 if (n, 4) == (32, 4) else 1,
     "a multiple": lambda n: 2 if 4 * n == 128 else 1,
     "a list": lambda n: 2 if n in [np.int64(32), 64] else 1,
+    "NumPy": lambda n: 2 if np.array_equal([n, 4], [32, 4]) else 1,
     "a dict": lambda n: {32: 2}.get(n, 1),
     "a remainder": lambda n: 1 if n % 32 else 2,
     "a difference": lambda n: 1 if n - 32 else 2,

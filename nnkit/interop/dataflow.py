@@ -63,7 +63,7 @@ class Dataflow:
         specs = program.graph_signature.input_specs
         self._inputs: dict[str, Hashable] = {spec.arg.name: spec.target for spec in specs}
         for spec in specs:
-            if spec.kind.name == "CONSTANT_TENSOR":  # its name is only a number
+            if "lifted_tensor" in (spec.target or ""):  # made in `forward`, and only numbered
                 array = to_numpy(program.constants[spec.target])
                 self._inputs[spec.arg.name] = array.shape, hashlib.sha256(array.tobytes()).digest()
         self.writes = [node for node in self._gradients if is_in_place(node) and not _counts(node)]

@@ -18,7 +18,8 @@ from typing import Any
 import jax
 
 # They compare sizes only to check them, or to choose among forms with one result.
-_TRUSTED = {"jax", "jaxlib", "nnkit", "numpy", "opt_einsum", *sys.stdlib_module_names}
+_TRUSTED = {"jax", "jaxlib", "nnkit", "opt_einsum"}
+_HELPERS = {"numpy", *sys.stdlib_module_names}  # what they do counts as their caller's
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _ARITHMETIC = "add radd sub rsub floordiv rfloordiv mod rmod divmod rdivmod"
 _METHODS = {f"__{name}__" for name in f"eq ne hash {_ARITHMETIC}".split()}
@@ -28,6 +29,10 @@ def _can_be_zero(size: Any) -> bool:
     with suppress(jax.errors.InconclusiveDimensionOperation):
         return not (size > 0 or size < 0)
     return True
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _symbolic(*sizes: Any) -> list[object]:
@@ -52,7 +57,9 @@ class _Watcher:
         code, caller = frame.f_code, frame.f_back
         if code.co_name not in _METHODS or not code.co_argcount or caller is None:
             return None
-        if caller.f_globals.get("__name__", "").partition(".")[0] in _TRUSTED:
+        while _package(caller) in _HELPERS and caller.f_back:
+            caller = caller.f_back
+        if _package(caller) in _TRUSTED:
             return None
         size, *others = (frame.f_locals[name] for name in code.co_varnames[: code.co_argcount])
         if not _symbolic(size):

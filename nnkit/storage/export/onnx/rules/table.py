@@ -1,6 +1,7 @@
 """All the rules."""
 
 from nnkit.storage.export.onnx.rules import (
+    bits,
     control,
     elementwise,
     indexing,
@@ -12,6 +13,17 @@ from nnkit.storage.export.onnx.rules import (
     windows,
 )
 
-_FAMILIES = (control, elementwise, indexing, nodes, products, reductions, shapes, standard, windows)
+_FAMILIES = (
+    bits,
+    control,
+    elementwise,
+    indexing,
+    nodes,
+    products,
+    reductions,
+    shapes,
+    standard,
+    windows,
+)
 
 RULES = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
