@@ -177,6 +177,19 @@ def test_a_t5_that_outgrows_float16_keeps_its_residual_stream_in_float32(gated):
     close(nk.build(model, precision="float16")[1](state, x), expected, 0.01)
 
 
+@pytest.mark.sweep
+def test_a_gemma_that_outgrows_float16_does_the_same():
+    model, x = family("gemma3_text", wide_residual=True, softcap=None)
+    state = nk.build(model)[0](0)
+    large = {
+        name: {"scale": np.full(8, 4e4, np.float32)}
+        for name in state.params
+        if "output_norm" in name
+    }
+    state = state.replace(params=state.params | large)
+    close(nk.build(model, precision="float16")[1](state, x), nk.build(model)[1](state, x), 0.01)
+
+
 if __name__ == "__main__":
     GOLDEN.mkdir(exist_ok=True)
     for name in OPTIONS:

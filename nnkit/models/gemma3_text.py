@@ -12,6 +12,7 @@ from nnkit.models.blocks import Outputs, stack, times, token_inputs
 from nnkit.models.config import Config
 from nnkit.models.family import Family, Head
 from nnkit.models.heads import chosen
+from nnkit.models.quirks import narrowed, widened
 from nnkit.models.rope import Rope, checked_windowed, ropes_of, windowed_blocks
 
 
@@ -36,6 +37,7 @@ def gemma3_text(
     softcap: float | None = None,
     epsilon: float = 1e-6,
     tied: bool = True,
+    wide_residual: bool = False,
     classes: int | None = None,
     head: str | None = None,
     padding_id: int | None = None,
@@ -43,15 +45,19 @@ def gemma3_text(
 ) -> Outputs:
     """Gemma 3 for text, with the options of `llama`. `softcap` bounds the logits of the vocabulary.
 
-    The `windowed` blocks, by default five in six, have the `window` and `window_rope`.
+    The `windowed` blocks, by default five in six, have the `window` and `window_rope`. With
+    `wide_residual`, the residual stream is float32 where the rest is float16, as in `t5`.
     """
     ids, mask = token_inputs()
     mlp = decoders.mlp(width, hidden, activation)
 
+    def norm(name: str) -> nk.Fragment:
+        return narrowed(nk.rms_norm(epsilon=epsilon, name=name), wide_residual)
+
     def half(name: str, branch: nk.Fragment) -> nk.Fragment:
-        before = nk.rms_norm(epsilon=epsilon, name=f"{name}_norm")
         after = nk.rms_norm(epsilon=epsilon, name=f"{name}_output_norm")
-        return nk.residual(before >> branch >> after)
+        after_wide = widened(after, wide_residual, f"{name}_wide")
+        return nk.residual(norm(f"{name}_norm") >> branch >> after_wide)
 
     def block(has_window: bool) -> nk.Fragment:
         attend = decoders.attention(
@@ -71,7 +77,7 @@ def gemma3_text(
 
     flags = checked_windowed(windowed, depth, lambda index: index % 6 < 5)
     x = times(ids >> nk.embedding(vocab_size, width, name="tokens"), width**0.5)
-    x = x >> stack(block, flags) >> nk.rms_norm(epsilon=epsilon, name="norm")
+    x = x >> widened(stack(block, flags), wide_residual) >> norm("norm")
     outputs = decoders.outputs(
         x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
     )
@@ -120,6 +126,7 @@ def _configured(config: Config, head: Head) -> Outputs:
     pattern = [(index + 1) % period > 0 for index in range(options.get("depth", 26))]
     return gemma3_text(
         window=config.nullable("sliding_window", 4096),
+        wide_residual=True,
         windowed=windowed_blocks(config, pattern),
         attention_scale=config.get("query_pre_attn_scalar", 256) ** -0.5,
         **ropes_of(config, bases, options.get("max_length", 131072), scales_windows=False),

@@ -14,6 +14,7 @@ from nnkit.errors import BadValueError
 from nnkit.functional.arrays import wide
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
+from nnkit.graph.nodes import Fragment, Layer
 from nnkit.graph.traits import Declared, Traits
 from nnkit.layers.common import channels, parameter
 from nnkit.models.blocks import SMALL_NORMAL
@@ -124,6 +125,16 @@ def widen_float16(*, name: str | None = None) -> Forward:
 def to_compute_dtype(*, name: str | None = None) -> Forward:
     """Undo `widen_float16`."""
     return lambda ctx, x: x.astype(cast(LayerContext, ctx).dtype)
+
+
+def widened(fragment: Fragment, active: bool, name: str = "wide") -> Fragment:
+    """If `active`, the fragment takes and computes float32 in place of float16."""
+    return widen_float16(name=name) >> fragment if active else fragment
+
+
+def narrowed(norm: Layer, active: bool) -> Fragment:
+    """If `active`, a norm of what was `widened` gives the model's dtype again."""
+    return norm >> to_compute_dtype(name=f"{norm.name}_cast") if active else norm
 
 
 @layer(rowwise=True, positionwise=True)

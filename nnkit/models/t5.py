@@ -1,8 +1,10 @@
 """T5: an encoder-decoder with RMS norms, no biases, and a learned score for each distance."""
 
+from functools import partial
+
 import nnkit as nk
 from nnkit.layers.activations import Activation
-from nnkit.models import links, seq2seq
+from nnkit.models import links, quirks, seq2seq
 from nnkit.models.blocks import SMALL_NORMAL, Outputs, gated_feed_forward, times
 from nnkit.models.config import Config
 from nnkit.models.family import Architecture, Family, Head
@@ -16,7 +18,7 @@ from nnkit.models.heads import (
     per_token,
     token_logits,
 )
-from nnkit.models.quirks import last_token, to_compute_dtype, widen_float16
+from nnkit.models.quirks import last_token
 
 
 def t5(
@@ -57,12 +59,10 @@ def t5(
     drop = nk.dropout(dropout)
     up = nk.dense(hidden, activation=activation, use_bias=False, name="up")
 
-    def widened(fragment: nk.Fragment) -> nk.Fragment:
-        return widen_float16(name="wide") >> fragment if wide_residual else fragment
+    widened = partial(quirks.widened, active=wide_residual)
 
     def norm(name: str) -> nk.Fragment:
-        layer = nk.rms_norm(epsilon=epsilon, name=name)
-        return layer >> to_compute_dtype(name=f"{name}_cast") if wide_residual else layer
+        return quirks.narrowed(nk.rms_norm(epsilon=epsilon, name=name), active=wide_residual)
 
     plain_mlp = up >> drop >> widened(nk.dense(width, use_bias=False, name="down"))
     gated_mlp = gated_feed_forward(width, hidden, activation, dropout, around_down=widened)

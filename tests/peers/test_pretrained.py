@@ -155,6 +155,16 @@ def test_a_published_checkpoint_of_each_family(name, tmp_path):
     (tmp_path / "model.safetensors").unlink()
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "google/flan-t5-base"])
+def test_flan_t5_in_float16(name):
+    model, state = models.from_pretrained(name, dtype="float16")
+    x = real_inputs(name, Graph(model).inputs)
+    close(nk.build(model)[1](state, x), outputs_of(load_peer(name), x), 0.1)
+    prompt = "translate English to German: The house is wonderful."
+    assert models.pipeline(name, dtype="float16")(prompt) == models.pipeline(name)(prompt)
+
+
 def prose(name, rows, length):
     """Next-token pairs from the descriptions of scikit-learn's data sets."""
     words = []

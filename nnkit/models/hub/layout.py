@@ -18,7 +18,8 @@ TOKENIZER = """
 PREPROCESSOR = ["preprocessor_config.json", "processor_config.json"]
 _OF_SOME_TOKENIZERS = """
     vocab.txt vocab.json merges.txt bpe.codes spiece.model sentencepiece.bpe.model tokenizer.model
-    tokenizer.model.v* tokenizer.*.json tekken.json tiktoken.model normalizer.json chat_template.json
+    tokenizer.model.v* tokenizer.[0-9]*.json tekken.json tiktoken.model normalizer.json
+    chat_template.json sentencepiece.model spm.model
 """.split()
 PREPROCESSING = TOKENIZER + PREPROCESSOR + _OF_SOME_TOKENIZERS
 SENTENCE_SETTINGS = [MODULES, "config_sentence_transformers.json", "sentence_*_config.json"]
