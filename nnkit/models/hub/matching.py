@@ -144,12 +144,14 @@ def _search(like: Blueprint, model: Model, leaves: Leaves, only_bare: bool) -> M
         if only_bare and blueprint.name != like.bare().name:
             continue
         reference = blueprint.model(head)
-        reason = renamed = _renamed(graph, leaves, leaf_specs(Program(Graph(reference))))
-        if not isinstance(renamed, str):
-            match = Match(blueprint, head.classes, reference, renamed, model, leaves)
-            if (reason := _difference(match)) is None:
-                return match
-        reasons += f"  {blueprint.name}: {reason}\n"
+        renamed = _renamed(graph, leaves, leaf_specs(Program(Graph(reference))))
+        if isinstance(renamed, str):
+            reasons += f"  {blueprint.name}: {renamed}\n"
+            continue
+        match = Match(blueprint, head.classes, reference, renamed, model, leaves)
+        if (difference := _difference(match)) is None:
+            return match
+        reasons += f"  {blueprint.name}: {difference}\n"
     return reasons
 
 
