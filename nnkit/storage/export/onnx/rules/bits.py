@@ -13,7 +13,7 @@ _INFINITY = 255 * _UNIT
 _NAN = _INFINITY + _UNIT // 2
 _SIGN = np.int32(-(2**31))
 # The power of two that each exponent stands for. Subnormal numbers have that of exponent 1.
-_POWERS = np.float32([2.0**-126, *2.0 ** np.arange(-126, 128), np.inf])
+_POWERS = np.array([2.0**-126, *2.0 ** np.arange(-126, 128), np.inf], np.float32)
 
 
 def _power(exponent: Array) -> Array:
