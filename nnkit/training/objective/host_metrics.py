@@ -88,10 +88,11 @@ def _check_pairing(metric: OnHost, examples: Examples, options: dict[str, np.nda
     if {getattr(array, "shape", (0, 0))[1:] for array in pair} != {(), (1,)}:
         return
     rows = np.arange(_TRIED) % len(examples.targets)
+    targets, outputs = (array[rows].view(_Rows) for array in pair)
     weights = {name: value[rows] for name, value in options.items()}
     try:
         with warnings.catch_warnings(action="ignore"):
-            metric.function(*(array[rows].view(_Rows) for array in pair), **weights)
+            metric.function(targets, outputs, **weights)
     except _CrossedError:
         raise BadValueError(
             f"{metric.__name__} broadcasts the batch axis: it gets targets of shape {pair[0].shape} "
