@@ -8,7 +8,6 @@ import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from types import ModuleType
 
 
@@ -64,23 +63,11 @@ class MissingExtraError(NNKitError, ImportError):
     """An optional dependency is not installed."""
 
 
-_quiet = ContextVar("quiet", default=False)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Give no warning meanwhile: for a trace on sizes that the user's data may never have."""
-    token = _quiet.set(True)
-    try:
-        yield
-    finally:
-        _quiet.reset(token)
-
-
 def warn(message: str) -> None:
-    """Warn of something that the user may have meant, at the line that first entered nnkit."""
-    if _quiet.get():
-        return
+    """Report slowness, or something that was put right, at the line that first entered nnkit.
+
+    What would leave a result wrong, or lose work, raises instead.
+    """
     package = os.path.dirname(__file__) + os.sep
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
     outermost = max(depth for depth, file in enumerate(files) if file.startswith(package))

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -14,7 +13,7 @@ from nnkit.compiler.frames import Arguments, Call, Frame, Observer
 from nnkit.compiler.inputs import Shapes
 from nnkit.compiler.programs import Program
 from nnkit.compiler.stores import Collector
-from nnkit.errors import BadValueError, NNKitError, listing, quietly
+from nnkit.errors import BadValueError, NNKitError, listing
 from nnkit.functional.arrays import describe
 from nnkit.graph.analysis import Step
 from nnkit.weights.leaves import Spec
@@ -71,16 +70,13 @@ def _probe(program: Program, given: Shapes, trace: Callable[[Shapes], T]) -> tup
     results: list[T] = []
     errors: list[NNKitError] = []
     tried: list[Shapes] = []
-    absent = [spec for name, spec in program.inputs.specs.items() if name not in given]
-    guessed = any(None in (spec.shape or ())[1:] for spec in absent)
     for (batch, other), bool_masks in itertools.product(_PROBES, (False, True)):
         shapes = _completed(program, given, batch, other, bool_masks)
         if shapes in tried or len(results) == 2 or (bool_masks and not errors):
             continue
         tried.append(shapes)
         try:
-            with quietly() if guessed else nullcontext():
-                results.append(trace(shapes))
+            results.append(trace(shapes))
         except NNKitError as error:
             errors.append(error)
     if not results:

@@ -15,7 +15,7 @@ import numpy as np
 from nnkit.compiler.inputs import Shapes
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState
-from nnkit.errors import NNKitError, quietly
+from nnkit.errors import NNKitError
 from nnkit.functional.arrays import is_floating
 from nnkit.functional.derivatives import forward_mode
 from nnkit.storage.export.formulas import number, symbols_in
@@ -99,5 +99,5 @@ def failed_symbols(
             return len(actual) != len(expected) or not all(_is_near(*y, tolerance) for y in pairs)
         return False
 
-    with forward_mode(), quietly():
+    with forward_mode():
         return next(map(symbols_in, filter(differs, sorted(traced.tests.zeros))), set())

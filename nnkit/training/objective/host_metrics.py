@@ -112,6 +112,6 @@ def on_all(metric: OnHost, batches: Sequence[Examples]) -> float | np.ndarray:
         raise BadTypeError(
             f"{metric.__name__} must return a number or an array, got {describe(value)}."
         )
-    if not np.ndim(value):  # an array would show its rows
+    if not np.asarray(value).ndim:  # an array would show its rows
         _check_pairing(metric, examples, options)
     return host_figure(value)
