@@ -113,7 +113,7 @@ def prepared(tmp_path_factory):
     return prepare
 
 
-@pytest.mark.parametrize("architecture", swept(ARCHITECTURES, ["ResNetModel"]))
+@pytest.mark.parametrize("architecture", swept(ARCHITECTURES, ["LlamaForTokenClassification"]))
 def test_every_key(architecture, prepared, tmp_path):
     folder, x, keys = prepared(architecture)
     if architecture != FIRST[architecture]:  # the body's sizes are tried with the first head
