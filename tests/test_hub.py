@@ -313,8 +313,8 @@ def test_a_kill_at_any_step_leaves_one_whole_model(embedder, writer, tmp_path):
     saved(amid[5], amid[5])
     for moment in map(Path, moments):
         assert_whole(moment, embedder, writer)
-        copied(embedder, moment)
-        assert contents(moment) == with_unrelated(embedder)
+        copied(writer, moment)
+        assert contents(moment) == with_unrelated(writer)
 
 
 def test_saves_into_one_folder_take_turns(embedder, writer, tmp_path):

@@ -79,14 +79,18 @@ def _settle(draft: Path, folder: Path) -> None:
             )
 
 
-def _outdated(folder: Path, new: Path, had_model: bool) -> set[Path]:
-    """The files that a loader would take for part of the checkpoint that replaces them."""
+def _outdated(folder: Path, new: Path, old: Path) -> set[Path]:
+    """The files that a loader would take for part of the checkpoint that replaces them.
+
+    After a kill, some are in `old` already.
+    """
+    had_model = (folder / CONFIG).exists() or (old / CONFIG).exists()
     patterns = [CONFIG, *layout.ALL_WEIGHTS, *layout.SENTENCE_SETTINGS]
     # A tokenizer or settings in a folder without a model were put there for this one.
     for group in (layout.PREPROCESSING, [layout.GENERATION]):
         if had_model or _matching(new, *group):
             patterns += group
-    for checkpoint in (folder, new):
+    for checkpoint in (folder, old, new):
         with suppress(OSError, ValueError, TypeError, KeyError):
             modules = json.loads((checkpoint / layout.MODULES).read_bytes())
             for name in {Path(module["path"]).name for module in modules} - {"", ".."}:
@@ -109,9 +113,8 @@ def _swap(folder: Path) -> None:
     whole, new, old = folder / _WHOLE, folder / _WORK / "new", folder / _WORK / "old"
     shutil.rmtree(new, ignore_errors=True)
     shutil.copytree(whole, new, copy_function=_link)
-    had_model = (folder / CONFIG).exists() or (old / CONFIG).exists()
-    leaving = sorted(_outdated(folder, new, had_model), key=lambda file: file != Path(CONFIG))
-    coming = sorted(_matching(new, "**/*"), key=lambda file: file == Path(CONFIG))
+    leaving = sorted(_outdated(folder, new, old), key=lambda file: (file != Path(CONFIG), file))
+    coming = sorted(_matching(new, "**/*"), key=lambda file: (file == Path(CONFIG), file))
     moves = [(folder / file, old / file) for file in leaving]
     moves += [(new / file, folder / file) for file in coming]
     begun = []
