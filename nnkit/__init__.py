@@ -126,7 +126,7 @@ from nnkit.training.train_step import train_step
 
 from nnkit import models  # isort: skip (it is written with the names above)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Context",

@@ -23,6 +23,8 @@ def test_weights_larger_than_memory_are_refused_with_their_size():
         lambda: nk.repeat(10**9, nk.relu()),
         lambda: nk.input("x") >> nk.repeat(10**4, nk.repeat(10**4, nk.relu())),
         lambda: nk.split(nk.input("x"), 10**9),
+        lambda: models.resnet(depths=[10**9] * 4),
+        lambda: models.gemma3_text(depth=10**9),
         lambda: models.gpt2(depth=10**9),
     ],
 )

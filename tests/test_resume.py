@@ -236,6 +236,8 @@ def test_no_run_goes_on_from_arrays_that_do_not_fit(tmp_path):
     line(tmp_path)
     with refused("optimizer keeps another state"):
         line(tmp_path, optimizer=optax.sgd(0.1), resume="anyway")
+    with refused("model has other leaves"):
+        line(tmp_path, state=weights(0).freeze("*/bias"), resume="anyway")
     with refused("ema=None, not 0.5. Go back to that, or use another folder"):
         line(tmp_path, ema=0.5, resume="anyway")
     with refused('True, False or "anyway"'):

@@ -225,19 +225,11 @@ def compute_dtype(state: ModelState) -> np.dtype[np.generic] | None:
     Beside frozen weights in half precision, the trainable ones are float32 only to keep their updates.
     Beside matrices in half precision, vectors such as a norm's scale are so only to keep their digits.
     """
-    parts = [
-        [(np.ndim(leaf) > 1, getattr(leaf, "dtype", np.float32)) for leaf in flat(part).values()]
-        for part in (state.params, state.frozen)
-    ]
-    has_half_matrix = any(is_matrix and is_half(dtype) for is_matrix, dtype in parts[0] + parts[1])
-    params, frozen = (
-        [
-            dtype
-            for is_matrix, dtype in part
-            if is_matrix or not has_half_matrix or dtype != np.float32
-        ]
-        for part in parts
-    )
+    groups = [flat(state.params).values(), flat(state.frozen).values()]
+    arrays = [[leaf for leaf in group if hasattr(leaf, "dtype")] for group in groups]
+    if any(leaf.ndim > 1 and is_half(leaf.dtype) for group in arrays for leaf in group):
+        arrays = [[a for a in group if a.ndim > 1 or a.dtype != np.float32] for group in arrays]
+    params, frozen = ([leaf.dtype for leaf in group] for group in arrays)
     if frozen and is_half(base := common_dtype(frozen)) and common_dtype(params) == np.float32:
         return base
     return common_dtype(params + frozen) if params or frozen else None

@@ -72,6 +72,7 @@ class Traits:
     values: Values = Values.CHANGED
     first_passed: int = 0  # the first positional argument that `values` speaks of
     squash: Squash | None = None
+    only_casts: bool = False  # so a model is the same with and without it, as far as a resume cares
 
     # Its axes. None leaves the answer to a proof from the traced forward function.
     rowwise: bool | None = None  # no row affects another, but through buffers

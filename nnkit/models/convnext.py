@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import nnkit as nk
+from nnkit import checks
 from nnkit.layers.activations import Activation
 from nnkit.models import links
 from nnkit.models.blocks import EXACT_GELU, Outputs, feed_forward
@@ -43,7 +44,7 @@ def convnext(
         branch = mixing >> norm >> feed_forward(width, 4 * width, activation)
         if layer_scale > 0:
             branch = branch >> nk.scale(scale_init=nk.initializers.full(layer_scale), name="scale")
-        for index in range(depth):
+        for index in range(checks.layer_count("A depth", depth, minimum=0)):
             block = nk.residual(branch >> nk.drop_path(next(rates)))
             x = x >> nk.block(block, name=f"stage_{stage}/{index}")
     pooled = x >> nk.global_avg_pool() >> nk.layer_norm(epsilon=epsilon, name="pooled")

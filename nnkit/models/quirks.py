@@ -115,16 +115,19 @@ def first_token(token_id: int | None, *, name: str | None = None) -> Forward:
     return lambda ctx, x, ids: _best_step(x, ids if token_id is None else ids == token_id)
 
 
+_CASTING = Traits(only_casts=True)
+
+
 @layer(rowwise=True, positionwise=True)
 def widen_float16(*, name: str | None = None) -> Forward:
     """float16 as float32, for values beyond its range. Other dtypes stay."""
-    return lambda ctx, x: wide(x) if x.dtype == np.float16 else x
+    return Declared(lambda ctx, x: wide(x) if x.dtype == np.float16 else x, _CASTING)
 
 
 @layer(rowwise=True, positionwise=True)
 def to_compute_dtype(*, name: str | None = None) -> Forward:
     """Undo `widen_float16`."""
-    return lambda ctx, x: x.astype(cast(LayerContext, ctx).dtype)
+    return Declared(lambda ctx, x: x.astype(cast(LayerContext, ctx).dtype), _CASTING)
 
 
 def widened(fragment: Fragment, active: bool, name: str = "wide") -> Fragment:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import nnkit as nk
+from nnkit import checks
 from nnkit.models import links
 from nnkit.models.blocks import Outputs
 from nnkit.models.config import Config
@@ -28,7 +29,7 @@ def resnet(
     input_width = stem
     for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
         stride = 2 if stage else first_stride
-        for index in range(depth):
+        for index in range(checks.layer_count("A depth", depth, minimum=0)):
             x = x >> _block(f"stage_{stage}/{index}", input_width, width, stride, bottleneck)
             input_width = width
             stride = 1

@@ -67,7 +67,7 @@ def checked_windowed(
     windowed: Sequence[bool] | None, depth: int, default: Callable[[int], bool]
 ) -> Sequence[bool]:
     """The option `windowed`, which for None is `default` of each block's number."""
-    checks.integer("depth", depth, minimum=0)
+    checks.layer_count("depth", depth, minimum=0)
     if windowed is None:
         return [default(index) for index in range(depth)]
     if len(windowed) != depth or not all(isinstance(flag, bool) for flag in windowed):

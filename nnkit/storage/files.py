@@ -14,7 +14,7 @@ from nnkit.errors import BadFileError, BadValueError, NNKitError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model, Node
 from nnkit.paths import StrPath
-from nnkit.storage import container, graphs, trees
+from nnkit.storage import container, graphs, migrations, trees
 from nnkit.storage.states import state_from, state_parts
 from nnkit.storage.values import Decoder, Encoder
 
@@ -94,6 +94,7 @@ def load_weights(path: StrPath, model: Any, *, x: Any = None) -> Any:
         return _read_tree(path, model)
     program = Program(Graph(model))
     state, description = read_state(path)
+    state = migrations.weights(state, program.graph)
     require_fit(program, state, x, path)
     if "graph" in description:
         with decoding(path):

@@ -9,8 +9,10 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 from nnkit.errors import file_errors
 from nnkit.models.hub import layout
@@ -52,15 +54,14 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Let saves into one folder take turns, where the system has such locks."""
-    with ExitStack() as stack:
-        with suppress(ImportError, OSError):
-            import fcntl  # noqa: PLC0415
-
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+    """Let saves into one folder take turns."""
+    file = folder / f"{PARTIAL}lock"
+    with filelock.FileLock(file):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                file.unlink()
 
 
 def _matching(folder: Path, *patterns: str) -> set[Path]:

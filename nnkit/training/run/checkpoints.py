@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from nnkit.compiler.state import GROUPS
 from nnkit.errors import (
     BadFileError,
     BadValueError,
@@ -47,8 +48,14 @@ def _orbax() -> ModuleType:
     return import_extra("orbax.checkpoint", "orbax")
 
 
-def _numbered_shapes(tensors: Tensors) -> dict[str, tuple[int, ...]]:
-    return {name: a.shape for name, a in tensors.items() if name.startswith(f"{EXTRA}run/")}
+def _shapes(tensors: Tensors, description: Record) -> dict[str, object]:
+    """Those of a run's arrays, by the part of the state that holds them."""
+    record = description.get("state", {})
+    weights = {
+        (group, path, tensors[path].shape) for group in GROUPS for path in record.get(group, ())
+    }
+    others = {name: a.shape for name, a in tensors.items() if name.startswith(f"{EXTRA}run/")}
+    return {"model has other leaves": weights, "optimizer keeps another state": others}
 
 
 class Restored(NamedTuple, Generic[StateT]):
@@ -188,17 +195,20 @@ class Checkpoints(ExitStack, Generic[StateT, BatchT]):
         tensors = cast(Tensors, stored)
         if "orbax" in description:
             tensors |= self._read_spread(description["orbax"], fresh)
-        templates = self._task.pack(fresh)[0]
+        templates, own = self._task.pack(fresh)
         with decoding(path):
             tensors, description, dtypes = migrations.checkpoint(tensors, description, templates)
         saved = description["identity"]
         identity = self._identity_then(fresh, dtypes)
         identity.check_settings(path, saved, self._anyway)
-        if _numbered_shapes(tensors) != _numbered_shapes(templates):
-            raise BadValueError(
-                f"{path} is from a run whose optimizer keeps another state, so no run with this one "
-                "can go on from it. Start one in another folder, with state=nk.load_weights(...)."
-            )
+        with decoding(path):
+            held = _shapes(tensors, description)
+        for difference, shapes in _shapes(templates, own).items():
+            if held[difference] != shapes:
+                raise BadValueError(
+                    f"{path} is from a run whose {difference}, so this one cannot go on from it. "
+                    "Start it in another folder, with state=nk.load_weights(...)."
+                )
         with decoding(path):
             snapshot = snapshots.unpack(self._task, tensors, description, fresh, self._labels)
         if self._anyway:

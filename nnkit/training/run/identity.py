@@ -13,8 +13,8 @@ from nnkit.training.data.sketches import agree, sketch
 from nnkit.training.run.tasks import Record
 
 START = "state to start from"
-# With another of these, the checkpoint's arrays would not fit, or would mean something else.
-_FIXED = ("model", "state", "step", "precision", "ema", "seed")
+# With another of these, the checkpoint's arrays would mean something else.
+_FIXED = ("state", "step", "precision", "ema", "seed")
 _WAYS_ON = 'pass resume="anyway" to go on from the checkpoint all the same, or use another folder'
 
 

@@ -16,7 +16,7 @@ from nnkit.compiler.passes import on_cpu
 from nnkit.compiler.state import Leaves, ModelState
 from nnkit.errors import BadTypeError
 from nnkit.functional.arrays import is_floating
-from nnkit.graph.analysis import Graph
+from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.fingerprints import captured
 from nnkit.graph.scopes import stays_in_inference
 from nnkit.storage.values import Encoder
@@ -55,15 +55,23 @@ def _as_data(value: object) -> object:
 def _architecture(graph: Graph) -> str:
     """A digest of the wiring, and of the options that are data and not at their default."""
     records = []
+    names: dict[Step, str] = {}
     for step in graph.steps:
+        names[step] = names[step.sources[0]] if step.traits.only_casts else step.name
+        if step.traits.only_casts:
+            continue
         defaults = step.layer.definition.signature.parameters
         options = [
             (name, _as_data(value))
             for name, value in sorted(step.layer.options.items())
             if _as_data(value) != _as_data(defaults[name].default)
         ]
-        records.append([step.name, step.kind, options, [source.name for source in step.sources]])
-    records += [[step.name] for step in graph.steps if stays_in_inference(step.node.scope)]
+        records.append([step.name, step.kind, options, [names[source] for source in step.sources]])
+    records += [
+        [step.name]
+        for step in graph.steps
+        if stays_in_inference(step.node.scope) and not step.traits.only_casts
+    ]
     return digest([records, sorted(graph.ties.items())])
 
 

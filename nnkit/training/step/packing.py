@@ -43,7 +43,8 @@ def pack(state: TrainState, evaluated: ModelState) -> tuple[Tensors, Record]:
 
 def unpack(tensors: Tensors, description: Record, fresh: TrainState) -> TrainState:
     stored = state_from(tensors, description["state"])
-    evaluated = replace(stored, _metadata=fresh.model_state._metadata)
+    start = fresh.model_state
+    evaluated = replace(stored, frozen_buffers=start.frozen_buffers, _metadata=start._metadata)
     fields = dict(zip(_BESIDE_MODEL, unnumbered(tensors, _beside_model(fresh)), strict=True))
     if fresh._averages is not None:
         fields["_averages"] = averages_of(evaluated)
