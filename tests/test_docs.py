@@ -36,6 +36,7 @@ DOCSTRINGS = [
     for test in doctest.DocTestFinder().find(importlib.import_module(module.name))
     if test.examples
 ]
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ import pytest
 from nnkit.functional.arrays import lenient
 from tests.support import ROOT, labels, python
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 RECIPES = sorted((ROOT / "examples").glob("*.py"))
 
 

@@ -38,6 +38,7 @@ def test_a_notebook_is_stored_as_one_run_left_it(path):
 )
 def test_a_notebook(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONWARNINGS", "error::UserWarning")
     notebook = nbformat.read(path, as_version=4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
     for cell in notebook.cells:
