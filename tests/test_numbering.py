@@ -48,6 +48,26 @@ def test_unnamed_heads_take_their_own_weights_and_no_others(tmp_path):
     same(nk.build(named)[1](state, x)["years"], nk.build(HEADS)[1](state, x)["age"])
 
 
+def test_heads_that_change_places_in_a_tuple(tmp_path):
+    def heads(*activations):
+        return tuple(TRUNK >> nk.dense(1) >> activation() for activation in activations)
+
+    x = np.eye(2)
+    for model, moved, alike in (
+        ((PRICE, AGE), (AGE, PRICE), (PRICE, AGE >> nk.sigmoid())),
+        (heads(nk.tanh, nk.exp), heads(nk.exp, nk.tanh), heads(nk.tanh, nk.exp)),
+    ):
+        state = initial(model)
+        nk.save_weights(tmp_path / "weights", state)
+        expected = nk.build(model)[1](state, x)[0]
+        close(nk.build(alike)[1](nk.load_weights(tmp_path / "weights", alike), x)[0], expected)
+        with refused("'dense_1' and 'dense_2' have changed places"):
+            nk.load_weights(tmp_path / "weights", moved)
+        with refused("changed places"):
+            nk.build(moved)[1](state, x)
+        nk.build(moved)[1](initial(moved), x)
+
+
 def test_a_model_file_of_release_2_knows_its_outputs():
     from tests.test_golden_format_2 import FOLDER, HEADS
 

@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from nnkit.compiler import constants
 from nnkit.compiler.jaxprs import program_key
+from nnkit.compiler.metadata import positional_heads
 from nnkit.functional.derivatives import in_forward_mode
 from nnkit.graph.analysis import Graph
 from nnkit.graph.fingerprints import fingerprint, is_constant
@@ -127,7 +128,7 @@ def jit(
 
 def _value_key(graph: Graph, settings: tuple[object, ...]) -> Hashable | None:
     if is_constant([step.layer for step in graph.steps]) and is_constant(settings):
-        return graph.signature, fingerprint(settings)
+        return graph.signature, tuple(positional_heads(graph).items()), fingerprint(settings)
     return None
 
 

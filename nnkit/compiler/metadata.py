@@ -1,13 +1,18 @@
 """What a state remembers of its model, where the names and shapes of its leaves do not say enough.
 
 Weights go by name, and unnamed layers are counted in the order of the outputs. So `dense_1` may be
-one head in one model, and another once an output is renamed. And an adapter's leaves do not show
-the `alpha` that they were trained with.
+one head in one model, and another once an output is renamed. Where outputs have no keys, as in a
+tuple, a head is known by when it was made and by its layers. And an adapter's leaves do not show the
+`alpha` that they were trained with.
 """
 
+import itertools
+import re
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import jax
@@ -21,6 +26,7 @@ from nnkit.weights.low_rank import UP
 
 T = TypeVar("T")
 Outputs = tuple[str, ...]
+Head = tuple[int, int]  # its place in the order of making, and a digest of its layers
 
 
 class Metadata(NamedTuple):
@@ -28,26 +34,32 @@ class Metadata(NamedTuple):
 
     outputs: tuple[tuple[str, Outputs], ...] = ()  # for layers whose names follow their order
     alphas: tuple[tuple[str, float], ...] = ()  # by the path of each adapter's second leaf
+    heads: tuple[tuple[str, Head], ...] = ()  # for the first kind, if outputs go by position
 
     @staticmethod
-    def of(outputs: Mapping[str, Outputs], alphas: Mapping[str, float]) -> "Metadata":
-        return Metadata(tuple(sorted(outputs.items())), tuple(sorted(alphas.items())))
+    def of(**fields: Mapping[str, Any]) -> "Metadata":
+        return Metadata(**{name: tuple(sorted(pairs.items())) for name, pairs in fields.items()})
+
+    def dicts(self) -> dict[str, dict[str, Any]]:
+        """The inverse of `of`."""
+        return {name: dict(pairs) for name, pairs in self._asdict().items()}
 
     def __or__(self, other: "Metadata") -> "Metadata":
-        return Metadata.of(dict(self.outputs + other.outputs), dict(self.alphas + other.alphas))
+        theirs = other.dicts()
+        return Metadata.of(**{name: ours | theirs[name] for name, ours in self.dicts().items()})
+
+    def _renamed(self, rename: Callable[[str], str | None]) -> "Metadata":
+        def kept(values: dict[str, Any]) -> dict[str, Any]:
+            return {new: value for key, value in values.items() if (new := rename(key))}
+
+        return Metadata.of(**{name: kept(values) for name, values in self.dicts().items()})
 
     def under(self, scope: str) -> "Metadata":
-        return Metadata(
-            tuple((f"{scope}/{layer}", outputs) for layer, outputs in self.outputs),
-            tuple((f"{scope}/{path}", alpha) for path, alpha in self.alphas),
-        )
+        return self._renamed(lambda key: f"{scope}/{key}")
 
     def about(self, names: Collection[str]) -> "Metadata":
         """The part that concerns these layers and leaves."""
-        return Metadata(
-            tuple(pair for pair in self.outputs if pair[0] in names),
-            tuple(pair for pair in self.alphas if pair[0] in names),
-        )
+        return self._renamed(lambda key: key if key in names else None)
 
 
 NO_METADATA = Metadata()
@@ -65,6 +77,13 @@ def feeding(
     return {name: tuple(keys) for name, keys in fed.items()}
 
 
+_sources, _owner = attrgetter("sources"), attrgetter("owner")
+
+
+def _output_steps(graph: Graph) -> object:
+    return jax.tree.unflatten(graph.structure, graph.outputs)
+
+
 _ordered: WeakKeyDictionary[Graph, dict[str, Outputs]] = WeakKeyDictionary()
 
 
@@ -76,10 +95,7 @@ def _named_by_order(graph: Graph) -> dict[str, Outputs]:
         roots = nodes_of(graph.model)
         layouts = [Layout(roots[::-1]), Layout([*roots[1:], roots[0]])]
         steps = [s for s in graph.steps if any(a.name(s.node).owner != s.owner for a in layouts)]
-        outputs = jax.tree.unflatten(
-            graph.structure, graph.outputs if steps else [None] * len(roots)
-        )
-        fed = feeding(outputs, lambda step: step.sources, lambda step: step.owner)
+        fed = feeding(_output_steps(graph), _sources, _owner) if steps else {}
         _ordered[graph] = {step.owner: fed[step.owner] for step in steps}
     return _ordered[graph]
 
@@ -91,13 +107,34 @@ def outputs_fed(graph: Graph, layers: Collection[str]) -> dict[str, Outputs]:
     return {layer: fed[owner] for layer, owner in owners.items() if owner in fed}
 
 
+def positional_heads(graph: Graph) -> dict[str, Head]:
+    """The layers that the order of the outputs names, if some of those have only a position."""
+    fed = _named_by_order(graph)
+    paths = [path for path, _ in jax.tree.leaves_with_path(graph.model)] if fed else []
+    if not any(isinstance(key, jax.tree_util.SequenceKey) for path in paths for key in path):
+        return {}
+    made = {step.owner: step.node.slot.serial for step in graph.steps if step.owner in fed}
+    feeds = feeding(_output_steps(graph), _sources, _owner)
+    texts: dict[Outputs, str] = defaultdict(str)
+    for step in graph.steps:
+        texts[feeds[step.owner]] += repr(step.layer)
+    digests = {
+        outputs: zlib.crc32(re.sub(" at 0x[0-9a-f]+", "", text).encode())
+        for outputs, text in texts.items()
+    }
+    ranked = enumerate(sorted(made, key=made.__getitem__))
+    return {owner: (rank, digests[fed[owner]]) for rank, owner in ranked}
+
+
 def _alphas(graph: Graph) -> dict[str, float]:
     return {path + UP: form.alpha for path, form in graph.forms.items() if form.rank}
 
 
 def graph_metadata(graph: Graph, layers: Collection[str]) -> Metadata:
     """That of a state of this model, which has weights for these layers."""
-    return Metadata.of(outputs_fed(graph, layers), _alphas(graph))
+    return Metadata.of(
+        outputs=outputs_fed(graph, layers), alphas=_alphas(graph), heads=positional_heads(graph)
+    )
 
 
 def _check_copies(graph: Graph, layers: Collection[str]) -> None:
@@ -142,6 +179,19 @@ def _check_heads(made_for: Mapping[str, Outputs], graph: Graph, layers: Collecti
                 )
 
 
+def _check_positions(then: Mapping[str, Head], graph: Graph) -> None:
+    now = positional_heads(graph) if then else {}
+    for a, b in itertools.combinations(sorted(then.keys() & now.keys()), 2):
+        reordered = (then[a][0] < then[b][0]) != (now[a][0] < now[b][0])
+        exchanged = then[a][1] == now[b][1] != now[a][1] == then[b][1]
+        if reordered or exchanged:
+            raise BadValueError(
+                f"The heads of {a!r} and {b!r} have changed places since these weights were made, "
+                "and unnamed layers are counted in the order of the outputs. Give each layer the "
+                "name= that its weights have."
+            )
+
+
 def check_new_heads(
     metadata: Metadata, graph: Graph, given: Collection[str], new: Collection[str]
 ) -> None:
@@ -158,6 +208,7 @@ def check_made_for(metadata: Metadata, graph: Graph, layers: Collection[str]) ->
     """Raise if the weights of these layers would serve otherwise than they were made to."""
     _check_copies(graph, layers)
     _check_heads(dict(metadata.outputs), graph, layers)
+    _check_positions(dict(metadata.heads), graph)
     alphas = _alphas(graph)
     for path, alpha in metadata.alphas:
         if alphas.get(path, alpha) != alpha:

@@ -4,6 +4,7 @@ A model is one flat graph. Blocks, loops and branches are marks on the nodes mad
 so naming, surgery and saving treat all of them alike.
 """
 
+import itertools
 import uuid
 from collections import Counter
 from collections.abc import Iterator
@@ -60,6 +61,7 @@ class Slot:
     home: Scope | None = None
     original: "Slot | None" = None
     former: str | None = None
+    serial: int = field(default_factory=itertools.count().__next__)  # in the order of their making
 
 
 def lineage(scope: Scope | None) -> list[Scope]:

@@ -100,7 +100,7 @@ def load_weights(path: StrPath, model: Any, *, x: Any = None) -> Any:
         with decoding(path):
             fed = graphs.saved_outputs(description["graph"])
         doubtful = outputs_fed(program.graph, layers_of(state)).keys() & fed.keys()
-        known = Metadata.of({layer: fed[layer] for layer in doubtful}, {})
+        known = Metadata.of(outputs={layer: fed[layer] for layer in doubtful})
         check_made_for(state._metadata | known, program.graph, layers_of(state))
     else:
         check_metadata(state, program.graph)

@@ -26,7 +26,7 @@ def state_parts(state: ModelState) -> tuple[dict[str, Array], dict[str, Any]]:
         tensors[path] = leaf
         record[group].append(path)
     record["frozen_buffers"] = list(state.frozen_buffers)
-    record |= {name: dict(pairs) for name, pairs in state._metadata._asdict().items() if pairs}
+    record |= {name: values for name, values in state._metadata.dicts().items() if values}
     return tensors, record
 
 
@@ -44,5 +44,8 @@ def state_from(tensors: Mapping[str, Array | np.ndarray], record: Mapping[str, A
         for path in record[group]:
             leaves[path] = (group, on_device(tensors[path]))
     outputs = {layer: tuple(map(str, names)) for layer, names in record.get("outputs", {}).items()}
+    heads = {layer: tuple(map(int, head)) for layer, head in record.get("heads", {}).items()}
     alphas = {path: float(alpha) for path, alpha in record.get("alphas", {}).items()}
-    return from_leaves(leaves, record["frozen_buffers"], Metadata.of(outputs, alphas))
+    return from_leaves(
+        leaves, record["frozen_buffers"], Metadata.of(outputs=outputs, alphas=alphas, heads=heads)
+    )

@@ -204,9 +204,10 @@ def identify(
     update = _traced_update(engine.stepper.optimizer, state)
     leaves = [leaf for leaf in jax.tree.leaves(state.opt_state) if not is_key(leaf)]
     scalars = [f"{float(a):.4e}" for a in leaves if not a.shape and is_floating(a.dtype)]
+    metadata = model_state._metadata
     contents = {
         "loss": digest(_described(scoring.loss)),
-        "outputs": digest(model_state._metadata.outputs),
+        "outputs": digest([metadata.outputs, [rank for _, (rank, _) in metadata.heads]]),
         "metrics": digest(_described(scoring.metrics or ())),
         **_loss_weights(objective, state.step),
         f"optimizer | {libraries()}": operations(update),
