@@ -189,10 +189,10 @@ def test_a_window_that_overhangs_the_whole_input():
     agree(partial(F.lp_pool, **window), lambda x: x.norm(dim=1, keepdim=True), x)
 
 
-@pytest.mark.filterwarnings("ignore:.* normalizes a single value")
 @few
 @given(st.lists(st.integers(2, 4), min_size=1, max_size=3), sizes, sizes, st.floats(1e-6, 1e-2))
 def test_normalization(space, groups, width, epsilon):
+    width += groups * width == 1  # a norm of a single value is refused
     (x,) = doubles((2, *space, groups * width))
     options = {"epsilon": epsilon}
     layer_agrees(
