@@ -9,18 +9,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnkit.training.data.sketches import glimpse
+
 Generators = dict[str, Any]  # their states, by name
 _TENSOR = "torch.Tensor"
 
 
 class Cursor(NamedTuple):
-    """Plain data, which a checkpoint keeps."""
-
     iterator: object = None  # what the iterator's `get_state` gave, as in Grain
     source: object = None  # what the iterable's `state_dict` gave
     generators: Generators | None = None  # as they were when this pass began
-    last: list[float] | None = None  # a sketch of the latest batch
-    first: tuple[Generators, list[float]] | None = None  # both, for the run's first batch
+    last: object = None  # the latest batch or, in a checkpoint, a glimpse of it
+    first: tuple[Generators, list[float]] | None = (
+        None  # those, and a glimpse of the run's first batch
+    )
+
+    def record(self) -> dict[str, object]:
+        """As plain data. Few cursors reach a checkpoint, so only here is a batch looked at."""
+        last = self.last if isinstance(self.last, list | None) else glimpse(self.last)
+        return self._asdict() | {"last": last}
 
 
 def _generators(data: object) -> dict[str, Any]:

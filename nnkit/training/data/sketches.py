@@ -41,6 +41,13 @@ def sketch(tree: object) -> list[float]:
     return [_number(_sampled(to_host(plain(leaf)))) for leaf in jax.tree.leaves(tree)]
 
 
+def glimpse(batch: object) -> list[float]:
+    """A quick sketch, in which an array of one value throughout is 0: it tells no batch from another."""
+    arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(batch)]
+    some = [array.flat[:: array.size // 1021 + 1] for array in arrays]
+    return sketch([values if (values != values[:1]).any() else values[:0] for values in some])
+
+
 def full_sketch(arrays: list[np.ndarray]) -> list[float]:
     """Numbers to which every value of every array contributes. It reads a few megabytes at a time."""
     numbers = []

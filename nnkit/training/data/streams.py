@@ -14,7 +14,7 @@ from nnkit.training.data import cursors
 from nnkit.training.data.blocks import Block, Position, prefetched
 from nnkit.training.data.cursors import Cursor
 from nnkit.training.data.formats import BatchT, Format
-from nnkit.training.data.sketches import agree, full_sketch, sketch
+from nnkit.training.data.sketches import agree, full_sketch, glimpse, sketch
 from nnkit.training.placement import Placement, to_host
 
 
@@ -28,13 +28,6 @@ def _length(data: object) -> int | None:
 def _checksum(batch: object) -> int:
     leaves = [np.ascontiguousarray(leaf).view(np.uint8) for leaf in jax.tree.leaves(batch)]
     return sum(int(leaf.sum()) for leaf in leaves) % 2**31
-
-
-def _glimpse(batch: object) -> list[float]:
-    """A quick sketch, in which an array of one value throughout is 0: it tells no batch from another."""
-    arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(batch)]
-    some = [array.flat[:: array.size // 1021 + 1] for array in arrays]
-    return sketch([values if (values != values[:1]).any() else values[:0] for values in some])
 
 
 class Stream(Generic[BatchT]):
@@ -62,7 +55,7 @@ class Stream(Generic[BatchT]):
         self._is_one_shot = iterator is data
         self._generators = cursors.drawn_from(data, before)  # as they were when this pass began
         self.example = self._gather(self._first[0])
-        self._origin = self._generators, _glimpse(self.example)
+        self._origin = self._generators, glimpse(self.example)
         self._resumed: Cursor | None = None
         self._anyway = False
 
@@ -106,7 +99,7 @@ class Stream(Generic[BatchT]):
     def _replayed(self, generators: cursors.Generators) -> list[float]:
         cursors.set_generators(self._data, generators)
         self._opened = None
-        return _glimpse([self._gather(item) for item in itertools.islice(self._data, 1)])
+        return glimpse([self._gather(item) for item in itertools.islice(self._data, 1)])
 
     def resume(self, cursor: Cursor | None, anyway: bool) -> bool:
         """Have the next pass start at a checkpoint's cursor. False if this is surely other data."""
@@ -155,7 +148,7 @@ class Stream(Generic[BatchT]):
             return Cursor(source=self._state(), first=self._origin)
         if hasattr(iterator, "get_state"):
             return Cursor(iterator=iterator.get_state(), first=self._origin)
-        return Cursor(generators=self._generators, last=_glimpse(part), first=self._origin)
+        return Cursor(generators=self._generators, last=part, first=self._origin)
 
     def _open(self) -> tuple[Iterator[object], Iterator[object]]:
         """A pass's iterator, and all of its batches."""
@@ -166,13 +159,13 @@ class Stream(Generic[BatchT]):
         iterator = iter(self._data)
         return iterator, iterator
 
-    def _skip(self, items: Iterator[object], done: int, last: list[float] | None) -> None:
+    def _skip(self, items: Iterator[object], done: int, last: Any) -> None:
         """Pass over the batches that a checkpoint has behind it, and see that they are those."""
         skipped = deque(itertools.islice(items, done), maxlen=1)
         if last is None or self._anyway:
             return
         # Random augmentation may change the inputs of a batch that has the same examples.
-        now = _glimpse([self._part(item, done - 1) for item in skipped])
+        now = glimpse([self._part(item, done - 1) for item in skipped])
         pairs = [pair for pair in zip(last, now, strict=False) if any(pair)]
         if not skipped or (pairs and not any(agree(*pair) for pair in pairs)):
             raise BadValueError(

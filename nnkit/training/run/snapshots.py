@@ -91,7 +91,7 @@ def _decoded(decoder: Decoder, record: Record, shown: object) -> Memory:
 
 def encoded_cursor(encoder: Encoder, cursor: Cursor | None) -> object:
     try:
-        return cursor and encoder.value(cursor._asdict())
+        return cursor and encoder.value(cursor.record())
     except BadTypeError as error:
         raise BadValueError(
             f"A checkpoint cannot keep the state of the data: {error}. Have its state_dict give "
