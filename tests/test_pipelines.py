@@ -356,6 +356,18 @@ def test_a_new_head_does_not_inherit_the_old_ones_function(task, problem, folder
     close(scores(new), powers / powers.sum())
 
 
+def test_a_pipeline_keeps_the_alpha_of_its_adapters(classify, tmp_path):
+    model, state = models.lora(classify.model, classify.state, "*/attention", rank=1, alpha=2)
+    other, start = models.lora(classify.model, classify.state, "*/attention", rank=1, alpha=8)
+    pipe = classify.replace(model=model, state=state)
+    models.save_adapters(tmp_path / "adapters", pipe.state)
+    same(models.load_adapters(tmp_path / "adapters", state), state)
+    with refused("saved with alpha=2, but the model has alpha=8"):
+        models.load_adapters(tmp_path / "adapters", start)
+    with refused("made with alpha=2, but the model has alpha=8"):
+        pipe.replace(model=other)(TEXTS)
+
+
 def test_an_edit_of_the_state_takes_effect(classify):
     arrays = jax.tree.map(np.array, classify.state)
     pipe = classify.replace(state=arrays)

@@ -85,7 +85,7 @@ class Pipeline:
     _classifiers: ClassVar[tuple[str, ...]] = ()  # the tasks that a new head can turn it into
 
     def __post_init__(self) -> None:
-        own = from_leaves(all_leaves(self.state), self.state.frozen_buffers)
+        own = from_leaves(all_leaves(self.state), self.state.frozen_buffers, self.state._metadata)
         _make_immutable(own)
         object.__setattr__(self, "state", own)
 
