@@ -1,7 +1,6 @@
 """Callbacks that act on whether one of the logs improves."""
 
 import math
-import zlib
 
 import jax
 import numpy as np
@@ -15,6 +14,7 @@ from nnkit.functional.arrays import is_floating
 from nnkit.graph.analysis import Graph
 from nnkit.paths import StrPath, local_path
 from nnkit.storage import files, graphs
+from nnkit.storage.tensor_files import crc
 from nnkit.storage.values import Encoder
 
 _RISING = ("accuracy", "precision", "recall", "specificity", "f1", "_roc_auc", "_r2", "_iou")
@@ -128,8 +128,7 @@ def early_stopping(
 
 def _checksums(state: object) -> set[int]:
     """Those of a state's arrays, whichever of them are frozen."""
-    arrays = [a for a in jax.tree.leaves(state) if is_floating(a.dtype)]
-    return {zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data) for array in arrays}
+    return {crc(array) for array in jax.tree.leaves(state) if is_floating(array.dtype)}
 
 
 def keep_best(

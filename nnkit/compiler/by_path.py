@@ -26,15 +26,15 @@ def _chosen(rules: tuple[tuple[str, object], ...], params: object) -> Any:
     def winner(path: str) -> str | None:
         return next((glob for glob in values if matches(glob, path)), None)
 
-    winners = {path: winner(path) for path in paths}
+    # Within `optax.partition` or `masked`, a glob may be meant for a parameter that is hidden.
+    every = jax.tree.leaves_with_path(params, is_leaf=lambda node: type(node) is MaskedNode)
+    winners = {name: winner(name) for name in (_name(path) for path, _ in every)}
     if unmatched := [path for path in paths if winners[path] is None]:
         raise BadValueError(
             f'No glob of by_path matches {listing(unmatched)}. End with "*" for all the rest.'
         )
-    # Within `optax.partition` or `masked`, a glob may be meant for a parameter that is hidden.
-    hidden = jax.tree.leaves_with_path(params, is_leaf=lambda node: type(node) is MaskedNode)
-    deciding = {winner(_name(path)) for path, _ in hidden}
-    if paths and (idle := [glob for glob in values if glob not in ("*", *deciding)]):
+    deciding = {"*", *winners.values()}
+    if paths and (idle := [glob for glob in values if glob not in deciding]):
         raise BadValueError(
             f"In by_path, {listing(idle)} decides for no parameter. A glob must match a whole path, "
             f"and the first match wins. Mend it or leave it out; the paths are {listing(paths)}."

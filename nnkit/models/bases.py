@@ -6,7 +6,6 @@ how far it may have moved the sum; the sum; and the values.
 """
 
 import base64
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnkit.storage.tensor_files import crc
 from nnkit.weights.int8 import STEP
 
 _VALUES = 8
@@ -69,16 +69,12 @@ def _agree(saved: str, given: str) -> bool:
     return bool(np.all(abs(first - second) <= first_margins + second_margins))
 
 
-def _crc(leaf: Array) -> int:
-    return zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
-
-
 def differences(description: Mapping[str, Any], base: Mapping[str, Array]) -> list[str]:
     """The frozen leaves of a file of adapters that this base does not have."""
     if "samples" not in description:  # releases 1 and 2 noted each leaf's checksum, if anything
         checksums = description.get("base", {})
         return [
-            path for path in checksums if path not in base or _crc(base[path]) != checksums[path]
+            path for path in checksums if path not in base or crc(base[path]) != checksums[path]
         ]
     saved, given = description["samples"], samples(base)
     return [path for path in saved if path not in given or not _agree(saved[path], given[path])]

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import tempfile
-import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -31,17 +30,13 @@ from nnkit.storage.tensor_files import (
     MAX_HEADER_BYTES,
     SIZE_BYTES,
     TensorFile,
+    crc,
     opened,
-    raw_bytes,
 )
 
 FORMATS = ("1", "2", "3")
 PARTIAL = ".nnkit-partial-"  # starts the name of the folder in which a file is written
 _PLACEHOLDER = "?" * 64  # as long as a checksum
-
-
-def _crc(array: np.ndarray) -> int:
-    return zlib.crc32(raw_bytes(array))
 
 
 def _checksum(text: str, tensors: Mapping[str, np.ndarray], crcs: Mapping[str, int]) -> str:
@@ -120,7 +115,7 @@ def write(
     }
     # For speed, another thread works out the checksum while this one writes.
     with atomically(path) as draft, ThreadPoolExecutor(1) as pool:
-        crcs = pool.submit(lambda: {name: _crc(array) for name, array in tensors.items()})
+        crcs = pool.submit(lambda: {name: crc(array) for name, array in tensors.items()})
         try:
             safetensors.numpy.save_file(tensors, draft, metadata)
         except SafetensorError as error:
@@ -153,8 +148,8 @@ def read(path: StrPath) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         _check_format(file)
         for name in file.entries:
             tensors[name] = file.tensor(name)
-            pending_crcs[name] = pool.submit(_crc, tensors[name])
-    crcs = {name: crc.result() for name, crc in pending_crcs.items()}
+            pending_crcs[name] = pool.submit(crc, tensors[name])
+    crcs = {name: pending.result() for name, pending in pending_crcs.items()}
     text = file.metadata.get("nnkit.description", "")
     if _checksum(text, tensors, crcs) != file.metadata.get("nnkit.checksum"):
         raise DamagedFileError(f"{path} was altered: its checksum does not match its contents.")

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
@@ -11,7 +12,7 @@ from typing import NamedTuple, TypedDict
 
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from safetensors import SafetensorError, safe_open
 
 from nnkit.errors import BadFileError, DamagedFileError, ForeignFileError, file_errors
@@ -32,6 +33,11 @@ DTYPES: dict[str, DTypeLike] = {
 def raw_bytes(array: np.ndarray) -> memoryview:
     """The memory of a contiguous array."""
     return array.reshape(-1).view(np.uint8).data
+
+
+def crc(array: ArrayLike) -> int:
+    """The CRC-32 of an array's bytes, in row-major order."""
+    return zlib.crc32(raw_bytes(np.ascontiguousarray(array)))
 
 
 def aligned(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:

@@ -89,11 +89,8 @@ def failed_symbols(
                 continue
             try:
                 symbolic = jax.export.export(forward)(weights, traced.shapes)
-            except (
-                RuntimeError,
-                ValueError,
-            ):  # JAX runs no symbolic program with a hook or a print
-                return True
+            except (RuntimeError, ValueError):
+                return True  # JAX runs no symbolic program with a hook or a print
             actual = symbolic.call(weights, data)
             pairs = zip(actual, expected, strict=False)
             return len(actual) != len(expected) or not all(_is_near(*y, tolerance) for y in pairs)

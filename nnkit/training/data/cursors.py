@@ -20,9 +20,8 @@ class Cursor(NamedTuple):
     source: object = None  # what the iterable's `state_dict` gave
     generators: Generators | None = None  # as they were when this pass began
     last: object = None  # the latest batch or, in a checkpoint, a glimpse of it
-    first: tuple[Generators, list[float]] | None = (
-        None  # those, and a glimpse of the run's first batch
-    )
+    # The generators as they were when the run began, and a glimpse of its first batch.
+    first: tuple[Generators, list[float]] | None = None
 
     def record(self) -> dict[str, object]:
         """As plain data. Few cursors reach a checkpoint, so only here is a batch looked at."""

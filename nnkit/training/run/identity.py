@@ -53,9 +53,7 @@ class Identity:
 
     settings: Mapping[str, object]  # options, which an error can show
     contents: Mapping[str, object] = field(default_factory=dict)  # digests of data and code
-    adjustable: Mapping[str, object] = field(
-        default_factory=dict
-    )  # may change while steps are left
+    adjustable: Mapping[str, object] = field(default_factory=dict)  # free while steps are left
 
     def record(self) -> Record:
         return {**self.settings, **self.contents, **self.adjustable}
