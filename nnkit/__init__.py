@@ -14,6 +14,7 @@ from nnkit.display.diagrams import diagram
 from nnkit.display.plots import plot_confusion_matrix
 from nnkit.display.summaries import summary
 from nnkit.errors import NNKitError
+from nnkit.export.export import export
 from nnkit.functional.derivatives import forward_mode
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.copying import as_fragment
@@ -21,7 +22,7 @@ from nnkit.graph.definitions import layer
 from nnkit.graph.nodes import Fragment, Layer, Node
 from nnkit.graph.primitives import constant, index, input
 from nnkit.graph.surgery import extract, insert, remove, replace, tie
-from nnkit.habits import not_in_module as _not_in_module
+from nnkit.hints import not_in_module as _not_in_module
 from nnkit.interop.from_torch import from_torch
 from nnkit.layers.activations import (
     celu,
@@ -115,7 +116,6 @@ from nnkit.layers.shapes import (
 )
 from nnkit.layers.softmax import log_sigmoid, log_softmax, sigmoid, softmax
 from nnkit.layers.waves import sinusoidal_embedding
-from nnkit.storage.export.export import export
 from nnkit.storage.files import load, load_weights, save, save_weights
 from nnkit.training.evaluate import evaluate
 from nnkit.training.fit import fit

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from jax import Array
 
 from nnkit import checks
-from nnkit.compiler.caching import jit_for
+from nnkit.compiler.caching import shared_jit
 from nnkit.compiler.debug.probes import debugged
 from nnkit.compiler.frames import Observer
 from nnkit.compiler.initialization import initialize
@@ -80,7 +80,9 @@ def build(
         return result if observer is None else (result, notes)
 
     settings = (training, program.precision, aux, program.graph is program.written)
-    forward = debugged(program.graph, apply) if debug else jit_for(program.written, settings, apply)
+    forward = (
+        debugged(program.graph, apply) if debug else shared_jit(program.written, settings, apply)
+    )
 
     def predict(state: ModelState, x: object = None, *, key: Array | int | None = None) -> Any:
         if type(state) is not ModelState:

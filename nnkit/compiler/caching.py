@@ -44,13 +44,11 @@ class _Recent:
         self._values.clear()
 
 
-_by_trace = _Recent(128)
-_by_value = _Recent(32)
+_programs = _Recent(160)
 
 
 def clear() -> None:
-    _by_trace.clear()
-    _by_value.clear()
+    _programs.clear()
 
 
 class _Compiled(NamedTuple):
@@ -115,7 +113,7 @@ class Jitted(Generic[T]):
         constants.refresh(program)
         gives = [i in self._donated for i, arg in enumerate(arrays) for _ in jax.tree.leaves(arg)]
         donated = tuple(place for place, given in enumerate(gives) if given)
-        run = _by_trace.get((program_key(program), donated), partial(_compile, program, donated))
+        run = _programs.get((program_key(program), donated), partial(_compile, program, donated))
         return _Compiled(run, jax.tree.structure(shapes))
 
 
@@ -140,18 +138,10 @@ def cached(graph: Graph, settings: tuple[object, ...], make: Callable[[], T]) ->
     if (key := _value_key(graph, settings)) is None:
         return make()
     lines = tuple((step.layer.origin, step.node.origin) for step in graph.steps)  # for errors
-    return _by_value.get((key, lines), make)
+    return _programs.get((key, lines), make)
 
 
-class _Turns:
-    """One jitted function for several equal ones. It traces the one that was called last."""
-
-    def __init__(self, donate: tuple[int, ...]) -> None:
-        self.function: Function
-        self.run = jax.jit(lambda *args: self.function(*args), donate_argnums=donate)
-
-
-def jit_for(
+def shared_jit(
     graph: Graph,
     settings: tuple[object, ...],
     function: Callable[..., T],
@@ -160,14 +150,21 @@ def jit_for(
 ) -> Callable[..., T]:
     """`jit` of a function that the graph and the settings determine, for calls in a tight loop.
 
-    Where they are constant, a call costs no more than one of `jax.jit`.
+    Where they are constant, equal models share one `jax.jit`, and so its traces too.
     """
     if (key := _value_key(graph, settings)) is None:
         return jit(function, donate=donate)
-    turns = _by_value.get((key, function.__code__, donate), partial(_Turns, donate))
+    own = jax.jit(lambda *args: function(*args), donate_argnums=donate)
+    shared = _programs.get((key, function.__code__, donate), lambda: own)
+    if shared is own:
+        return own
 
     def call(*args: object) -> T:
-        turns.function = function  # so that an error names the lines of the caller's own model
-        return turns.run(*args)
+        try:
+            return shared(*args)
+        except Exception as error:  # it names the lines of the model that came first
+            failure = error
+        own.trace(*args)
+        raise failure
 
     return call

@@ -98,6 +98,18 @@ def narrowed(label: str, array: np.ndarray, dtype: DTypeLike | None = None) -> n
     return result
 
 
+def platform_of(*trees: object) -> str:
+    """The platform that a call on these arrays runs on, as "cpu" or "gpu".
+
+    Like `jax.jit`, it follows an array that is committed to a device, and else the default device.
+    """
+    for leaf in jax.tree.leaves(trees):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
+            return next(iter(leaf.sharding.device_set)).platform
+    device = jax.default_device.value or jax.default_backend()
+    return getattr(device, "platform", device)
+
+
 def put(tree: T, sharding: jax.sharding.Sharding | None) -> T:
     """Send to the devices host arrays that every process holds whole."""
     if sharding is None or sharding.is_fully_addressable:

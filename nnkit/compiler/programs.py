@@ -15,6 +15,7 @@ from nnkit import checks
 from nnkit.compiler import broadcasts, constants, passes
 from nnkit.compiler.evaluation import run_graph, run_plan
 from nnkit.compiler.frames import Arguments, Call, Frame, Notes, Settings
+from nnkit.compiler.host import platform_of
 from nnkit.compiler.inputs import Inputs
 from nnkit.compiler.planning import plan
 from nnkit.compiler.state import ModelState, check_metadata, check_state
@@ -54,11 +55,12 @@ class Program:
         precision: object = None,
         optimize: bool = False,
         written: Graph | None = None,
+        platform: str | None = None,
     ) -> None:
         checks.flags(optimize=optimize)
         constants.refresh()
         self.written = written or graph
-        self.graph = passes.for_speed(graph) if optimize else graph
+        self.graph = passes.for_speed(graph, platform or platform_of()) if optimize else graph
         self.precision = named(precision)
         self.optimize = optimize
         self.inputs = Inputs(self.written)

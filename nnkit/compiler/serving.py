@@ -9,7 +9,7 @@ from jax import Array
 
 from nnkit import checks
 from nnkit.compiler import passes
-from nnkit.compiler.caching import jit_for
+from nnkit.compiler.caching import shared_jit
 from nnkit.compiler.host import AnyArray
 from nnkit.compiler.independence.rows import Rows, survey
 from nnkit.compiler.initialization import check_fit
@@ -39,7 +39,7 @@ class Server:
         def forward(leaves: list[Array], x: object, key: Array | None = None) -> object:
             return program.apply(jax.tree.unflatten(structure, leaves), x, False, key=key).outputs
 
-        self._forward = jit_for(program.written, (program.precision, structure), forward)
+        self._forward = shared_jit(program.written, (program.precision, structure), forward)
 
     def __call__(self, x: Any = None, *, key: Array | int | None = None) -> Any:
         """The model's output, for data as `predict` takes it."""

@@ -67,7 +67,7 @@ from nnkit.functional.shapes import flatten, pad, pixel_shuffle, reshape, resize
 from nnkit.functional.softmax import log_softmax, softmax
 from nnkit.functional.warping import random_affine
 from nnkit.functional.waves import sinusoidal_embedding
-from nnkit.habits import not_in_module as _not_in_module
+from nnkit.hints import not_in_module as _not_in_module
 
 __all__ = [
     "adaptive_avg_pool",

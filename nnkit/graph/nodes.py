@@ -22,7 +22,7 @@ from nnkit.graph.kinds import Definition, is_ours
 from nnkit.graph.layout import Layout
 from nnkit.graph.scopes import Scope, Slot, check_name, current_scope, shared_slot
 from nnkit.graph.traits import Declared, Traits
-from nnkit.habits import not_of_model
+from nnkit.hints import not_of_model
 
 Model = Any  # a Node, or dicts and tuples of them
 FragmentLike = Callable[..., Any]

@@ -7,7 +7,7 @@ the weights that count, and is 0 where none do.
 
 import typing as _typing
 
-from nnkit.habits import not_in_module as _not_in_module
+from nnkit.hints import not_in_module as _not_in_module
 from nnkit.losses.binary import (
     binary_cross_entropy,
     binary_focal,

@@ -6,7 +6,7 @@ Call one as `(predictions, targets)`, or give it to `fit` by name, as it is, or 
 
 import typing as _typing
 
-from nnkit.habits import not_in_module as _not_in_module
+from nnkit.hints import not_in_module as _not_in_module
 from nnkit.metrics.averages import mae, mse, perplexity, rmse
 from nnkit.metrics.classification import accuracy, confusion_matrix, top_k_accuracy
 from nnkit.metrics.curves import average_precision, roc_auc

@@ -1,34 +1,34 @@
 """Ready architectures, pretrained weights, text generation, and the forms of a weight."""
 
+from nnkit.generation.generate import generate
 from nnkit.models.adapters import load_adapters, lora, merge_lora, save_adapters
-from nnkit.models.bart import bart
-from nnkit.models.bert import bert
-from nnkit.models.clip import clip
-from nnkit.models.convnext import convnext
-from nnkit.models.dinov2 import dinov2
-from nnkit.models.distilbert import distilbert
-from nnkit.models.gemma3_text import gemma3_text
-from nnkit.models.generation.generate import generate
-from nnkit.models.gpt2 import gpt2
+from nnkit.models.families.bart import bart
+from nnkit.models.families.bert import bert
+from nnkit.models.families.clip import clip
+from nnkit.models.families.convnext import convnext
+from nnkit.models.families.dinov2 import dinov2
+from nnkit.models.families.distilbert import distilbert
+from nnkit.models.families.gemma3_text import gemma3_text
+from nnkit.models.families.gpt2 import gpt2
+from nnkit.models.families.llama import llama
+from nnkit.models.families.mistral import mistral
+from nnkit.models.families.mixtral import mixtral
+from nnkit.models.families.mlp import mlp
+from nnkit.models.families.modernbert import modernbert
+from nnkit.models.families.mpnet import mpnet
+from nnkit.models.families.qwen2 import qwen2
+from nnkit.models.families.qwen3 import qwen3
+from nnkit.models.families.resnet import resnet
+from nnkit.models.families.roberta import roberta, xlm_roberta
+from nnkit.models.families.t5 import t5
+from nnkit.models.families.vgg import vgg
+from nnkit.models.families.vit import vit
+from nnkit.models.families.whisper import whisper
 from nnkit.models.hub.pretrained import from_pretrained
-from nnkit.models.llama import llama
-from nnkit.models.mistral import mistral
-from nnkit.models.mixtral import mixtral
-from nnkit.models.mlp import mlp
-from nnkit.models.modernbert import modernbert
-from nnkit.models.mpnet import mpnet
+from nnkit.models.hub.saving import save_pretrained
 from nnkit.models.norms import spectral_norm, weight_norm
-from nnkit.models.pipelines.pipeline import pipeline
 from nnkit.models.quantization import quantize
-from nnkit.models.qwen2 import qwen2
-from nnkit.models.qwen3 import qwen3
-from nnkit.models.resnet import resnet
-from nnkit.models.roberta import roberta, xlm_roberta
-from nnkit.models.saving import save_pretrained
-from nnkit.models.t5 import t5
-from nnkit.models.vgg import vgg
-from nnkit.models.vit import vit
-from nnkit.models.whisper import whisper
+from nnkit.pipelines.pipeline import pipeline
 
 __all__ = [
     "bart",

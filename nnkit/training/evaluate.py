@@ -12,7 +12,7 @@ from nnkit.errors import BadValueError, listing
 from nnkit.graph.nodes import Model
 from nnkit.training.data.sources import Source, source
 from nnkit.training.feeding import plain_format, prepare
-from nnkit.training.habits import spelled
+from nnkit.training.hints import spelled
 from nnkit.training.objective.base import ADDED, Objective, Scoring
 from nnkit.training.objective.net import ObjectiveFunction
 from nnkit.training.placement import Placement, Sharding

@@ -15,7 +15,7 @@ from nnkit.paths import StrPath
 from nnkit.training.data.batches import is_tuple_of_batches
 from nnkit.training.data.trees import is_whole
 from nnkit.training.feeding import Feed, Reading
-from nnkit.training.habits import spelled
+from nnkit.training.hints import spelled
 from nnkit.training.objective.base import Scoring
 from nnkit.training.objective.batches import Transform
 from nnkit.training.objective.net import ObjectiveFunction

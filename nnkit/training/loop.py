@@ -10,7 +10,7 @@ from nnkit.paths import StrPath
 from nnkit.training.data.frames import Columns
 from nnkit.training.data.sources import source
 from nnkit.training.data.trees import Trees
-from nnkit.training.habits import spelled
+from nnkit.training.hints import spelled
 from nnkit.training.objective.functions import checked_function
 from nnkit.training.placement import Placement
 from nnkit.training.result import LoopRun

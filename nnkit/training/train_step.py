@@ -17,7 +17,7 @@ from nnkit.errors import BadTypeError, BadValueError, listing
 from nnkit.graph.nodes import Model
 from nnkit.training.data.batches import Supervised
 from nnkit.training.feeding import plain_format, training_format
-from nnkit.training.habits import spelled
+from nnkit.training.hints import spelled
 from nnkit.training.objective.base import Scoring
 from nnkit.training.objective.batches import AnyBatch, Transform
 from nnkit.training.objective.net import ObjectiveFunction

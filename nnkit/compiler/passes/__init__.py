@@ -28,8 +28,8 @@ def on_cpu() -> bool:
     return getattr(device, "platform", device) == "cpu"
 
 
-def for_speed(graph: Graph) -> Graph:
-    return roll_repeats(graph) if on_cpu() else graph
+def for_speed(graph: Graph, platform: str) -> Graph:
+    return roll_repeats(graph) if platform == "cpu" else graph  # measured on CPU alone
 
 
 def for_inference(

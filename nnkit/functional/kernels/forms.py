@@ -1,7 +1,7 @@
 """The one way to put a tuned form in place of a function's readable definition.
 
 A definition and its forms all take `(options, *arrays)`, where `options` is static. They agree,
-beyond rounding, in values and in derivatives; `tests/test_kernels.py` needs a row for each form.
+beyond rounding, in values and in derivatives; `tests/functional/test_kernels.py` needs a row for each form.
 """
 
 from collections.abc import Callable, Sequence

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from nnkit.errors import BadFileError, BadValueError, ForeignFileError, listing
 from nnkit.graph.nodes import Model
-from nnkit.models import links
-from nnkit.models.catalog import FAMILIES
-from nnkit.models.config import Config
-from nnkit.models.family import Architecture, Family, Head, classifies
+from nnkit.models.families import links
+from nnkit.models.families.catalog import FAMILIES
+from nnkit.models.families.config import Config
+from nnkit.models.families.family import Architecture, Family, Head, classifies
+from nnkit.models.families.links import Link
 from nnkit.models.hub.repository import Repository
-from nnkit.models.links import Link
 
 _NEVER_IMPLEMENTED = dict.fromkeys(
     """

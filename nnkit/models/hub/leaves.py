@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnkit.errors import BadFileError
+from nnkit.models.families.links import UNCHANGED, Link
 from nnkit.models.hub.tensors import Tensors
-from nnkit.models.links import UNCHANGED, Link
 from nnkit.storage.tensor_files import aligned
 from nnkit.weights.leaves import Spec
 

@@ -18,7 +18,7 @@ from nnkit.graph.analysis import Graph
 from nnkit.graph.copying import pinned
 from nnkit.graph.nodes import Model, Node
 from nnkit.graph.surgery import extract
-from nnkit.models.family import Head, classifies
+from nnkit.models.families.family import Head, classifies
 from nnkit.models.hub.blueprint import Blueprint
 from nnkit.weights.int8 import STEP
 from nnkit.weights.leaves import Spec, assembled

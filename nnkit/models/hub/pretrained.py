@@ -20,14 +20,14 @@ from nnkit.errors import BadFileError, BadValueError, listing
 from nnkit.functional.arrays import is_floating, wide_dtype
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
-from nnkit.models import links
-from nnkit.models.blocks import SMALL_NORMAL
-from nnkit.models.family import Head, classifies
+from nnkit.models.families import links
+from nnkit.models.families.blocks import SMALL_NORMAL
+from nnkit.models.families.family import Head, classifies
+from nnkit.models.families.links import Link
 from nnkit.models.hub.blueprint import Blueprint
 from nnkit.models.hub.leaves import read_leaves
 from nnkit.models.hub.repository import Repository
 from nnkit.models.hub.tensors import Tensors
-from nnkit.models.links import Link
 from nnkit.paths import StrPath
 from nnkit.storage import tensor_files
 from nnkit.weights.leaves import Spec

@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from nnkit import checks
-from nnkit.compiler.caching import cached, jit, jit_for
+from nnkit.compiler.caching import cached, jit, shared_jit
 from nnkit.compiler.state import Leaves, ModelState
 from nnkit.errors import BadValueError
 from nnkit.graph.analysis import Graph
@@ -54,7 +54,7 @@ class Engine(Evaluator):
         if scoring.transform is not None and isinstance(objective, SupervisedObjective):
             self.transformer = Transformer(scoring.transform, Supervised(objective).gather)
         self.log_shapes = jit(objective.logs).eval_shape
-        self.compile = partial(jit_for, graph, (scoring, stepping))
+        self.compile = partial(shared_jit, graph, (scoring, stepping))
         self.steps = Steps(self.step, self._is_sound, self.compile)
         self._examine = Examiner(self.stepper)
         self._counts = jit(lambda state, part: objective.counts(state, pick(part, 0)))

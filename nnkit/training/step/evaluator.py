@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nnkit.compiler.caching import cached, jit, jit_for
+from nnkit.compiler.caching import cached, jit, shared_jit
 from nnkit.compiler.state import ModelState
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
@@ -30,8 +30,8 @@ class Evaluator:
         kind = SupervisedObjective if scoring.objective is None else CustomObjective
         self.objective: Objective[Any] = kind(graph, scoring)
         self._compiled = jit(self._scored)
-        self.run = jit_for(graph, (scoring,), self._run)
-        self.run_one = jit_for(graph, (scoring,), self._run_one)
+        self.run = shared_jit(graph, (scoring,), self._run)
+        self.run_one = shared_jit(graph, (scoring,), self._run_one)
 
     def _scored(self, state: ModelState, batch: AnyBatch, key: Array, step: Array) -> WithOutputs:
         scored = self.objective.run(state, batch, Moment(False, key, step))

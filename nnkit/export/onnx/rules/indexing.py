@@ -1,0 +1,197 @@
+"""Reading and writing at places that values decide.
+
+The axes that an index addresses are joined into one, so that every gather is a look-up of rows in
+a table, and every scatter an update of rows. Indices are clamped first, as they are in XLA.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from nnkit.export.onnx.builder import Shape, UnsupportedError
+from nnkit.export.onnx.rules.nodes import in_jax, node
+from nnkit.export.onnx.translator import Rule
+
+
+class _Slices(NamedTuple):
+    """Which slice of the operand each vector of indices stands for."""
+
+    sizes: Shape  # on each axis of the operand
+    indexed: Sequence[int]  # the axes on which the vector gives the start
+    paired: dict[int, int]  # the axes that go in step with one of the indices'
+    dropped: Sequence[int]  # the indexed axes that a slice does not keep
+
+    @property
+    def addressed(self) -> list[int]:
+        return sorted([*self.indexed, *self.paired])
+
+    @property
+    def windowed(self) -> list[int]:
+        return sorted(set(self.indexed) - set(self.dropped))
+
+    @property
+    def others(self) -> list[int]:
+        return [axis for axis in range(len(self.sizes)) if axis not in self.addressed]
+
+    def places(self, window_places: Sequence[int], rank: int) -> list[int]:
+        """Where the axes of the indices, the windowed ones and the others lie among the slices'."""
+        kept = sorted([*self.windowed, *self.others])
+        leading = [place for place in range(rank) if place not in window_places]
+        return leading + [window_places[kept.index(a)] for a in (*self.windowed, *self.others)]
+
+
+def _signed(index: Array) -> Array:
+    if index.dtype == np.uint32:
+        index = jnp.minimum(index, np.iinfo(np.int32).max)
+    return index if index.dtype == np.int64 else index.astype(np.int32)
+
+
+def _rows(shape: Shape, indices: Array, slices: _Slices) -> tuple[Array, Array]:
+    """The rows of the table that the slices cover, and whether each slice lay within the operand."""
+    leading = indices.shape[:-1]
+    grid = (*leading, *(slices.sizes[axis] for axis in slices.windowed))
+    indices = _signed(indices)
+    spread = partial(lax.broadcast_in_dim, shape=grid, broadcast_dimensions=range(len(leading)))
+    rows = None
+    fits = None
+    for axis in slices.addressed:
+        if axis in slices.paired:
+            place = lax.broadcasted_iota(indices.dtype, grid, slices.paired[axis])
+        else:
+            start = lax.index_in_dim(indices, slices.indexed.index(axis), -1, keepdims=False)
+            place = jnp.clip(start, 0, shape[axis] - slices.sizes[axis]).astype(start.dtype)
+            fits = spread(place == start) if fits is None else fits & spread(place == start)
+            place = spread(place)
+        if axis in slices.windowed:
+            along = len(leading) + slices.windowed.index(axis)
+            place += lax.broadcasted_iota(indices.dtype, grid, along)
+        rows = place if rows is None else rows * shape[axis] + place
+    rows = jnp.zeros(grid, np.int32) if rows is None else rows
+    return rows, jnp.ones(grid, bool) if fits is None else fits
+
+
+def _table(x: Array, slices: _Slices) -> Array:
+    count = math.prod(x.shape[axis] for axis in slices.addressed)
+    rest = [x.shape[axis] for axis in slices.others]
+    return x.transpose(*slices.addressed, *slices.others).reshape(count, *rest)
+
+
+def _gather(
+    x: Array,
+    indices: Array,
+    *,
+    dimension_numbers: lax.GatherDimensionNumbers,
+    slice_sizes: Shape,
+    mode: lax.GatherScatterMode,
+    fill_value: ArrayLike,
+    **_: Any,
+) -> Array:
+    numbers = dimension_numbers
+    paired = dict(
+        zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    )
+    slices = _Slices(slice_sizes, numbers.start_index_map, paired, numbers.collapsed_slice_dims)
+    if not set(slices.dropped) <= set(slices.indexed):
+        raise UnsupportedError("a gather that drops an axis which it does not index")
+    ends = [slice_sizes[a] if a in slices.others else size for a, size in enumerate(x.shape)]
+    x = lax.slice(x, [0] * x.ndim, ends)
+    rows, fits = _rows(x.shape, indices, slices)
+    # Along a single axis, the operand needs no transpose.
+    axis = slices.addressed[0] if len(slices.addressed) == 1 else 0
+    table = x if len(slices.addressed) == 1 else _table(x, slices)
+    shape = (*table.shape[:axis], *rows.shape, *table.shape[axis + 1 :])
+    picked = node("Gather", table, rows, shape=shape, axis=axis)
+    picked = jnp.moveaxis(picked, range(axis, axis + rows.ndim), range(rows.ndim))
+    if mode == lax.GatherScatterMode.FILL_OR_DROP:
+        fits = lax.broadcast_in_dim(fits, picked.shape, range(fits.ndim))
+        picked = jnp.where(fits, picked, jnp.asarray(fill_value, x.dtype))
+    return picked.transpose(np.argsort(slices.places(numbers.offset_dims, picked.ndim)))
+
+
+def _scatter(
+    reduction: str,
+    x: Array,
+    indices: Array,
+    updates: Array,
+    *,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: lax.GatherScatterMode,
+    update_jaxpr: Any,
+    **_: Any,
+) -> Array:
+    if reduction == "none" and update_jaxpr is not None and update_jaxpr.eqns:
+        raise UnsupportedError("a scatter that applies a function")
+    numbers = dimension_numbers
+    pairs = zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
+    paired = dict(pairs)
+    widths = iter(updates.shape[place] for place in numbers.update_window_dims)
+    flat = (*numbers.inserted_window_dims, *paired)
+    sizes = tuple(1 if axis in flat else next(widths) for axis in range(x.ndim))
+    # An axis that is covered in part counts as indexed, with a start of zero.
+    indexed = [*numbers.scatter_dims_to_operand_dims]
+    partly = [a for a in range(x.ndim) if sizes[a] != x.shape[a] or a in flat]
+    partly = [axis for axis in partly if axis not in (*indexed, *paired)]
+    indices = jnp.pad(indices, [(0, 0)] * (indices.ndim - 1) + [(0, len(partly))])
+    slices = _Slices(sizes, indexed + partly, paired, numbers.inserted_window_dims)
+
+    rows, fits = _rows(x.shape, indices, slices)
+    table = _table(x, slices)
+    count, *rest = table.shape
+    if mode != lax.GatherScatterMode.CLIP:
+        rows = jnp.where(fits, rows, count)  # a spare row takes what is dropped
+    table = jnp.pad(table, [(0, 1)] + [(0, 0)] * len(rest))
+    updates = updates.transpose(slices.places(numbers.update_window_dims, updates.ndim))
+    updates = updates.reshape(rows.size, *rest)
+    rows = lax.broadcast_in_dim(rows.ravel(), updates.shape, [0])
+    table = node("ScatterElements", table, rows, updates, axis=0, reduction=reduction)
+    order = [*slices.addressed, *slices.others]
+    updated = lax.slice_in_dim(table, 0, count).reshape([x.shape[axis] for axis in order])
+    return updated.transpose(np.argsort(order))
+
+
+def _subtracted(x: Array, indices: Array, updates: Array, **params: Any) -> Array:
+    return _scatter("add", x, indices, -updates, **params)
+
+
+def _clamped(start: Array, length: int, size: int) -> Array:
+    return jnp.clip(_signed(start), 0, length - size).astype(np.int32)
+
+
+def _dynamic_slice(x: Array, *starts: Array, slice_sizes: Shape) -> Array:
+    for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
+        if size != x.shape[axis]:
+            first = _clamped(start, x.shape[axis], size)[None]
+            shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+            end = (first + size).astype(np.int32)
+            x = node("Slice", x, first, end, jnp.array([axis], np.int32), shape=shape)
+    return x
+
+
+def _dynamic_update(x: Array, update: Array, *starts: Array) -> Array:
+    inside = jnp.ones((), bool)
+    for axis, (start, size) in enumerate(zip(starts, update.shape, strict=True)):
+        length = x.shape[axis]
+        if size != length:
+            places = jnp.arange(length) - _clamped(start, length, size)
+            inside &= lax.broadcast_in_dim((places >= 0) & (places < size), x.shape, [axis])
+            update = jnp.take(update, places, axis, mode="clip")
+    return jnp.where(inside, update, x)
+
+
+RULES: dict[str, Rule] = {
+    "dynamic_slice": in_jax(_dynamic_slice),
+    "dynamic_update_slice": in_jax(_dynamic_update),
+    "gather": in_jax(_gather),
+    "scatter": in_jax(partial(_scatter, "none")),
+    "scatter-add": in_jax(partial(_scatter, "add")),
+    "scatter-max": in_jax(partial(_scatter, "max")),
+    "scatter-min": in_jax(partial(_scatter, "min")),
+    "scatter-mul": in_jax(partial(_scatter, "mul")),
+    "scatter-sub": in_jax(_subtracted),
+}

@@ -1,0 +1,169 @@
+"""Operations that make arrays, or move their elements to places that no value decides."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnkit.export.onnx.builder import Shape, is_fixed, shape_of
+from nnkit.export.onnx.rules.nodes import in_jax, node
+from nnkit.export.onnx.tensors import Tensor, cast, computable, whole
+from nnkit.export.onnx.translator import Operation, Rule, Translator
+
+_FAR = 2**62  # past either end of any axis
+
+
+def _in_order(values: Sequence[int], order: Sequence[int]) -> list[int]:
+    return [values[axis] for axis in order]
+
+
+def _broadcast(_: Translator, operation: Operation) -> Tensor:
+    return operation.operands[0].moved(operation.shape, operation.params["broadcast_dimensions"])
+
+
+def _transpose(_: Translator, operation: Operation) -> Tensor:
+    places = np.argsort(operation.params["permutation"]).tolist()
+    return operation.operands[0].moved(operation.shape, places)
+
+
+def _reshape(translator: Translator, operation: Operation) -> Tensor:
+    builder = translator.builder
+    value = whole(builder, operation.operands[0], operation.params["dimensions"])
+    return Tensor.of(builder.reshape(value, operation.shape))
+
+
+def _squeeze(translator: Translator, operation: Operation) -> Tensor:
+    builder = translator.builder
+    x = operation.operands[0]
+    dropped = operation.params["dimensions"]
+    value = x.value
+    if places := [place for place, axis in enumerate(x.axes) if axis in dropped]:
+        sizes = [size for place, size in enumerate(shape_of(value)) if place not in places]
+        value = builder.add("Squeeze", [value, builder.sizes(places)], sizes)
+    kept = [axis for axis in range(len(x.shape)) if axis not in dropped]
+    return Tensor(value, operation.shape, tuple(kept.index(a) for a in x.axes if a in kept))
+
+
+def _concatenate(translator: Translator, operation: Operation) -> Tensor:
+    builder = translator.builder
+    if 0 in operation.shape:
+        return _empty(translator, operation)
+    order = operation.operands[0].order
+    parts = [whole(builder, part, order) for part in operation.operands if 0 not in part.shape]
+    axis = order.index(operation.params["dimension"])
+    joined = builder.add("Concat", parts, _in_order(operation.shape, order), axis=axis)
+    return Tensor.of(joined, order)
+
+
+def _sliced(
+    translator: Translator, x: Tensor, shape: Shape, cuts: dict[int, tuple[int, int, int]]
+) -> Tensor:
+    """`cuts` has the start, the end and the step for some axes."""
+    if not cuts:
+        return x
+    builder = translator.builder
+    starts, ends, steps = zip(*cuts.values(), strict=True)
+    axes = [x.order.index(axis) for axis in cuts]
+    inputs = [whole(builder, x, x.order), *map(builder.sizes, (starts, ends, axes, steps))]
+    return Tensor.of(builder.add("Slice", inputs, _in_order(shape, x.order)), x.order)
+
+
+def _slice(translator: Translator, operation: Operation) -> Tensor:
+    x = operation.operands[0]
+    params = operation.params
+    steps = params["strides"] or [1] * len(x.shape)
+    ranges = zip(params["start_indices"], params["limit_indices"], steps, strict=True)
+    cuts = {axis: cut for axis, cut in enumerate(ranges) if cut != (0, x.shape[axis], 1)}
+    return _sliced(translator, x, operation.shape, cuts)
+
+
+def _reverse(translator: Translator, operation: Operation) -> Tensor:
+    cuts = dict.fromkeys(operation.params["dimensions"], (-1, -_FAR, -1))
+    return _sliced(translator, operation.operands[0], operation.shape, cuts)
+
+
+def _split(translator: Translator, operation: Operation) -> list[Tensor]:
+    edges = itertools.pairwise([0, *itertools.accumulate(operation.params["sizes"])])
+    axis = operation.params["axis"]
+    return [
+        _sliced(translator, operation.operands[0], result.shape, {axis: (start, end, 1)})
+        for result, (start, end) in zip(operation.results, edges, strict=True)
+    ]
+
+
+def _pad_with_gaps(x: Array, fill: Array, config: Sequence[tuple[int, int, int]]) -> Array:
+    for axis, (_, _, gap) in enumerate(config):
+        if gap:
+            length = x.shape[axis]
+            widths = [(0, gap * (other == axis + 1), 0) for other in range(x.ndim + 1)]
+            spaced = lax.pad(jnp.expand_dims(x, axis + 1), fill, widths)
+            joined = lax.collapse(spaced, axis, axis + 2)
+            x = lax.slice_in_dim(joined, 0, length * (gap + 1) - gap, axis=axis)
+    return lax.pad(x, fill, [(before, after, 0) for before, after, _ in config])
+
+
+def _pad(translator: Translator, operation: Operation) -> Tensor | list[Tensor]:
+    config = operation.params["padding_config"]
+    if any(gap for _, _, gap in config):
+        return translator.call(lambda x, fill: _pad_with_gaps(x, fill, config), operation.operands)
+    if all(before == 0 and after == 0 for before, after, _ in config):
+        return operation.operands[0]
+    builder = translator.builder
+    x, fill = (cast(builder, each, computable(each.dtype)) for each in operation.operands)
+    widths = [config[axis][side] for side in (0, 1) for axis in x.order]
+    inputs = [whole(builder, x, x.order), builder.sizes(widths), fill.value]
+    return Tensor.of(builder.add("Pad", inputs, _in_order(operation.shape, x.order)), x.order)
+
+
+def _size(translator: Translator, size: int) -> Tensor:
+    builder = translator.builder
+    if is_fixed(size):
+        return Tensor.of(builder.constant(np.int64(size)))
+    return Tensor.of(builder.reshape(builder.size(size), ()))
+
+
+def _iota(translator: Translator, operation: Operation) -> Tensor:
+    axis = operation.params["dimension"]
+    length = operation.shape[axis]
+    limits = [_size(translator, size).value for size in (0, length, 1)]
+    return Tensor(translator.builder.add("Range", limits, (length,)), operation.shape, (axis,))
+
+
+def _empty(translator: Translator, operation: Operation) -> Tensor:
+    return translator.constant(0, operation.dtype).moved(operation.shape, ())
+
+
+def _stack(*parts: Array, axis: int) -> Array:
+    return lax.concatenate([lax.expand_dims(part, [axis]) for part in parts], axis)
+
+
+def _unstack(x: Array, *, axis: int) -> list[Array]:
+    return [lax.index_in_dim(x, index, axis, keepdims=False) for index in range(x.shape[axis])]
+
+
+def _tile(x: Array, *, reps: Shape, **_: Any) -> Array:
+    shape = [size * times for size, times in zip(x.shape, reps, strict=True)]
+    return node("Tile", x, tuple(reps), shape=shape)
+
+
+RULES: dict[str, Rule] = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _concatenate,
+    "dim_as_value": lambda translator, operation: _size(translator, operation.params["dim"]),
+    "empty": _empty,
+    "empty2": _empty,
+    "iota": _iota,
+    "pad": _pad,
+    "reshape": _reshape,
+    "rev": _reverse,
+    "slice": _slice,
+    "split": _split,
+    "squeeze": _squeeze,
+    "stack": in_jax(_stack),
+    "tile": in_jax(_tile),
+    "transpose": _transpose,
+    "unstack": in_jax(_unstack),
+}

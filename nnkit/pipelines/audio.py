@@ -1,0 +1,108 @@
+"""Audio as users hold it, turned into one channel of floats at a model's rate."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nnkit import checks
+from nnkit.compiler.host import as_array
+from nnkit.errors import BadTypeError, BadValueError, import_extra
+from nnkit.pipelines.items import listed, shown
+
+_MOST_CHANNELS = 8
+_LOUDEST = 8  # a filter may overshoot 1, but not by this much
+_FORMS = 'Pass {"raw": array, "sampling_rate": rate}, (array, rate), or sampling_rate=.'
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.number)
+
+
+def _is_with_rate(value: object) -> bool:
+    """Whether it is `(array, rate)` or `(rate, array)`."""
+    return isinstance(value, tuple | list) and sorted(map(_is_number, value[:3])) == [False, True]
+
+
+def _is_one(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return _is_with_rate(value) or (len(value) > 0 and _is_number(value[0]))
+    is_array = hasattr(value, "shape") and getattr(value, "dtype", None) != np.dtype(object)
+    return is_array or isinstance(value, Mapping | str | bytes)
+
+
+def _parts(clip: Any, rate: object, label: str) -> tuple[object, int]:
+    """The samples and their rate."""
+    stated = None
+    if isinstance(clip, Mapping):
+        stated = clip.get("sampling_rate")
+        clip = clip.get("raw", clip.get("array"))
+    elif _is_with_rate(clip):
+        clip, stated = sorted(clip, key=_is_number)
+    if not hasattr(clip, "shape") and not isinstance(clip, tuple | list):
+        raise BadTypeError(
+            f"{label} must be an array of samples, got {shown(clip)}. Read a file with "
+            f"scipy.io.wavfile.read or soundfile.read. {_FORMS}"
+        )
+    if stated is not None and rate is not None and stated != rate:
+        raise BadValueError(f"{label} has the rate {stated}, and the call says {rate}.")
+    rate = rate if stated is None else stated
+    if rate is None:
+        raise BadValueError(f"{label} needs its sampling rate. {_FORMS}")
+    if not checks.number("sampling_rate", rate, 1000, ends="[)").is_integer():
+        raise BadValueError(f"sampling_rate must be a whole number of hertz, got {rate}.")
+    return clip, int(checks.positive("sampling_rate", rate))
+
+
+def _floats(samples: np.ndarray, label: str) -> np.ndarray:
+    """Integers are PCM, which spans its dtype's range."""
+    if samples.dtype.kind in "iu":
+        if samples.dtype.itemsize > 4 and samples.any():
+            raise BadValueError(
+                f"{label} holds {samples.dtype}, which tells no scale. Pass int16, or floats from "
+                "-1 to 1."
+            )
+        limits = np.iinfo(samples.dtype)
+        half = (float(limits.max) - float(limits.min) + 1) / 2
+        return ((samples - (limits.min + half)) / half).astype(np.float32)
+    samples = samples.astype(np.float32)
+    if not np.isfinite(samples).all():
+        raise BadValueError(f"{label} holds a NaN or an infinity.")
+    if (peak := np.abs(samples).max(initial=0)) > _LOUDEST:
+        raise BadValueError(
+            f"{label} peaks at {peak:g}, and the model expects floats from -1 to 1. Divide it by "
+            "its full scale, such as 32768, or pass the integers that it was read as."
+        )
+    return samples
+
+
+def _mono(samples: np.ndarray, label: str) -> np.ndarray:
+    if samples.ndim == 2 and 0 < min(samples.shape) <= _MOST_CHANNELS:
+        return samples.mean(int(np.argmin(samples.shape)))
+    if samples.ndim != 1:
+        raise BadValueError(
+            f"{label} must have the shape (samples,), or one more axis of up to {_MOST_CHANNELS} "
+            f"channels; got {samples.shape}. Pass several clips as a list."
+        )
+    return samples
+
+
+def _resampled(samples: np.ndarray, rate: int, wanted: int) -> np.ndarray:
+    if rate == wanted or not samples.size:
+        return samples
+    common = math.gcd(rate, wanted)
+    signal = import_extra("scipy.signal", "pipelines")  # which JAX needs too
+    return signal.resample_poly(samples, wanted // common, rate // common).astype(np.float32)
+
+
+def as_clips(value: object, rate: object, wanted: int) -> tuple[list[np.ndarray], bool]:
+    """The clips at the `wanted` rate, and whether there was a single one."""
+    items, single = listed(value, "an array of samples with its rate", _is_one)
+    clips = []
+    for place, item in enumerate(items):
+        label = f"Clip {place}"
+        samples, clip_rate = _parts(item, rate, label)
+        floats = _floats(np.asarray(as_array(label, samples)), label)
+        clips.append(_resampled(_mono(floats, label), clip_rate, wanted))
+    return clips, single

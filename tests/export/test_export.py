@@ -1,0 +1,358 @@
+"""What `export` promises beyond single layers: names, sizes, forms of weights, and its files."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import optax
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+import nnkit as nk
+from nnkit import models
+from nnkit.export.onnx import writer
+from nnkit.storage import container
+from tests.compiler import random_graphs
+from tests.export.exports import FORMATS, Onnx, agrees, exported
+from tests.support import (
+    close,
+    labels,
+    normal,
+    python,
+    random_like,
+    random_state,
+    refused,
+    same,
+    swept,
+)
+
+both_formats = pytest.mark.parametrize("suffix", FORMATS)
+NONE = nk.ModelState()
+X = nk.input("x", (None, 4))
+STEPS = nk.input("x", (None, None, 4))
+MLP = X >> nk.dense(300) >> nk.batch_norm() >> nk.relu() >> nk.dense(3, name="logits")
+TIED = nk.tie(
+    nk.input("ids", (None, None))
+    >> nk.embedding(50, 16, name="tokens")
+    >> nk.conv(16, 2, padding="causal")
+    >> nk.dense(16)
+    >> nk.dense(50, name="head"),
+    "head/kernel",
+    "tokens/table",
+    transpose=True,
+)
+IDS = labels(50, 3, 5)
+
+
+def stored(run):
+    return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in run.graph.initializer}
+
+
+@pytest.mark.slow
+def test_a_trained_model_runs_in_a_process_without_jax(tmp_path):
+    x = normal(256, 4)
+    classes = x[:, :3].argmax(1)
+    options = {"optimizer": optax.adam(1e-2), "epochs": 10, "progress": False}
+    run = nk.fit(MLP, (x, classes), loss="cross_entropy", **options)
+    nk.export(tmp_path / "model.onnx", MLP, run.state)
+    np.save(tmp_path / "x.npy", x)
+    code = (
+        "import sys; sys.modules.update(jax=None, jaxlib=None, nnkit=None)\n"
+        "import numpy, onnxruntime\n"
+        "session = onnxruntime.InferenceSession(sys.argv[1] + '/model.onnx')\n"
+        "(y,) = session.run(['logits'], {'x': numpy.load(sys.argv[1] + '/x.npy')})\n"
+        "numpy.save(sys.argv[1] + '/y.npy', y)"
+    )
+    python("-c", code, tmp_path)
+    logits = np.load(tmp_path / "y.npy")
+    close(logits, nk.build(MLP)[1](run.state, x), 1e-4)
+    assert (logits.argmax(1) == classes).mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        (MLP, ["logits"]),
+        ({"naïve 層/y": X >> nk.relu(), "copy": X, "again": X}, ["again", "copy", "naïve 層/y"]),
+        ((X >> nk.relu(), X >> nk.tanh(name="last")), ["relu_0", "last"]),
+        ({"a": {"b": X, "c": [X, X]}}, ["a.b", "a.c.0", "a.c.1"]),
+        (
+            X >> nk.reshape((2, 2)) >> nk.lstm(2, return_state=True, name="memory"),
+            ["memory.0", "memory.1.0", "memory.1.1"],
+        ),
+        ({"value_3": X >> nk.dense(2), "dense_0/bias": X}, ["dense_0/bias", "value_3"]),
+    ],
+)
+def test_outputs_keep_their_names(model, names, tmp_path):
+    state = random_state(model)
+    run = exported(tmp_path, model, state)
+    assert run.outputs == names
+    agrees(run, model, state, normal(3, 4))
+
+
+def test_inputs_keep_their_names_and_an_output_gives_way(tmp_path):
+    odd = [nk.input(name, (None, None)) for name in ("1 größe", "value_1", "max")]
+    model = {"max": nk.concatenate(*odd)}
+    with pytest.warns(UserWarning, match="'max' is 'max_output'"):
+        run = exported(tmp_path, model, NONE)
+    assert run.outputs == ["max_output"]
+    agrees(
+        run, model, NONE, {"1 größe": normal(2, 1), "value_1": normal(2, 2), "max": normal(2, 3)}
+    )
+
+
+@both_formats
+def test_an_optional_input_is_required_or_left_out(suffix, tmp_path):
+    model = STEPS >> nk.global_avg_pool().using(mask=nk.input("mask", (None, None), optional=True))
+    x = {"x": normal(2, 3, 4), "mask": [[1, 1, 0], [1, 0, 0]]}
+    assert list(exported(tmp_path, model, NONE, None, suffix).shapes) == ["x"]
+    assert list(exported(tmp_path, model, NONE, x | {"mask": None}, suffix).shapes) == ["x"]
+    run = exported(tmp_path, model, NONE, x, suffix)
+    assert run.shapes["mask"] == run.shapes["x"][:2]
+    agrees(run, model, NONE, {"x": normal(1, 5, 4), "mask": np.arange(5)[None] < 2})
+
+
+@both_formats
+def test_sizes_share_a_name_only_where_they_must_be_equal(suffix, tmp_path):
+    context = nk.input("context", (None, None, 4))
+    attended = nk.attention(2)(STEPS, context=context, mask=nk.input("mask", (None, None)))
+    model = {"attended": attended, "other": nk.input("table", (None, 4)) >> nk.relu()}
+    state = random_state(model)
+    ones = {"x": (1, 1, 4), "context": (1, 1, 4), "mask": (1, 1), "table": (1, 4)}
+    x = {"x": normal(2, 3, 4), "context": normal(2, 5, 4), "table": normal(7, 4)}
+    x["mask"] = labels(2, 2, 5).astype(bool)
+    for example in (None, {name: np.ones(ones[name], x[name].dtype) for name in x}):
+        run = exported(tmp_path, model, state, example, suffix)
+        agrees(run, model, state, x)
+    with pytest.raises((ValueError, InvalidArgument), match=r"size batch|'batch'"):
+        run(x | {"mask": x["mask"][:1]})
+
+
+@both_formats
+def test_a_limit_of_the_model_holds_in_its_export(suffix, tmp_path):
+    model = STEPS >> nk.conv(4, 3) >> nk.learned_positions(6)
+    state = random_state(model)
+    run = exported(tmp_path, model, state, normal(1, 4, 4), suffix)
+    agrees(run, model, state, normal(2, 3, 4), normal(1, 8, 4))
+    message = "the model needs .* <= " if suffix == "onnx" else "[Ss]hape"
+    for length in (2, 9):
+        with pytest.raises((ValueError, InvalidArgument), match=message):
+            run(normal(1, length, 4))
+
+
+def test_an_index_bounds_the_size_that_it_reaches_into(tmp_path):
+    model = STEPS[:, [0, -3]]
+    run = exported(tmp_path, model, NONE)
+    agrees(run, model, NONE, normal(1, 3, 4))
+    with pytest.raises(InvalidArgument, match="the model needs 3 <= x_1"):
+        run(normal(1, 2, 4))
+
+
+def test_paddings_that_give_one_length_can_be_added(tmp_path):
+    windows = [(3, "same"), (1, "same"), (1, "valid"), (3, 1)]
+    model = nk.add(*(STEPS >> nk.conv(2, size, strides=2, padding=pad) for size, pad in windows))
+    state = random_state(model)
+    agrees(exported(tmp_path, model, state), model, state, normal(1, 5, 4), normal(1, 6, 4))
+
+
+def test_hooks_are_left_out(tmp_path):
+    model = STEPS >> nk.fn(jnp.sin)
+    hooked = nk.hook(model, "fn_0", forward=print, backward=print)
+    agrees(exported(tmp_path, hooked, NONE), model, NONE, normal(1, 5, 4))
+
+
+def by_numpy(x):
+    return x * np.arange(x.shape[1], dtype=np.float32)[None, :, None]
+
+
+@both_formats
+@pytest.mark.parametrize(
+    "function",
+    [
+        by_numpy,
+        lambda x: x.reshape(x.shape[0], 24),
+        lambda x: x if x.shape[1] > 3 else -x,
+        lambda x: -x if x.shape[1] % 2 else x,
+        lambda x: x[:, :3] if x.shape[1] == 6 else x,
+    ],
+    ids="numpy reshape order parity equality".split(),
+)
+def test_the_example_fixes_a_size_that_the_code_needs(function, suffix, tmp_path):
+    model = STEPS >> nk.fn(function)
+    with refused("pass an example, as x="):
+        exported(tmp_path, model, NONE, None, suffix)
+    run = exported(tmp_path, model, NONE, normal(2, 6, 4), suffix)
+    assert run.shapes["x"] == ("batch", 6, 4)
+    agrees(run, model, NONE, normal(3, 6, 4))
+
+
+@both_formats
+def test_each_size_is_free_or_fixed_by_itself(suffix, tmp_path):
+    model = nk.input("x") >> nk.dense(2) >> nk.fn(by_numpy)
+    state = random_state(model, normal(4, 4, 4))
+    assert exported(tmp_path, model, state, normal(4, 4, 4), suffix).shapes["x"] == ("batch", 4, 4)
+    model = nk.input("x") >> nk.fn(lambda x: jnp.stack([row * 2 for row in x]))
+    run = exported(tmp_path, model, NONE, normal(3, 3), suffix)
+    assert run.shapes["x"] == (3, "x_1")
+    agrees(run, model, NONE, normal(3, 5))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nk.conv(2, 1, strides=3, padding="same"),
+        nk.conv(2, 2, strides=3, padding="same"),
+        nk.conv_transpose(2, 3, strides=2, padding="same"),
+        nk.max_pool(3, strides=2, padding=1, ceil_mode=True),
+        nk.avg_pool(2, strides=3, ceil_mode=True),
+        nk.avg_pool(3, strides=2, padding="same"),
+        nk.adaptive_avg_pool(3),
+        nk.adaptive_max_pool(4),
+        nk.resize(5, antialias=True),
+    ],
+    ids=lambda layer: layer.short_kind,
+)
+@pytest.mark.slow
+def test_a_window_is_right_at_every_remainder(layer, tmp_path):
+    model = STEPS >> layer
+    state = random_state(model)
+    run = exported(tmp_path, model, state)
+    agrees(run, model, state, *(normal(1, length, 4) for length in (2, 6, 7)))
+
+
+def adapted(model, state):
+    model, state = models.lora(model, state, ["*", "conv_0"], rank=2)
+    return model, state.replace(params=random_like(state.params, scale=0.1))
+
+
+FORMS = {
+    "tie": lambda *plain: plain,
+    "lora": adapted,
+    "int8": models.quantize,
+    "int8 activations": lambda *plain: models.quantize(*plain, activations=True),
+    "lora on int8": lambda *plain: adapted(*models.quantize(*plain)),
+    "weight norm": lambda *plain: models.weight_norm(*plain, "*"),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_of_weight_exports_and_is_stored_once(name, tmp_path):
+    model, state = FORMS[name](TIED, random_state(TIED))
+    run = exported(tmp_path, model, state)
+    agrees(run, model, state, IDS, tolerance=1e-3 if "activations" in name else 1e-4)
+    tables = [array for array in stored(run).values() if array.size == 50 * 16]
+    assert [table.dtype for table in tables] == [np.int8 if "int8" in name else np.float32]
+
+
+@pytest.mark.parametrize("change", [FORMS["tie"], FORMS["int8"]])
+def test_an_id_out_of_range_gives_nan(change, tmp_path):
+    model = nk.input("ids", (None,)) >> nk.embedding(5, 2)
+    (y,) = exported(tmp_path, *change(model, random_state(model)))(np.int32([-1, 0, 4, 5]))
+    assert np.isnan(y).all(1).tolist() == [True, False, False, True]
+
+
+def test_standard_layers_are_single_operations_between_two_transposes(tmp_path):
+    model = nk.input("x", (None, 8, 8, 3)) >> nk.conv(4, 3, use_bias=False) >> nk.relu()
+    model = model >> nk.batch_norm() >> nk.max_pool(2) >> nk.instance_norm()
+    model = model >> nk.conv_transpose(4, 2, strides=2, use_bias=False) >> nk.avg_pool(2)
+    model = model >> nk.layer_norm() >> nk.gelu()
+    state = random_state(model)
+    run = exported(tmp_path, model, state)
+    assert " ".join(run.operations) == (
+        "Transpose Conv Relu BatchNormalization MaxPool InstanceNormalization ConvTranspose "
+        "AveragePool Transpose LayerNormalization Gelu Identity"
+    )
+    same(stored(run)["conv_0/kernel"], state.params["conv_0"]["kernel"].transpose(3, 2, 0, 1))
+    model = STEPS >> nk.rnn(2) >> nk.gru(3) >> nk.lstm(2)
+    state = random_state(model)
+    run = exported(tmp_path, model, state)
+    assert {"RNN", "GRU", "LSTM"} <= set(run.operations)
+    agrees(run, model, state, normal(2, 5, 4))
+
+
+def test_either_branch_of_a_cond_in_a_scan_runs(tmp_path):
+    flag = nk.input("flag", (), bool)
+
+    def cell(state, x):
+        return nk.concatenate(state, x) >> nk.cond(flag, nk.dense(3), nk.dense(3) >> nk.tanh())
+
+    model = STEPS >> nk.scan(cell, state_size=3)
+    state = random_state(model)
+    examples = [{"x": normal(2, 3, 4), "flag": np.array(value)} for value in (True, False)]
+    agrees(exported(tmp_path, model, state), model, state, *examples)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_precision_runs(dtype, tmp_path):
+    state = random_state(TIED)
+    expected = nk.build(TIED)[1](state, IDS)
+    close(exported(tmp_path, TIED, state, precision=dtype)(IDS)[0], expected, 0.05)
+    run = exported(tmp_path, TIED, jax.tree.map(lambda leaf: leaf.astype(dtype), state))
+    assert stored(run)["tokens/table"].dtype == dtype
+    close(run(IDS)[0], expected, 0.2)
+
+
+@pytest.mark.parametrize("seed", swept(range(40), kept=range(2)))
+def test_random_graphs_export(seed, tmp_path):
+    parts = [nk.dense(random_graphs.WIDTH) >> nk.batch_norm(), nk.softmax(0), nk.layer_norm()]
+    model = random_graphs.draw(seed, [random_graphs.Part(part, None) for part in parts], 2)[0]
+    state = random_state(model)
+    x = normal(3, 4, random_graphs.WIDTH)
+    agrees(exported(tmp_path, model, state, x), model, state, x, tolerance=1e-4)
+
+
+def test_large_weights_go_to_a_file_of_their_own(tmp_path, monkeypatch):
+    path = tmp_path / "a [1].onnx"
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, "MAX_BYTES", 1000)
+        for seed in (0, 1):
+            state = random_state(MLP, seed=seed)
+            nk.export(path, MLP, state)
+            assert sorted(file.suffix for file in tmp_path.iterdir()) == [".data", ".onnx"]
+            assert path.stat().st_size < 3000
+            agrees(Onnx(path), MLP, state, normal(2, 4))
+    nk.export(path, MLP, state)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("limit", [1000, writer.MAX_BYTES])
+def test_a_failed_write_leaves_the_earlier_files(limit, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(writer, "MAX_BYTES", limit)
+    nk.export(tmp_path / "model.onnx", MLP, random_state(MLP))
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    monkeypatch.setattr(container, "flush", full)
+    with refused("Cannot write.*No space", OSError):
+        nk.export(tmp_path / "model.onnx", MLP, random_state(MLP, seed=1))
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_bad_calls_get_clear_errors(tmp_path, monkeypatch):
+    path = str(tmp_path / "MODEL.ONNX")
+    with refused("does not know"):
+        nk.export(path, X >> nk.relu(), random_state(MLP))
+    with refused(r"expected shape \(None, 4\), got \(2, 5\)"):
+        nk.export(path, MLP, random_state(MLP), x=normal(2, 5))
+    with refused("Cannot write", FileNotFoundError):
+        nk.export(tmp_path / "absent" / "model.onnx", MLP, random_state(MLP))
+    monkeypatch.setitem(sys.modules, "onnx_ir", None)
+    with refused("'onnx' extra", ImportError):
+        nk.export(path, MLP, random_state(MLP))
+
+
+@pytest.mark.sweep
+def test_weights_past_two_gibibytes(tmp_path):
+    rows = 2**19 + 8
+    table = np.zeros((rows, 1024), np.float32)
+    table[[0, -1]] = normal(2, 1024)
+    model = nk.input("ids", (None,)) >> nk.embedding(rows, 1024, name="tokens")
+    state = nk.ModelState({"tokens": {"table": table}})
+    same(exported(tmp_path, model, state)(np.int32([0, rows - 1]))[0], table[[0, -1]])
+    with refused('ends in ".onnx" has no such limit'):
+        nk.export(tmp_path / "model.jax", model, state)
+    for file in tmp_path.iterdir():
+        file.unlink()

@@ -1,0 +1,530 @@
+"""Each tuned form equals its kernel's reference, in every kind of derivative."""
+
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import nnkit as nk
+from nnkit import functional as F
+from nnkit.functional.activations import WIDE_GELU
+from nnkit.functional.int8 import int8_product
+from nnkit.functional.kernels import (
+    blocked_attention,
+    convolution_gradients,
+    cudnn_attention,
+    gathers,
+)
+from nnkit.functional.kernels.blocked_attention import IN_BLOCKS
+from nnkit.functional.kernels.convolution import AS_PLANES, AS_PRODUCT, AS_TILES, BY_GROUP
+from nnkit.functional.kernels.convolution_gradients import (
+    CHANNELS_LAST,
+    GROUPED_TRANSPOSE,
+    THROUGH_ADJOINT,
+    WITH_TUNED_GRADIENTS,
+)
+from nnkit.functional.kernels.cudnn_attention import CUDNN
+from nnkit.functional.kernels.depthwise import SHIFTED_PRODUCTS
+from nnkit.functional.kernels.even_bins import EVEN_BINS
+from nnkit.functional.kernels.expert_tiles import IN_TILES
+from nnkit.functional.kernels.forms import KERNELS, Form, Kernel
+from nnkit.functional.kernels.gathers import GATHERED_MAXIMA, GATHERS
+from nnkit.functional.kernels.gelu import BY_ERF
+from nnkit.functional.kernels.half_precision import WIDE_SUMS
+from nnkit.functional.kernels.int8_product import INT8_BLOCKS
+from nnkit.functional.kernels.max_pool import AXIS_BY_AXIS, TILES
+from nnkit.functional.kernels.normalization import (
+    LEAN_MOMENTS,
+    LEAN_RESCALING,
+    LEAN_STANDARDIZING,
+    MASKED_LAST,
+    ONE_PASS,
+)
+from nnkit.functional.kernels.recurrence import LEAN_LOOP
+from nnkit.functional.kernels.window_sums import GATHERED_WINDOWS
+from nnkit.functional.kernels.windowed_attention import IN_WINDOWS
+from nnkit.functional.linear import WIDE_BIAS
+from tests.functional import cudnn
+from tests.support import KEY, close, labels, normal
+
+IMAGES, STEPS = (3, 7, 5, 4), (3, 4, 2)
+KEPT = np.array([[1, 1, 0, 0], [1, 1, 1, 1], [0, 1, 0, 1]], bool)
+LEVELS = (labels(255, 131, 3) - 127).astype(np.int8)
+QUICKLY = {"xla_backend_optimization_level": 0}  # for programs whose machine code is not on trial
+PLATFORMS = {
+    form: platform
+    for kernel in KERNELS
+    for platform, forms in kernel.forms.items()
+    for form in forms
+}
+
+
+def tied(*shape):
+    return np.round(normal(*shape))
+
+
+def attending(
+    form, queries, keys, mask=None, rate=0.0, causal=False, batch=2, groups=2, bias=None, **options
+):
+    mask = mask and labels(2, *mask).astype(bool)
+    key = KEY if rate else None
+    function = partial(F.attention, mask=mask, causal=causal, dropout=rate, dropout_key=key)
+    shapes = [(batch, queries, 4, 8), *[(batch, keys, groups, 8)] * 2, *([bias] if bias else [])]
+    return form, lambda q, k, v, bias=None: function(q, k, v, bias=bias, **options), *shapes
+
+
+def routed(tokens, experts, top_k):
+    stacks = (experts, 4, 3), (experts, 4, 3), (experts, 3, 4)
+    return (
+        IN_TILES,
+        lambda *arrays: F.moe(*arrays, top_k=top_k) / 16,
+        (tokens, 4),
+        (4, experts),
+        *stacks,
+    )
+
+
+def recurring(function, gates, *biases, **options):
+    return LEAN_LOOP, partial(function, **options), STEPS, (2, 2 * gates), (2, 2 * gates), *biases
+
+
+def row(form, function, *inputs, **options):
+    return form, partial(function, **options), *inputs
+
+
+# A row is a form, a public function that takes it, and the inputs: shapes or arrays.
+ROWS = {
+    "tiles-1d": row(TILES, F.max_pool, tied(2, 7, 3), window=2),
+    "tiles-2d": row(TILES, F.max_pool, tied(2, 7, 7, 3), window=(2, 3)),
+    "tiles-3d": row(TILES, F.max_pool, tied(2, 7, 2, 5, 3), window=(3, 1, 2)),
+    "overlapping": row(
+        AXIS_BY_AXIS, F.max_pool, tied(*IMAGES), window=2, strides=1, padding=1, dilation=(2, 1)
+    ),
+    "int8": (INT8_BLOCKS, lambda x: int8_product(False, x, LEVELS) / 1000, (2, 131)),
+    "int8-transposed": (INT8_BLOCKS, lambda x: int8_product(True, x, LEVELS) / 100, (2, 3)),
+    "even-bins": row(EVEN_BINS, F.adaptive_avg_pool, (2, 6, 4, 3), size=(2, 4)),
+    "depthwise": row(SHIFTED_PRODUCTS, F.conv, IMAGES, (3, 2, 1, 4), groups=4, padding=1),
+    "depthwise-strided": row(
+        SHIFTED_PRODUCTS,
+        F.depthwise_conv,
+        (4, 7, 5, 4),
+        (2, 2, 1, 8),
+        strides=(3, 2),
+        padding=[(0, 3), (4, 0)],
+        dilation=(2, 1),
+    ),
+    "depthwise-transposed": row(
+        SHIFTED_PRODUCTS, F.conv_transpose, (2, 7, 2), (2, 1, 2), groups=2, padding=2
+    ),
+    "pointwise": row(AS_PRODUCT, F.conv, IMAGES, (1, 1, 4, 3), strides=(2, 1), padding=[(1, 0), 0]),
+    "patches": row(AS_PRODUCT, F.conv, IMAGES, (3, 1, 4, 3), strides=(3, 2), padding=[(1, 0), 1]),
+    "tiles": row(AS_TILES, F.conv_transpose, IMAGES, (2, 3, 4, 3), strides=(2, 3)),
+    "few-groups": row(BY_GROUP, F.conv, IMAGES, (3, 2, 2, 6), groups=2, strides=(2, 1)),
+    "many-groups": row(BY_GROUP, F.conv, (2, 4, 18), (2, 2, 9), groups=9),
+    "volume-transposed": row(
+        AS_PLANES, F.conv_transpose, (2, 3, 2, 2, 2), (3, 1, 2, 2, 3), strides=2
+    ),
+    "volume": row(
+        AS_PLANES,
+        F.conv,
+        (2, 6, 4, 3, 2),
+        (2, 3, 2, 2, 3),
+        strides=(2, 1, 2),
+        padding=[(2, 1), 1, 0],
+        dilation=(2, 1, 1),
+    ),
+    "conv": row(WITH_TUNED_GRADIENTS, F.conv, STEPS, (2, 2, 3)),
+    "conv-grouped": row(
+        CHANNELS_LAST,
+        F.conv,
+        IMAGES,
+        (3, 2, 2, 6),
+        groups=2,
+        strides=(2, 3),
+        padding=[(2, 1), (0, 1)],
+        dilation=(1, 2),
+    ),
+    "conv-growing": row(
+        THROUGH_ADJOINT, F.conv, STEPS, (2, 2, 3), strides=2, padding=[(5, 4)], dilation=2
+    ),
+    "transposed": row(
+        THROUGH_ADJOINT,
+        F.conv_transpose,
+        IMAGES,
+        (3, 2, 2, 6),
+        groups=2,
+        strides=(2, 3),
+        padding=[(3, 0), 1],
+        dilation=(1, 2),
+        output_padding=1,
+    ),
+    "transposed-off-cpu": row(
+        GROUPED_TRANSPOSE, F.conv_transpose, (2, 3, 4), (3, 2, 6), groups=2, strides=2
+    ),
+    "nearest": row(GATHERS, F.resize, IMAGES, size=(3, 12), method="nearest"),
+    "linear": row(GATHERS, F.resize, IMAGES, size=(2, 8)),
+    "cubic-many-taps": row(GATHERS, F.resize, (2, 11, 2), size=4, method="cubic", antialias=True),
+    "uneven-bins": row(GATHERS, F.adaptive_avg_pool, IMAGES, size=(3, 7)),
+    "bin-maxima": row(GATHERED_MAXIMA, F.adaptive_max_pool, tied(*IMAGES), size=(3, 7)),
+    "window-means": row(
+        GATHERED_WINDOWS, F.avg_pool, IMAGES, window=(3, 2), strides=(2, 1), padding=1
+    ),
+    "gelu": row(BY_ERF, F.gelu, STEPS, approximate=False),
+    "half-gelu": row(WIDE_GELU, F.gelu, STEPS),
+    "half-bias": row(WIDE_BIAS, F.bias, STEPS, (2,)),
+    "half-product": row(WIDE_SUMS, F.dense, STEPS, (2, 3)),
+    "layer-norm": row(LEAN_STANDARDIZING, F.layer_norm, IMAGES, (5, 4), (5, 4), axis=(2, 3)),
+    "rms-norm": row(LEAN_STANDARDIZING, F.rms_norm, IMAGES, (4,)),
+    "group-norm": row(LEAN_RESCALING, F.group_norm, IMAGES, (4,), (4,), groups=2),
+    "moments": (LEAN_MOMENTS, lambda x: F.batch_statistics(x)[:2], STEPS),
+    "moments-of-rows": (MASKED_LAST, lambda x: F.batch_statistics(x, mask=KEPT[0, :3])[:2], STEPS),
+    "statistics": (ONE_PASS, lambda x: F.batch_statistics(x)[:2], (3, 37, 2)),
+    "statistics-masked": (ONE_PASS, lambda x: F.batch_statistics(x, mask=KEPT)[:2], STEPS),
+    "lstm": recurring(F.lstm, 4, (8,), mask=KEPT),
+    "gru": recurring(F.gru, 3, (6,), (6,)),
+    "rnn": recurring(F.rnn, 1, (2,)),
+    "rnn-relu": recurring(F.rnn, 1, activation="relu"),
+    "blocks-loop": attending(IN_BLOCKS, 8, 10),
+    "blocks-causal": attending(IN_BLOCKS, 23, 23, causal=True),
+    "blocks-padded": attending(IN_BLOCKS, 6, 14, (2, 1, 1, 14), 0.3, causal=True),
+    "blocks-few-keys": attending(IN_BLOCKS, 7, 2, causal=True),
+    "blocks-masked": attending(IN_BLOCKS, 9, 7, (1, 4, 9, 7), 0.3),
+    "blocks-one": attending(IN_BLOCKS, 3, 3),
+    "blocks-bias": attending(IN_BLOCKS, 10, 10, bias=(1, 4, 10, 10), softcap=1.5, window=3),
+    "blocks-bias-of-keys": attending(IN_BLOCKS, 9, 11, causal=True, bias=(1, 1, 1, 11)),
+    "blocks-window": attending(IN_WINDOWS, 14, 14, window=3, softcap=2.0),
+    "blocks-window-padded": attending(IN_WINDOWS, 13, 19, (2, 1, 1, 19), 0.3, True, window=4),
+    "blocks-window-few-keys": attending(IN_WINDOWS, 19, 13, causal=True, window=2),
+    "experts": routed(9, 4, 2),
+    "experts-many-tiles": routed(300, 3, 2),
+    "experts-one-token": routed(1, 5, 3),
+    "cudnn-causal": attending(CUDNN, 4, 4, causal=True, groups=4),
+    "cudnn-cross": attending(CUDNN, 2, 6),
+}
+
+# The other rows of a form differ from its first in their indices, not in their derivative rules.
+FIRST_ROWS = {form: name for name, (form, *_) in reversed(ROWS.items())}.values()
+MASKED_BY_ROW = (
+    "statistics-masked",
+    "moments-of-rows",
+    "lstm",
+    "blocks-padded",
+    "blocks-window-padded",
+)
+
+
+@pytest.fixture(autouse=True)
+def _small_programs(monkeypatch):
+    monkeypatch.setattr(blocked_attention, "BLOCK", 4)
+    monkeypatch.setattr(gathers, "_MOST_TERMS", 4)
+    monkeypatch.setattr(convolution_gradients, "PART_VALUES", 256)
+
+
+@pytest.fixture
+def with_cudnn(monkeypatch):
+    """cuDNN's form runs: on a GPU as it is, and elsewhere on a stand-in."""
+    if not cudnn_attention.has_device():
+        cudnn.simulate(monkeypatch)
+
+
+@contextmanager
+def recording():
+    """Gives a set that gets each form that runs."""
+    taken = set()
+
+    def recorded(form):
+        return replace(form, run=lambda *args: taken.add(form) or form.run(*args))
+
+    with pytest.MonkeyPatch.context() as patch:
+        for kernel in KERNELS:
+            for platform, forms in kernel.forms.items():
+                patch.setitem(kernel.forms, platform, [recorded(form) for form in forms])
+        yield taken
+
+
+@contextmanager
+def references_only():
+    with pytest.MonkeyPatch.context() as patch:
+        for kernel in KERNELS:
+            patch.setattr(kernel, "forms", {})
+        yield
+
+
+def first_order(function, args):
+    """The outputs, and gradients for a cotangent that varies."""
+    outputs, pull = jax.vjp(function, *args)
+    return outputs, pull(jax.tree.map(jnp.cos, outputs))
+
+
+def compiled(derivatives, function, args):
+    return jax.jit(lambda args: derivatives(function, args))(args)
+
+
+def reference_of(function, args):
+    """`first_order` without any tuned form."""
+    with references_only():
+        lowered = jax.jit(partial(first_order, function)).lower(args)
+    program = lowered.compile(QUICKLY)
+    return lambda args: jax.device_get(program(args))
+
+
+def every_order(function, args, halves):
+    """Also a plain call, a second derivative, a tangent, a mapped gradient, and half precision."""
+    first, second = jax.jvp(partial(first_order, function), (args,), (args,))
+    with nk.forward_mode():
+        tangent = jax.jvp(function, args, args)[1]
+    both_signs = jnp.stack([args[0], -args[0]])
+    mapped = jax.vmap(lambda x: first_order(function, (x, *args[1:])))(both_signs)
+    in_halves = [first_order(function, half) for half in halves]
+    return (function(*args), first, second, tangent, mapped), in_halves
+
+
+def every_order_from(reference, args):
+    """What `every_order` should give. Scaling the arguments keeps their ties."""
+    first = reference(args)
+    ahead, behind = (reference(tuple(a * factor for a in args)) for factor in (1 + 1e-6, 1 - 1e-6))
+    second = jax.tree.map(lambda a, b: (a - b) / 2e-6, ahead, behind)
+    mapped = jax.tree.map(lambda *a: np.stack(a), first, reference((-args[0], *args[1:])))
+    return first[0], first, second, second[0], mapped
+
+
+def near(got, wanted, share):
+    """Each leaf is within a share of its largest value."""
+    for ours, exact in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        assert ours.shape == exact.shape
+        assert np.abs(np.float64(ours) - exact).max() <= share * np.abs(exact).max() + 1e-8
+
+
+def arrays(inputs, dtype):
+    """Values that every floating dtype holds exactly."""
+    drawn = [normal(*x, seed=i) if isinstance(x, tuple) else x for i, x in enumerate(inputs)]
+    return tuple((np.round(32 * x) / 32).astype(dtype) for x in drawn)
+
+
+@pytest.fixture
+def taking(request):
+    """A context that runs as on a form's platform, and asserts that the form ran."""
+
+    @contextmanager
+    def context(form):
+        def on_platform(*arrays, default, **forms):
+            return forms.get(PLATFORMS[form], default)(*arrays)
+
+        if form is CUDNN:
+            request.getfixturevalue("with_cudnn")
+        with pytest.MonkeyPatch.context() as patch, recording() as taken:
+            if form is not CUDNN:
+                patch.setattr(jax.lax, "platform_dependent", on_platform)
+            yield
+        assert form in taken
+
+    return context
+
+
+def check_every_order(function, inputs, dtype, reference, context):
+    doubles = arrays(inputs, np.float64)
+    halves = [arrays(inputs, jnp.bfloat16), arrays(inputs, np.float16)]
+    with context:
+        got, (brain, half) = jax.jit(partial(every_order, function))(arrays(inputs, dtype), halves)
+    wanted = every_order_from(reference, doubles)
+    near(got, wanted, 1e-7 if dtype == np.float64 else 0.02)
+    near(brain, wanted[1], 0.06)
+    near(half, wanted[1], 0.0075)
+
+
+def test_every_form_has_a_row():
+    from tests.functional.test_products import ROWS as PRODUCTS
+
+    assert set(PLATFORMS) == {form for form, *_ in (ROWS | PRODUCTS).values()}
+
+
+@pytest.mark.parametrize(
+    ("name", "thorough"),
+    [(name, name in FIRST_ROWS) for name in ROWS]
+    + [
+        pytest.param(name, True, marks=pytest.mark.sweep) for name in ROWS if name not in FIRST_ROWS
+    ],
+)
+def test_a_form_equals_its_reference(name, thorough, taking, x64):
+    form, function, *inputs = ROWS[name]
+    dtype, share = (np.float16, 0.0075) if form is CUDNN else (np.float64, 1e-9)
+    doubles = arrays(inputs, np.float64)
+    reference = reference_of(function, doubles)
+    if thorough:
+        check_every_order(function, inputs, dtype, reference, taking(form))
+        return
+    with taking(form):
+        near(compiled(first_order, function, arrays(inputs, dtype)), reference(doubles), share)
+
+
+@pytest.mark.parametrize("name", [name for name in ROWS if name not in MASKED_BY_ROW])
+def test_a_form_takes_a_symbolic_batch(name):
+    _, function, *inputs = ROWS[name]
+    (batch,) = jax.export.symbolic_shape("batch")
+    shapes = [x.shape for x in arrays(inputs, np.float32)]
+    batched = 3 if name.startswith(("blocks", "cudnn")) else 1
+    shapes[:batched] = [(batch, *shape[1:]) for shape in shapes[:batched]]
+    args = tuple(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
+    assert jax.eval_shape(partial(first_order, function), args)[1] == args
+
+
+def test_forms_give_way_to_symbolic_lengths_and_follow_explicit_sharding():
+    def gradient_shape(function, x):
+        return jax.eval_shape(jax.grad(lambda x: function(x).sum()), x).shape
+
+    shape = jax.export.symbolic_shape("batch, side, side, side, 2", constraints=["side >= 2"])
+    for convolve in (F.conv, partial(F.conv_transpose, strides=2)):
+        function = partial(convolve, kernel=normal(2, 2, 2, 2, 3))
+        assert gradient_shape(function, jax.ShapeDtypeStruct(shape, np.float32)) == shape
+    with jax.set_mesh(Mesh(jax.devices("cpu")[:2], ("data",), axis_types=(AxisType.Explicit,))):
+        x = jax.device_put(normal(4, 4, 4, 4), P("data"))
+        for function in (partial(F.group_norm, groups=2), partial(F.resize, size=7)):
+            assert gradient_shape(function, x) == x.shape
+
+
+@pytest.mark.parametrize(
+    ("platform", "positive", "expected"),
+    [
+        ("cpu", True, "sine"),
+        ("cpu", False, "cosine"),
+        ("cuda", True, "tanh"),
+        ("tpu", True, "cosine"),
+    ],
+)
+def test_lowering_takes_the_platforms_first_form_that_applies(platform, positive, expected):
+    def form(function, applies=lambda *_: True):
+        return Form(lambda _, x: function(x), applies)
+
+    forms = {
+        "cpu": [form(jnp.exp, lambda *_: False), form(jnp.sin, lambda option, _: option)],
+        "cuda": [form(jnp.tanh), form(jnp.exp)],
+        "default": [form(jnp.cos)],
+    }
+    traced = jax.jit(partial(Kernel(lambda _, x: jnp.exp(x), forms), positive)).trace(1.0)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    operations = ("sine", "cosine", "tanh", "exponential")
+    assert [name for name in operations if f"stablehlo.{name} " in text] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "dtype", "options"),
+    [
+        (4, 4, 8, np.float32, {}),
+        (3, 3, 8, np.float16, {}),
+        (4, 4, 12, np.float16, {}),
+        (4, 4, 136, np.float16, {}),
+        (2, 4, 8, np.float16, {"causal": True}),
+        (4, 4, 8, np.float16, {"mask": np.ones((1, 4), bool)}),
+        (4, 4, 8, np.float16, {"dropout": 0.5, "dropout_key": KEY}),
+    ],
+)
+def test_cudnn_gets_nothing_that_it_cannot_do(with_cudnn, queries, keys, size, dtype, options):
+    query = jax.ShapeDtypeStruct((1, queries, 2, size), dtype)
+    key = jax.ShapeDtypeStruct((1, keys, 2, size), dtype)
+    with recording() as taken:
+        jax.eval_shape(partial(F.attention, **options), query, key, key)
+    assert taken == {IN_BLOCKS}
+
+
+@pytest.mark.parametrize("axes", [(0, 0, 0), (0, None, None), (None, 2, 0)], ids=str)
+def test_half_precision_attention_maps_over_any_of_its_arrays(with_cudnn, axes):
+    inputs = [(2, 2, 2, 8) if axis is None else (2, 2, 2, 2, 8) for axis in axes]
+
+    mapped = jax.vmap(F.attention, axes)
+    singles = arrays(inputs, np.float32)
+    got = compiled(first_order, mapped, arrays(inputs, np.float16))
+    near(got, reference_of(mapped, singles)(singles), 0.0075)
+
+
+def test_half_precision_attention_maps_with_one_cotangent_for_all(with_cudnn):
+    gradients = jax.jit(jax.vmap(jax.grad(lambda x: F.attention(x, x, x).sum())))
+    (x,) = arrays([(2, 1, 2, 2, 8)], np.float16)
+    got = gradients(x)
+    with references_only():
+        near(got, gradients(np.float32(x)), 0.0075)
+
+
+@pytest.mark.parametrize(
+    ("batch", "groups", "query_spec", "fused"),
+    [
+        (4, 4, P("data"), True),
+        (4, 4, P(None, "data", "model"), True),
+        (6, 4, P("data"), False),
+        (4, 1, P("data", None, "model"), False),
+    ],
+    ids=["by-rows", "by-time-and-heads", "uneven", "grouped"],
+)
+def test_cudnn_gets_equal_shares_of_rows_or_nothing(monkeypatch, batch, groups, query_spec, fused):
+    shardings = cudnn.simulate(monkeypatch)
+    devices = np.reshape(jax.devices("cpu")[:4], (2, 2))
+    mesh = Mesh(devices, ("data", "model"), axis_types=(AxisType.Auto,) * 2)
+    _, function, *inputs = attending(CUDNN, 4, 4, batch=batch, groups=groups)
+    specs = tuple(NamedSharding(mesh, spec) for spec in (query_spec, P("data"), P()))
+    got = compiled(first_order, function, jax.device_put(arrays(inputs, np.float16), specs))
+    assert bool(shardings) == fused
+    assert all(sharding.shard_shape(inputs[0]) == (1, 4, 4, 8) for sharding in shardings)
+    singles = arrays(inputs, np.float32)
+    near(got, reference_of(function, singles)(singles), 0.0075)
+
+
+def test_attention_takes_memory_linear_in_the_length(monkeypatch):
+    monkeypatch.undo()
+
+    def temporary(length):
+        x = jax.ShapeDtypeStruct((1, length, 2, 16), np.float32)
+        gradient = jax.jit(jax.grad(lambda x: F.attention(x, x, x, causal=True).sum()))
+        return gradient.lower(x).compile(QUICKLY).memory_analysis().temp_size_in_bytes
+
+    assert temporary(8192) < 5 * temporary(2048)
+
+
+def cpu_program(function, *args):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(jax.grad(function, (0, 1))).lower(*args).compile(QUICKLY).as_text()
+
+
+def test_a_convolutions_gradient_in_a_loop_keeps_the_fast_layout():
+    def loss(kernel, xs):
+        return F.scan(lambda total, x: (total + F.conv(x, kernel).sum(), None), 0.0, xs)[0]
+
+    text = cpu_program(loss, normal(3, 3, 4, 8), normal(3, 2, 8, 8, 4))
+    layouts = {part.split(",")[0].split()[0] for part in text.split("dim_labels=")[1:]}
+    assert layouts == {"b01f_01io->b01f"}
+
+
+def test_a_transposed_convolutions_gradient_reverses_no_window():
+    def loss(x, kernel):
+        return jnp.square(F.conv_transpose(x, kernel, strides=2, padding="same")).sum()
+
+    text = cpu_program(loss, normal(2, 8, 8, 4), normal(4, 4, 4, 8))
+    assert "convolution(" in text
+    assert "rhs_reversal" not in text
+
+
+def test_cross_entropy_of_ids(x64):
+    ids = labels(7, 3, 5)
+    logits = (normal(3, 5, 7, dtype=np.float64),)
+
+    def plain(x):
+        return -jnp.take_along_axis(jax.nn.log_softmax(x), ids[..., None], -1)[..., 0]
+
+    tuned = partial(nk.losses.cross_entropy, targets=ids, reduction="none")
+    check_every_order(tuned, logits, np.float64, reference_of(plain, logits), nullcontext())
+    loss = jax.jit(jax.value_and_grad(lambda x: nk.losses.cross_entropy(x, jnp.array(1))))
+    close(loss(np.array([-np.inf, 0])), (0, np.zeros(2)))
+    close(loss(np.array([0, np.inf])), (0, np.zeros(2)))
+
+
+def test_batch_statistics_around_a_rough_center():
+    variance = jax.jit(lambda x: F.batch_statistics(x)[1])
+    for first in (10_000, 0):  # a large mean, and a first sixteenth far from the rest
+        x = normal(4, 64, 2) + 10_000
+        x[:, :4] += first - 10_000
+        close(variance(x), np.float64(x).var((0, 1)), 1e-4)
+    assert (variance(np.full((3, 37, 2), 0.1 * 7**9, np.float32)) >= 0).all()

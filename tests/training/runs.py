@@ -1,0 +1,109 @@
+"""A small run with all that makes resuming hard, to be started in other processes too.
+
+    python -m tests.training.runs FOLDER [--port P --process I] [--stop-at STEP]
+
+It resumes from FOLDER/checkpoints, and at its end writes FOLDER/weights and FOLDER/history.
+"""
+
+import argparse
+import json
+import os
+import signal
+from functools import cache
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+
+import nnkit as nk
+from nnkit.training.placement import whole
+
+MODEL = (
+    nk.input("x", (None, 8))
+    >> nk.dense(16, use_bias=False)
+    >> nk.batch_norm()
+    >> nk.relu()
+    >> nk.dropout(0.3)
+    >> nk.dense(8)
+)
+_rng = np.random.default_rng(0)
+DATA = _rng.normal(size=(75, 8)).astype(np.float32), _rng.integers(8, size=75)  # 5 steps
+
+
+def fit(folder=None, *hooks, model=MODEL, data=DATA, **options):
+    watchers = [
+        nk.callbacks.reduce_lr_on_plateau(patience=1, min_delta=0.05, factor=0.7),
+        nk.callbacks.early_stopping(patience=100),
+        *(hooks or [nk.callbacks.Callback()]),
+    ]
+    defaults = {
+        "loss": "cross_entropy",
+        "optimizer": optax.adam(optax.linear_schedule(0.02, 0.01, 20)),
+        "epochs": 4,
+        "batch_size": 16,
+        "metrics": ["accuracy"],
+        "validation": DATA,
+        "progress": False,
+    }
+    if folder is not None:
+        defaults |= {"checkpoint_dir": folder, "checkpoint_every": 3, "resume": True}
+    return nk.fit(model, data, callbacks=watchers, **defaults | options)
+
+
+@cache
+def unbroken():
+    return fit()
+
+
+class Crash(Exception):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+def assert_same_run(run, expected):
+    from tests.support import same  # which starts JAX's backend, too early for `main`
+
+    same((run.state, run.train_state.opt_state), (expected.state, expected.train_state.opt_state))
+    assert run.history == expected.history
+
+
+def at_step(step, action):
+    return nk.callbacks.Callback(on_step=lambda event: event.step == step and action())
+
+
+def sending(number):
+    return lambda: os.kill(os.getpid(), number)
+
+
+def result(folder):
+    return nk.load_weights(folder / "weights", MODEL), json.loads((folder / "history").read_text())
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    for option in ("--port", "--process", "--stop-at"):
+        parser.add_argument(option, type=int)
+    parser.add_argument("--epochs", type=int, default=4)
+    given = parser.parse_args()
+    options = {"epochs": given.epochs, "progress": True}
+    if given.port:
+        jax.config.update("jax_num_cpu_devices", 2)
+        address = f"127.0.0.1:{given.port}"
+        jax.distributed.initialize(address, 2, given.process, coordinator_bind_address=address)
+        options["sharding"] = "fsdp"
+    run = fit(
+        given.folder / "checkpoints", at_step(given.stop_at, sending(signal.SIGTERM)), **options
+    )
+    state = whole(run.state)
+    if not given.process:
+        nk.save_weights(given.folder / "weights", state)
+        (given.folder / "history").write_text(json.dumps(run.history))
+
+
+if __name__ == "__main__":
+    main()
