@@ -120,8 +120,8 @@ from nnkit.storage.files import load, load_weights, save, save_weights
 from nnkit.training.evaluate import evaluate
 from nnkit.training.fit import fit
 from nnkit.training.loop import loop
-from nnkit.training.result import Run
-from nnkit.training.step.train_state import TrainState
+from nnkit.training.run import Run
+from nnkit.training.state import TrainState
 from nnkit.training.train_step import train_step
 
 from nnkit import models  # isort: skip (it is written with the names above)
