@@ -18,7 +18,7 @@ from nnkit.compiler.state import GROUPS, ModelState, all_leaves, check_state, fr
 from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model, Node
-from nnkit.pipelines.checkpoint import Checkpoint
+from nnkit.models.hub.checkpoint import Checkpoint
 from nnkit.pipelines.items import shown
 from nnkit.pipelines.runner import Inputs, Runner
 from nnkit.pipelines.scores import SCORINGS, Scoring, default_scoring

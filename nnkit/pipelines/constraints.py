@@ -10,7 +10,7 @@ from jax import Array
 
 from nnkit import checks
 from nnkit.generation.rules import limited
-from nnkit.pipelines.checkpoint import Json
+from nnkit.models.hub.checkpoint import Json
 
 
 def token_ids(name: str, value: object) -> np.ndarray:

@@ -10,14 +10,9 @@ from nnkit import checks
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, listing
 from nnkit.graph.nodes import Model
-from nnkit.pipelines.base import Pipeline, output_shape, with_known_options
-from nnkit.pipelines.checkpoint import Checkpoint
-from nnkit.pipelines.items import Text, as_string, as_texts, shown
-from nnkit.pipelines.pooling import modules_of, with_pooling
-from nnkit.pipelines.runner import Inputs
-from nnkit.pipelines.scores import Scoring, gives_probabilities, sigmoid
-from nnkit.pipelines.sentence_chats import chat_rows, check_takes_pairs, uses_template
-from nnkit.pipelines.sentence_config import (
+from nnkit.models.hub.checkpoint import Checkpoint
+from nnkit.models.hub.pooling import modules_of, with_pooling
+from nnkit.models.hub.sentence_config import (
     EMBEDDER,
     RERANKER,
     SentenceConfig,
@@ -26,6 +21,11 @@ from nnkit.pipelines.sentence_config import (
     refusal,
     sentence_config,
 )
+from nnkit.pipelines.base import Pipeline, output_shape, with_known_options
+from nnkit.pipelines.items import Text, as_string, as_texts, shown
+from nnkit.pipelines.runner import Inputs
+from nnkit.pipelines.scores import Scoring, gives_probabilities, sigmoid
+from nnkit.pipelines.sentence_chats import chat_rows, check_takes_pairs, uses_template
 from nnkit.pipelines.text import TextPipeline, context_of
 from nnkit.pipelines.tokens import Row, tokenized
 

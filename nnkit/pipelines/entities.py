@@ -9,8 +9,8 @@ import numpy as np
 
 from nnkit import checks
 from nnkit.errors import BadFileError, BadValueError
+from nnkit.models.hub.checkpoint import Checkpoint
 from nnkit.pipelines.base import with_known_options
-from nnkit.pipelines.checkpoint import Checkpoint
 from nnkit.pipelines.items import as_texts
 from nnkit.pipelines.prompts import WORD_START
 from nnkit.pipelines.scores import Answer, gives_probabilities, softmax

@@ -10,10 +10,10 @@ import numpy as np
 from nnkit import checks
 from nnkit.compiler.host import as_array
 from nnkit.errors import BadFileError, BadTypeError, BadValueError, file_errors, import_extra
+from nnkit.models.hub.checkpoint import Checkpoint
 from nnkit.paths import local_path
 from nnkit.pipelines.base import Pipeline, with_known_options
 from nnkit.pipelines.batches import chunks, filled, most_rows, power_of_two
-from nnkit.pipelines.checkpoint import Checkpoint
 from nnkit.pipelines.items import listed, shown
 from nnkit.pipelines.runner import Inputs
 from nnkit.pipelines.scores import ranked

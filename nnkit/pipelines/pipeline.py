@@ -5,11 +5,11 @@ from jax.typing import DTypeLike
 from nnkit import checks
 from nnkit.errors import BadValueError, listing
 from nnkit.models import quantization
+from nnkit.models.hub.checkpoint import Checkpoint
 from nnkit.models.hub.pretrained import load
 from nnkit.models.hub.repository import Repository
 from nnkit.paths import StrPath, local_path
 from nnkit.pipelines.base import TASKS, Pipeline
-from nnkit.pipelines.checkpoint import Checkpoint
 from nnkit.pipelines.classification import TextClassification
 from nnkit.pipelines.embedding import Reranking, SentenceEmbedding, reranker_activation
 from nnkit.pipelines.entities import TokenClassification

@@ -5,9 +5,9 @@ from itertools import takewhile
 from typing import Any
 
 from nnkit.errors import BadFileError
+from nnkit.models.hub.sentence_config import SentenceConfig
 from nnkit.pipelines.items import Text
 from nnkit.pipelines.prompts import rendered
-from nnkit.pipelines.sentence_config import SentenceConfig
 from nnkit.pipelines.tokens import Row, tokenized
 
 # What a template holds if it reads a message's content as a list of parts.

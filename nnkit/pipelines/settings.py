@@ -12,8 +12,8 @@ from nnkit.compiler.keys import as_key
 from nnkit.errors import BadFileError, BadTypeError, BadValueError, suggestion
 from nnkit.generation.editing import Process
 from nnkit.generation.rules import MOST_BEAMS, MOST_NEW_TOKENS, Rules, checked_rules, limited
+from nnkit.models.hub.checkpoint import Checkpoint, Json
 from nnkit.models.hub.layout import GENERATION
-from nnkit.pipelines.checkpoint import Checkpoint, Json
 from nnkit.pipelines.constraints import token_ids
 
 _OLD_MAX_LENGTH = 20  # which older transformers wrote into configs that set none

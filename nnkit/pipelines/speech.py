@@ -11,9 +11,9 @@ from jax import Array
 from nnkit import checks
 from nnkit.errors import BadFileError, BadValueError, import_extra, listing
 from nnkit.generation.generate import continued
+from nnkit.models.hub.checkpoint import Checkpoint, Json
 from nnkit.pipelines.audio import as_clips
 from nnkit.pipelines.base import Pipeline
-from nnkit.pipelines.checkpoint import Checkpoint, Json
 from nnkit.pipelines.constraints import Constraints, token_ids
 from nnkit.pipelines.runner import Inputs
 from nnkit.pipelines.scores import Answer

@@ -14,9 +14,9 @@ from nnkit import checks
 from nnkit.compiler.independence.layers import dependents
 from nnkit.errors import BadFileError, BadTypeError, BadValueError
 from nnkit.generation.generate import continued
+from nnkit.models.hub.checkpoint import Checkpoint, Json
 from nnkit.pipelines.base import with_known_options
 from nnkit.pipelines.batches import chunks, filled, most_rows, power_of_two
-from nnkit.pipelines.checkpoint import Checkpoint, Json
 from nnkit.pipelines.constraints import Constraints, token_ids
 from nnkit.pipelines.prompts import (
     Prompt,

@@ -10,10 +10,10 @@ import safetensors.numpy
 from nnkit.compiler.state import ModelState, nested
 from nnkit.errors import BadFileError, BadValueError, NNKitError
 from nnkit.models.hub import layout
+from nnkit.models.hub.checkpoint import Checkpoint
 from nnkit.models.hub.matching import Match, close, outputs
+from nnkit.models.hub.pooling import modules_of, with_pooling
 from nnkit.models.hub.repository import Repository
-from nnkit.pipelines.checkpoint import Checkpoint
-from nnkit.pipelines.pooling import modules_of, with_pooling
 
 Files = dict[str, bytes]
 

@@ -12,7 +12,7 @@ from sentence_transformers.base.model import BaseModel
 from sentence_transformers.sentence_transformer import modules
 
 from nnkit import models
-from nnkit.pipelines import pooling, sentence_config
+from nnkit.models.hub import pooling, sentence_config
 from tests.pipelines.peers.tiny import ENCODER, TEMPLATE, WORD_PIECES, byte_level, edit, saved
 from tests.support import close, refused, swept
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from nnkit import checks
 from nnkit.errors import BadFileError, import_extra, listing
+from nnkit.models.hub.checkpoint import Checkpoint, Json
 from nnkit.models.hub.layout import MODULES
-from nnkit.pipelines.checkpoint import Checkpoint, Json
 
 EMBEDDER, RERANKER = "SentenceTransformer", "CrossEncoder"
 _MODEL_FILE = "config_sentence_transformers.json"

@@ -18,9 +18,9 @@ from nnkit.functional.arrays import is_floating, wide
 from nnkit.graph.analysis import Graph
 from nnkit.layers.activations import Activation
 from nnkit.models.families.blocks import EXACT_GELU
+from nnkit.models.hub.checkpoint import Checkpoint, Json
 from nnkit.models.hub.layout import MODULES
-from nnkit.pipelines.checkpoint import Checkpoint, Json
-from nnkit.pipelines.sentence_config import (
+from nnkit.models.hub.sentence_config import (
     EMBEDDER,
     known_keys,
     refusal,
