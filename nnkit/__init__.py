@@ -9,6 +9,8 @@ from nnkit.compiler.by_path import by_path
 from nnkit.compiler.debug.inspection import activation_gradients, activations
 from nnkit.compiler.serving import compile
 from nnkit.compiler.state import ModelState
+from nnkit.compiler.stream import stream
+from nnkit.compiler.streaming import Cache
 from nnkit.display import notebook as _notebook  # noqa: F401
 from nnkit.display.diagrams import diagram
 from nnkit.display.plots import plot_confusion_matrix
@@ -16,7 +18,7 @@ from nnkit.display.summaries import summary
 from nnkit.errors import NNKitError
 from nnkit.export.export import export
 from nnkit.functional.derivatives import forward_mode
-from nnkit.graph.context import Context, Forward
+from nnkit.graph.context import Context, Forward, Weight
 from nnkit.graph.copying import as_fragment
 from nnkit.graph.definitions import layer
 from nnkit.graph.nodes import Fragment, Layer, Node
@@ -129,6 +131,7 @@ from nnkit import models  # isort: skip (it is written with the names above)
 __version__ = "0.3.0"
 
 __all__ = [
+    "Cache",
     "Context",
     "Forward",
     "Fragment",
@@ -138,6 +141,7 @@ __all__ = [
     "Node",
     "Run",
     "TrainState",
+    "Weight",
     "activation_gradients",
     "activations",
     "adaptive_avg_pool",
@@ -267,6 +271,7 @@ __all__ = [
     "standardize",
     "std",
     "stop_gradient",
+    "stream",
     "subtract",
     "sum",
     "summary",

@@ -1,8 +1,11 @@
-"""The `Context` through which a layer sees its frame."""
+"""Calling one layer: the `ctx` that its forward function gets, and the errors that name it."""
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +13,20 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from nnkit import checks, initializers
-from nnkit.compiler.frames import Frame, Results
+from nnkit.compiler.chunks import CacheKind, Write
+from nnkit.compiler.frames import Arguments, Call, Frame, Results
 from nnkit.compiler.keys import folded, tag
 from nnkit.compiler.planning import plan
-from nnkit.errors import BadTypeError, BadValueError
-from nnkit.functional.arrays import describe, is_floating, ratio, trailing, wide
+from nnkit.errors import BadIndexError, BadTypeError, BadValueError, NNKitError
+from nnkit.functional.arrays import describe, is_floating, ratio, trailing, wide, wide_dtype
 from nnkit.functional.kernels.random_masks import skip_rows
 from nnkit.graph.analysis import Graph, Step
+from nnkit.graph.context import Weight
 from nnkit.graph.nodes import Layer, apply
 from nnkit.graph.primitives import input
 from nnkit.graph.scopes import only_within, stays_in_inference
 from nnkit.initializers import InitializerLike
 from nnkit.weights.leaves import Spec
-from nnkit.weights.weight import Weight
 
 
 def _word(what: str, name: object) -> str:
@@ -35,15 +39,46 @@ def _spec(shape: Sequence[int], init: InitializerLike) -> Spec:
     return Spec(checks.integers("shape", shape, 0), initializers.resolve(init))
 
 
-class LayerContext:
-    """The `Context` of one step. Built-in layers also use its `dtype` and `weight`."""
+def _fits(new: Array, old: Array, shape: Sequence[int]) -> bool:
+    return new.shape == tuple(shape) and (is_floating(old.dtype) or not is_floating(new.dtype))
 
-    def __init__(self, frame: Frame, step: Step) -> None:
+
+def _check_write(name: str, cache: Any, write: Write) -> None:
+    slots, axis = write.slots, write.axis
+    if slots is not None and (slots.ndim != 2 or not jnp.issubdtype(slots.dtype, jnp.integer)):
+        raise BadValueError(f"at= must be (batch, n) integers, got {describe(slots)}.")
+
+    def fits(old: Array, new: Array) -> bool:
+        shape = list(old.shape)
+        if slots is not None:
+            shape[axis] = slots.shape[1]
+        return _fits(new, old, shape)
+
+    alike = jax.tree.structure(cache) == jax.tree.structure(write.value)
+    if not (alike and jax.tree.all(jax.tree.map(fits, cache, write.value))):
+        part = "" if slots is None else f" for {slots.shape[1]} slots of axis {axis}"
+        raise BadValueError(
+            f"The cache {name!r} is {describe(cache)}, got {describe(write.value)}{part}."
+        )
+
+
+def _promoted(first: Array, second: Array) -> DTypeLike:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(first, second)
+
+
+class LayerContext:
+    """The `Context` of one call of a layer. `graph/context.py` documents its methods."""
+
+    def __init__(self, frame: Frame, step: Step, arguments: object = ()) -> None:
         self._frame = frame
         self._step = step
+        self._arguments = arguments
         self._layer = frame.prefix + step.owner
         self._draws: Counter[str] = Counter()
+        self._calls: Counter[str] = Counter()
         self._buffers: dict[str, Array] = {}
+        self._caches: dict[str, Any] = {}  # as this call has left them so far
 
     @property
     def training(self) -> bool:
@@ -62,6 +97,33 @@ class LayerContext:
         self._frame.usage.example_mask = True
         return self._frame.example_mask
 
+    @property
+    def streaming(self) -> bool:
+        return self._frame.chunk is not None
+
+    @property
+    def positions(self) -> Array:
+        if self._frame.chunk is not None:
+            return self._frame.chunk.positions
+        shape = next((jnp.shape(x) for x in jax.tree.leaves(self._arguments)), ())
+        if len(shape) < 2:
+            raise BadValueError("ctx.positions needs a first input of shape (batch, time, ...).")
+        return jax.lax.broadcasted_iota(jnp.int32, shape[:2], 1)
+
+    @property
+    def time_mask(self) -> Array | None:
+        if self._frame.chunk is None:
+            return None
+        self._frame.usage.time_mask = True
+        return self._frame.chunk.mask
+
+    @property
+    def max_length(self) -> int | None:
+        if self._frame.chunk is None:
+            return None
+        self._frame.usage.max_length = True
+        return self._frame.chunk.max_length
+
     def _path(self, name: str) -> str:
         if self._frame.prefix and self._layer in self._frame.store.graph.owners:
             raise BadValueError(
@@ -69,19 +131,37 @@ class LayerContext:
             )
         return f"{self._layer}/{_word('leaf', name)}"
 
-    def weight(self, name: str, shape: Sequence[int], init: InitializerLike) -> Weight:
-        """A parameter in the form in which it is stored."""
+    def _trainable(self, name: str, spec: Spec) -> Weight:
         frame = self._frame
-        updates: dict[str, Array] = {}
-        buffers = ChainMap(updates, frame.buffers)
-        weight = frame.store.weight(self._path(name), _spec(shape, init), buffers)
+        updates: dict[str, Array] = {}  # those of a spectral norm
+        weight = frame.store.weight(self._path(name), spec, ChainMap(updates, frame.buffers))
         if updates and self.training:
             frame.buffers.update(updates)
             frame.usage.example_mask = True  # they read no example, so padding does not count
-        return weight.astype(self.dtype)
+        return weight
 
-    def param(self, name: str, shape: Sequence[int], init: InitializerLike) -> Array:
-        return self.weight(name, shape, init).dense()
+    def weight(
+        self, name: str, shape: Sequence[int], init: InitializerLike, *, stacked: bool = False
+    ) -> Weight:
+        spec = _spec(shape, init)
+        if (axes := len(spec.shape) - stacked) < 2:
+            raise BadValueError(
+                f"The weight {name!r} must be a matrix or a kernel, got shape {spec.shape}. "
+                "For a vector, use ctx.param."
+            )
+        return self._trainable(name, replace(spec, weight_axes=axes)).astype(self.dtype)
+
+    def param(
+        self, name: str, shape: Sequence[int], init: InitializerLike, dtype: DTypeLike | None = None
+    ) -> Array:
+        spec = _spec(shape, init)
+        if dtype is None:
+            return self._trainable(name, spec).astype(self.dtype).dense()
+        if not is_floating(dtype := jax.dtypes.canonicalize_dtype(dtype)):
+            raise BadTypeError(
+                f"The parameter {name!r} must be floating. For {dtype}, use ctx.buffer."
+            )
+        return self._trainable(name, replace(spec, dtype=wide_dtype(dtype))).astype(dtype).dense()
 
     def buffer(
         self, name: str, shape: Sequence[int], init: InitializerLike, dtype: DTypeLike | None = None
@@ -91,15 +171,67 @@ class LayerContext:
         self._buffers[name] = self._frame.store.weight(path, spec, self._frame.buffers).dense()
         return self._buffers[name]
 
-    def update(self, name: str, value: ArrayLike) -> None:
+    def _cache_path(self, name: str) -> str:
+        return f"{self._frame.caller}{self._step.name}/{name}"
+
+    def cache(self, name: str, initial: Any) -> Any:
+        frame, path = self._frame, self._cache_path(_word("cache", name))
+        if name in self._caches:
+            raise BadValueError(f"ctx.cache was asked for {name!r} twice.")
+        value = initial = jax.tree.map(jnp.asarray, initial)
+        if (chunk := frame.chunk) is not None:
+            if any(a.shape[:1] != chunk.positions.shape[:1] for a in jax.tree.leaves(initial)):
+                raise BadValueError(
+                    f"The cache {name!r} must have the batch of {len(chunk.positions)} first, "
+                    f"got {describe(initial)}."
+                )
+            frame.usage.caches[path] = initial
+            value = chunk.read(path, initial)
+            kind = chunk.plan.caches.get(path)
+            if kind is CacheKind.FROM_INPUT or (kind and path not in chunk.stored):
+                frame.writes[path] = Write(value)
+        self._caches[name] = value
+        return value
+
+    def update(self, name: str, value: Any, *, at: ArrayLike | None = None, axis: int = 1) -> Any:
+        if name in self._caches and name in self._buffers:
+            raise BadValueError(f"A cache and a buffer both have the name {name!r}.")
+        if name in self._caches:
+            slots = None if at is None else jnp.asarray(at)
+            write = Write(jax.tree.map(jnp.asarray, value), slots, checks.integer("axis", axis))
+            return self._update_cache(name, write)
         if name not in self._buffers:
-            raise BadValueError(f"Ask for the buffer {name!r} with ctx.buffer before updating it.")
-        old = self._buffers[name]
-        value = jnp.asarray(value)
-        if value.shape != old.shape or (is_floating(value.dtype) and not is_floating(old.dtype)):
+            raise BadValueError(
+                f"Ask for {name!r} with ctx.buffer or ctx.cache before updating it."
+            )
+        if at is not None:
+            raise BadValueError(f"at= is for caches, and {name!r} is a buffer.")
+        old, value = self._buffers[name], jnp.asarray(value)
+        if not _fits(value, old, old.shape):
             raise BadValueError(f"The buffer {name!r} is {describe(old)}, got {describe(value)}.")
-        if self.training and not self.frozen:
-            self._frame.buffers[self._path(name)] = jax.lax.stop_gradient(value.astype(old.dtype))
+        if not self.training or self.frozen:
+            return old
+        new = self._frame.buffers[self._path(name)] = jax.lax.stop_gradient(value.astype(old.dtype))
+        return new
+
+    def _update_cache(self, name: str, write: Write) -> Any:
+        frame, old, path = self._frame, self._caches[name], self._cache_path(name)
+        _check_write(name, old, write)
+        chunk = frame.chunk
+        if chunk is None or path not in chunk.stored:  # it may start narrower than it goes on
+            old = jax.tree.map(lambda a, b: a.astype(_promoted(a, b)), old, write.value)
+        write = replace(write, value=jax.tree.map(lambda a, b: b.astype(a.dtype), old, write.value))
+        new = self._caches[name] = write.onto(old)
+        if chunk is None:
+            return new
+        frame.usage.updated.add(path)
+        if chunk.is_dry_run:
+            initial = frame.usage.caches[path]
+            write = Write(jax.tree.map(lambda a, b: a.astype(b.dtype), initial, new))
+        elif chunk.iteration is None or path in frame.writes:
+            write = Write(new)
+        frame.writes[path] = write  # a loop writes the slots of all its iterations at its end
+        return new
 
     def _draw(self, purpose: str) -> Array | None:
         key, turn = self._frame.key, self._frame.turn
@@ -157,9 +289,67 @@ class LayerContext:
             raise BadValueError(
                 "The fragment of ctx.call can have no ties, and no inputs of its own."
             )
+        self._calls[name] += 1
         frame = replace(
-            self._frame, prefix=prefix, key=self._draw(name), observer=None, training=self.training
+            self._frame,
+            prefix=prefix,
+            caller=self._cache_path(f"{name}@{self._calls[name]}/"),
+            key=self._draw(name),
+            observer=self._frame.observer if self.streaming else None,
+            training=self.training,
         )
         results: Results = {step: inputs[label] for label, step in graph.inputs.items()}
         frame.run(frame, plan(graph), results)
         return jax.tree.unflatten(graph.structure, [results[step] for step in graph.outputs])
+
+
+_OUR_ERRORS = {IndexError: BadIndexError, TypeError: BadTypeError, ValueError: BadValueError}
+
+
+@contextmanager
+def blamed(step: Step, inputs: list[object]) -> Iterator[None]:
+    """Say which layer an error came from, what it was given, and which line added it."""
+    try:
+        yield
+    except Exception as error:
+        if getattr(error, "located", False):
+            raise
+        where = f"Layer {step}, given {describe(inputs)[1:-1] or 'no input'}"
+        fitting = [ours for theirs, ours in _OUR_ERRORS.items() if isinstance(error, theirs)]
+        if not fitting:
+            error.add_note(where)
+            raise
+        located = fitting[0](f"{where}: {error}")
+        vars(located)["located"] = True
+        raise located from (None if isinstance(error, NNKitError) else error)
+
+
+def forward(step: Step, frame: Frame, arguments: Arguments) -> Any:
+    """Call a layer's forward function."""
+    args, named = arguments
+    with blamed(step, [*args, *named.values()]):
+        result = step.layer.forward(LayerContext(frame, step, arguments), *args, **named)
+        if result is None and not step.traits.takes_absent:
+            raise BadTypeError("Its forward function returned None.")
+    return result
+
+
+def _observed(frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
+    if frame.observer is None:
+        return call(frame, arguments)
+    return frame.observer(frame, step, arguments, call)
+
+
+def call_step(frame: Frame, step: Step, arguments: Arguments) -> object:
+    """A layer's value, or None where an absent input switches it off."""
+    if not step.traits.takes_absent and any(arg is None for arg in arguments.args):
+        frame.store.skipped.add(frame.prefix + step.owner)
+        return None
+    return _observed(frame, step, arguments, partial(forward, step))
+
+
+def given(frame: Frame, step: Step, value: object) -> object:
+    """The value of an input, a loop or a branch, which no forward function made."""
+    if value is None:
+        return None
+    return _observed(frame, step, Arguments((value,), {}), lambda _, passed: passed.args[0])

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+import jax
+
 from nnkit.errors import BadValueError
 from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.scopes import Construct, Scope, lineage
@@ -31,6 +33,18 @@ class Region:
     def control(self, role: Role) -> Step:
         steps = (unit for unit in self.body if isinstance(unit, Step))
         return next(step for step in steps if step.traits.role is role)
+
+    def sources_read_whole(self) -> list[Step]:
+        """Its sources, but for those of which a scan reads one position at a time."""
+
+        def read_whole(step: Step) -> object:
+            args, named = step.arguments
+            if step in self.body and step.traits.role in (Role.SCAN_ITEM, Role.SCAN_CARRY):
+                return named  # the initial state
+            return args if step in self.body and step.traits.role is Role.SCAN_END else step.sources
+
+        read = set(jax.tree.leaves([read_whole(step) for step in self.steps]))
+        return [source for source in self.sources if source in read]
 
     def iterations(self) -> list["Plan"]:
         return iterations_of(self.scope, self.body)

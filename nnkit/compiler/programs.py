@@ -1,7 +1,7 @@
 """A graph with its options fixed, ready to be traced."""
 
-from collections.abc import Hashable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Collection, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple, Unpack
 
@@ -67,9 +67,27 @@ class Program:
         self.plan = plan(self.graph)
         self.specs: dict[Hashable, dict[str, Spec]] = {}  # the leaves needed, by input shapes
 
-    def _run(self, frame: Frame, data: Mapping[str, Array]) -> Any:
+    def compute_dtype(self, store: Store, data: Mapping[str, Array]) -> DTypeLike:
+        doubles = any(value.dtype == np.float64 for value in data.values())
+        return self.precision or store.dtype or (np.float64 if doubles else np.float32)
+
+    def matmul_precision(self) -> AbstractContextManager[object]:
         exact = self.precision == "float32"
-        with jax.default_matmul_precision("highest") if exact else nullcontext():
+        return jax.default_matmul_precision("highest") if exact else nullcontext()
+
+    def finished(self, outputs: Any, present: Collection[str]) -> Any:
+        """The outputs as the user gets them, from a run with these inputs."""
+        if outputs is None:
+            absent = listing(self.inputs.specs.keys() - present)
+            raise BadValueError(
+                f"The output needs the optional input {absent}. Pass it, or use nk.fallback."
+            )
+        if self.precision is None:
+            return outputs
+        return jax.tree.map(_widened, outputs, is_leaf=lambda y: isinstance(y, Deferred))
+
+    def _run(self, frame: Frame, data: Mapping[str, Array]) -> Any:
+        with self.matmul_precision():
             return run_graph(frame, self.graph, self.plan, data)
 
     def _misalignment(self, data: Mapping[str, Array], dtype: DTypeLike) -> str | None:
@@ -130,19 +148,11 @@ class Program:
     ) -> tuple[Any, Frame]:
         """Run the graph on the leaves of `store`."""
         data = {name: jnp.asarray(value) for name, value in self.inputs.named(x).items()}
-        doubles = any(value.dtype == np.float64 for value in data.values())
-        dtype = self.precision or store.dtype or (np.float64 if doubles else np.float32)
+        dtype = self.compute_dtype(store, data)
         forced = self.precision is not None
         data = {name: self.inputs.specs[name].cast(a, dtype, forced) for name, a in data.items()}
         outputs, frame = self._run_checked(store, data, dtype, training, settings)
-        if outputs is None:
-            absent = listing(self.inputs.specs.keys() - data.keys())
-            raise BadValueError(
-                f"The output needs the optional input {absent}. Pass it, or use nk.fallback."
-            )
-        if forced:
-            outputs = jax.tree.map(_widened, outputs, is_leaf=lambda y: isinstance(y, Deferred))
-        return outputs, frame
+        return self.finished(outputs, data), frame
 
     def apply(
         self, state: ModelState, x: object, training: bool, **settings: Unpack[Settings]

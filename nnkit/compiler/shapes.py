@@ -109,6 +109,11 @@ def leaf_specs(program: Program, x: object = None) -> Specs:
     return program.specs[key]
 
 
+def requested_leaves(program: Program) -> Specs:
+    """The leaves that a model asks for. Their shapes may hold stand-ins for its free sizes."""
+    return _probe(program, {}, partial(_trace, program))[0]
+
+
 def value_shapes(program: Program, x: object = None) -> dict[Step, object]:
     """Each step's shapes, as a tree of `Shape`s with None for a size that is free."""
 

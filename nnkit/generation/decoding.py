@@ -1,9 +1,10 @@
-"""From the tokens so far to the logits of the next: with the layers' caches, or else without."""
+"""From prompts to new tokens: prefill the KV cache in chunks, then decode one token at a time."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,52 +12,40 @@ import numpy as np
 from jax import Array
 
 from nnkit.compiler.caching import jit
-from nnkit.compiler.frames import Notes, Observer
+from nnkit.compiler.causality import CannotStreamError
+from nnkit.compiler.chunks import Caches
 from nnkit.compiler.host import AnyArray
-from nnkit.compiler.independence.layers import SIZE
-from nnkit.compiler.independence.positions import Obstacle, ObstacleError, PositionSurveyor
 from nnkit.compiler.initialization import device_memory
-from nnkit.compiler.passes import on_cpu
 from nnkit.compiler.passes.logits import ending
-from nnkit.compiler.passes.loops import roll_repeats
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState
-from nnkit.compiler.stores import Reader
+from nnkit.compiler.streaming import Cache, Encoded, Stream
 from nnkit.errors import BadValueError, NNKitError, OutOfMemoryError, listing, warn
 from nnkit.functional.arrays import describe, wide
-from nnkit.generation import rolling
-from nnkit.generation.beams import Beams
-from nnkit.generation.caches import Advance, Start, reads_a_source, reordered
-from nnkit.generation.choosing import Progress, Search, Text
-from nnkit.generation.editing import traced
-from nnkit.generation.rules import Rules
-from nnkit.generation.stages import Held, Stages
+from nnkit.generation.beams import BeamSearch
+from nnkit.generation.logits_processors import traced
+from nnkit.generation.params import SamplingParams
+from nnkit.generation.sampling import SamplingSearch, Search, Sequences
 from nnkit.graph.analysis import Graph
-from nnkit.graph.decoding import Cursor
 
-Carry = tuple[Notes, Search]
-Others = Mapping[str, AnyArray]  # the model's inputs beside the tokens
+T = TypeVar("T")
+Inputs = Mapping[str, AnyArray]  # the model's inputs beside the ids
+# `decode(search, until)` adds at least one token, and stops once there are `until` new ones.
+Decode = Callable[[Search, int], Search]
 
-
-class Continuation(Protocol):
-    def __call__(self, search: Search, until: int) -> Search:
-        """The search after at least one more token, and at most until there are that many."""
+PREFILL_CHUNK = 256  # tokens
 
 
-class _Fixed(NamedTuple):
-    """What no token changes. It has a row for each prompt."""
+class _Traced(NamedTuple):
+    """What a trace has shown of a model that streams."""
 
-    held: Held
-    caches: Notes
+    logits: jax.ShapeDtypeStruct  # of one step
+    context: int | None  # the most tokens that it takes
 
 
 def _bucket(length: int, limit: int | None) -> int:
     """Few sizes, so that few programs compile."""
     return min(max(32, 1 << (length - 1).bit_length()), limit or 1 << 62)
-
-
-def _rows_of(held: Held, prompts: int, places: np.ndarray) -> Held:
-    return jax.tree.map(lambda a: a[places] if a.shape[:1] == (prompts,) else a, held)
 
 
 def _check_memory(state: ModelState, arrays: object, rows: int, capacity: int) -> None:
@@ -71,228 +60,255 @@ def _check_memory(state: ModelState, arrays: object, rows: int, capacity: int) -
         )
 
 
+class _Fixed(NamedTuple):
+    """The parts of a `Cache` that no token changes. They are neither donated nor reordered."""
+
+    constants: Caches
+    encoded: Encoded
+
+
+def _split(cache: Cache, beams: int) -> tuple[Cache, _Fixed]:
+    """The part of a cache that tokens change, and the rest. Beams share one copy of the constants."""
+    carried, encoded = replace(cache, constants={}, encoded={}), cache.encoded
+    if beams > 1:
+        carried, encoded = _for_each_beam((carried, encoded), beams)
+    return carried, _Fixed(cache.constants, encoded)
+
+
+def _joined(carried: Cache, fixed: _Fixed) -> Cache:
+    return replace(carried, constants=fixed.constants, encoded=fixed.encoded)
+
+
+@partial(jax.jit, static_argnums=1)
+def _for_each_beam(tree: T, beams: int) -> T:
+    return jax.tree.map(lambda array: array.repeat(beams, axis=0), tree)
+
+
+def _take_rows(cache: Cache, rows: Array) -> Cache:
+    return jax.tree.map(lambda array: jnp.take(array, rows, 0, mode="clip"), cache)
+
+
 @jax.jit
-def _extended(search: Search, logits: AnyArray, rules: Rules) -> Search:
-    return search.extended(jnp.asarray(logits), rules)[0]
+def _extended(search: Search, logits: AnyArray, params: SamplingParams) -> Search:
+    return search.extended(jnp.asarray(logits), params)[0]
 
 
 class Decoder:
-    """Decoding is the evaluator's ordinary trace, in which layers with a cache take their step."""
+    """The compiled programs that continue the input `ids` of one model, as a client of `Stream`."""
 
-    def __init__(self, graph: Graph, tokens: str, others: Collection[str]) -> None:
-        self.program = Program(graph)
-        self._tokens = tokens
-        # On an accelerator, each choice of a matrix in a loop would wait for the host.
-        graph = roll_repeats(graph, rolling.FEWEST_ITERATIONS) if on_cpu() else graph
-        self._stages = Stages(graph, tokens, others)
-        self._timed = self._stages.timed
-        self._unchanging = {step.name for step in self._timed if reads_a_source(step)}
-        limits = [step.traits.max_length for step in self._timed if not reads_a_source(step)]
-        self.context = min(filter(None, limits), default=None)
-        self._surveys: dict[Hashable, Obstacle | jax.ShapeDtypeStruct] = {}
+    def __init__(self, graph: Graph, ids: str, given: Collection[str], platform: str) -> None:
+        self._program = Program(graph)
+        self._ids = ids
+        self._stream = stream = Stream(self._program, [ids], given, platform, packs=True)
+        self._traced: dict[Hashable, _Traced] = {}
         self._sizes_that_fit: set[Hashable] = set()
         self._is_warm = False
-        self._start = jit(self._caches, static=(3, 4))
-        self._loop = jit(self._until, static=(5,), donate=(1,))
-        self._once = jit(lambda state, others: self._stages.once(Reader(graph, state), others))
-        self._whole = jit(lambda state, ids, held: self._step(state, ids, held, None)[0])
+        self._start = jit(self._start_cache, static=(3,))
+        self._prefill = jit(self._prefill_chunk, donate=(1,))
+        self._decode = jit(self._decode_until, donate=(1,))
+        self._encode = jit(lambda state, inputs: stream.encode(stream.store(state), inputs))
+        self._whole = jit(
+            lambda state, encoded, x: self._last_logits(stream.whole(state, encoded, {ids: x}), x)
+        )
 
-    def _last(self, output: object, ids: Array) -> Array:
-        """The logits at the last position."""
-        if output is None:
-            raise BadValueError("The logits need an optional input that is not in inputs=.")
+    def start(
+        self,
+        state: ModelState,
+        prompts: list[np.ndarray],
+        inputs: Inputs,
+        count: int,
+        params: SamplingParams,
+    ) -> tuple[Search, Decode]:
+        """The search for `count` new tokens for each prompt, and the function that carries it on."""
+        longest = max(map(len, prompts))
+        table = np.stack([np.pad(row, (0, longest - len(row)), "edge") for row in prompts])
+        self._program.inputs.prepare({**inputs, self._ids: table})  # which checks the ids
+        try:
+            logits, context = self._trace(state, len(prompts), inputs)
+            streams = True
+        except CannotStreamError as error:
+            logits = self._trace_without_cache(state, len(prompts[0]), count, inputs, error)
+            context, streams = None, False
+        if context and longest + count > context:
+            raise BadValueError(
+                f"A prompt of {longest} tokens and {count} new ones make {longest + count}, "
+                f"but the model's context holds {context}."
+            )
+
+        rows, capacity = len(prompts) * params.beams, _bucket(longest + count, context)
+        logits = jax.ShapeDtypeStruct((rows, logits.shape[1]), logits.dtype)
+        first, *later = self._chunks(prompts, context)
+        starting = state, inputs, first, capacity
+        sizes = (rows, params.beams, capacity, *(array.shape for array in inputs.values()))
+        if sizes not in self._sizes_that_fit:
+            arrays = [logits, jax.ShapeDtypeStruct((rows, capacity), np.int32)]
+            if streams:
+                cache = self._start.eval_shape(*starting)
+                arrays += [cache.constants, *[cache.layers] * params.beams]
+            _check_memory(state, arrays, rows, capacity)
+            self._sizes_that_fit.add(sizes)
+
+        tokens = Sequences.of(prompts, capacity)
+        search: Search = SamplingSearch.at_start(tokens, count)
+        if params.beams > 1:
+            search = BeamSearch.at_start(tokens, count, params.beams, logits.dtype)
+        if params.process is not None:
+            params = replace(params, process=traced(params.process, logits, capacity))
+        if not streams:
+            return search, self._without_cache(state, inputs, params)
+
+        if not self._is_warm and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            # XLA compiles one program while this thread traces and compiles the other.
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(self._start.lower(*starting).compile)
+                shapes = self._start.eval_shape(*starting)
+                carried, fixed = jax.eval_shape(lambda a: _split(a, params.beams), shapes)
+                self._decode.lower(state, (carried, search), np.int32(0), fixed, params).compile()
+            self._is_warm = True
+        cache = self._start(*starting)
+        for chunk in later:
+            carried, fixed = _split(cache, 1)
+            cache = _joined(self._prefill(state, carried, fixed, chunk), fixed)
+        carried, fixed = _split(cache, params.beams)
+
+        def decode(search: Search, until: int) -> Search:
+            nonlocal carried
+            carried, search = self._decode(state, (carried, search), np.int32(until), fixed, params)
+            return search
+
+        return search, decode
+
+    def _last_logits(self, output: object, ids: Array) -> Array:
         array, *more = jax.tree.leaves(output, is_leaf=lambda part: part is None)
         if more or array.shape[:-1] != ids.shape:
             raise BadValueError(
                 "generate needs a model that gives logits as (batch, time, vocabulary); for ids of "
                 f"shape {ids.shape}, this one gives {describe(output)}."
             )
-        end = ending(self.program.graph.outputs[0])
+        end = ending(self._program.graph.outputs[0])
         last = wide(array[:, -1])
         return jnp.log(last) if end and end.squash == "softmax" else last
 
-    def _step(
-        self, state: ModelState, ids: Array, held: Held, observer: Observer | None
-    ) -> tuple[Array, Notes]:
-        output, notes = self._stages.run(Reader(self._stages.graph, state), ids, held, observer)
-        return self._last(output, ids), notes
-
-    def _survey(
-        self, state: ModelState, rows: int, others: Others
-    ) -> Obstacle | jax.ShapeDtypeStruct:
-        """The first layer that needs the whole sequence, or else the shape of a step's logits."""
-        leaves, structure = jax.tree.flatten((state, others))
+    def _trace(self, state: ModelState, rows: int, inputs: Inputs) -> _Traced:
+        leaves, structure = jax.tree.flatten((state, inputs))
         key = (rows, structure, *map(jax.typeof, leaves))
+        if key not in self._traced:
+            ids = jax.ShapeDtypeStruct((rows, 1), np.int32)
+            plan = self._stream.plan(
+                state, self._encode.eval_shape(state, inputs), {self._ids: ids}
+            )
+            output = jax.tree.map(lambda y: y.update(shape=(rows, *y.shape[1:])), plan.outputs)
+            logits = jax.eval_shape(self._last_logits, output, ids)
+            self._traced[key] = _Traced(logits, plan.max_length)
+        return self._traced[key]
 
-        def trace(state: ModelState, ids: Array, others: Mapping[str, Array]) -> Array:
-            store = Reader(self._stages.graph, state)
-            store.check_layers()
-            held = self._stages.once(store, others)
-            output, _ = self._stages.run(store, ids, held, PositionSurveyor(self._timed))
-            store.check_all_read()
-            return self._last(output, ids)
+    @staticmethod
+    def _chunks(prompts: list[np.ndarray], context: int | None) -> list[Sequences]:
+        """All tokens but each prompt's last, which the first step of decoding reads.
 
-        if key not in self._surveys:
-            ids = jax.ShapeDtypeStruct((rows, SIZE), np.int32)
-            try:
-                self._surveys[key] = jax.eval_shape(trace, state, ids, others)
-            except ObstacleError as error:
-                self._surveys[key] = error.obstacle
-        return self._surveys[key]
+        The first chunk is read by the program that makes the cache. Where more follow, it is empty,
+        so that only one program has the model's arithmetic to compile.
+        """
+        longest = max(map(len, prompts)) - 1
+        width = min(_bucket(longest, context), PREFILL_CHUNK) if longest else 1
+        ids, lengths = Sequences.of([row[:-1] for row in prompts], -(-longest // width) * width)
+        chunks = [
+            Sequences(ids[:, at : at + width], (lengths - at).clip(0, width))
+            for at in range(0, longest, width)
+        ]
+        return chunks if len(chunks) == 1 else [Sequences(ids[:, :0], lengths * 0), *chunks]
 
-    def _caches(
+    def _start_cache(
+        self, state: ModelState, inputs: Inputs, chunk: Sequences, capacity: int
+    ) -> Cache:
+        """`init_cache`, and the first chunk. XLA drops the logits, which nothing reads."""
+        store, rows = self._stream.store(state), len(chunk.ids)
+        empty = Cache(jnp.zeros(rows, jnp.int32), max_length=capacity)
+        cache = self._stream.begin(store, empty, inputs)
+        if chunk.ids.size:
+            _, cache = self._stream.extend(store, cache, {self._ids: chunk.ids}, chunk.lengths)
+        else:
+            ids = jnp.zeros((rows, 1), jnp.int32)
+            _, cache = self._stream.extend(store, cache, {self._ids: ids}, is_dry_run=True)
+        store.check_all_read()
+        return cache
+
+    def _prefill_chunk(
+        self, state: ModelState, carried: Cache, fixed: _Fixed, chunk: Sequences
+    ) -> Cache:
+        store, x = self._stream.store(state), {self._ids: chunk.ids}
+        return _split(self._stream.extend(store, _joined(carried, fixed), x, chunk.lengths)[1], 1)[
+            0
+        ]
+
+    def _decode_until(
         self,
         state: ModelState,
-        prompts: Text,
-        others: Mapping[str, Array],
-        capacity: int,
-        beams: int,
-    ) -> tuple[Notes, _Fixed]:
-        """Those of prompts padded at their end. XLA drops the logits, which nothing reads."""
-        held = self._stages.once(Reader(self._stages.graph, state), others)
-        start = Start(self._timed, Cursor(jnp.asarray(prompts.lengths) - 1, capacity))
-        _, caches = self._step(state, jnp.asarray(prompts.ids), held, start)
-        unchanging = {name: caches.pop(name) for name in self._unchanging & caches.keys()}
-        if beams > 1:
-            caches = reordered(caches, jnp.arange(len(prompts.ids)).repeat(beams))
-        return caches, _Fixed(held, unchanging)
-
-    def _until(
-        self,
-        state: ModelState,
-        carry: Carry,
+        carry: tuple[Cache, Search],
         until: Array,
         fixed: _Fixed,
-        rules: Rules,
-        capacity: int,
-    ) -> Carry:
-        """Decode until there are that many new tokens."""
-        held = fixed.held
-        if rules.beams > 1:
-            prompts = len(carry[1].text.ids) // rules.beams
-            held = _rows_of(held, prompts, np.arange(prompts).repeat(rules.beams))
+        params: SamplingParams,
+    ) -> tuple[Cache, Search]:
+        def decode_one_token(carry: tuple[Cache, Search]) -> tuple[Cache, Search]:
+            carried, search = carry
+            ids = jnp.asarray(search.sequences.last())[:, None]
+            store, cache = self._stream.store(state), _joined(carried, fixed)
+            output, cache = self._stream.extend(store, cache, {self._ids: ids})
+            search, parents = search.extended(self._last_logits(output, ids), params)
+            carried, _ = _split(cache, 1)
+            return carried if parents is None else _take_rows(carried, parents), search
 
-        def step(carry: Carry) -> Carry:
-            caches, search = carry
-            cursor = Cursor(jnp.asarray(search.text.lengths) - 1, capacity)
-            ids = jnp.asarray(search.text.last())[:, None]
-            advance = Advance(self._timed, cursor, caches | fixed.caches)
-            logits, caches = self._step(state, ids, held, advance)
-            search, parents = search.extended(logits, rules)
-            return caches if parents is None else reordered(caches, parents), search
+        def goes_on(carry: tuple[Cache, Search]) -> AnyArray:
+            return carry[1].goes_on() & (carry[1].generated < until)
 
-        def goes_on(carry: Carry) -> AnyArray:
-            return carry[1].goes_on() & (carry[1].made < until)
+        return jax.lax.while_loop(goes_on, decode_one_token, carry)
 
-        return jax.lax.while_loop(goes_on, step, carry)
-
-    def _cached(
-        self, state: ModelState, prompts: Text, others: Others, search: Search, rules: Rules
-    ) -> Continuation:
-        capacity = search.text.ids.shape[1]
-        starting = state, prompts, others, capacity, rules.beams
-        if not self._is_warm and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            # XLA compiles one program while this thread traces and compiles the other.
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(self._start.lower(*starting).compile)
-                caches, fixed = self._start.eval_shape(*starting)
-                self._loop.lower(
-                    state, (caches, search), np.int32(0), fixed, rules, capacity
-                ).compile()
-            self._is_warm = True
-        caches, fixed = self._start(*starting)
-
-        def advance(search: Search, until: int) -> Search:
-            nonlocal caches
-            carry = caches, search
-            caches, search = self._loop(state, carry, np.int32(until), fixed, rules, capacity)
-            return search
-
-        return advance
-
-    def _uncached(self, state: ModelState, others: Others, rules: Rules) -> Continuation:
-        """Rows of each length run together, since any padding might change a result."""
-        held = self._once(state, others) if others else {}
-
-        def advance(search: Search, until: int) -> Search:
-            ids, lengths = search.text
-            logits: dict[int, np.ndarray] = {}
-            for length in np.unique(lengths):
-                (places,) = np.nonzero(lengths == length)
-                part = _rows_of(held, len(ids) // rules.beams, places // rules.beams)
-                last = np.asarray(self._whole(state, ids[places, :length], part))
-                logits.update(zip(places, last, strict=True))
-            return _extended(search, np.stack([logits[row] for row in range(len(ids))]), rules)
-
-        return advance
-
-    def _without_cache(
-        self, state: ModelState, prompt: np.ndarray, others: Others, obstacle: Obstacle
+    def _trace_without_cache(
+        self, state: ModelState, length: int, count: int, inputs: Inputs, error: CannotStreamError
     ) -> jax.ShapeDtypeStruct:
-        """Warn, and give the shape of a step's logits. A model that cannot run gets its error."""
+        """Warn, and give the shape of a step's logits. A model that cannot run gets its own error."""
 
         def whole(state: ModelState, x: Mapping[str, Array]) -> Array:
-            return self._last(self.program.apply(state, x, False).outputs, x[self._tokens])
+            return self._last_logits(self._program.apply(state, x, False).outputs, x[self._ids])
 
         def logits_after(length: int) -> jax.ShapeDtypeStruct:
-            x = {name: array[:1] for name, array in others.items()}
+            x = {name: array[:1] for name, array in inputs.items()}
             ids = jax.ShapeDtypeStruct((1, length), np.int32)
-            return jax.eval_shape(whole, state, {**x, self._tokens: ids})
+            return jax.eval_shape(whole, state, {**x, self._ids: ids})
 
-        logits = logits_after(len(prompt))
+        logits = logits_after(length)
         try:
-            logits = logits_after(len(prompt) + 1) if others else logits
-        except NNKitError as error:
+            logits = logits_after(length + 1) if inputs else logits
+        except NNKitError as failure:
             raise BadValueError(
-                f"The inputs {listing(others)} stay as they are while the ids grow, so none can "
+                f"The inputs {listing(inputs)} stay as they are while the ids grow, so none can "
                 "have a value for each id. In place of a mask, give a list of prompts without "
-                f"padding. With one more id: {error}"
+                f"padding. With one more id: {failure}"
             ) from None
+        if count > 1:
+            logits_after(length + count - 1)  # a layer's max_length is to raise now
         warn(
-            f"generate has no cache for this model, since layer {obstacle.step} "
-            f"{obstacle.reason}. It runs and compiles the whole model for each token. If a "
-            "layer of yours treats each position alike and alone, say so with "
-            "@nk.layer(positionwise=True)."
+            f"generate has no cache for this model, since {error.cause} Without one, it runs and "
+            "compiles the whole model for each token."
         )
         return logits
 
-    def started(
-        self, state: ModelState, prompts: list[np.ndarray], others: Others, count: int, rules: Rules
-    ) -> tuple[Search, Continuation]:
-        """The search for `count` new tokens for each prompt, and what carries it on."""
-        longest = max(map(len, prompts))
-        if self.context and longest + count > self.context:
-            raise BadValueError(
-                f"A prompt of {longest} tokens and {count} new ones make {longest + count}, "
-                f"but the model's context holds {self.context}."
-            )
-        width = _bucket(longest, self.context)
-        table = np.stack([np.pad(prompt, (0, width - len(prompt)), "edge") for prompt in prompts])
-        self.program.inputs.prepare({**others, self._tokens: table})  # which checks the ids
-        surveyed = self._survey(state, len(prompts), others)
-        if isinstance(surveyed, Obstacle):
-            logits = self._without_cache(state, prompts[0], others, surveyed)
-        else:
-            logits = surveyed
+    def _without_cache(self, state: ModelState, inputs: Inputs, params: SamplingParams) -> Decode:
+        """Rows of each length run together, since any padding might change a result."""
+        encoded: Encoded = self._encode(state, inputs) if inputs else {}
 
-        capacity = _bucket(longest + count, self.context)
-        padded = Text(table.astype(np.int32), np.array(list(map(len, prompts)), np.int32))
-        rows = len(prompts) * rules.beams
-        step_logits = jax.ShapeDtypeStruct((rows, logits.shape[1]), logits.dtype)
-        sizes = (rows, rules.beams, capacity, *(array.shape for array in others.values()))
-        if sizes not in self._sizes_that_fit:
-            arrays: list[object] = [step_logits, jax.ShapeDtypeStruct((rows, capacity), np.int32)]
-            if not isinstance(surveyed, Obstacle):
-                arrays.append(self._start.eval_shape(state, padded, others, capacity, rules.beams))
-            _check_memory(state, arrays, rows, capacity)
-            self._sizes_that_fit.add(sizes)
+        def decode(search: Search, until: int) -> Search:
+            ids, lengths = search.sequences
+            batch = (len(ids) // params.beams,)
+            logits: dict[int, np.ndarray] = {}
+            for length in np.unique(lengths):
+                (rows,) = np.nonzero(lengths == length)
+                prompts = rows // params.beams
+                part = jax.tree.map(
+                    lambda a, at=prompts: a[at] if a.shape[:1] == batch else a, encoded
+                )
+                last = np.asarray(self._whole(state, part, ids[rows, :length]))
+                logits.update(zip(rows, last, strict=True))
+            return _extended(search, np.stack([logits[row] for row in range(len(ids))]), params)
 
-        text = Text.of(prompts, capacity)
-        search: Search = Progress.at_start(text, count)
-        if rules.beams > 1:
-            search = Beams.at_start(text, count, rules.beams, logits.dtype)
-        if rules.process is not None:
-            rules = replace(rules, process=traced(rules.process, step_logits, capacity))
-        if isinstance(surveyed, Obstacle):
-            return search, self._uncached(state, others, rules)
-        return search, self._cached(state, padded, others, search, rules)
+        return decode

@@ -1,29 +1,57 @@
 """`generate`: from prompts to their continuations."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from nnkit.compiler.caching import cached
+from nnkit.compiler.host import as_array, platform_of
 from nnkit.compiler.inputs import Inputs
-from nnkit.compiler.passes import on_cpu
 from nnkit.compiler.passes.norms import merge_norms
 from nnkit.compiler.state import ModelState, check_state
-from nnkit.errors import BadValueError, NonFiniteError
-from nnkit.generation.choosing import NAN
+from nnkit.compiler.stream import given_inputs, input_rows, streamed_inputs
+from nnkit.errors import BadValueError, NonFiniteError, listing
 from nnkit.generation.decoding import Decoder
-from nnkit.generation.editing import Process
-from nnkit.generation.requests import Prompts, given_inputs, other_inputs, token_input
-from nnkit.generation.rules import MOST_NEW_TOKENS, Rules, checked_rules, limited
+from nnkit.generation.logits_processors import Process
+from nnkit.generation.params import MOST_NEW_TOKENS, SamplingParams, limited, sampling_params
+from nnkit.generation.sampling import NAN, Sequences
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
 
-Stream = Callable[[np.ndarray], object]
+OnTokens = Callable[[np.ndarray], object]
 
 MOST_TOKENS = 64  # in one compiled call, so that Ctrl-C is heard
+
+
+class _Prompts(NamedTuple):
+    rows: list[np.ndarray]
+    form: Literal["one", "table", "list"]  # as the user gave them
+
+    @staticmethod
+    def of(ids: object) -> "_Prompts":
+        if isinstance(ids, tuple | list) and any(np.ndim(row) for row in ids):
+            prompts = _Prompts([np.asarray(as_array("ids", row)) for row in ids], "list")
+        else:
+            table = np.asarray(as_array("ids", ids))
+            prompts = _Prompts(list(table), "table") if table.ndim > 1 else _Prompts([table], "one")
+        if not prompts.rows or any(
+            row.ndim != 1 or row.size == 0 or row.dtype.kind not in "iu" for row in prompts.rows
+        ):
+            raise BadValueError(
+                "ids must be one prompt or several, each of at least one integer id."
+            )
+        return prompts
+
+    def in_their_form(self, tokens: Sequences) -> np.ndarray | list[np.ndarray]:
+        """In a table, the last token of a row fills the rest of it."""
+        rows = [np.array(row[:length]) for row, length in zip(*tokens, strict=True)]
+        if self.form != "table":
+            return rows if self.form == "list" else rows[0]
+        width = max(map(len, rows))
+        return np.stack([np.pad(row, (0, width - len(row)), "edge") for row in rows])
 
 
 def continued(
@@ -31,14 +59,14 @@ def continued(
     state: ModelState,
     ids: object,
     max_new_tokens: int,
-    rules: Rules,
+    params: SamplingParams,
     *,
     inputs: Mapping[str, object] | None = None,
-    stream: Stream | None = None,
+    stream: OnTokens | None = None,
 ) -> Any:
-    """`generate`, by rules that may be more than its options can say."""
+    """`generate` for checked `params`, which pipelines fill in beyond its options."""
     count = limited("max_new_tokens", max_new_tokens, MOST_NEW_TOKENS, minimum=0)
-    if stream is not None and rules.beams > 1:
+    if stream is not None and params.beams > 1:
         raise BadValueError(
             "Beam search knows its tokens only at the end, so it cannot stream. "
             "Leave out beams or stream."
@@ -46,19 +74,25 @@ def continued(
     graph, state = merge_norms(Graph(model), check_state(state))
     specs = Inputs(graph)
     given = given_inputs(specs, inputs)
-    names = token_input(graph, specs, given), tuple(sorted(given))
-    decoder = cached(graph, (Decoder, on_cpu(), names), lambda: Decoder(graph, *names))
-    prompts = Prompts.of(ids)
-    others = other_inputs(specs, given, prompts)
+    names = streamed_inputs(specs, given)
+    if len(names) != 1 or len(graph.outputs) != 1:
+        raise BadValueError(
+            "generate needs a model from ids to logits, whose other inputs are optional or given "
+            f"in inputs=; this one has the inputs {listing(names)} and {len(graph.outputs)} outputs."
+        )
+    settings = names[0], tuple(sorted(given)), platform_of(state)
+    decoder = cached(graph, (Decoder, *settings), lambda: Decoder(graph, *settings))
+    prompts = _Prompts.of(ids)
+    arrays = input_rows(specs, given, len(prompts.rows), one_example=prompts.form == "one")
 
-    search, advance = decoder.started(jax.device_put(state), prompts.rows, others, count, rules)
+    search, decode = decoder.start(jax.device_put(state), prompts.rows, arrays, count, params)
     while search.goes_on():
-        until = int(search.made) + (MOST_TOKENS if stream is None else 1)
-        search = jax.device_get(advance(search, until))
-        tokens = np.array(search.text.last())
+        until = int(search.generated) + (MOST_TOKENS if stream is None else 1)
+        search = jax.device_get(decode(search, until))
+        tokens = np.array(search.sequences.last())
         if NAN in tokens:
-            cause = "" if rules.process is None else ", or process has ruled out every token"
-            raise NonFiniteError(f"The logits for new token {search.made} hold a NaN{cause}.")
+            cause = "" if params.process is None else ", or process has ruled out every token"
+            raise NonFiniteError(f"The logits for new token {search.generated} hold a NaN{cause}.")
         if stream is not None:
             stream(tokens)
     return prompts.in_their_form(search.result())
@@ -81,7 +115,7 @@ def generate(
     repetition_penalty: float | None = None,
     process: Process | None = None,
     stop_token: int | Sequence[int] | None = None,
-    stream: Stream | None = None,
+    stream: OnTokens | None = None,
 ) -> Any:
     """The prompt `ids` followed by new ones, from any model that gives logits for each position.
 
@@ -101,14 +135,14 @@ def generate(
     new tokens in `ids[i, :lengths[i]]`. With beams, both edit log-probabilities, and each prompt
     has `beams` adjacent rows.
 
-    Attention, causal convolutions and recurrent layers keep a cache. If another layer mixes
-    positions, a warning names it, and the model runs on the whole row again for each token.
+    It runs on `nk.stream`, and so with a KV cache. If the model cannot stream, a warning names
+    the layer, and the model runs on the whole row again for each token.
 
     >>> model = nk.models.gpt2(vocab_size=9, width=8, depth=1, heads=2)
     >>> nk.models.generate(model, nk.build(model)[0](0), [1, 2, 3], max_new_tokens=4).shape
     (7,)
     """
-    rules = checked_rules(
+    params = sampling_params(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
@@ -120,4 +154,4 @@ def generate(
         repetition_penalty=repetition_penalty,
         process=process,
     )
-    return continued(model, state, ids, max_new_tokens, rules, inputs=inputs, stream=stream)
+    return continued(model, state, ids, max_new_tokens, params, inputs=inputs, stream=stream)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from jax import Array
 
 from nnkit.graph.context import Forward
-from nnkit.graph.decoding import Decoding
 from nnkit.graph.kinds import Definition
 
 
@@ -83,17 +82,12 @@ class Traits:
         False  # it reads no value and not the batch's size, and gives one row for all
     )
     counts_positions: bool = False  # padding at the start of a sequence changes its result
+    max_length: int | None = None  # the most positions that it takes
 
     # Its weights.
-    matrices: tuple[str, ...] = ()  # the leaves that it asks for as a `Weight`, in any form
-    stacked: bool = False  # each of them is a stack of matrices, and no convolution's kernel
     linear_in: str | None = None  # this kernel, whose last axis is the output's, beside `use_bias`
     affine: Callable[[Mapping[str, Array]], Affine] | None = None  # all it is in inference
     projection: Projection | None = None
-
-    # Generation.
-    decoding: Decoding | None = None
-    max_length: int | None = None
 
 
 @dataclass(frozen=True)

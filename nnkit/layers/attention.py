@@ -3,18 +3,23 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from nnkit import checks
+from nnkit import checks, initializers
+from nnkit import functional as F
 from nnkit.errors import BadTypeError, BadValueError
+from nnkit.functional.positions import sequence
 from nnkit.functional.rotary import checked_scaling, turned_channels
-from nnkit.graph.context import Forward
+from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Traits
 from nnkit.initializers import InitializerLike
-from nnkit.layers.attention_caches import decoding
-from nnkit.layers.attention_heads import Heads
-from nnkit.layers.common import matrix, optional
+from nnkit.layers import kv_cache
+from nnkit.layers.common import channels
+from nnkit.weights.weight import products
 
 _PARTS = ("query", "key", "value", "output")
 
@@ -97,34 +102,101 @@ def attention(
     groups = heads if kv_heads is None else checks.integer("kv_heads", kv_heads)
     checks.divides("kv_heads", groups, "heads", heads)
     checks.flags(causal=causal, return_weights=return_weights)
-    size = None if head_size is None else checks.integer("head_size", head_size)
+    for option, size in {
+        "head_size": head_size,
+        "window": window,
+        "max_length": max_length,
+    }.items():
+        if size is not None:
+            checks.integer(option, size)
+    scale = None if scale is None else checks.number("scale", scale)
+    softcap = None if softcap is None else checks.positive("softcap", softcap)
+    rate = checks.rate(dropout, "dropout")
     biased = _biased_parts(use_bias)
-    attend = Heads(
-        heads=heads,
-        groups=groups,
-        size=size,
-        causal=causal,
-        window=None if window is None else checks.integer("window", window),
-        scale=None if scale is None else checks.number("scale", scale),
-        softcap=None if softcap is None else checks.positive("softcap", softcap),
-        norm_epsilon=_norm_epsilon(qk_norm),
-        rope=_scaling(rope, size),
-        max_length=None if max_length is None else checks.integer("max_length", max_length),
-        rate=checks.rate(dropout, "dropout"),
-        return_weights=return_weights,
-        kernels={part: matrix(f"{part}_kernel", kernel_init) for part in _PARTS},
-        biases={part: optional(f"{part}_bias", bias_init, part in biased) for part in _PARTS},
-    )
-    traits = Traits(
-        masks=("mask",),
-        positionwise=False,
-        draws_by_row=True,
-        matrices=tuple(f"{part}_kernel" for part in _PARTS),
-        decoding=decoding(attend),
-        max_length=max_length,
-    )
+    norm_epsilon = _norm_epsilon(qk_norm)
+    scaling = _scaling(rope, head_size)
+    kernel_init, bias_init = map(initializers.resolve, (kernel_init, bias_init))
+
+    def project(ctx: Context, x: Array, **widths: int) -> list[Array]:
+        kernels = [
+            ctx.weight(f"{part}_kernel", (channels(x), width), kernel_init)
+            for part, width in widths.items()
+        ]
+        biases = [
+            ctx.param(f"{part}_bias", (width,), bias_init) if part in biased else None
+            for part, width in widths.items()
+        ]
+        return products(x, kernels, biases)
+
+    def split_heads(ctx: Context, x: Array, size: int, *parts: str) -> list[Array]:
+        """These projections of `x` as `(batch, time, heads, size)`, before any rotation."""
+        counts = {part: heads if part == "query" else groups for part in parts}
+        projected = project(ctx, sequence(x), **{part: n * size for part, n in counts.items()})
+        results = []
+        for (part, count), array in zip(counts.items(), projected, strict=True):
+            array = array.reshape(*array.shape[:2], count, size)
+            if norm_epsilon and part != "value":
+                gain = ctx.param(f"{part}_scale", (size,), "ones")
+                array = F.rms_norm(array, gain, epsilon=norm_epsilon)
+            results.append(array)
+        return results
+
+    def rotated(x: Array, positions: Array | None, offset: int = 0) -> Array:
+        if scaling is None:
+            return x
+        return F.rope(x, scaling=scaling, positions=positions, offset=offset)
+
+    def forward(
+        ctx: Context,
+        x: Array,
+        context: Array | None = None,
+        mask: Array | None = None,
+        bias: Array | None = None,
+        positions: Array | None = None,
+    ) -> Array | tuple[Array, Array]:
+        if positions is not None and (scaling is None or context is not None):
+            raise BadValueError("positions= needs a layer with rope=, and one without a context.")
+        if head_size is None:
+            checks.divides("heads", heads, "the width", channels(x))
+        size = head_size or channels(x) // heads
+        if context is None:
+            query, key, value = split_heads(ctx, x, size, "query", "key", "value")
+        else:
+            (query,) = split_heads(ctx, x, size, "query")
+            key, value = split_heads(ctx, context, size, "key", "value")
+        keeps_past = ctx.streaming and causal and context is None
+        if max_length and key.shape[1] > max_length and not keeps_past:
+            raise BadValueError(f"There are {key.shape[1]} keys, but max_length is {max_length}.")
+
+        if keeps_past or (ctx.streaming and not causal and context is not None):
+            positions = ctx.positions if positions is None else positions
+            query, key = rotated(query, positions), rotated(key, positions if causal else None)
+            attend = kv_cache.self_attention if causal else kv_cache.cross_attention
+            options = kv_cache.ScoreOptions(size**-0.5 if scale is None else scale, softcap, window)
+            mixed = attend(ctx, options, query, key, value, mask, bias)
+            weights = jnp.zeros(())  # a stream does not give them
+        else:
+            result = F.attention(
+                rotated(query, positions, key.shape[1] - query.shape[1] if causal else 0),
+                rotated(key, positions),
+                value,
+                mask=mask,
+                bias=bias,
+                causal=causal,
+                window=window,
+                scale=scale,
+                softcap=softcap,
+                dropout=rate if ctx.training else 0.0,
+                dropout_key=ctx.key() if ctx.training and rate else None,
+                return_weights=return_weights,
+            )
+            mixed, weights = result if return_weights else (result, None)
+        (output,) = project(ctx, jax.lax.collapse(mixed, 2), output=channels(x))
+        return (output, weights) if return_weights else output
+
+    traits = Traits(masks=("mask",), positionwise=False, draws_by_row=True, max_length=max_length)
     plain_options = {
         "use_bias": biased if isinstance(use_bias, Collection) else use_bias,
-        "rope": attend.rope if isinstance(rope, Mapping) else rope,
+        "rope": scaling if isinstance(rope, Mapping) else rope,
     }
-    return Declared(attend.forward, traits, plain_options)
+    return Declared(forward, traits, plain_options)

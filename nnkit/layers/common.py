@@ -1,16 +1,13 @@
 """What most layers with weights have in common."""
 
 from collections.abc import Callable, Sequence
-from typing import cast
 
 from jax import Array
 
 from nnkit import checks, initializers
-from nnkit.compiler.context import LayerContext
 from nnkit.functional.arrays import at_least
-from nnkit.graph.context import Context
+from nnkit.graph.context import Context, Weight
 from nnkit.initializers import InitializerLike
-from nnkit.weights.weight import Weight
 
 Parameter = Callable[[Context, Sequence[int]], Array]
 OptionalParameter = Callable[[Context, Sequence[int]], Array | None]
@@ -30,10 +27,10 @@ def optional(leaf: str, init: InitializerLike, used: bool) -> OptionalParameter:
     return get if used else lambda ctx, shape: None
 
 
-def matrix(leaf: str, init: InitializerLike) -> Matrix:
-    """A `parameter` in the form in which it is stored. List it in the trait `matrices`."""
+def matrix(leaf: str, init: InitializerLike, stacked: bool = False) -> Matrix:
+    """As `parameter`, for `ctx.weight`."""
     resolved = initializers.resolve(init)
-    return lambda ctx, shape: cast(LayerContext, ctx).weight(leaf, shape, resolved)
+    return lambda ctx, shape: ctx.weight(leaf, shape, resolved, stacked=stacked)
 
 
 def channels(x: Array) -> int:

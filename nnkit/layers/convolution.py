@@ -8,6 +8,7 @@ initializer, each group starts as a layer of its own would.
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +17,19 @@ from jax import Array
 from nnkit import checks, initializers
 from nnkit import functional as F
 from nnkit.checks import Ints
-from nnkit.functional.windows import Padding, check_options, per_axis, spatial_rank
-from nnkit.graph.context import Context, Forward
-from nnkit.graph.decoding import Cursor, Decoding
+from nnkit.compiler.independence.proof import treats_apart
+from nnkit.errors import BadValueError
+from nnkit.functional.windows import Padding, check_options, per_axis, spans_of, spatial_rank
+from nnkit.graph.context import Context, Forward, Weight
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared
 from nnkit.initializers import InitializerLike
 from nnkit.layers.activations import Activation, activator
 from nnkit.layers.common import channels, matrix, optional
 from nnkit.weights.low_rank import convolved
-from nnkit.weights.weight import Weight
 
-Convolve = Callable[[Context, Array], Array]
+WindowOptions = Mapping[str, Any]  # the options `padding`, `strides` and `dilation`
+Convolve = Callable[[Context, Array, WindowOptions], Array]
 
 
 def _kernel(leaf: str, init: InitializerLike) -> Callable[[Context, Array, Ints, int, int], Weight]:
@@ -42,51 +44,57 @@ def _kernel(leaf: str, init: InitializerLike) -> Callable[[Context, Array, Ints,
     return get
 
 
-def _decoding(
-    forward: Convolve, kernel_size: Ints, window: Mapping[str, object]
-) -> Decoding | None:
-    """That of a causal convolution over time, whose cache is the steps that it still sees."""
-    size = checks.integers("kernel_size", kernel_size)
-    if (
-        size[1:]
-        or checks.integers("strides", window["strides"]) != (1,)
-        or window["padding"] != "causal"
-    ):
-        return None
-    reach = (size[0] - 1) * checks.integers("dilation", window["dilation"])[0]
-
-    def start(ctx: Context, x: Array, cursor: Cursor) -> Array:
-        padded = jnp.pad(x, [(0, 0), (reach, 0)] + [(0, 0)] * (x.ndim - 2))
-        cut = partial(jax.lax.dynamic_slice_in_dim, slice_size=reach)
-        return jax.vmap(cut)(padded, cursor.position)
-
-    def step(ctx: Context, x: Array, before: Array, cursor: Cursor) -> tuple[Array, Array]:
-        seen = jnp.concatenate([before, x], axis=1)
-        return forward(ctx, seen)[:, -1:], seen[:, 1:]
-
-    return Decoding(step, start)
+def _causal_padding(
+    x: Array, kernel_size: Ints, window: WindowOptions
+) -> list[tuple[int, int]] | None:
+    """`(before, after)` for each axis, if each output sees only its own step and earlier ones."""
+    rank = spatial_rank(x, kernel_size)
+    sizes = per_axis("kernel_size", kernel_size, rank)
+    spans = spans_of(sizes, per_axis("dilation", window["dilation"], rank))
+    is_pointwise = set(spans) == {1} and isinstance(window["padding"], str)
+    if set(checks.integers("strides", window["strides"])) == {1}:
+        return (
+            [(span - 1, 0) for span in spans]
+            if is_pointwise or window["padding"] == "causal"
+            else None
+        )
+    return None
 
 
-def _activated(
+def _with_past(ctx: Context, x: Array, steps: int) -> Array:
+    """A chunk behind the last `steps` inputs of the chunks before."""
+    past = ctx.cache("inputs", jnp.zeros_like(x, shape=(len(x), steps, *x.shape[2:])))
+    x = jnp.concatenate([past, x], axis=1)
+    if ctx.time_mask is None:
+        ctx.update("inputs", x[:, x.shape[1] - steps :])
+    else:
+        last = partial(jax.lax.dynamic_slice_in_dim, slice_size=steps)
+        ctx.update("inputs", jax.vmap(last)(x, ctx.time_mask.sum(1)))
+    return x
+
+
+def _convolution(
     convolve: Convolve,
+    window: WindowOptions,
     activation: Activation,
-    decoding: Decoding | None = None,
-    kernels: tuple[str, ...] = ("kernel",),
+    kernel_size: Ints | None = None,
+    last_kernel: str = "kernel",
 ) -> Forward:
-    """A convolution and its activation, as a layer."""
+    """A convolution and its activation, as a layer. With `kernel_size`, a causal one streams."""
     activate, traits = activator(activation)
-    traits = replace(traits, matrices=kernels)
-    if activation is None:
-        traits = replace(traits, linear_in=kernels[-1])
-    # An activation that is the user's code might mix positions.
-    if decoding and not callable(activation):
 
-        def step(ctx: Context, x: Array, cache: Array, cursor: Cursor) -> tuple[Array, object]:
-            y, new = decoding.step(ctx, x, cache, cursor)
-            return activate(ctx, y), new
+    def forward(ctx: Context, x: Array) -> Array:
+        padding = kernel_size and ctx.streaming and _causal_padding(x, kernel_size, window)
+        if not padding:
+            return activate(ctx, convolve(ctx, x, window))
+        (steps, _), *others = padding
+        y = convolve(ctx, _with_past(ctx, x, steps), {**window, "padding": [(0, 0), *others]})
+        like = jax.ShapeDtypeStruct(y.shape, y.dtype)
+        if callable(activation) and not treats_apart(partial(activate, ctx), [like], axis=1):
+            raise BadValueError("Its activation may mix positions.")
+        return activate(ctx, y)
 
-        traits = replace(traits, decoding=decoding._replace(step=step))
-    return Declared(lambda ctx, x: activate(ctx, convolve(ctx, x)), traits)
+    return Declared(forward, traits if activation else replace(traits, linear_in=last_kernel))
 
 
 def _check_groups(features: int, groups: int) -> None:
@@ -119,13 +127,13 @@ def conv(
     kernel = _kernel("kernel", kernel_init)
     bias = optional("bias", bias_init, use_bias)
 
-    def convolve(ctx: Context, x: Array) -> Array:
+    def convolve(ctx: Context, x: Array, window: WindowOptions) -> Array:
         weights = kernel(ctx, x, kernel_size, features, groups)
         return convolved(
             partial(F.conv, x, groups=groups, **window), weights, bias(ctx, (features,)), groups
         )
 
-    return _activated(convolve, activation, _decoding(convolve, kernel_size, window))
+    return _convolution(convolve, window, activation, kernel_size)
 
 
 @layer
@@ -155,13 +163,13 @@ def conv_transpose(
     kernel = _kernel("kernel", kernel_init)
     bias = optional("bias", bias_init, use_bias)
 
-    def convolve(ctx: Context, x: Array) -> Array:
+    def convolve(ctx: Context, x: Array, window: WindowOptions) -> Array:
         weights = kernel(ctx, x, kernel_size, features, groups)
         return convolved(
             partial(F.conv_transpose, x, **window), weights, bias(ctx, (features,)), groups
         )
 
-    return _activated(convolve, activation)
+    return _convolution(convolve, window, activation)
 
 
 @layer
@@ -187,12 +195,12 @@ def depthwise_conv(
     kernel = _kernel("kernel", kernel_init)
     bias = optional("bias", bias_init, use_bias)
 
-    def convolve(ctx: Context, x: Array) -> Array:
+    def convolve(ctx: Context, x: Array, window: WindowOptions) -> Array:
         weights = kernel(ctx, x, kernel_size, channels(x) * multiplier, channels(x))
         offset = bias(ctx, weights.shape[-1:])
         return convolved(partial(F.depthwise_conv, x, **window), weights, offset, channels(x))
 
-    return _activated(convolve, activation, _decoding(convolve, kernel_size, window))
+    return _convolution(convolve, window, activation, kernel_size)
 
 
 @layer
@@ -222,11 +230,10 @@ def separable_conv(
     pointwise = matrix("pointwise_kernel", kernel_init)
     bias = optional("bias", bias_init, use_bias)
 
-    def convolve(ctx: Context, x: Array) -> Array:
+    def convolve(ctx: Context, x: Array, window: WindowOptions) -> Array:
         first = depthwise(ctx, x, kernel_size, channels(x) * multiplier, channels(x))
         second = pointwise(ctx, (*[1] * (x.ndim - 2), first.shape[-1], features))
         apart = convolved(partial(F.depthwise_conv, x, **window), first, None, channels(x))
         return convolved(partial(F.conv, apart), second, bias(ctx, (features,)), groups=1)
 
-    decoding = _decoding(convolve, kernel_size, window)
-    return _activated(convolve, activation, decoding, ("depthwise_kernel", "pointwise_kernel"))
+    return _convolution(convolve, window, activation, kernel_size, "pointwise_kernel")

@@ -12,14 +12,11 @@ from nnkit import checks, initializers
 from nnkit import functional as F
 from nnkit.functional.arrays import floating, leading_mask, trailing
 from nnkit.functional.experts import checked_top_k, imbalance, mixture, route
-from nnkit.graph.context import Context, Forward
+from nnkit.graph.context import Context, Forward, Weight
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Traits
 from nnkit.initializers import Initializer, InitializerLike
 from nnkit.layers.common import channels, matrix, parameter
-from nnkit.weights.weight import Weight
-
-_STACKS = ("gate_kernel", "up_kernel", "down_kernel")
 
 
 @dataclass(frozen=True)
@@ -74,7 +71,9 @@ def moe(
     factor = checks.number("balance", balance, 0, ends="[)")
     router = parameter("router_kernel", kernel_init)
     each_expert = _EachExpert(initializers.resolve(kernel_init))
-    gate, up, down = (matrix(leaf, each_expert) for leaf in _STACKS)
+    gate, up, down = (
+        matrix(f"{part}_kernel", each_expert, stacked=True) for part in ("gate", "up", "down")
+    )
 
     def forward(ctx: Context, x: Array, mask: Array | None = None) -> Array:
         width = channels(x)
@@ -90,5 +89,5 @@ def moe(
         )
         return mixture(_expert, tokens, stacks, routing).reshape(x.shape)
 
-    traits = Traits(masks=("mask",), matrices=_STACKS, stacked=True, masks_losses=True)
+    traits = Traits(masks=("mask",), masks_losses=True)
     return Declared(forward, traits)

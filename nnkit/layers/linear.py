@@ -40,7 +40,7 @@ def dense(
     def factors(ctx: Context, x: Array) -> Deferred:
         return Deferred(x, kernel(ctx, (channels(x), units)), bias(ctx, (units,)))
 
-    traits = replace(traits, positionwise=traits.rowwise, matrices=("kernel",))
+    traits = replace(traits, positionwise=traits.rowwise)
     if activation is None:
         traits = replace(traits, linear_in="kernel", projection=Projection(units, factors))
     return Declared(lambda ctx, x: activate(ctx, factors(ctx, x).logits()), traits)
@@ -96,7 +96,7 @@ def embedding(
     def forward(ctx: Context, ids: Array) -> Array:
         return with_fixed_padding(table(ctx, shape).rows(ids), ids, padding_id)
 
-    return Declared(forward, Traits(ids=vocab_size, matrices=("table",)))
+    return Declared(forward, Traits(ids=vocab_size))
 
 
 @layer(rowwise=True)
@@ -122,12 +122,11 @@ def swiglu(
     Parameters: `gate_kernel` and `up_kernel` `(in, hidden)`, `down_kernel` `(hidden, in)`.
     """
     checks.integer("hidden", hidden)
-    leaves = ("gate_kernel", "up_kernel", "down_kernel")
-    gate, up, down = (matrix(leaf, kernel_init) for leaf in leaves)
+    gate, up, down = (matrix(f"{part}_kernel", kernel_init) for part in ("gate", "up", "down"))
 
     def forward(ctx: Context, x: Array) -> Array:
         shape = (channels(x), hidden)
         gated = F.silu(gate(ctx, shape).matmul(x)) * up(ctx, shape).matmul(x)
         return down(ctx, shape[::-1]).matmul(gated)
 
-    return Declared(forward, Traits(matrices=leaves))
+    return forward

@@ -1,15 +1,14 @@
 """Layers that tell each step of a sequence where it is."""
 
-from collections.abc import Callable
-
-import jax.numpy as jnp
 from jax import Array
 
 from nnkit import checks, initializers
 from nnkit import functional as F
+from nnkit.errors import BadValueError
+from nnkit.functional.arrays import wide_dtype
+from nnkit.functional.positions import sequence
 from nnkit.functional.relative_positions import bias_between, bucket_table
 from nnkit.graph.context import Context, Forward
-from nnkit.graph.decoding import Cursor, Decoding
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Traits
 from nnkit.initializers import InitializerLike
@@ -18,18 +17,7 @@ from nnkit.layers.common import channels, parameter
 _SMALL_NORMAL = initializers.normal(0.02)
 
 
-def _adding(forward: Callable[[Context, Array], Array], max_length: int | None = None) -> Forward:
-    """A layer that adds to each step a vector which depends on its position alone."""
-
-    def step(ctx: Context, x: Array, cache: object, cursor: Cursor) -> tuple[Array, object]:
-        vectors = forward(ctx, jnp.zeros((1, cursor.capacity, channels(x)), x.dtype))
-        return x + vectors[0, cursor.position, None], cache
-
-    traits = Traits(counts_positions=True, decoding=Decoding(step), max_length=max_length)
-    return Declared(forward, traits)
-
-
-@layer(rowwise=True)
+@layer(rowwise=True, positionwise=True)
 def learned_positions(
     max_length: int,
     *,
@@ -44,16 +32,28 @@ def learned_positions(
     table = parameter("table", table_init)
 
     def forward(ctx: Context, x: Array) -> Array:
-        return F.learned_positions(x, table(ctx, (max_length, channels(x))))
+        vectors = table(ctx, (max_length, channels(x)))
+        if not ctx.streaming:
+            return F.learned_positions(x, vectors)
+        x = sequence(x)
+        return x + vectors.at[ctx.positions].get(mode="clip").astype(x.dtype)
 
-    return _adding(forward, max_length)
+    return Declared(forward, Traits(counts_positions=True, max_length=max_length))
 
 
-@layer(rowwise=True)
+@layer(rowwise=True, positionwise=True)
 def sinusoidal_positions(*, base: float = 10_000.0, name: str | None = None) -> Forward:
     """Add fixed waves to a sequence: sines on the even channels, cosines on the odd."""
     checks.positive("base", base)
-    return _adding(lambda ctx, x: F.sinusoidal_positions(x, base=base))
+
+    def forward(ctx: Context, x: Array) -> Array:
+        if not ctx.streaming:
+            return F.sinusoidal_positions(x, base=base)
+        x = sequence(x)
+        steps = ctx.positions.astype(wide_dtype(x.dtype))
+        return x + F.sinusoidal_embedding(steps, channels(x), base=base).astype(x.dtype)
+
+    return Declared(forward, Traits(counts_positions=True))
 
 
 @layer(rowwise=True)
@@ -82,12 +82,11 @@ def relative_position_bias(
     table = parameter("table", table_init)
 
     def forward(ctx: Context, x: Array) -> Array:
-        return F.relative_position_bias(
-            x, table(ctx, shape), max_distance=max_distance, causal=causal
-        )
+        biases = table(ctx, shape)
+        if not ctx.streaming:
+            return F.relative_position_bias(x, biases, max_distance=max_distance, causal=causal)
+        if ctx.max_length is None:
+            raise BadValueError("It has a bias for every position: give init_cache a max_length.")
+        return bias_between(biases, ctx.positions, ctx.max_length, max_distance, causal)
 
-    def step(ctx: Context, x: Array, cache: object, cursor: Cursor) -> tuple[Array, object]:
-        query = cursor.position[:, None]
-        return bias_between(table(ctx, shape), query, cursor.capacity, max_distance, causal), cache
-
-    return Declared(forward, Traits(batch_free=True, decoding=Decoding(step, gives_pairs=True)))
+    return Declared(forward, Traits(batch_free=True))

@@ -16,15 +16,14 @@ from jax import Array
 from nnkit import checks
 from nnkit import functional as F
 from nnkit.checks import Ints
-from nnkit.functional.arrays import boolean
+from nnkit.functional.arrays import floating, leading_mask
 from nnkit.functional.recurrent import RNN_CELLS
 from nnkit.functional.windows import check_options, per_axis
 from nnkit.graph.context import Context, Forward
-from nnkit.graph.decoding import Cursor, Decoding
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Traits
 from nnkit.initializers import InitializerLike
-from nnkit.layers.common import channels, optional, parameter
+from nnkit.layers.common import channels, matrix, optional
 
 
 class _Options(NamedTuple):
@@ -48,58 +47,43 @@ def _recurrent(
 ) -> Forward:
     width = gates * checks.integer("units", units)
     checks.flags(return_sequences=options.return_sequences, return_state=options.return_state)
-    input_kernel = parameter("input_kernel", options.kernel_init)
-    recurrent_kernel = parameter("recurrent_kernel", options.recurrent_init)
+    input_kernel = matrix("input_kernel", options.kernel_init)
+    recurrent_kernel = matrix("recurrent_kernel", options.recurrent_init)
     biases = [optional(leaf, options.bias_init, options.use_bias) for leaf in bias_names]
 
-    def run(ctx: Context, x: Array, mask: Array | None, state: object) -> tuple[Array, object]:
+    def resumed(
+        ctx: Context, x: Array, mask: Array | None, state: Any
+    ) -> tuple[Array | None, object]:
+        """The mask and the initial state of a chunk."""
+        if state is None:
+            zeros = jnp.zeros_like(floating(x), shape=(len(x), *x.shape[2:-1], units))
+            state = (zeros, zeros) if gates == 4 else zeros  # an LSTM has a cell too
+        if (real := ctx.time_mask) is not None:
+            mask = real if mask is None else real & leading_mask(mask, x, 2).reshape(real.shape)
+        return mask, ctx.cache("state", tuple(state) if isinstance(state, list) else state)
+
+    def forward(
+        ctx: Context, x: Array, mask: Array | None = None, initial_state: object = None
+    ) -> object:
         features = channels(x)
         size: tuple[int, ...] = ()
         if kernel_size is not None:
             rank = len(kernel_size) if isinstance(kernel_size, tuple | list) else max(x.ndim - 3, 1)
             size = per_axis("kernel_size", kernel_size, rank)
         weights = [
-            input_kernel(ctx, (*size, features, width)),
-            recurrent_kernel(ctx, (*size, units, width)),
+            input_kernel(ctx, (*size, features, width)).dense(),
+            recurrent_kernel(ctx, (*size, units, width)).dense(),
             *(bias(ctx, (width,)) for bias in biases),
         ]
-        return function(x, *weights, mask=mask, initial_state=state)
-
-    def forward(
-        ctx: Context, x: Array, mask: Array | None = None, initial_state: object = None
-    ) -> object:
-        outputs, state = run(ctx, x, mask, initial_state)
+        if ctx.streaming:
+            mask, initial_state = resumed(ctx, x, mask, initial_state)
+        outputs, state = function(x, *weights, mask=mask, initial_state=initial_state)
+        if ctx.streaming:
+            ctx.update("state", state)
         result = outputs if options.return_sequences else jax.tree.leaves(state)[0]
         return (result, state) if options.return_state else result
 
-    def start(
-        ctx: Context,
-        x: Array,
-        cursor: Cursor,
-        mask: Array | None = None,
-        initial_state: object = None,
-    ) -> object:
-        before = jnp.arange(x.shape[1], dtype=jnp.int32)[None] < cursor.position[:, None]
-        return run(ctx, x, before if mask is None else before & boolean(mask), initial_state)[1]
-
-    def step(
-        ctx: Context,
-        x: Array,
-        state: object,
-        cursor: Cursor,
-        mask: Array | None = None,
-        **_: object,
-    ) -> tuple[object, object]:
-        output, state = run(ctx, x, mask, state)
-        return (output, None) if options.return_state else output, state
-
-    decoding = Decoding(
-        step, start, fixed=("initial_state",), by_token=("mask",), gives_more=options.return_state
-    )
-    traits = Traits(
-        masks=("mask",), positionwise=False, decoding=decoding if options.return_sequences else None
-    )
-    return Declared(forward, traits)
+    return Declared(forward, Traits(masks=("mask",), positionwise=False))
 
 
 @layer(rowwise=True)

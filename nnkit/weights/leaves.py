@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from jax import Array
@@ -27,6 +27,7 @@ class Spec:
     is_buffer: bool = False
     dtype: DTypeLike | None = None
     transposed: bool = False  # made by `init` in the reverse shape, then turned
+    weight_axes: int = field(default=0, compare=False)  # from `ctx.weight`: 2 for matrices
 
 
 def _only_from_weights(*_: object) -> Array:
@@ -59,6 +60,7 @@ def assembled(
         levels = Spec((*stack, rows, columns), _only_from_weights, is_buffer=True, dtype=np.int8)
         shape = (*stack, rows, 1) if form.turned else (*stack, 1, columns)
         steps = leaf(STEP, replace(levels, shape=shape, dtype=None))
+        levels = replace(levels, weight_axes=spec.weight_axes)
         weight = Int8(leaf("", levels), steps, steps.dtype, form.activations, form.turned)
     elif form.norm == WEIGHT:
         gain = Spec(spec.shape[-1:], initializers.ones())

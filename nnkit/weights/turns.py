@@ -1,6 +1,7 @@
 """A weight in a loop over layers, whose matrix differs from turn to turn."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import jax
 from jax import Array
@@ -19,12 +20,14 @@ class InTurn:
     """`Plain`, which multiplies where its matrix lies, and copies it for anything else."""
 
     matrix: OneOf
+    on_copy: Callable[[], None] = field(metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.matrix.shape
 
     def _plain(self) -> Plain:
+        self.on_copy()
         return Plain(copied(self.matrix))
 
     def matmul(self, x: Array, bias: Array | None = None) -> Array:
@@ -45,8 +48,8 @@ class InTurn:
         return self if dtype == self.matrix.dtype else self._plain().astype(dtype)
 
 
-def in_turn(weight: Weight, matrix: OneOf) -> Weight:
+def in_turn(weight: Weight, matrix: OneOf, on_copy: Callable[[], None]) -> Weight:
     """A weight that has no norm, with `matrix` in place of the one that it stores."""
     if isinstance(weight, LowRank):
-        return replace(weight, base=in_turn(weight.base, matrix))
-    return replace(weight, levels=matrix) if isinstance(weight, Int8) else InTurn(matrix)
+        return replace(weight, base=in_turn(weight.base, matrix, on_copy))
+    return replace(weight, levels=matrix) if isinstance(weight, Int8) else InTurn(matrix, on_copy)

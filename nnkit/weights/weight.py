@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +13,7 @@ from jax.typing import DTypeLike
 from nnkit import functional as F
 from nnkit.functional.arrays import floating, is_floating
 from nnkit.functional.products import is_thin, thin_dense
-
-
-class Weight(Protocol):
-    """A matrix `W`, as a pytree of the leaves that hold it."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def matmul(self, x: Array, bias: Array | None = None) -> Array:
-        """`x @ W + bias` over the last axis."""
-
-    def rows(self, ids: Array) -> Array:
-        """`W[ids]`."""
-
-    def dense(self) -> Array:
-        """`W` itself, which for most forms has to be made."""
-
-    def transposed(self) -> "Weight": ...
-
-    def astype(self, dtype: DTypeLike) -> "Weight":
-        """The weight that computes in this dtype."""
+from nnkit.graph.context import Weight
 
 
 @jax.tree_util.register_dataclass

@@ -7,7 +7,8 @@ import pytest
 
 import nnkit as nk
 from nnkit import models
-from nnkit.generation import decoding, rolling
+from nnkit.compiler import rolled_repeat
+from nnkit.generation import decoding
 from nnkit.models import generate
 from tests.generation.test_generation import EMBEDDED, PROMPTS, SMALL, uncached
 from tests.support import random_like, random_state, refused, same
@@ -34,13 +35,13 @@ def halved(model, state):
 def turns(monkeypatch):
     """Gets the number of iterations of each loop that is traced."""
     seen = []
-    roll = rolling._roll
+    roll = rolled_repeat._roll
 
     def recorded(frame, store, plans, *more):
         roll(frame, store, plans, *more)
         seen.append(len(plans))
 
-    monkeypatch.setattr(rolling, "_roll", recorded)
+    monkeypatch.setattr(rolled_repeat, "_roll", recorded)
     with jax.default_device(jax.devices("cpu")[0]):
         yield seen
 
@@ -51,6 +52,10 @@ CASES = {
     "activations": (lambda: models.quantize(*started(LLAMA), activations=True), True),
     "spectral": (lambda: models.spectral_norm(*started(LLAMA >> nk.dense(31)), "*/mlp"), True),
     "recurrent": (lambda: started(EMBEDDED >> nk.repeat(4, MIXED) >> nk.dense(31)), True),
+    "large-kernels": (
+        lambda: started(EMBEDDED >> nk.dense(256) >> nk.repeat(4, nk.gru(256)) >> nk.dense(31)),
+        False,
+    ),
     "one-block-apart": (lambda: models.quantize(*started(LLAMA), "blocks/2/*"), False),
     "uneven": (lambda: started(NARROWING >> nk.dense(31)), False),
 }
@@ -86,13 +91,13 @@ def counter(size):
 
 def test_tokens_come_in_few_calls_unless_they_stream(monkeypatch):
     calls = []
-    started = decoding.Decoder.started
+    started = decoding.Decoder.start
 
     def counted(*args):
         search, advance = started(*args)
         return search, lambda *args: calls.append(1) or advance(*args)
 
-    monkeypatch.setattr(decoding.Decoder, "started", counted)
+    monkeypatch.setattr(decoding.Decoder, "start", counted)
     model, table = counter(200)
     state = nk.ModelState({"embedding_0": {"table": table}})
     same(

@@ -9,6 +9,7 @@ import pytest
 
 import nnkit as nk
 from nnkit import models
+from nnkit.generation import decoding
 from nnkit.models import generate
 from tests.support import close, differ, no_compilation, random_state, refused, same
 
@@ -50,6 +51,7 @@ RECURRENT = (
     >> nk.conv(8, 3, padding="causal", dilation=2, activation="tanh")
     >> nk.residual(nk.depthwise_conv(2, padding="causal"))
     >> nk.residual(nk.lstm(8) >> nk.gru(8))
+    >> nk.scan(lambda h, x: nk.add(h >> nk.dense(8), x) >> nk.tanh())
     >> penalized()
     >> promised()
     >> nk.layer_norm()
@@ -81,6 +83,15 @@ def test_cached_equals_uncached_for_unequal_prompts(model):
     expected = [uncached(model, state, prompt, 10) for prompt in PROMPTS]
     same(generate(model, state, PROMPTS, 10), expected)
     assert len({token for row in expected for token in row[-10:]}) > 2
+
+
+@pytest.mark.parametrize("model", [GPT, RECURRENT], ids=["gpt2", "recurrent"])
+def test_a_long_prompt_is_read_in_chunks(model, monkeypatch):
+    monkeypatch.setattr(decoding, "PREFILL_CHUNK", 3)
+    state = random_state(model, np.zeros((1, 2), int))
+    prompts = [[3, 1, 4, 1, 5, 9, 2, 6], [9], [2, 6, 5, 3]]
+    expected = [uncached(model, state, prompt, 6) for prompt in prompts]
+    same(generate(model, state, prompts, 6), expected)
 
 
 def test_forms_stopping_and_streaming():
@@ -140,13 +151,14 @@ SEQUENCE = nk.input("tokens") >> nk.embedding(5, 4)
     ("fragment", "message"),
     [
         (nk.attention(2), "attention_0.*mix positions"),
-        (lambda x: nk.attention(2, causal=True)(x, context=x >> nk.relu()), "second input"),
+        (lambda x: nk.attention(2, causal=True)(x, context=x >> nk.relu()), "attention_0"),
+        (lambda x: nk.attention(2)(x, context=x >> nk.relu()), "attention_0.*second input"),
         (nk.conv(4, 3, padding="same"), "conv_0.*mix positions"),
         (nk.conv(4, 2, padding="causal", activation=lambda x: x.cumsum(1)), "conv_0"),
         (nk.group_norm(2), "group_norm_0"),
         (nk.fn(by_host), "fn_0.*positionwise=True"),
         (nk.fn(lambda x: x / x.shape[1]), "fn_0.*depend on them"),
-        (nk.scan(lambda h, x: nk.add(h, x)), "scan_0"),
+        (lambda xs: nk.scan(lambda h, x: nk.add(h, xs >> nk.max(1)))(xs), "scan_0.*reads more"),
     ],
 )
 def test_a_layer_without_a_cache_is_named(fragment, message):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import nnkit as nk
-from nnkit.generation import decoding
 from nnkit.models import generate
 from tests.generation.test_generation import EMBEDDED, PROMPTS, predict_of
 from tests.support import labels, random_state, refused, same, swept
@@ -94,22 +93,6 @@ def test_a_decoder_gives_the_tokens_of_a_plain_loop(name):
     )
 
 
-def test_the_cache_of_a_window_does_not_grow(monkeypatch):
-    sizes = []
-    caches = decoding.Decoder._caches
-
-    def measured(*args):
-        result = caches(*args)
-        sizes.append(sum(array.size for array in jax.tree.leaves(result)))
-        return result
-
-    monkeypatch.setattr(decoding.Decoder, "_caches", measured)
-    model = EMBEDDED >> nk.attention(2, causal=True, window=5) >> nk.dense(31)
-    state = random_state(model, np.zeros((1, 2), int))
-    assert len(generate(model, state, [1] * 40, 300)) == 340
-    assert set(sizes) == {2 * 5 * 16}
-
-
 TRANSLATORS = {
     "plain": translator,
     "loop-window": lambda: translator(4, window=3),
@@ -193,13 +176,13 @@ def test_a_mask_of_the_prompts_is_refused():
     [
         (nk.relative_position_bias(2) >> nk.tanh(), "tanh_0"),
         (nk.fn(lambda x: x[:, None, :, :1]), "fn_0"),
-        (lambda x: nk.constant(np.ones((1, 2, 1, 1))), "attention_0.*bias="),
+        (lambda x: nk.constant(np.ones((1, 2, 2, 2))), "attention_0.*bias"),
     ],
 )
 def test_a_bias_that_no_cache_can_follow_is_named(bias_of, message):
     model = nk.attention(2, causal=True)(EMBEDDED, bias=bias_of(EMBEDDED))
     with pytest.warns(UserWarning, match=message):
-        generate(model, random_state(model, np.zeros((1, 4), int)), [1, 2], 0)
+        generate(model, random_state(model, np.zeros((1, 2), int)), [1, 2], 0)
 
 
 @pytest.mark.parametrize(

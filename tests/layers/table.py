@@ -157,6 +157,19 @@ TABLE = {
     "as_fragment": (nk.as_fragment(nk.input("inner") >> nk.dense(2)), VECTORS),
 }
 
+# The rows that stream, with all their inputs. Streams of the others are refused.
+STREAMS = (
+    ACTIVATIONS
+    + DROPOUTS
+    + """
+    elementwise fn dense bilinear embedding sinusoidal_embedding bias scale swiglu learned_positions
+    sinusoidal_positions conv-causal layer_norm rms_norm l2_normalize standardize gaussian_noise
+    batch_norm batch_norm-masked random_flip random_affine random_erase lstm conv_lstm attention
+    attention-window moe identity stop_gradient negative std multiply dot concatenate split constant
+    residual block repeat shared remat scan as_fragment
+    """.split()
+)
+
 # Rows that hold a Python function, and so cannot be saved whole.
 HOLD_CODE = ("fn", "elementwise")
 

@@ -12,11 +12,13 @@ from jax.sharding import PartitionSpec as P
 
 import nnkit as nk
 from nnkit.graph.analysis import Graph
-from tests.layers.table import HOLD_CODE, TABLE, case
+from tests.compiler.streams import streamed
+from tests.layers.table import HOLD_CODE, STREAMS, TABLE, case
 from tests.support import (
     KEY,
     close,
     no_compilation,
+    normal,
     random_like,
     random_state,
     refused,
@@ -168,6 +170,25 @@ def test_a_file_gives_the_same_model_back(name, tmp_path):
     loaded, loaded_state = nk.load(tmp_path / "model")
     assert Graph(loaded).signature == Graph(model).signature
     same(loaded_state, state)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in TABLE if name not in ("cond", "fallback", "subtract", "broadcast_to")]
+)
+def test_random_chunks_equal_predict_or_the_stream_is_refused(name):
+    fragment, *_ = TABLE[name]
+    x = case(name)[1]
+    if all(a.ndim < 3 and a.dtype.kind == "f" for a in x.values()):  # vectors get a time axis
+        x = {key: normal(3, 5, *a.shape[1:], seed=int(key[1])) for key, a in x.items()}
+    dtypes = {key: a.dtype if a.dtype.kind in "bi" else None for key, a in x.items()}
+    model = fragment(*(nk.input(key, a.shape, dtypes[key]) for key, a in x.items()))
+    model = model[0] if name in ("lstm", "scan") else model  # without the final state
+    state = random_state(model, x)
+    if name not in STREAMS:
+        with refused("cannot stream"):
+            nk.stream(model)[0](state, 3, 8)
+        return
+    close(streamed(model, state, x, (2,), max_length=8), nk.build(model)[1](state, x), 1e-4)
 
 
 # Their reverse rules give way to forward mode only inside `nk.forward_mode()`.

@@ -154,7 +154,7 @@ def test_norms_come_first_and_quantize_takes_them_in():
     for change in (models.quantize, models.lora):
         with refused("Call weight_norm before quantize and lora"):
             models.weight_norm(*change(BASE, STATE, "attention_0"), "*")
-    with refused("matches no dense, attention, swiglu, moe, embedding or convolution"):
+    with refused("matches no dense, attention, swiglu, moe, embedding, recurrent or convolution"):
         models.spectral_norm(BASE, STATE, "*/bias")
     close(output(*models.quantize(*normed)), output(*normed), 0.03)
 

@@ -1,7 +1,5 @@
 """Layers that only a few families need. Files name them, but they are not exported."""
 
-from typing import cast
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,6 @@ from jax import Array
 
 from nnkit import checks
 from nnkit import functional as F
-from nnkit.compiler.context import LayerContext
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import wide
 from nnkit.graph.context import Context, Forward
@@ -127,7 +124,7 @@ def widen_float16(*, name: str | None = None) -> Forward:
 @layer(rowwise=True, positionwise=True)
 def to_compute_dtype(*, name: str | None = None) -> Forward:
     """Undo `widen_float16`."""
-    return Declared(lambda ctx, x: x.astype(cast(LayerContext, ctx).dtype), _CASTING)
+    return Declared(lambda ctx, x: x.astype(ctx.dtype), _CASTING)
 
 
 def widened(fragment: Fragment, active: bool, name: str = "wide") -> Fragment:

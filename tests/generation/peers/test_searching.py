@@ -6,7 +6,7 @@ import transformers
 
 from nnkit import models
 from nnkit.generation.generate import continued
-from nnkit.generation.rules import checked_rules
+from nnkit.generation.params import sampling_params
 from tests.support import labels, same, swept
 
 PROMPTS = labels(11, 12, 3)
@@ -57,6 +57,6 @@ def test_tokens_equal_those_of_transformers(
         **options,
     ).numpy()
     ends = [next((at + 1 for at in range(3, len(row)) if row[at] in stops), 15) for row in table]
-    rules = checked_rules(beams=beams, stop_token=stops, **options)
+    rules = sampling_params(beams=beams, stop_token=stops, **options)
     rows = continued(model, state, list(PROMPTS), 12, rules)
     same(rows, [row[:end] for row, end in zip(table, ends, strict=True)])

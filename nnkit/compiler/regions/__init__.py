@@ -1,1 +1,0 @@
-"""Parts of a plan that run under one JAX transformation, a file for each."""

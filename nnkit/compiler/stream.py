@@ -1,0 +1,280 @@
+"""`nk.stream`: from a model to its `(init_cache, extend)` pair, with the checks of their arguments."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from nnkit import checks
+from nnkit.compiler.caching import shared_jit
+from nnkit.compiler.chunks import where_rows
+from nnkit.compiler.host import (
+    AnyArray,
+    as_array,
+    check_row_order,
+    is_at_hand,
+    platform_of,
+    with_columns,
+)
+from nnkit.compiler.inputs import Inputs
+from nnkit.compiler.programs import Program
+from nnkit.compiler.state import ModelState, check_state
+from nnkit.compiler.streaming import Cache, Data, Stream
+from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
+from nnkit.functional.arrays import describe, is_floating, trailing
+from nnkit.graph.analysis import Graph
+from nnkit.graph.nodes import Model
+
+
+class InitCache(Protocol):
+    def __call__(
+        self,
+        state: ModelState,
+        batch_size: int,
+        max_length: int | None = None,
+        inputs: Mapping[str, object] | None = None,
+    ) -> Cache: ...
+
+
+class Extend(Protocol):
+    def __call__(
+        self, state: ModelState, cache: Cache, x: object, lengths: ArrayLike | None = None
+    ) -> tuple[Any, Cache]: ...
+
+
+class _Origin(NamedTuple):
+    """What a cache was made for."""
+
+    model: int  # a checksum of the layers, their wiring and the precision
+    streamed: tuple[str, ...]
+    given: tuple[str, ...]
+    platform: str
+
+
+def stream(model: Model, precision: str | None = None) -> tuple[InitCache, Extend]:
+    """Compile a causal model to two pure functions that take a sequence chunk by chunk.
+
+    `init_cache(state, batch_size, max_length=None, inputs=None)` starts a stream. `max_length` is
+    needed where a layer keeps every position, as attention does in its KV cache. `inputs` holds
+    the model's other inputs, such as an encoder's `source`; what depends only on them is computed now.
+
+    `extend(state, cache, x, lengths=None)` takes the next `(batch, n, ...)` of each row, for any
+    `n`, and returns `(y, cache)`. `y` is what `predict` gives for those positions of the whole
+    sequence. `lengths` says how much of each row is real, from 0 to `n`; `y` is zero after that. A
+    chunk past `max_length` raises or, under `jit`, gives NaN. If several inputs stream, `x` is a dict.
+
+    The cache is a pytree of arrays with the batch first, so `jax.tree.map` picks, forks and joins
+    rows. Both functions work under `jit` and `grad`, in inference mode. `precision` is as in `build`.
+
+    >>> model = nk.input("x", (None, None, 3)) >> nk.gru(4)
+    >>> init, predict = nk.build(model)
+    >>> init_cache, extend = nk.stream(model)
+    >>> state, x = init(0), np.ones((1, 5, 3))
+    >>> _, cache = extend(state, init_cache(state, 1), x[:, :2])
+    >>> y, cache = extend(state, cache, x[:, 2:])
+    >>> bool(np.allclose(y, predict(state, x)[:, 2:], atol=1e-6))
+    True
+    """
+    program = Program(Graph(model), precision)
+    specs = program.inputs
+    wiring = [(s.name, s.layer, [source.name for source in s.sources]) for s in program.graph.steps]
+    checksum = zlib.crc32(repr((wiring, program.precision)).encode())
+
+    @cache
+    def compiled(origin: _Origin) -> tuple[Callable[..., Cache], Callable[..., tuple[Any, Cache]]]:
+        mode = Stream(program, origin.streamed, origin.given, origin.platform)
+        jit = partial(shared_jit, program.graph, (program.precision, *origin))
+        return jit(lambda *args: _init_cache(mode, *args)), jit(lambda *args: _extend(mode, *args))
+
+    def init_cache(
+        state: ModelState,
+        batch_size: int,
+        max_length: int | None = None,
+        inputs: Mapping[str, object] | None = None,
+    ) -> Cache:
+        rows = checks.integer("batch_size", batch_size)
+        limit = None if max_length is None else checks.integer("max_length", max_length)
+        given = given_inputs(specs, inputs)
+        names = streamed_inputs(specs, given), tuple(sorted(given))
+        origin = _Origin(checksum, *names, platform_of(check_state(state)))
+        empty = Cache(jnp.zeros(rows, jnp.int32), max_length=limit, origin=origin)
+        return compiled(origin)[0](state, empty, input_rows(specs, given, rows))
+
+    def extend(
+        state: ModelState, cache: Cache, x: object, lengths: ArrayLike | None = None
+    ) -> tuple[Any, Cache]:
+        if not isinstance(cache, Cache):
+            raise BadTypeError(
+                f"cache must come from init_cache or extend, got {type(cache).__name__}. "
+                "The arguments are (state, cache, x), and extend returns (y, cache)."
+            )
+        origin = cache.origin
+        if not isinstance(origin, _Origin) or origin.model != checksum:
+            raise BadValueError(
+                "This cache is of another model, or of another precision. Make one with the "
+                "init_cache that came with this extend."
+            )
+        data, counts = _checked_chunk(specs, origin.streamed, cache, x, lengths)
+        y, cache = compiled(origin)[1](check_state(state), cache, data, counts)
+        if cache.limit and is_at_hand(cache.position):
+            _check_limit(cache)
+        return y, cache
+
+    return init_cache, extend
+
+
+def _init_cache(mode: Stream, state: ModelState, cache: Cache, inputs: Data) -> Cache:
+    store = mode.store(state)
+    cache = mode.begin(store, cache, inputs)
+    assert isinstance(cache.origin, _Origin)
+    x = {}
+    for name in cache.origin.streamed:
+        spec = mode.program.inputs.specs[name]
+        features = spec.shape[2:] if spec.shape else () if spec.feeds.tables else (None,)
+        if None in features:
+            return cache  # only the first chunk will show the shapes of the layers' caches
+        like = spec.stand_in([len(cache.position), 1, *features])  # type: ignore[list-item]
+        x[name] = jnp.zeros_like(like)
+    cache = mode.extend(store, cache, x, is_dry_run=True)[1]
+    store.check_all_read()
+    return cache
+
+
+def _extend(
+    mode: Stream, state: ModelState, cache: Cache, x: Data, lengths: Array | None
+) -> tuple[Any, Cache]:
+    rows, length = next(iter(x.values())).shape[:2]
+    if not length:
+        x = {name: jnp.zeros_like(a, shape=(rows, 1, *a.shape[2:])) for name, a in x.items()}
+        y, cache = _extend(mode, state, cache, x, jnp.zeros(rows, jnp.int32))
+        return jax.tree.map(lambda a: a[:, :0], y), cache
+    times = jnp.arange(length, dtype=jnp.int32)[None]
+    positions = cache.position[:, None] + times
+    is_valid = jnp.ones((rows, length), bool)
+    if lengths is not None:
+        is_real = times < lengths[:, None]
+        is_valid &= ((lengths >= 0) & (lengths <= length))[:, None]
+        x = where_rows(is_real, x, dict.fromkeys(x, 0))  # padding may hold anything
+    y, cache = mode.extend(mode.store(state), cache, x, lengths)
+    if cache.limit:
+        is_valid &= positions < cache.limit
+
+    def finished(array: Array) -> Array:
+        if lengths is not None:
+            array = where_rows(is_real, array, 0)
+        return where_rows(is_valid, array, jnp.nan) if is_floating(array.dtype) else array
+
+    if lengths is not None:
+        is_valid |= ~is_real & (lengths >= 0)[:, None]
+    return jax.tree.map(finished, y), cache
+
+
+def _check_limit(cache: Cache) -> None:
+    if (longest := int(np.max(cache.position))) > (cache.limit or longest):
+        source = "max_length" if cache.limit == cache.max_length else "the model's own max_length"
+        advice = " Pass a larger one to init_cache." if cache.limit == cache.max_length else ""
+        raise BadValueError(
+            f"This chunk takes a row to {longest} positions, but {source} is {cache.limit}.{advice}"
+        )
+
+
+def _checked_chunk(
+    specs: Inputs, names: tuple[str, ...], cache: Cache, x: object, lengths: ArrayLike | None
+) -> tuple[Data, AnyArray | None]:
+    """The streamed inputs by name, and the lengths, in the dtypes that go to the device."""
+    given = x if isinstance(x, Mapping) else {names[0]: x}
+    if given.keys() != set(names):
+        raise BadValueError(
+            f"x must hold the next chunk of {listing(names)}. Inputs that are not part of the "
+            "stream go to init_cache, as inputs=."
+        )
+    data = {name: as_array(specs.specs[name].label, value) for name, value in given.items()}
+    size = data[names[0]].shape[:2]
+    for name, array in data.items():
+        spec = specs.specs[name]
+        if array.ndim < 2 or array.shape[:2] != size:
+            raise BadValueError(f"A chunk must be (batch, time, ...), got {describe(data)}.")
+        if spec.shape:
+            replace(spec, shape=(None, None, *spec.shape[2:])).check_shape(array.shape)
+    if {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(cache)} != {size[:1]}:
+        raise BadValueError(
+            f"The chunk has a batch of {size[0]}, but the cache has {cache.position.size} rows. "
+            f"Call init_cache with batch_size={size[0]}, or pick rows of the cache, as in "
+            "jax.tree.map(lambda a: a[rows], cache)."
+        )
+    counts = None if lengths is None else _checked_lengths(lengths, *size)
+    on_host = {name: a for name, a in data.items() if isinstance(a, np.ndarray)}
+    if counts is not None and is_at_hand(counts):
+        is_real = np.arange(size[1]) < np.asarray(counts)[:, None]
+        on_host = {
+            n: np.where(trailing(is_real, a.ndim), a, a.dtype.type()) for n, a in on_host.items()
+        }
+    if counts is None or is_at_hand(counts):
+        specs.check_ids(on_host)
+    return data | specs.narrowed(on_host), counts
+
+
+def _checked_lengths(lengths: ArrayLike, rows: int, length: int) -> AnyArray:
+    counts = as_array("lengths", lengths)
+    if counts.shape != (rows,) or not jnp.issubdtype(counts.dtype, jnp.integer):
+        raise BadValueError(f"lengths must be {rows} integers, one a row; got {describe(counts)}.")
+    if is_at_hand(counts) and not 0 <= np.min(counts) <= np.max(counts) <= length:
+        raise BadValueError(
+            f"lengths counts the real positions of this chunk, so each must lie in 0 to {length}; "
+            f"got {np.asarray(counts).tolist()}."
+        )
+    return counts.astype(np.int32)
+
+
+def given_inputs(specs: Inputs, inputs: object) -> dict[str, object]:
+    """The `inputs=` of a stream, without those that are None."""
+    if inputs is None:
+        return {}
+    if not isinstance(inputs, Mapping):
+        raise BadTypeError(
+            f'inputs must be a dict by name, such as {{"source": ...}}; got {type(inputs).__name__}.'
+        )
+    for name in inputs:
+        if name not in specs.specs:
+            raise BadValueError(f"Unknown input {name!r}. {suggestion(name, specs.specs)}")
+    return {name: value for name, value in inputs.items() if value is not None}
+
+
+def streamed_inputs(specs: Inputs, given: Mapping[str, object]) -> tuple[str, ...]:
+    """The inputs that come in chunks: those that are required and not given."""
+    needed = specs.required or list(specs.specs)
+    if not (names := tuple(name for name in needed if name not in given)):
+        raise BadValueError(
+            f"inputs= holds all of {listing(needed)}. Leave out the one that is to be continued."
+        )
+    return names
+
+
+def input_rows(
+    specs: Inputs, given: Mapping[str, object], rows: int, one_example: bool = False
+) -> dict[str, AnyArray]:
+    """The given inputs as checked arrays of `rows` rows. `one_example` may lack the batch axis."""
+    check_row_order(given)
+    arrays = {}
+    for name, value in given.items():
+        spec = specs.specs[name]
+        array = as_array(spec.label, with_columns(spec.label, value, spec.columns))
+        if one_example and spec.shape and array.ndim == len(spec.shape) - 1:
+            array = array[None]
+        spec.check_shape(array.shape)
+        if array.shape[:1] != (rows,):
+            raise BadValueError(
+                f"{spec.label} has shape {array.shape}, but needs a row for each of the "
+                f"{rows} prompts or streams. To start all rows alike, repeat the prompt: "
+                "[[start]] * rows."
+            )
+        arrays[name] = array
+    specs.check_ids(arrays)
+    return specs.narrowed(arrays)

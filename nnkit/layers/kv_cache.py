@@ -1,0 +1,165 @@
+"""Attention in a stream: to the keys and values of earlier chunks, or to those of a fixed context."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from nnkit import functional as F
+from nnkit.errors import BadValueError
+from nnkit.functional.arrays import boolean, wide
+from nnkit.functional.attention import checked_bias, checked_mask
+from nnkit.functional.kernels.blocked_attention import capped
+from nnkit.graph.context import Context
+
+# A long chunk reads only the filled half, quarter or eighth of a cache, until it has this few scores.
+FEWEST_SCORES = 256 * 256
+
+
+class ScoreOptions(NamedTuple):
+    scale: float
+    softcap: float | None
+    window: int | None
+
+
+class KeyValues(NamedTuple):
+    """Each `(batch, key-value heads, slots, head size)`."""
+
+    keys: Array
+    values: Array
+    visible: Array | None = None  # under a mask; with one head, of size one
+
+
+def _entries(key: Array, value: Array, visible: Array | None = None) -> KeyValues:
+    """From `(batch, time, heads, head size)`.
+
+    A hidden key's score is replaced, but a hidden value is multiplied by zero, which keeps a NaN.
+    So a value that is not finite becomes zero, and its key NaN.
+    """
+    finite = jnp.isfinite(value)
+    key, value = jnp.where(finite.all(-1, keepdims=True), key, jnp.nan), jnp.where(finite, value, 0)
+    if visible is not None:
+        visible = visible[:, :, None, None]
+        key = jnp.where(visible, key, 0)
+    return jax.tree.map(lambda a: a.swapaxes(1, 2), KeyValues(key, value, visible))
+
+
+def _attend(
+    options: ScoreOptions, query: Array, cache: KeyValues, seen: Array | None, bias: Array | None
+) -> Array:
+    """`F.attention` for keys and values in the cache's layout, which it does not copy."""
+    batch, queries, heads, size = query.shape
+    _, groups, slots, _ = cache.keys.shape
+    by_group = query.swapaxes(1, 2).reshape(batch, groups, -1, size)
+    scores = wide(jnp.einsum("bgqd,bgkd->bgqk", by_group, cache.keys))
+    scores = capped(scores * options.scale, options.softcap)
+
+    def spread(array: Array) -> Array:
+        return jnp.broadcast_to(array, (batch, heads, queries, slots)).reshape(scores.shape)
+
+    if bias is not None:
+        scores += spread(bias).astype(scores.dtype)
+    weights = F.softmax(scores, where=None if seen is None else spread(seen))
+    mixed = jnp.einsum("bgqk,bgkd->bgqd", weights.astype(cache.values.dtype), cache.values)
+    return mixed.reshape(batch, heads, queries, size).swapaxes(1, 2)
+
+
+def _attend_to_past(
+    options: ScoreOptions,
+    query: Array,
+    positions: Array,
+    cache: KeyValues,
+    key_positions: Array,
+    bias: Array | None,
+    slots: int | None = None,
+) -> Array:
+    """Causal attention to the first `slots` of a cache. A negative position marks an empty one."""
+    cache = jax.tree.map(lambda a: a[:, :, :slots], cache)
+    key_positions = key_positions[:, None, None, :slots]
+    behind = positions[:, None, :, None] - key_positions
+    seen = (behind >= 0) & (key_positions >= 0)
+    if options.window:
+        seen &= behind < min(options.window, 2**31 - 1)
+    if cache.visible is not None:
+        seen &= cache.visible.mT
+    return _attend(options, query, cache, seen, None if bias is None else bias[..., :slots])
+
+
+def _ring_positions(last: Array, slots: int) -> Array:
+    """The position in each slot of a ring buffer that has been written up to `last`, `(batch, 1)`."""
+    return last - (last - jnp.arange(slots, dtype=last.dtype)[None]) % slots
+
+
+def self_attention(
+    ctx: Context,
+    options: ScoreOptions,
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None,
+    bias: Array | None,
+) -> Array:
+    """Causal attention of a chunk. `bias` has a column for each position up to `ctx.max_length`.
+
+    The cache has a slot for each position or, with a shorter window, is a ring buffer of that size.
+    """
+    batch, length, heads, _ = query.shape
+    positions, max_length = ctx.positions, ctx.max_length
+    if not (slots := min(filter(None, (options.window, max_length)), default=0)):
+        raise BadValueError(
+            "It keeps every position in its KV cache: give init_cache a max_length."
+        )
+    if mask is not None and mask.shape != (batch, length):
+        raise BadValueError(f"In a stream, mask= must be (batch, time); got shape {mask.shape}.")
+    if bias is not None:
+        bias = checked_bias(bias, (batch, heads, length, max_length or 1))
+    new = _entries(key, value, None if mask is None else boolean(mask))
+    empty = jax.tree.map(lambda a: jnp.zeros_like(a, shape=(*a.shape[:2], slots, a.shape[3])), new)
+    past = ctx.cache("kv", empty)
+    is_real = jnp.ones_like(positions, bool) if ctx.time_mask is None else ctx.time_mask
+    end = positions[:, :1] + is_real.sum(1, jnp.int32, keepdims=True)
+
+    if slots == max_length:
+        cache = ctx.update("kv", new, at=jnp.where(is_real, positions, slots), axis=2)
+        in_order = jnp.arange(slots, dtype=jnp.int32)[None]
+        attend = partial(_attend_to_past, options, query, positions, cache, in_order, bias)
+        sizes = [-(-slots >> halvings) for halvings in (3, 2, 1)]
+        sizes = [size for size in sizes if size >= length > 1 and size * length >= FEWEST_SCORES]
+        branches = [partial(attend, size) for size in (*sizes, slots)]
+        return jax.lax.switch(sum(jnp.int32(end.max() > size) for size in sizes), branches)
+
+    stays = is_real & (positions >= end - slots)
+    cache = ctx.update("kv", new, at=jnp.where(stays, positions % slots, slots), axis=2)
+    key_positions = _ring_positions(positions[:, :1], slots)
+    if length > 1:  # the chunk's last keys have pushed out some that its first queries need
+        cache = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), past, new)
+        key_positions = jnp.hstack([_ring_positions(positions[:, :1] - 1, slots), positions])
+    if bias is not None:
+        bias = jnp.take_along_axis(bias, key_positions[:, None, None], 3, mode="clip")
+    return _attend_to_past(options, query, positions, cache, key_positions, bias)
+
+
+def cross_attention(
+    ctx: Context,
+    options: ScoreOptions,
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None,
+    bias: Array | None,
+) -> Array:
+    """Attention of a chunk to a context. Its keys and values are only computed at the start."""
+    batch, length, heads, _ = query.shape
+    keys = key.shape[1]
+    cache = ctx.cache("kv", _entries(key, value))
+    seen = None if mask is None else checked_mask(mask, (batch, heads, length, keys))
+    if options.window:
+        distances = (
+            ctx.positions[:, None, :, None] - jnp.arange(keys, dtype=jnp.int32)[None, None, None]
+        )
+        near = jnp.abs(distances) < min(options.window, 2**31 - 1)
+        seen = near if seen is None else seen & near
+    bias = None if bias is None else checked_bias(bias, (batch, heads, length, keys))
+    return _attend(options, query, cache, seen, bias)
