@@ -60,7 +60,9 @@ def without_whole_outputs(value: object, axes: Sequence[int | None]) -> object:
     """A layer's value, with `WholeSequence` for each array that has no time axis."""
     leaves, structure = jax.tree.flatten(value)
     pairs = zip(leaves, axes, strict=True)
-    return structure.unflatten([WholeSequence() if axis is None else a for a, axis in pairs])
+    return jax.tree.unflatten(
+        structure, [WholeSequence() if axis is None else a for a, axis in pairs]
+    )
 
 
 def _has_whole_outputs(tree: object) -> bool:
@@ -155,7 +157,9 @@ class StreamTracer:
         usage = Usage()
 
         def run(*leaves: Array) -> tuple[object, object]:
-            value = call(replace(frame.nested({}), usage=usage), structure.unflatten(leaves))
+            value = call(
+                replace(frame.nested({}), usage=usage), jax.tree.unflatten(structure, leaves)
+            )
             return usage.caches, value
 
         program, (initials, value) = jax.make_jaxpr(run, return_shape=True)(*leaves)
@@ -189,7 +193,7 @@ class StreamTracer:
     def _prove(self, frame: Frame, arguments: Arguments, call: Call) -> bool:
         """Whether each output depends on the inputs, positions and mask of its own position alone."""
         chunk = frame.chunk
-        assert chunk is not None
+        assert chunk is not None and chunk.mask is not None
         leaves, structure = jax.tree.flatten(arguments)
         places = [at for at, axis in enumerate(self._time_axes(leaves)) if axis]
 
@@ -201,7 +205,7 @@ class StreamTracer:
                 observer=self._stand_in,
                 usage=Usage(),
             )
-            return call(inner, structure.unflatten(given.values()))
+            return call(inner, jax.tree.unflatten(structure, given.values()))
 
         arrays = [chunk.positions, chunk.mask, *(leaves[at] for at in places)]
         return treats_apart(run, [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays], axis=1)
@@ -218,7 +222,7 @@ class StreamTracer:
             else a.astype(jnp.float32).sum()
             for a, axis in zip(arrays, self.plan.layers[path].input_axes, strict=True)
         ]
-        total = sum(sums)
+        total = jnp.asarray(sum(sums))
 
         def spread(like: jax.ShapeDtypeStruct) -> Array:
             shape = (*total.shape, *like.shape[2:])

@@ -50,7 +50,7 @@ def _position_by_position(
 
         one = Chunk(chunk.plan, cut(chunk.positions, 1), None, chunk.max_length, caches, is_dry_run)
         inner = replace(frame.nested({}), chunk=one)
-        value = call(inner, structure.unflatten(map(cut, leaves, layer.input_axes)))
+        value = call(inner, jax.tree.unflatten(structure, map(cut, leaves, layer.input_axes)))
         return value, caches | {path: write.value for path, write in inner.writes.items()}
 
     def step(caches: Caches, now: tuple[Array, Array]) -> tuple[Caches, object]:
@@ -69,7 +69,7 @@ def _position_by_position(
         if layer.caches[path] is not CacheKind.CONSTANT or path not in stored:
             frame.writes[path] = Write(cache)
     stacks, structure = jax.tree.flatten(values)
-    return structure.unflatten(map(joined, stacks, layer.output_axes))
+    return jax.tree.unflatten(structure, map(joined, stacks, layer.output_axes))
 
 
 def _shared_rows(chunk: Chunk, layer: StreamedLayer) -> int:
@@ -101,6 +101,6 @@ def _beams_as_positions(
     mask = None if chunk.mask is None else folded(chunk.mask, 1)
     inner = replace(frame, chunk=replace(chunk, positions=folded(chunk.positions, 1), mask=mask))
     leaves, structure = jax.tree.flatten(arguments)
-    value = call(inner, structure.unflatten(map(folded, leaves, layer.input_axes)))
+    value = call(inner, jax.tree.unflatten(structure, map(folded, leaves, layer.input_axes)))
     leaves, structure = jax.tree.flatten(value)
-    return structure.unflatten(map(unfolded, leaves, layer.output_axes))
+    return jax.tree.unflatten(structure, map(unfolded, leaves, layer.output_axes))

@@ -54,8 +54,8 @@ def _check_write(name: str, cache: Any, write: Write) -> None:
             shape[axis] = slots.shape[1]
         return _fits(new, old, shape)
 
-    alike = jax.tree.structure(cache) == jax.tree.structure(write.value)
-    if not (alike and jax.tree.all(jax.tree.map(fits, cache, write.value))):
+    structures = {jax.tree.structure(tree) for tree in (cache, write.value)}
+    if not (len(structures) == 1 and jax.tree.all(jax.tree.map(fits, cache, write.value))):
         part = "" if slots is None else f" for {slots.shape[1]} slots of axis {axis}"
         raise BadValueError(
             f"The cache {name!r} is {describe(cache)}, got {describe(write.value)}{part}."

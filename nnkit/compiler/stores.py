@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 from nnkit.compiler.state import Leaf, ModelState, all_leaves, compute_dtype, flat, nested
 from nnkit.errors import BadValueError, listing
 from nnkit.graph.analysis import Graph
+from nnkit.graph.context import Weight
 from nnkit.graph.pins import Form
 from nnkit.weights.leaves import Spec, assembled
-from nnkit.weights.weight import Weight
 
 OTHER_MODEL = (
     "The state may be from another model. To run part of a model with the whole model's state, "

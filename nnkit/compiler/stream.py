@@ -28,7 +28,7 @@ from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState, check_state
 from nnkit.compiler.streaming import Cache, Data, Stream
 from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
-from nnkit.functional.arrays import describe, is_floating, trailing
+from nnkit.functional.arrays import describe, is_floating
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
 
@@ -214,7 +214,8 @@ def _checked_chunk(
     if counts is not None and is_at_hand(counts):
         is_real = np.arange(size[1]) < np.asarray(counts)[:, None]
         on_host = {
-            n: np.where(trailing(is_real, a.ndim), a, a.dtype.type()) for n, a in on_host.items()
+            n: np.where(np.expand_dims(is_real, [*range(2, a.ndim)]), a, a.dtype.type())
+            for n, a in on_host.items()
         }
     if counts is None or is_at_hand(counts):
         specs.check_ids(on_host)

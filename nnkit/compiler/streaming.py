@@ -18,6 +18,7 @@ from nnkit.compiler.chunked_layers import call_on_chunk
 from nnkit.compiler.chunks import CacheKind, Caches, Chunk, StreamPlan
 from nnkit.compiler.evaluation import run_plan
 from nnkit.compiler.frames import Frame, Observer, Results
+from nnkit.compiler.host import AnyArray
 from nnkit.compiler.independence.layers import dependents
 from nnkit.compiler.inputs import Shaped
 from nnkit.compiler.passes.loops import roll_repeats
@@ -202,7 +203,7 @@ class Stream:
         store: Reader,
         cache: Cache,
         x: Data,
-        lengths: Array | None = None,
+        lengths: AnyArray | None = None,
         is_dry_run: bool = False,
     ) -> tuple[Any, Cache]:
         """The outputs for a chunk, and the cache after it. A dry run only adds the initial caches."""

@@ -141,7 +141,7 @@ class Decoder:
         starting = state, inputs, first, capacity
         sizes = (rows, params.beams, capacity, *(array.shape for array in inputs.values()))
         if sizes not in self._sizes_that_fit:
-            arrays = [logits, jax.ShapeDtypeStruct((rows, capacity), np.int32)]
+            arrays: list[object] = [logits, jax.ShapeDtypeStruct((rows, capacity), np.int32)]
             if streams:
                 cache = self._start.eval_shape(*starting)
                 arrays += [cache.constants, *[cache.layers] * params.beams]

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -153,7 +152,7 @@ def attention(
         mask: Array | None = None,
         bias: Array | None = None,
         positions: Array | None = None,
-    ) -> Array | tuple[Array, Array]:
+    ) -> object:
         if positions is not None and (scaling is None or context is not None):
             raise BadValueError("positions= needs a layer with rope=, and one without a context.")
         if head_size is None:
@@ -168,13 +167,13 @@ def attention(
         if max_length and key.shape[1] > max_length and not keeps_past:
             raise BadValueError(f"There are {key.shape[1]} keys, but max_length is {max_length}.")
 
+        weights = np.zeros(())  # a stream does not give them
         if keeps_past or (ctx.streaming and not causal and context is not None):
             positions = ctx.positions if positions is None else positions
             query, key = rotated(query, positions), rotated(key, positions if causal else None)
             attend = kv_cache.self_attention if causal else kv_cache.cross_attention
             options = kv_cache.ScoreOptions(size**-0.5 if scale is None else scale, softcap, window)
             mixed = attend(ctx, options, query, key, value, mask, bias)
-            weights = jnp.zeros(())  # a stream does not give them
         else:
             result = F.attention(
                 rotated(query, positions, key.shape[1] - query.shape[1] if causal else 0),
@@ -190,7 +189,7 @@ def attention(
                 dropout_key=ctx.key() if ctx.training and rate else None,
                 return_weights=return_weights,
             )
-            mixed, weights = result if return_weights else (result, None)
+            mixed, weights = result if return_weights else (result, weights)
         (output,) = project(ctx, jax.lax.collapse(mixed, 2), output=channels(x))
         return (output, weights) if return_weights else output
 

@@ -10,12 +10,13 @@ from jax.typing import DTypeLike
 
 from nnkit import initializers
 from nnkit.errors import BadValueError
+from nnkit.graph.context import Weight
 from nnkit.graph.pins import Form
 from nnkit.initializers import Initializer
 from nnkit.weights.int8 import STEP, Int8, turned
 from nnkit.weights.low_rank import DOWN, UP, LowRank
 from nnkit.weights.norms import GAIN, SPECTRAL, VECTOR, WEIGHT, spectral_normed, weight_normed
-from nnkit.weights.weight import Plain, Weight
+from nnkit.weights.weight import Plain
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnkit import functional as F
-from nnkit.weights.weight import Plain, Weight
+from nnkit.graph.context import Weight
+from nnkit.weights.weight import Plain
 
 DOWN, UP = "_lora_down", "_lora_up"  # end the names of the two leaves
 

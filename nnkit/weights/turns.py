@@ -9,9 +9,10 @@ from jax.typing import DTypeLike
 
 from nnkit.functional.matrices import OneOf, copied
 from nnkit.functional.products import thin_dense
+from nnkit.graph.context import Weight
 from nnkit.weights.int8 import Int8
 from nnkit.weights.low_rank import LowRank
-from nnkit.weights.weight import Plain, Weight
+from nnkit.weights.weight import Plain
 
 
 @jax.tree_util.register_dataclass
