@@ -4,13 +4,14 @@
 """
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import nnkit as nk
 from nnkit import models
-from nnkit.models.families.catalog import FAMILIES
+from nnkit.models.families.family import FAMILIES
 from tests.models.families import OPTIONS, TEXT, VARIANTS, example, family
 from tests.support import (
     ROOT,
@@ -36,19 +37,42 @@ def test_the_table_has_every_family():
     assert names == set(OPTIONS)
 
 
+def golden(name):
+    """The saved model and state of a family, and the logits that they gave for its example."""
+    with np.load(GOLDEN / f"{name}.npz") as saved:
+        return *nk.load(GOLDEN / f"{name}.safetensors"), saved["logits"]
+
+
 @pytest.mark.parametrize("name", OPTIONS)
-def test_a_golden_file_holds_the_model_of_its_builder(name):
-    loaded, _ = nk.load(GOLDEN / f"{name}.safetensors")
-    assert logits_of(loaded) == logits_of(family(name)[0])
+def test_a_golden_file_holds_the_model_of_its_builder_and_gives_its_outputs(name):
+    model, state, expected = golden(name)
+    assert logits_of(model) == logits_of(family(name)[0])
+    close(logits_of(nk.build(model)[1](state, example(name))), expected, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTIONS)
+def test_bfloat16_errs_little_more_than_rounded_weights_do(name):
+    model, state, expected = golden(name)
+    # In Mixtral's first row two experts tie to 2e-4, and rounding chooses the other.
+    rows = slice(1 if name == "mixtral" else 0, None)
+
+    def rounded(array):
+        return array.astype(jnp.bfloat16).astype(array.dtype) if array.dtype.kind == "f" else array
+
+    def error(predict, *arguments):
+        return np.abs(np.float32(logits_of(predict(*arguments))) - expected)[rows].max()
+
+    of_rounding = error(nk.build(model)[1], *jax.tree.map(rounded, (state, example(name))))
+    # Each activation is rounded too, which at most triples the error of these models.
+    assert error(nk.build(model, precision="bfloat16")[1], state, example(name)) < 5 * of_rounding
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", swept(OPTIONS, "bert llama mixtral t5 clip convnext".split()))
 def test_a_family_takes_lora_and_int8_then_trains_saves_and_compiles(name, tmp_path):
-    base, start = nk.load(GOLDEN / f"{name}.safetensors")
+    base, start, before = golden(name)
     x = example(name)
-    with np.load(GOLDEN / f"{name}.npz") as saved:
-        before = saved["logits"]
     model, state = models.lora(*models.quantize(base, start), "*", rank=2)
     predict = nk.build(model)[1]
     assert np.abs(logits_of(predict(state, x)) - before).mean() < 0.05 * np.abs(before).mean()
@@ -84,19 +108,6 @@ def test_every_weight_of_a_family_trains(name):
         assert differ(run.state.params[layer], leaves), layer
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", OPTIONS)
-def test_a_golden_file_gives_its_outputs_in_either_precision(name):
-    model, state = nk.load(GOLDEN / f"{name}.safetensors")
-    with np.load(GOLDEN / f"{name}.npz") as saved:
-        expected = saved["logits"]
-    close(logits_of(nk.build(model)[1](state, example(name))), expected, 1e-4)
-    half = nk.build(model, precision="bfloat16")[1]
-    # In Mixtral's first row two experts tie to 2e-4, and rounding chooses the other.
-    rows = slice(1 if name == "mixtral" else 0, None)
-    close(logits_of(half(state, example(name)))[rows], expected[rows], 0.2)
-
-
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "modernbert", "bart"])
 def test_a_head_is_checked(name):
     with refused("head"):
@@ -120,8 +131,7 @@ def test_windows_are_given_for_every_block():
 def test_options_for_training_and_float16_leave_inference_as_it_is(name):
     model, state = nk.load(GOLDEN / f"{name}_variant.safetensors")
     assert model == family(name, **VARIANTS[name])[0]
-    with np.load(GOLDEN / f"{name}.npz") as saved:
-        close(nk.build(model)[1](state, example(name)), saved["logits"], 1e-4)
+    close(nk.build(model)[1](state, example(name)), golden(name)[2], 1e-4)
 
 
 def in_training(model, state, x, count):
@@ -208,4 +218,4 @@ if __name__ == "__main__":
             np.savez(GOLDEN / f"{name}.npz", logits=logits_of(nk.build(model)[1](state, x)))
     for name, options in VARIANTS.items():
         if not (path := GOLDEN / f"{name}_variant.safetensors").exists():
-            nk.save(path, family(name, **options)[0], nk.load(GOLDEN / f"{name}.safetensors")[1])
+            nk.save(path, family(name, **options)[0], golden(name)[1])

@@ -1,30 +1,10 @@
 """BERT: a transformer encoder of text."""
 
-import numpy as np
-
 import nnkit as nk
 from nnkit.layers.activations import Activation
-from nnkit.models.families import encoders, links
-from nnkit.models.families.blocks import (
-    EXACT_GELU,
-    SMALL_NORMAL,
-    Outputs,
-    feed_forward,
-    post_norm_block,
-    token_inputs,
-)
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Family, Head
-from nnkit.models.families.heads import (
-    CLASSIFIER,
-    TEXT_HEADS,
-    chosen,
-    classifier,
-    per_token,
-    vocabulary_head,
-    with_pooler,
-    with_tied_head,
-)
+from nnkit.models.families import encoders, links, parts
+from nnkit.models.families.family import FAMILIES, Architecture
+from nnkit.models.families.parts import EXACT_GELU, Outputs
 
 
 def bert(
@@ -51,71 +31,46 @@ def bert(
     `head="vocabulary"` they are for the token at each place. `head="answers"` gives the logits
     `{"start": ..., "end": ...}` of a span, and `"pretraining"` `{"logits": ..., "next_sentence": ...}`.
     """
-    head = chosen(head, classes, (*TEXT_HEADS, "pretraining"))
-    ids, mask = token_inputs()
-    attend = nk.attention(
-        heads, dropout=attention_dropout, kernel_init=SMALL_NORMAL, name="attention"
-    )
-    mlp = feed_forward(width, hidden, activation)
-    block = post_norm_block(attend.using(mask=mask), mlp, epsilon, dropout)
-    x = (
-        with_segments(ids, vocab_size, types, width)
-        >> nk.learned_positions(max_length, name="positions")
-        >> nk.layer_norm(epsilon=epsilon, name="norm")
-        >> nk.dropout(dropout)
-        >> nk.repeat(depth, block, name="blocks")
-    )
+    head = parts.check_head(head, classes, (*parts.TEXT_HEADS, "pretraining"))
+    ids, mask = parts.token_inputs()
+    x = encoders.embed_with_segments(ids, vocab_size, types, width)
+    x = x >> nk.learned_positions(max_length, name="positions")
+    mlp = parts.mlp(width, hidden, activation)
+    x = encoders.body(x, mask, depth, heads, mlp, dropout, attention_dropout, epsilon)
     rate = dropout if classifier_dropout is None else classifier_dropout
     if head in ("tokens", "answers"):
-        return per_token(x, head, classes, rate)
+        return parts.token_outputs(x, head, classes, rate)
+    pooled = parts.pooler(x, width)
+    if classes is not None:
+        return pooled >> parts.classifier(classes, rate)
     if head == "pooled":
-        outputs = with_pooler(x, width)
-        return outputs if classes is None else outputs["pooled"] >> classifier(classes, rate)
-    logits = x >> vocabulary_head(vocab_size, width, activation, epsilon)
-    if head == "vocabulary":
-        return with_tied_head(logits)
-    follows = with_pooler(x, width)["pooled"] >> nk.dense(2, name="next_sentence")
-    return with_tied_head({"logits": logits, "next_sentence": follows})
+        return {"hidden": x, "pooled": pooled}
+    logits = encoders.masked_lm_head(x, vocab_size, width, activation, epsilon)
+    both = {"logits": logits, "next_sentence": pooled >> nk.dense(2, name="next_sentence")}
+    return parts.tie_head(logits if head == "vocabulary" else both)
 
 
-def with_segments(ids: nk.Node, vocab_size: int, types: int, width: int) -> nk.Node:
-    """The vectors of the tokens, plus those of the optional input "types"."""
-    first_segment = nk.constant(np.zeros((1, 1), np.int32))
-    segments = nk.fallback(nk.input("types", (None, None), optional=True), first_segment)
-    return nk.add(
-        ids >> nk.embedding(vocab_size, width, name="tokens"),
-        segments >> nk.embedding(types, width, name="segments"),
-    )
-
-
-OPTIONS = encoders.OPTIONS | {
+OPTIONS: dict[str, str] = encoders.OPTIONS | {
     "type_vocab_size": "types",
     "classifier_dropout": "classifier_dropout",
 }
-FIXED = encoders.FIXED | {
+FIXED: dict[str, object] = encoders.FIXED | {
     "position_embedding_type": "absolute",
     "is_decoder": False,
     "add_cross_attention": False,
 }
-VOCABULARY = {
-    "cls.predictions.transform.dense": links.weights("transform/"),
+MASKED_LM = {
+    "cls.predictions.transform.dense": links.linear("transform/"),
     "cls.predictions.transform.LayerNorm": links.norm("head_norm"),
-    "cls.predictions": links.weights("head/"),
+    "cls.predictions": links.linear("head/"),
 }
-PRETRAINING = VOCABULARY | {"cls.seq_relationship": links.weights("next_sentence/")}
+PRETRAINING = MASKED_LM | {"cls.seq_relationship": links.linear("next_sentence/")}
 COPIES = {
-    "cls.predictions.decoder.weight": encoders.TABLE,
+    "cls.predictions.decoder.weight": encoders.TOKEN_TABLE,
     "cls.predictions.decoder.bias": "cls.predictions.bias",
 }
-ARCHITECTURES = encoders.architectures("Bert", "bert.", CLASSIFIER, VOCABULARY, COPIES) | {
+ARCHITECTURES = encoders.architectures("Bert", "bert.", links.CLASSIFIER, MASKED_LM, COPIES) | {
     "BertForPreTraining": Architecture("pretraining", "bert.", PRETRAINING, copies=COPIES)
 }
-
-
-def _configured(config: Config, head: Head) -> Outputs:
-    options = config.options(OPTIONS)
-    return bert(head=encoders.head_option(config, head), classes=head.classes, **options)
-
-
 SPARE = encoders.SPARE + r"|cls\.(seq_relationship|predictions\.decoder)\..*"
-BERT = Family(_configured, ARCHITECTURES, encoders.TENSORS, FIXED, SPARE)
+FAMILIES["bert"] = encoders.family(bert, OPTIONS, ARCHITECTURES, fixed=FIXED, spare=SPARE)

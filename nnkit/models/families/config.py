@@ -1,4 +1,4 @@
-"""A Hugging Face config, whose values are checked as they are read."""
+"""Reading a Hugging Face config.json into a builder's options. Values are checked as they are read."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -7,11 +7,23 @@ from typing import Any, TypeVar
 from nnkit import checks
 from nnkit.errors import BadFileError, BadTypeError, NNKitError, suggestion
 from nnkit.layers.activations import Activation
-from nnkit.models.families.blocks import EXACT_GELU
+from nnkit.models.families.parts import EXACT_GELU, Rope
 from nnkit.models.families.quirks import quick_gelu
 
 T = TypeVar("T")
 Check = Callable[[str, Any], object]
+Options = dict[str, Any]  # a builder's keyword arguments
+
+# Tables from transformers' usual keys to the builders' options. A family that has keys of its own
+# for the SIZES, as GPT-2 has `n_embd`, accepts these too. They win there, so its table ends in them.
+SIZES = {"hidden_size": "width", "num_hidden_layers": "depth", "num_attention_heads": "heads"}
+TRANSFORMER = SIZES | {
+    "intermediate_size": "hidden",
+    "hidden_act": "activation",
+    "layer_norm_eps": "epsilon",
+}
+TEXT = {"vocab_size": "vocab_size", "max_position_embeddings": "max_length"}
+DROPOUTS = {"hidden_dropout_prob": "dropout", "attention_probs_dropout_prob": "attention_dropout"}
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": EXACT_GELU,
@@ -34,7 +46,7 @@ def _instance(kind: type, noun: str) -> Check:
     return check
 
 
-# What a key holds, in whichever family reads it.
+# The type and range of each key, in whichever family reads it.
 _KEYS_BY_CHECK: dict[Check, str] = {
     checks.integer: """
         vocab_size type_vocab_size max_position_embeddings
@@ -83,15 +95,16 @@ _CHECKS = {key: check for check, keys in _KEYS_BY_CHECK.items() for key in keys.
 
 
 class Config:
-    """A key that is absent or null has transformers' default, which is also the builder's.
+    """A config.json, or a section of one. A key that is absent or null has its default.
 
-    A family reads every key that changes transformers' results, in either mode. No other counts.
+    A family must read every key that changes transformers' results, in training or in inference,
+    and either follow it or refuse it. Keys that no one reads are ignored.
     """
 
     def __init__(self, values: Mapping[str, object], prefix: str = "") -> None:
         self._values = {key: value for key, value in values.items() if value not in (None, {})}
         self._nulls = {key for key, value in values.items() if value is None}
-        self._prefix = prefix  # of a section's keys, in messages
+        self._prefix = prefix  # the section's path, for messages
 
     def get(self, key: str, default: object = None) -> Any:
         if key not in self._values:
@@ -104,7 +117,7 @@ class Config:
         return self._values[key]
 
     def nullable(self, key: str, default: object) -> Any:
-        """A key for which null means none, and not the default."""
+        """`get` for a key whose null means None, and not the default."""
         return self.get(key, None if key in self._nulls else default)
 
     def _refusal(self, key: str, value: object, advice: str) -> BadFileError:
@@ -113,7 +126,7 @@ class Config:
         )
 
     def one_of(self, key: str, value: object, choices: Collection[T]) -> T:
-        """The choice that equals `value`, which the config has under `key`."""
+        """The choice that equals `value`. If there is none, the error names `key`."""
         for choice in choices:
             if value == choice:
                 return choice
@@ -121,7 +134,7 @@ class Config:
         raise self._refusal(key, value, advice)
 
     def choice(self, key: str, choices: Sequence[T]) -> T:
-        """One of `choices`, by default the first."""
+        """The key's value, which must be one of `choices`, and by default is the first."""
         return self.one_of(key, self.get(key, choices[0]), choices)
 
     def require(self, fixed: Mapping[str, object]) -> None:
@@ -132,19 +145,13 @@ class Config:
     def activation(self, key: str, name: str) -> Activation:
         return ACTIVATIONS[self.one_of(key, name, ACTIVATIONS)]
 
-    def options(
-        self, table: Mapping[str, str], defaults: Mapping[str, object] | None = None
-    ) -> dict[str, Any]:
-        """A builder's options, by a table from keys to options. A later key wins."""
-        options = dict(defaults or {})
-        for key, option in table.items():
-            value = self.get(key)
-            if value is None:
-                continue
-            options[option] = (
-                self.activation(key, value) if option.endswith("activation") else value
-            )
-        return options
+    def options(self, table: Mapping[str, str]) -> Options:
+        """The options that the config sets, by a table from keys to options. A later key wins."""
+        return {
+            option: self.activation(key, value) if option.endswith("activation") else value
+            for key, option in table.items()
+            if (value := self.get(key)) is not None
+        }
 
     def architecture(self, choices: Sequence[str]) -> str:
         """The name of transformers' class, by default the first of `choices`."""
@@ -164,14 +171,74 @@ class Config:
         return value[0]
 
     def section(self, *keys: str) -> "Config":
-        """The object under the first of `keys` that has one."""
-        present = [key for key in keys if self.get(key) is not None]
-        key = present[0] if present else keys[0]
+        """The object under the first of `keys` that is present, or an empty one."""
+        key = next((key for key in keys if key in self._values), keys[0])
         if not isinstance(values := self.get(key, {}), dict):
             raise self._refusal(key, values, "It must be an object.")
         return Config(values, f"{self._prefix}{key}.")
 
     def updated(self, other: "Config") -> "Config":
-        """A section with the keys of another over its own."""
+        """This section, with the keys of another in place of its own."""
         prefix = (other._values and other._prefix) or self._prefix
         return Config({**self._values, **other._values}, prefix)
+
+
+def same_names(keys: str) -> dict[str, str]:
+    """The table for keys that are spelled as their options are. Spaces part them."""
+    return {key: key for key in keys.split()}
+
+
+def read_patches(config: Config, size: int, patch: int) -> Options:
+    """The sides of a vision transformer's image and patches, given their defaults."""
+    return {"size": config.side("image_size", size), "patch": config.side("patch_size", patch)}
+
+
+_ROPE_KEYS = {
+    "default": "",
+    "linear": "factor",
+    "llama3": "factor low_freq_factor high_freq_factor original_max_position_embeddings",
+    "yarn": """
+        factor original_max_position_embeddings attention_factor beta_fast beta_slow mscale
+        mscale_all_dim truncate
+    """,
+}
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+def read_rope(section: Config, base: float, max_length: int) -> Rope:
+    """The option `rope`, from a section such as `rope_parameters`. `base` is its default base."""
+    section.require({"partial_rotary_factor": 1})
+    old_spelling = section.choice("type", list(_ROPE_KEYS))
+    kind = section.one_of("rope_type", section.get("rope_type", old_spelling), _ROPE_KEYS)
+    base = section.get("rope_theta", base)
+    if kind == "default":
+        return base
+    rope = section.options(same_names(_ROPE_KEYS[kind]))
+    if kind != "linear":
+        original = rope.setdefault("original_max_position_embeddings", max_length)
+    if kind == "yarn":
+        rope.setdefault("factor", max_length / original)
+    return {"rope_type": kind, "rope_theta": base, **rope}
+
+
+def read_two_ropes(config: Config, options: Options, scales_windows: bool) -> Options:
+    """`rope` and `window_rope`, from sections for each type of layer. `options` has their bases."""
+    full, sliding = map(config.section("rope_parameters").section, _LAYER_TYPES)
+    scaling = config.section("rope_scaling")
+    sections = {
+        "rope": full.updated(scaling),
+        "window_rope": sliding.updated(scaling) if scales_windows else sliding,
+    }
+    return {
+        option: read_rope(section, options[option], options["max_length"])
+        for option, section in sections.items()
+    }
+
+
+def read_windowed(config: Config, depth: int, default: Callable[[int], bool]) -> list[bool]:
+    """Whether each block has a sliding window: by `layer_types`, or else `default(index)`."""
+    if (names := config.get("layer_types")) is None:
+        return [default(index) for index in range(depth)]
+    if len(names) != depth:
+        raise BadFileError(f"In config.json, layer_types has {len(names)} of {depth} layers.")
+    return [config.one_of("layer_types", name, _LAYER_TYPES) != "full_attention" for name in names]

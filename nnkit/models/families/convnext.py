@@ -7,11 +7,10 @@ import numpy as np
 import nnkit as nk
 from nnkit import checks
 from nnkit.layers.activations import Activation
-from nnkit.models.families import links
-from nnkit.models.families.blocks import EXACT_GELU, Outputs, feed_forward
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Family, Head
-from nnkit.models.families.heads import CLASSIFIER, image_outputs
+from nnkit.models.families import links, parts
+from nnkit.models.families.config import Config, Options
+from nnkit.models.families.family import FAMILIES, Family, HeadSpec, image_architectures
+from nnkit.models.families.parts import EXACT_GELU, Outputs
 
 
 def convnext(
@@ -36,19 +35,19 @@ def convnext(
     x = nk.input("images", (None, None, None, channels))
     for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
         if stage:
-            entry = norm >> nk.conv(width, 2, strides=2, name="conv")
+            downsample = norm >> nk.conv(width, 2, strides=2, name="conv")
         else:
-            entry = nk.conv(width, patch, strides=patch, name="conv") >> norm
-        x = x >> nk.block(entry, name=f"stage_{stage}/entry" if stage else "stem")
-        mixing = nk.conv(width, 7, padding=3, groups=width, name="conv")
-        branch = mixing >> norm >> feed_forward(width, 4 * width, activation)
+            downsample = nk.conv(width, patch, strides=patch, name="conv") >> norm
+        x = x >> nk.block(downsample, name=f"stage_{stage}/entry" if stage else "stem")
+        depthwise = nk.conv(width, 7, padding=3, groups=width, name="conv")
+        branch = depthwise >> norm >> parts.mlp(width, 4 * width, activation)
         if layer_scale > 0:
             branch = branch >> nk.scale(scale_init=nk.initializers.full(layer_scale), name="scale")
         for index in range(checks.layer_count("A depth", depth, minimum=0)):
             block = nk.residual(branch >> nk.drop_path(next(rates)))
             x = x >> nk.block(block, name=f"stage_{stage}/{index}")
     pooled = x >> nk.global_avg_pool() >> nk.layer_norm(epsilon=epsilon, name="pooled")
-    return image_outputs(x, pooled, classes)
+    return parts.pooled_outputs(x, pooled, classes)
 
 
 OPTIONS = {
@@ -62,28 +61,24 @@ OPTIONS = {
     "layer_norm_eps": "epsilon",
 }
 TENSORS = {
-    "embeddings.patch_embeddings": links.weights("stem/conv/"),
+    "embeddings.patch_embeddings": links.linear("stem/conv/"),
     "embeddings.layernorm": links.norm("stem/norm"),
     "encoder.stages.{}.downsampling_layer.0": links.norm("stage_{}/entry/norm"),
-    "encoder.stages.{}.downsampling_layer.1": links.weights("stage_{}/entry/conv/"),
+    "encoder.stages.{}.downsampling_layer.1": links.linear("stage_{}/entry/conv/"),
     "encoder.stages.{}.layers.{}": links.single("layer_scale_parameter", "stage_{}/{}/scale/scale"),
-    "encoder.stages.{}.layers.{}.dwconv": links.weights("stage_{}/{}/conv/"),
+    "encoder.stages.{}.layers.{}.dwconv": links.linear("stage_{}/{}/conv/"),
     "encoder.stages.{}.layers.{}.layernorm": links.norm("stage_{}/{}/norm"),
-    "encoder.stages.{}.layers.{}.pwconv1": links.weights("stage_{}/{}/up/"),
-    "encoder.stages.{}.layers.{}.pwconv2": links.weights("stage_{}/{}/down/"),
+    "encoder.stages.{}.layers.{}.pwconv1": links.linear("stage_{}/{}/up/"),
+    "encoder.stages.{}.layers.{}.pwconv2": links.linear("stage_{}/{}/down/"),
     "layernorm": links.norm("pooled"),
 }
-ARCHITECTURES = {
-    "ConvNextModel": Architecture("pooled"),
-    "ConvNextForImageClassification": Architecture("pooled", "convnext.", CLASSIFIER),
-}
+ARCHITECTURES = image_architectures("ConvNext", "convnext.")
 
 
-def _configured(config: Config, head: Head) -> Outputs:
-    options = config.options(OPTIONS)
-    stages = len(options.get("depths", range(4)))
+def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
+    stages = len(options["depths"])
     config.require({"num_stages": stages, "num_hidden_layers": stages})
-    return convnext(classes=head.classes, **options)
+    return {}
 
 
-CONVNEXT = Family(_configured, ARCHITECTURES, TENSORS, {})
+FAMILIES["convnext"] = Family(convnext, OPTIONS, ARCHITECTURES, TENSORS, derive=_derive)

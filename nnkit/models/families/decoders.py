@@ -1,159 +1,176 @@
-"""What the causal language models share: Llama's body, the heads, and their tables."""
+"""What the decoder-only language models share: Llama's body, the heads, and their tables."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 import nnkit as nk
 from nnkit.layers.activations import Activation
-from nnkit.models.families import heads, links
-from nnkit.models.families.blocks import SMALL_NORMAL, Outputs, gated_feed_forward, stack
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Family, Head
+from nnkit.models.families import links, parts
+from nnkit.models.families.config import SIZES, TEXT, Config, Options, read_rope
+from nnkit.models.families.family import Architecture, Family, HeadSpec
+from nnkit.models.families.parts import SMALL_NORMAL, Outputs, Rope
 from nnkit.models.families.quirks import last_token
-from nnkit.models.families.rope import checked_windowed, rope_of
 
 
-def attention(heads: int, mask: nk.Node, **options: Any) -> nk.Fragment:
-    attend = nk.attention(heads, causal=True, kernel_init=SMALL_NORMAL, name="attention", **options)
-    return attend.using(mask=mask)
+def llama_like(
+    *,
+    vocab_size: int,
+    max_length: int,
+    width: int,
+    depth: int,
+    heads: int,
+    kv_heads: int | None,
+    head_size: int | None,
+    hidden: int,
+    rope: Rope,
+    attention_dropout: float,
+    epsilon: float,
+    tied: bool,
+    classes: int | None,
+    head: str | None,
+    padding_id: int | None,
+    classifier_dropout: float,
+    activation: Activation = "silu",
+    window: int | None = None,
+    windowed: Sequence[bool] | None = None,
+    attention_bias: bool | tuple[str, ...] = False,
+    qk_norm: bool | float = False,
+    mlp_bias: bool = False,
+    moe: Callable[[nk.Node], nk.Fragment] | None = None,
+) -> Outputs:
+    """Llama, with every option of its variants. Their builders pass all theirs on, by `locals()`.
+
+    `moe` takes the mask, and gives the layers that stand in for the MLP.
+    """
+    ids, mask = parts.token_inputs()
+    feed_forward = moe(mask) if moe else mlp(width, hidden, activation, mlp_bias)
+    norm = partial(nk.rms_norm, epsilon=epsilon)
+
+    def block(window: int | None) -> nk.Fragment:
+        attend = parts.attention(
+            heads,
+            causal=True,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            rope=rope,
+            max_length=max_length,
+            window=window,
+            dropout=attention_dropout,
+            qk_norm=qk_norm,
+            use_bias=attention_bias,
+        )
+        attention = nk.residual(norm(name="attention_norm") >> attend.using(mask=mask))
+        return attention >> nk.residual(norm(name="mlp_norm") >> feed_forward)
+
+    windowed = parts.check_windowed(windowed, depth, lambda index: True)
+    blocks = parts.stack(block, [window if flag else None for flag in windowed])
+    x = ids >> nk.embedding(vocab_size, width, name="tokens") >> blocks >> norm(name="norm")
+    return outputs(x, ids, mask, vocab_size, head, classes, tied, padding_id, classifier_dropout)
 
 
 def mlp(width: int, hidden: int, activation: Activation, use_bias: bool = False) -> nk.Fragment:
+    """A gated MLP, as the single layer `nk.swiglu` where that has the options."""
     if activation == "silu" and not use_bias:
         return nk.swiglu(hidden, kernel_init=SMALL_NORMAL, name="mlp")
-    return gated_feed_forward(width, hidden, activation, use_bias=use_bias)
-
-
-def windows(window: int | None, windowed: Sequence[bool] | None, depth: int) -> list[int | None]:
-    """Each block's window. By default all have one."""
-    flags = checked_windowed(windowed, depth, lambda index: True)
-    return [window if flag else None for flag in flags]
-
-
-def body(
-    attend: Callable[[int | None], nk.Fragment],
-    mlp: nk.Fragment,
-    windows: Sequence[int | None],
-    epsilon: float,
-) -> nk.Fragment:
-    """Llama's blocks, one for each of `windows`, and its last norm."""
-
-    def norm(name: str) -> nk.Layer:
-        return nk.rms_norm(epsilon=epsilon, name=name)
-
-    def block(window: int | None) -> nk.Fragment:
-        attention_half = nk.residual(norm("attention_norm") >> attend(window))
-        return attention_half >> nk.residual(norm("mlp_norm") >> mlp)
-
-    return stack(block, windows) >> norm("norm")
+    return parts.gated_mlp(width, hidden, activation, use_bias=use_bias)
 
 
 def outputs(
     x: nk.Node,
-    inputs: tuple[nk.Node, nk.Node],
+    ids: nk.Node,
+    mask: nk.Node,
     vocab_size: int,
     head: str | None,
     classes: int | None,
     tied: bool,
     padding_id: int | None,
-    classifier_dropout: float,
+    dropout: float,
 ) -> Outputs:
-    head = heads.chosen(head, classes)
+    """The head on a decoder's hidden states `x`. Only the last real token has seen a whole row."""
+    head = parts.check_head(head, classes)
     if head == "vocabulary":
-        return heads.token_logits(x, vocab_size, tied)
+        return parts.lm_head(x, vocab_size, tied)
     if head != "pooled":
-        return heads.per_token(x, head, classes, classifier_dropout)
-    ids, mask = inputs
+        return parts.token_outputs(x, head, classes, dropout)
     pooled = last_token(padding_id=padding_id, name="pooled")(x, ids, mask=mask)
-    if classes is None:
-        return {"hidden": x, "pooled": pooled}
-    return pooled >> nk.dense(classes, use_bias=False, name="classifier")
+    return parts.pooled_outputs(x, pooled, classes, use_bias=False)
 
 
+HEAD_OPTIONS: dict[str, str] = {
+    "pad_token_id": "padding_id",
+    "hidden_dropout": "classifier_dropout",
+    "classifier_dropout": "classifier_dropout",
+}
 OPTIONS: dict[str, str] = {
-    "vocab_size": "vocab_size",
-    "max_position_embeddings": "max_length",
-    "hidden_size": "width",
-    "num_hidden_layers": "depth",
-    "num_attention_heads": "heads",
+    **TEXT,
+    **SIZES,
+    **HEAD_OPTIONS,
     "num_key_value_heads": "kv_heads",
     "head_dim": "head_size",
     "intermediate_size": "hidden",
     "attention_dropout": "attention_dropout",
     "rms_norm_eps": "epsilon",
 }
+LLAMA_OPTIONS: dict[str, str] = OPTIONS | {"hidden_act": "activation"}
 FIXED: dict[str, object] = {
     "is_causal": True,
     "partial_rotary_factor": 1,
     "token_classification_bias": True,
 }
-SCORE: links.LinksByModule = {"score": links.weights("classifier/")}
-
-
-def _mlp_links(part: str) -> list[links.Link]:
-    return links.weights(f"blocks/{{}}/mlp/{part}_") + links.weights(f"blocks/{{}}/mlp/{part}/")
-
-
-TENSORS: dict[str, list[links.Link]] = {
-    "embed_tokens": links.table("tokens"),
-    "layers.{}.input_layernorm": links.norm("blocks/{}/attention_norm"),
-    "layers.{}.self_attn": links.attention("blocks/{}/attention", "q_proj k_proj v_proj o_proj"),
-    "layers.{}.self_attn.q_norm": links.single("weight", "blocks/{}/attention/query_scale"),
-    "layers.{}.self_attn.k_norm": links.single("weight", "blocks/{}/attention/key_scale"),
-    "layers.{}.post_attention_layernorm": links.norm("blocks/{}/mlp_norm"),
-    "layers.{}.mlp.gate_proj": _mlp_links("gate"),
-    "layers.{}.mlp.up_proj": _mlp_links("up"),
-    "layers.{}.mlp.down_proj": _mlp_links("down"),
+BLOCK = {
+    "input_layernorm": links.norm("attention_norm"),
+    "self_attn": links.attention("q_proj k_proj v_proj o_proj"),
+    "self_attn.q_norm": links.single("weight", "attention/query_scale"),
+    "self_attn.k_norm": links.single("weight", "attention/key_scale"),
+    "post_attention_layernorm": links.norm("mlp_norm"),
+    # The MLP is one `nk.swiglu`, or three dense layers.
+    "mlp.gate_proj": links.linear("mlp/gate_") + links.linear("mlp/gate/"),
+    "mlp.up_proj": links.linear("mlp/up_") + links.linear("mlp/up/"),
+    "mlp.down_proj": links.linear("mlp/down_") + links.linear("mlp/down/"),
+}
+TENSORS: links.LinksByModule = {
+    "embed_tokens": links.embedding("tokens"),
     "norm": links.norm("norm"),
 }
+TENSORS |= links.blocks("layers", BLOCK)
+SCORE: links.LinksByModule = {"score": links.linear("classifier/")}
 
 
-def head_options(config: Config, head: Head) -> dict[str, Any]:
-    options = {"head": head.name, "classes": head.classes, "tied": head.tied}
-    rates = dict.fromkeys(["hidden_dropout", "classifier_dropout"], "classifier_dropout")
-    return options | config.options({"pad_token_id": "padding_id", **rates})
-
-
-def options(config: Config, head: Head, base: float, max_length: int) -> dict[str, Any]:
-    """The options that all of Llama's kin have. `base` and `max_length` are the defaults."""
-    given = config.options(OPTIONS | {"hidden_act": "activation"})
-    if config.nullable("num_key_value_heads", 1) is None:
-        given["kv_heads"] = None
-    max_length = given.get("max_length", max_length)
+def derive(config: Config, head: HeadSpec, options: Options) -> Options:
+    """`rope`, `max_length` and `kv_heads`, as the config of Llama or a variant gives them."""
+    max_length = options["max_length"]
     # As in transformers, the older spelling replaces the newer one whole.
     section = config.section("rope_scaling", "rope_parameters")
     section.require({"full_attention": None, "sliding_attention": None})
     if original := config.get("original_max_position_embeddings"):
         section = section.updated(Config({"original_max_position_embeddings": original}))
-    rope = rope_of(section, config.get("rope_theta", base), max_length)
+    rope = read_rope(section, config.get("rope_theta", options["rope"]), max_length)
     if section.get("rope_type", section.get("type")) in ("linear", "yarn"):
         # These stretch the context, and a config that is edited to use them keeps its old length.
         original = section.get("original_max_position_embeddings", max_length)
-        given["max_length"] = max(max_length, int(original * section.get("factor", 1)))
-    return given | {"rope": rope} | head_options(config, head)
+        max_length = max(max_length, int(original * section.get("factor", 1)))
+    kv_heads = config.nullable("num_key_value_heads", options["kv_heads"])
+    return {"rope": rope, "max_length": max_length, "kv_heads": kv_heads}
 
 
 def architectures(name: str, answers_prefix: str = "model.") -> dict[str, Architecture]:
+    """The five classes that transformers has for Llama and each variant."""
     tie = ("lm_head.weight", "embed_tokens.weight")
     return {
-        f"{name}ForCausalLM": Architecture("vocabulary", "model.", heads.LM_HEAD, tie),
+        f"{name}ForCausalLM": Architecture("vocabulary", "model.", links.LM_HEAD, tie),
         f"{name}Model": Architecture("tokens"),
         f"{name}ForSequenceClassification": Architecture("pooled", "model.", SCORE),
         f"{name}ForTokenClassification": Architecture("tokens", "model.", SCORE),
-        f"{name}ForQuestionAnswering": Architecture("answers", answers_prefix, heads.ANSWERS),
+        f"{name}ForQuestionAnswering": Architecture("answers", answers_prefix, links.ANSWERS),
     }
 
 
-def family(
-    build: Callable[[Config, Head], Outputs],
-    architectures: dict[str, Architecture],
-    tensors: links.LinksByModule = TENSORS,
-) -> Family:
-    return Family(
-        build,
-        architectures,
-        tensors,
-        FIXED,
-        spare=r".*rotary_emb\.inv_freq|lm_head\.weight",
-        ties=lambda config: config.get("tie_word_embeddings", False),
-    )
+# `Family`, with Llama's fields as the defaults.
+family: Callable[..., Family] = partial(
+    Family,
+    tensors=TENSORS,
+    fixed=FIXED,
+    spare=r".*rotary_emb\.inv_freq|lm_head\.weight",
+    derive=derive,
+    ties=lambda config: config.get("tie_word_embeddings", False),
+)

@@ -1,16 +1,14 @@
 """DINOv2: a vision transformer for images of any size, with a learned scale on each branch."""
 
-import numpy as np
+import math
 
 import nnkit as nk
 from nnkit.layers.activations import Activation
-from nnkit.models.families import links
-from nnkit.models.families.blocks import EXACT_GELU, Outputs, feed_forward, gated_feed_forward
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Family, Head
-from nnkit.models.families.heads import CLASSIFIER, image_outputs
+from nnkit.models.families import links, parts, vit
+from nnkit.models.families.config import DROPOUTS, SIZES, Config, Options, read_patches
+from nnkit.models.families.family import FAMILIES, Family, HeadSpec, image_architectures
+from nnkit.models.families.parts import EXACT_GELU, Outputs
 from nnkit.models.families.quirks import grid_positions
-from nnkit.models.families.vit import COMMON
 
 
 def dinov2(
@@ -40,11 +38,11 @@ def dinov2(
     biases = attention_bias or ("output",)
     attend = nk.attention(heads, dropout=attention_dropout, use_bias=biases, name="attention")
     if gated:
-        mlp = gated_feed_forward(width, hidden, "silu", use_bias=True)
+        mlp = parts.gated_mlp(width, hidden, "silu", use_bias=True)
     else:
-        mlp = feed_forward(width, hidden, activation)
+        mlp = parts.mlp(width, hidden, activation)
 
-    def half(name: str, branch: nk.Fragment) -> nk.Fragment:
+    def sublayer(name: str, branch: nk.Fragment) -> nk.Fragment:
         norm = nk.layer_norm(epsilon=epsilon, name=f"{name}_norm")
         scale = nk.scale(scale_init=nk.initializers.full(layer_scale), name=f"{name}_scale")
         return nk.residual(norm >> branch >> scale >> nk.drop_path(drop_path))
@@ -54,63 +52,52 @@ def dinov2(
         >> nk.conv(width, patch, strides=patch, name="patches")
         >> grid_positions(size // patch, name="positions")
         >> nk.dropout(dropout)
-        >> nk.repeat(depth, half("attention", attend) >> half("mlp", mlp), name="blocks")
+        >> nk.repeat(depth, sublayer("attention", attend) >> sublayer("mlp", mlp), name="blocks")
         >> nk.layer_norm(epsilon=epsilon, name="norm")
     )
     pooled = x[:, 0] if classes is None else nk.concatenate(x[:, 0], x[:, 1:] >> nk.mean(1))
-    return image_outputs(x, pooled, classes)
+    return parts.pooled_outputs(x, pooled, classes)
 
 
 OPTIONS = {
+    **SIZES,
+    **DROPOUTS,
     "num_channels": "channels",
-    "hidden_size": "width",
-    "num_hidden_layers": "depth",
-    "num_attention_heads": "heads",
     "hidden_act": "activation",
     "use_swiglu_ffn": "gated",
     "qkv_bias": "attention_bias",
     "layerscale_value": "layer_scale",
-    "hidden_dropout_prob": "dropout",
-    "attention_probs_dropout_prob": "attention_dropout",
     "drop_path_rate": "drop_path",
     "layer_norm_eps": "epsilon",
 }
-TENSORS = COMMON | {
-    "encoder.layer.{}.norm1": links.norm("blocks/{}/attention_norm"),
-    "encoder.layer.{}.layer_scale1": links.single("lambda1", "blocks/{}/attention_scale/scale"),
-    "encoder.layer.{}.norm2": links.norm("blocks/{}/mlp_norm"),
-    "encoder.layer.{}.mlp.fc1": links.weights("blocks/{}/up/"),
-    "encoder.layer.{}.mlp.fc2": links.weights("blocks/{}/down/"),
-    "encoder.layer.{}.mlp.weights_in": links.fused("blocks/{}/mlp/gate/", "blocks/{}/mlp/up/"),
-    "encoder.layer.{}.mlp.weights_out": links.weights("blocks/{}/mlp/down/"),
-    "encoder.layer.{}.layer_scale2": links.single("lambda1", "blocks/{}/mlp_scale/scale"),
-}
-ARCHITECTURES = {
-    "Dinov2Model": Architecture("pooled"),
-    "Dinov2ForImageClassification": Architecture("pooled", "dinov2.", CLASSIFIER),
+BLOCK = {
+    "norm1": links.norm("attention_norm"),
+    "attention": vit.BLOCK["attention"],
+    "layer_scale1": links.single("lambda1", "attention_scale/scale"),
+    "norm2": links.norm("mlp_norm"),
+    "mlp.fc1": links.linear("up/"),
+    "mlp.fc2": links.linear("down/"),
+    "mlp.weights_in": links.fused("mlp/gate/", "mlp/up/"),
+    "mlp.weights_out": links.linear("mlp/down/"),
+    "layer_scale2": links.single("lambda1", "mlp_scale/scale"),
 }
 
 
-def _configured(config: Config, head: Head) -> Outputs:
-    options = config.options(OPTIONS)
-    hidden = int(options.get("width", 768) * config.get("mlp_ratio", 4))
-    if options.get("gated"):
-        hidden = -(-int(hidden * 2 / 3) // 8) * 8
-    config.require({"head_dim": options.get("width", 768) // options.get("heads", 12)})
-    size = config.side("image_size", 224)
-    patch = config.side("patch_size", 14)
-    return dinov2(classes=head.classes, size=size, patch=patch, hidden=hidden, **options)
+def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
+    config.require({"head_dim": options["width"] // options["heads"]})
+    hidden = int(options["width"] * config.get("mlp_ratio", 4))
+    if options["gated"]:
+        hidden = 8 * math.ceil(int(hidden * 2 / 3) / 8)
+    return read_patches(config, 224, 14) | {"hidden": hidden}
 
 
-def _without_mask_token(config: dict[str, object], tensors: dict[str, np.ndarray]) -> None:
-    config["use_mask_token"] = False
-
-
-DINOV2 = Family(
-    _configured,
-    ARCHITECTURES,
-    TENSORS,
-    {"is_causal": False},
+FAMILIES["dinov2"] = Family(
+    dinov2,
+    OPTIONS,
+    image_architectures("Dinov2", "dinov2."),
+    vit.OUTSIDE_BLOCKS | links.blocks("encoder.layer", BLOCK),
+    fixed={"is_causal": False},
     spare=r"embeddings\.mask_token",
-    complete=_without_mask_token,
+    derive=_derive,
+    complete=lambda config, tensors: config.update(use_mask_token=False),
 )

@@ -1,63 +1,105 @@
-"""The tables that BERT and its kin share."""
+"""What the text encoders like BERT share: its body, its heads, and their tables."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
-from nnkit.models.families import heads, links
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Head
+import numpy as np
+
+import nnkit as nk
+from nnkit.layers.activations import Activation
+from nnkit.models.families import links, parts
+from nnkit.models.families.config import DROPOUTS, TEXT, TRANSFORMER, Config, Options
+from nnkit.models.families.family import Architecture, Family, HeadSpec
 from nnkit.models.families.links import LinksByModule
 
-OPTIONS = {
-    "vocab_size": "vocab_size",
-    "max_position_embeddings": "max_length",
-    "hidden_size": "width",
-    "num_hidden_layers": "depth",
-    "num_attention_heads": "heads",
-    "intermediate_size": "hidden",
-    "hidden_act": "activation",
-    "hidden_dropout_prob": "dropout",
-    "attention_probs_dropout_prob": "attention_dropout",
-    "layer_norm_eps": "epsilon",
+
+def embed_with_segments(ids: nk.Node, vocab_size: int, types: int, width: int) -> nk.Node:
+    """The embeddings of the tokens, plus those of the optional input "types"."""
+    first_segment = nk.constant(np.zeros((1, 1), np.int32))
+    segments = nk.fallback(nk.input("types", (None, None), optional=True), first_segment)
+    tokens = ids >> nk.embedding(vocab_size, width, name="tokens")
+    return nk.add(tokens, segments >> nk.embedding(types, width, name="segments"))
+
+
+def body(
+    x: nk.Node,
+    mask: nk.Node,
+    depth: int,
+    heads: int,
+    mlp: nk.Fragment,
+    dropout: float,
+    attention_dropout: float,
+    epsilon: float,
+    position_bias: nk.Layer | None = None,
+    drops_attended: bool = True,
+) -> nk.Node:
+    """BERT from its embeddings `x` to its hidden states.
+
+    All blocks share one `position_bias`. `drops_attended` applies `dropout` to attention's output.
+    """
+    x = x >> nk.layer_norm(epsilon=epsilon, name="norm") >> nk.dropout(dropout)
+    bias = {} if position_bias is None else {"bias": x >> position_bias}
+    attend = parts.attention(heads, dropout=attention_dropout).using(mask=mask, **bias)
+    block = parts.post_norm("attention", attend, epsilon, dropout if drops_attended else 0.0)
+    block = block >> parts.post_norm("mlp", mlp, epsilon, dropout)
+    return x >> nk.repeat(depth, block, name="blocks")
+
+
+def masked_lm_head(
+    x: nk.Node, vocab_size: int, width: int, activation: Activation, epsilon: float
+) -> nk.Node:
+    """BERT's logits of the vocabulary at each position. The caller ties them, once it has all outputs."""
+    x = x >> nk.dense(width, activation=activation, name="transform")
+    x = x >> nk.layer_norm(epsilon=epsilon, name="head_norm")
+    return parts.lm_head(x, vocab_size, tied=False, use_bias=True)
+
+
+OPTIONS: dict[str, str] = TEXT | TRANSFORMER | DROPOUTS
+FIXED: dict[str, object] = {"is_causal": False}
+TOKEN_TABLE = "embeddings.word_embeddings.weight"
+BLOCK = {
+    "attention": links.attention("self.query self.key self.value output.dense"),
+    "attention.output.LayerNorm": links.norm("attention_norm"),
+    "intermediate.dense": links.linear("up/"),
+    "output.dense": links.linear("down/"),
+    "output.LayerNorm": links.norm("mlp_norm"),
 }
-FIXED = {"is_causal": False}
-TABLE = "embeddings.word_embeddings.weight"
-TENSORS = {
-    "embeddings.word_embeddings": links.table("tokens"),
-    "embeddings.token_type_embeddings": links.table("segments"),
-    "embeddings.position_embeddings": links.table("positions"),
+EMBEDDINGS: LinksByModule = {
+    "embeddings.word_embeddings": links.embedding("tokens"),
+    "embeddings.token_type_embeddings": links.embedding("segments"),
+    "embeddings.position_embeddings": links.embedding("positions"),
     "embeddings.LayerNorm": links.norm("norm"),
-    "encoder.layer.{}.attention": links.attention(
-        "blocks/{}/attention", "self.query self.key self.value output.dense"
-    ),
-    "encoder.layer.{}.attention.output.LayerNorm": links.norm("blocks/{}/attention_norm"),
-    "encoder.layer.{}.intermediate.dense": links.weights("blocks/{}/up/"),
-    "encoder.layer.{}.output.dense": links.weights("blocks/{}/down/"),
-    "encoder.layer.{}.output.LayerNorm": links.norm("blocks/{}/mlp_norm"),
-    "pooler.dense": links.weights("pooler/"),
 }
+TENSORS: LinksByModule = EMBEDDINGS | links.blocks("encoder.layer", BLOCK) | links.POOLER
 SPARE = r"embeddings\.(position|token_type)_ids|pooler\..*"
+
+
+def derive(config: Config, head: HeadSpec, options: Options) -> Options:
+    """The option `head`, which is "tokens" for a checkpoint that has neither classes nor a pooler."""
+    if head.name in ("vocabulary", "pretraining"):
+        config.require({"tie_word_embeddings": True})  # these builders always tie
+    lacks_pooler = head.name == "pooled" and head.classes is None and not head.pooler
+    return {"head": "tokens" if lacks_pooler else head.name}
 
 
 def architectures(
     name: str,
     prefix: str,
-    sequence: LinksByModule,
-    vocabulary: LinksByModule,
+    classifier: LinksByModule,
+    masked_lm: LinksByModule,
     copies: Mapping[str, str],
 ) -> dict[str, Architecture]:
-    """The five usual classes, given the tables of two heads and the copies that the second has."""
+    """transformers' five classes for an encoder, given the tables of the heads that vary."""
     return {
         f"{name}Model": Architecture("pooled"),
-        f"{name}ForSequenceClassification": Architecture("pooled", prefix, sequence),
-        f"{name}ForTokenClassification": Architecture("tokens", prefix, heads.CLASSIFIER),
-        f"{name}ForMaskedLM": Architecture("vocabulary", prefix, vocabulary, copies=copies),
-        f"{name}ForQuestionAnswering": Architecture("answers", prefix, heads.ANSWERS),
+        f"{name}ForSequenceClassification": Architecture("pooled", prefix, classifier),
+        f"{name}ForTokenClassification": Architecture("tokens", prefix, links.CLASSIFIER),
+        f"{name}ForMaskedLM": Architecture("vocabulary", prefix, masked_lm, copies=copies),
+        f"{name}ForQuestionAnswering": Architecture("answers", prefix, links.ANSWERS),
     }
 
 
-def head_option(config: Config, head: Head) -> str:
-    """The builder's `head`. These families always tie the head of the vocabulary."""
-    if head.name in ("vocabulary", "pretraining"):
-        config.require({"tie_word_embeddings": True})
-    bare = head.name == "pooled" and head.classes is None
-    return "tokens" if bare and not head.pooler else head.name
+# `Family`, with BERT's fields as the defaults.
+family: Callable[..., Family] = partial(
+    Family, tensors=TENSORS, fixed=FIXED, spare=SPARE, derive=derive
+)

@@ -7,13 +7,11 @@ import numpy as np
 import nnkit as nk
 from nnkit.functional.arrays import wide_dtype
 from nnkit.layers.activations import Activation
-from nnkit.models.families import decoders, links
-from nnkit.models.families.blocks import Outputs, stack, times, token_inputs
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Family, Head
-from nnkit.models.families.heads import chosen
+from nnkit.models.families import decoders, links, parts
+from nnkit.models.families.config import Config, Options, read_two_ropes, read_windowed
+from nnkit.models.families.family import FAMILIES, Family, HeadSpec
+from nnkit.models.families.parts import Outputs, Rope
 from nnkit.models.families.quirks import narrowed, widened
-from nnkit.models.families.rope import Rope, checked_windowed, ropes_of, windowed_blocks
 
 
 def gemma3_text(
@@ -48,21 +46,21 @@ def gemma3_text(
     The `windowed` blocks, by default five in six, have the `window` and `window_rope`. With
     `wide_residual`, the residual stream is float32 where the rest is float16, as in `t5`.
     """
-    ids, mask = token_inputs()
+    ids, mask = parts.token_inputs()
     mlp = decoders.mlp(width, hidden, activation)
 
     def norm(name: str) -> nk.Fragment:
         return narrowed(nk.rms_norm(epsilon=epsilon, name=name), wide_residual)
 
-    def half(name: str, branch: nk.Fragment) -> nk.Fragment:
-        after = nk.rms_norm(epsilon=epsilon, name=f"{name}_output_norm")
-        after_wide = widened(after, wide_residual, f"{name}_wide")
-        return nk.residual(norm(f"{name}_norm") >> branch >> after_wide)
+    def sublayer(name: str, branch: nk.Fragment) -> nk.Fragment:
+        output_norm = nk.rms_norm(epsilon=epsilon, name=f"{name}_output_norm")
+        after = widened(output_norm, wide_residual, f"{name}_wide")
+        return nk.residual(norm(f"{name}_norm") >> branch >> after)
 
     def block(has_window: bool) -> nk.Fragment:
-        attend = decoders.attention(
+        attend = parts.attention(
             heads,
-            mask,
+            causal=True,
             kv_heads=kv_heads,
             head_size=head_size,
             rope=window_rope if has_window else rope,
@@ -73,24 +71,25 @@ def gemma3_text(
             dropout=attention_dropout,
             use_bias=attention_bias,
         )
-        return half("attention", attend) >> half("mlp", mlp)
+        return sublayer("attention", attend.using(mask=mask)) >> sublayer("mlp", mlp)
 
-    flags = checked_windowed(windowed, depth, lambda index: index % 6 < 5)
-    x = times(ids >> nk.embedding(vocab_size, width, name="tokens"), width**0.5)
-    x = x >> widened(stack(block, flags), wide_residual) >> norm("norm")
-    outputs = decoders.outputs(
-        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
+    windowed = parts.check_windowed(windowed, depth, lambda index: index % 6 < 5)
+    x = parts.scaled(ids >> nk.embedding(vocab_size, width, name="tokens"), width**0.5)
+    x = x >> widened(parts.stack(block, windowed), wide_residual) >> norm("norm")
+    if softcap is not None and parts.check_head(head, classes) == "vocabulary":
+        logits = parts.lm_head(x, vocab_size, tied)
+        return parts.scaled(parts.scaled(logits, 1 / softcap) >> nk.tanh(), softcap)
+    return decoders.outputs(
+        x, ids, mask, vocab_size, head, classes, tied, padding_id, classifier_dropout
     )
-    if softcap is None or chosen(head, classes) != "vocabulary":
-        return outputs
-    assert isinstance(outputs, nk.Node)
-    return times(times(outputs, 1 / softcap) >> nk.tanh(), softcap)
 
 
 OPTIONS = decoders.OPTIONS | {
     "hidden_activation": "activation",
     "attention_bias": "attention_bias",
     "final_logit_softcapping": "softcap",
+    "rope_theta": "rope",
+    "rope_local_base_freq": "window_rope",
 }
 FIXED = decoders.FIXED | {"use_bidirectional_attention": False}
 # A checkpoint holds each norm's scale less one.
@@ -119,19 +118,16 @@ ARCHITECTURES = {
 }
 
 
-def _configured(config: Config, head: Head) -> Outputs:
-    options = config.options(OPTIONS) | decoders.head_options(config, head)
-    bases = (config.get("rope_theta", 1_000_000.0), config.get("rope_local_base_freq", 10_000.0))
+def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
     period = config.get("sliding_window_pattern", 6)
-    pattern = [(index + 1) % period > 0 for index in range(options.get("depth", 26))]
-    return gemma3_text(
-        window=config.nullable("sliding_window", 4096),
-        wide_residual=True,
-        windowed=windowed_blocks(config, pattern),
-        attention_scale=config.get("query_pre_attn_scalar", 256) ** -0.5,
-        **ropes_of(config, bases, options.get("max_length", 131072), scales_windows=False),
-        **options,
-    )
+    return read_two_ropes(config, options, scales_windows=False) | {
+        "window": config.nullable("sliding_window", options["window"]),
+        "windowed": read_windowed(config, options["depth"], lambda index: (index + 1) % period > 0),
+        "attention_scale": config.get("query_pre_attn_scalar", 256) ** -0.5,
+        "wide_residual": True,
+    }
 
 
-GEMMA3_TEXT = Family(_configured, ARCHITECTURES, TENSORS, FIXED, r"lm_head\.weight")
+FAMILIES["gemma3_text"] = Family(
+    gemma3_text, OPTIONS, ARCHITECTURES, TENSORS, FIXED, r"lm_head\.weight", _derive
+)

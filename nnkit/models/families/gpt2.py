@@ -2,17 +2,10 @@
 
 import nnkit as nk
 from nnkit.layers.activations import Activation
-from nnkit.models.families import decoders, links
-from nnkit.models.families.blocks import (
-    SMALL_NORMAL,
-    Outputs,
-    feed_forward,
-    pre_norm_block,
-    token_inputs,
-)
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Family, Head
-from nnkit.models.families.heads import ANSWERS, CLASSIFIER, LM_HEAD
+from nnkit.models.families import decoders, links, parts
+from nnkit.models.families.config import SIZES, TEXT
+from nnkit.models.families.family import FAMILIES, Architecture, Family
+from nnkit.models.families.parts import Outputs
 
 
 def gpt2(
@@ -38,28 +31,23 @@ def gpt2(
 
     `classes`, `head` and `padding_id` are those of `llama`.
     """
-    ids, mask = token_inputs()
-    attend = nk.attention(
-        heads, causal=True, dropout=attention_dropout, kernel_init=SMALL_NORMAL, name="attention"
-    )
-    mlp = feed_forward(width, hidden or 4 * width, activation)
+    ids, mask = parts.token_inputs()
+    attend = parts.attention(heads, causal=True, dropout=attention_dropout).using(mask=mask)
+    mlp = parts.mlp(width, hidden or 4 * width, activation)
     x = (
         ids
         >> nk.embedding(vocab_size, width, name="tokens")
         >> nk.learned_positions(max_length, name="positions")
         >> nk.dropout(embedding_dropout)
-        >> nk.repeat(
-            depth, pre_norm_block(attend.using(mask=mask), mlp, epsilon, dropout), name="blocks"
-        )
+        >> parts.pre_norm_blocks(depth, attend, mlp, epsilon, dropout)
         >> nk.layer_norm(epsilon=epsilon, name="norm")
     )
     return decoders.outputs(
-        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
+        x, ids, mask, vocab_size, head, classes, tied, padding_id, classifier_dropout
     )
 
 
-OPTIONS = {
-    "vocab_size": "vocab_size",
+OPTIONS = decoders.HEAD_OPTIONS | {
     "n_positions": "max_length",
     "n_embd": "width",
     "n_layer": "depth",
@@ -70,11 +58,8 @@ OPTIONS = {
     "attn_pdrop": "attention_dropout",
     "embd_pdrop": "embedding_dropout",
     "layer_norm_epsilon": "epsilon",
-    # Other spellings. They come last, as they win in transformers.
-    "max_position_embeddings": "max_length",
-    "hidden_size": "width",
-    "num_hidden_layers": "depth",
-    "num_attention_heads": "heads",
+    **TEXT,
+    **SIZES,
 }
 FIXED = {
     "scale_attn_weights": True,
@@ -82,35 +67,27 @@ FIXED = {
     "add_cross_attention": False,
     "is_causal": True,
 }
-
 # GPT-2's blocks store their kernels as nnkit does, `(inputs, outputs)`.
-TENSORS = {
-    "wte": links.table("tokens"),
-    "wpe": links.table("positions"),
-    "h.{}.ln_1": links.norm("blocks/{}/attention_norm"),
-    "h.{}.attn.c_attn": links.fused(
-        *(f"blocks/{{}}/attention/{part}_" for part in ("query", "key", "value")),
-        kernel=links.UNCHANGED,
-    ),
-    "h.{}.attn.c_proj": links.weights("blocks/{}/attention/output_", links.UNCHANGED),
-    "h.{}.ln_2": links.norm("blocks/{}/mlp_norm"),
-    "h.{}.mlp.c_fc": links.weights("blocks/{}/up/", links.UNCHANGED),
-    "h.{}.mlp.c_proj": links.weights("blocks/{}/down/", links.UNCHANGED),
+BLOCK = {
+    "ln_1": links.norm("attention_norm"),
+    "attn.c_attn": links.fused(*links.QKV, kernel=links.UNCHANGED),
+    "attn.c_proj": links.linear("attention/output_", links.UNCHANGED),
+    "ln_2": links.norm("mlp_norm"),
+    "mlp.c_fc": links.linear("up/", links.UNCHANGED),
+    "mlp.c_proj": links.linear("down/", links.UNCHANGED),
+}
+TENSORS = links.blocks("h", BLOCK) | {
+    "wte": links.embedding("tokens"),
+    "wpe": links.embedding("positions"),
     "ln_f": links.norm("norm"),
 }
-BODY = "transformer."
+TIE = ("lm_head.weight", "wte.weight")
 ARCHITECTURES = {
-    "GPT2LMHeadModel": Architecture("vocabulary", BODY, LM_HEAD, ("lm_head.weight", "wte.weight")),
+    "GPT2LMHeadModel": Architecture("vocabulary", "transformer.", links.LM_HEAD, TIE),
     "GPT2Model": Architecture("tokens"),
-    "GPT2ForSequenceClassification": Architecture("pooled", BODY, decoders.SCORE),
-    "GPT2ForTokenClassification": Architecture("tokens", BODY, CLASSIFIER),
-    "GPT2ForQuestionAnswering": Architecture("answers", BODY, ANSWERS),
+    "GPT2ForSequenceClassification": Architecture("pooled", "transformer.", decoders.SCORE),
+    "GPT2ForTokenClassification": Architecture("tokens", "transformer.", links.CLASSIFIER),
+    "GPT2ForQuestionAnswering": Architecture("answers", "transformer.", links.ANSWERS),
 }
-
-
-def _configured(config: Config, head: Head) -> Outputs:
-    return gpt2(**config.options(OPTIONS), **decoders.head_options(config, head))
-
-
 SPARE = r"h\.\d+\.attn\.(masked_)?bias|lm_head\.weight"
-GPT2 = Family(_configured, ARCHITECTURES, TENSORS, FIXED, SPARE)
+FAMILIES["gpt2"] = Family(gpt2, OPTIONS, ARCHITECTURES, TENSORS, FIXED, SPARE)

@@ -1,7 +1,9 @@
-"""The rows of a family's table of tensors: which tensors of a module are which leaves of a layer.
+"""The mapping between a checkpoint's tensors and a model's leaves. It serves loading and saving.
 
-In a name, `{}` stands for a number, such as a block's. The numbers in a leaf's path and in its
-tensors' names are the same, in the same order. `*` counts along the first axis of the leaf.
+A family's table gives the links of each of transformers' modules. In a name, `{}` stands for a
+number, such as a block's: a leaf and its tensors have the same numbers in the same order. `*`
+numbers tensors that are stacked along the leaf's first axis. A table may name leaves that a model
+lacks, such as optional biases; `covering` picks the links that apply.
 """
 
 import re
@@ -10,18 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-Arrays = Sequence[np.ndarray]
-
 
 class Conversion(NamedTuple):
-    load: Callable[..., Arrays]  # takes the tensors, and gives the leaves
-    save: Callable[..., Arrays]  # the other way
-    computes: bool = False  # it does more than move values, so they are rounded after it
+    """How the values of tensors become those of leaves, and back."""
+
+    load: Callable[..., Sequence[np.ndarray]]  # takes the tensors, and gives the leaves
+    save: Callable[..., Sequence[np.ndarray]]  # the other way
+    computes: bool = False  # it does arithmetic, so values are cast after it and not before
     widens: bool = False  # the leaves are at least float32, as they would lose digits
 
 
 UNCHANGED = Conversion(lambda *tensors: tensors, lambda *leaves: leaves)
-# PyTorch has `(outputs, inputs, *window)`, and nnkit `(*window, inputs, outputs)`.
+# A kernel is `(outputs, inputs, *window)` in PyTorch, and `(*window, inputs, outputs)` in nnkit.
 OUTPUTS_LAST = Conversion(
     lambda tensor: [np.moveaxis(tensor, (0, 1), (-1, -2))],
     lambda leaf: [np.moveaxis(leaf, (-1, -2), (0, 1))],
@@ -29,39 +31,41 @@ OUTPUTS_LAST = Conversion(
 
 
 class Link(NamedTuple):
+    """Tensors, and the leaves that hold the same weights. Most often there is one of each."""
+
     tensors: tuple[str, ...]
     leaves: tuple[str, ...]
     conversion: Conversion = UNCHANGED
 
 
-LinksByModule = Mapping[str, Sequence[Link]]
+LinksByModule = dict[str, list[Link]]
 
 
 def single(tensor: str, leaf: str, conversion: Conversion = UNCHANGED) -> list[Link]:
     return [Link((tensor,), (leaf,), conversion)]
 
 
-def table(layer: str, conversion: Conversion = UNCHANGED) -> list[Link]:
+def embedding(layer: str, conversion: Conversion = UNCHANGED) -> list[Link]:
     return single("weight", f"{layer}/table", conversion)
 
 
-def weights(start: str, kernel: Conversion = OUTPUTS_LAST) -> list[Link]:
-    """A kernel and a bias, whose paths have that `start`."""
-    return single("weight", f"{start}kernel", kernel) + single("bias", f"{start}bias")
+def linear(prefix: str, kernel: Conversion = OUTPUTS_LAST) -> list[Link]:
+    """A dense layer or a convolution, whose leaves are `prefix + "kernel"` and `prefix + "bias"`."""
+    return single("weight", f"{prefix}kernel", kernel) + single("bias", f"{prefix}bias")
 
 
-def fused(*starts: str, kernel: Conversion = OUTPUTS_LAST) -> list[Link]:
-    """`weights` of equal shapes, whose outputs one module holds side by side."""
+def fused(*prefixes: str, kernel: Conversion = OUTPUTS_LAST) -> list[Link]:
+    """Several `linear` of one shape, which the checkpoint concatenates along their outputs."""
 
-    def parted(whole: Conversion) -> Conversion:
+    def split(whole: Conversion) -> Conversion:
         return Conversion(
-            lambda tensor: np.split(whole.load(tensor)[0], len(starts), axis=-1),
+            lambda tensor: np.split(whole.load(tensor)[0], len(prefixes), axis=-1),
             lambda *leaves: whole.save(np.concatenate(leaves, axis=-1)),
         )
 
     return [
-        Link(("weight",), tuple(f"{start}kernel" for start in starts), parted(kernel)),
-        Link(("bias",), tuple(f"{start}bias" for start in starts), parted(UNCHANGED)),
+        Link(("weight",), tuple(f"{prefix}kernel" for prefix in prefixes), split(kernel)),
+        Link(("bias",), tuple(f"{prefix}bias" for prefix in prefixes), split(UNCHANGED)),
     ]
 
 
@@ -70,24 +74,21 @@ def norm(layer: str) -> list[Link]:
     return [Link((tensor,), (f"{layer}/{leaf}",)) for tensor, leaf in leaves.items()]
 
 
-def attention(layer: str, modules: str) -> list[Link]:
-    """`modules` names the projections of the query, key, value and output, with spaces between."""
-    links = []
-    for module, part in zip(modules.split(), ("query", "key", "value", "output"), strict=True):
-        links += inside(module, weights(f"{layer}/{part}_"))
-    return links
+def attention(modules: str, layer: str = "attention") -> list[Link]:
+    """An attention layer. `modules` names its query, key, value and output projections."""
+    pairs = zip(modules.split(), ("query", "key", "value", "output"), strict=True)
+    return [link for module, part in pairs for link in inside(module, linear(f"{layer}/{part}_"))]
 
 
 def inside(module: str, links: Sequence[Link]) -> list[Link]:
-    """The same links, to the tensors of `module`."""
-    moved = []
-    for link in links:
-        tensors = tuple(f"{module}.{tensor}".lstrip(".") for tensor in link.tensors)
-        moved.append(link._replace(tensors=tensors))
-    return moved
+    """The same links, with `module` before the names of their tensors."""
+    return [
+        link._replace(tensors=tuple(f"{module}.{name}".lstrip(".") for name in link.tensors))
+        for link in links
+    ]
 
 
-def within(module: str, scope: str, modules: LinksByModule) -> dict[str, list[Link]]:
+def within(module: str, scope: str, modules: LinksByModule) -> LinksByModule:
     """The same table, for tensors in `module` and leaves in `scope`."""
 
     def scoped(link: Link) -> Link:
@@ -96,6 +97,11 @@ def within(module: str, scope: str, modules: LinksByModule) -> dict[str, list[Li
     return {
         f"{module}.{name}".lstrip("."): list(map(scoped, links)) for name, links in modules.items()
     }
+
+
+def blocks(module: str, block: LinksByModule) -> LinksByModule:
+    """The table of one transformer block, for every block in the list `module`."""
+    return within(f"{module}.{{}}", "blocks/{}", block)
 
 
 def _numbered(link: Link, numbers: Sequence[str], count: int) -> Link:
@@ -107,7 +113,7 @@ def _numbered(link: Link, numbers: Sequence[str], count: int) -> Link:
 
 
 def covering(modules: LinksByModule, shapes: Mapping[str, tuple[int, ...]]) -> list[Link]:
-    """The links of those of the leaves that the table has, each once and with full names."""
+    """The table's links for the leaves in `shapes`, with full names. For a leaf, a later row wins."""
     chosen = {}
     for module, links in modules.items():
         for link in inside(module, links):
@@ -116,3 +122,15 @@ def covering(modules: LinksByModule, shapes: Mapping[str, tuple[int, ...]]) -> l
                 if match := pattern.fullmatch(path):
                     chosen[path] = _numbered(link, match.groups(), shape[0] if shape else 0)
     return list(chosen.values())
+
+
+QKV = ("attention/query_", "attention/key_", "attention/value_")  # for `fused`
+# The tables of the heads that most families name alike.
+CLASSIFIER = {"classifier": linear("classifier/")}
+POOLER = {"pooler.dense": linear("pooler/")}
+ANSWERS = {"qa_outputs": linear("answers/")}
+LM_HEAD = {"lm_head": linear("head/")}
+
+
+def tanh_classifier(module: str) -> LinksByModule:
+    return {f"{module}.dense": linear("summary/"), f"{module}.out_proj": linear("classifier/")}

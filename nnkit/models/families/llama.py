@@ -1,12 +1,10 @@
 """Llama: a causal transformer with rotary positions, RMS norms and SwiGLU."""
 
-import nnkit as nk
 from nnkit.layers.activations import Activation
 from nnkit.models.families import decoders
-from nnkit.models.families.blocks import Outputs, token_inputs
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Head
-from nnkit.models.families.rope import Rope
+from nnkit.models.families.config import same_names
+from nnkit.models.families.family import FAMILIES
+from nnkit.models.families.parts import Outputs, Rope
 
 
 def llama(
@@ -37,34 +35,8 @@ def llama(
     `bert`, but "pooled" is a row's last token that is neither masked nor `padding_id`.
     `classifier_dropout` is that of a classifier of tokens.
     """
-    ids, mask = token_inputs()
-
-    def attend(window: int | None) -> nk.Fragment:
-        return decoders.attention(
-            heads,
-            mask,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            rope=rope,
-            max_length=max_length,
-            window=window,
-            dropout=attention_dropout,
-            use_bias=attention_bias,
-        )
-
-    mlp = decoders.mlp(width, hidden, activation, mlp_bias)
-    x = ids >> nk.embedding(vocab_size, width, name="tokens")
-    x = x >> decoders.body(attend, mlp, decoders.windows(None, None, depth), epsilon)
-    return decoders.outputs(
-        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
-    )
+    return decoders.llama_like(**locals())
 
 
-OPTIONS = {"attention_bias": "attention_bias", "mlp_bias": "mlp_bias"}
-
-
-def _configured(config: Config, head: Head) -> Outputs:
-    return llama(**decoders.options(config, head, 10_000.0, 2048), **config.options(OPTIONS))
-
-
-LLAMA = decoders.family(_configured, decoders.architectures("Llama", "transformer."))
+OPTIONS = decoders.LLAMA_OPTIONS | same_names("attention_bias mlp_bias")
+FAMILIES["llama"] = decoders.family(llama, OPTIONS, decoders.architectures("Llama", "transformer."))

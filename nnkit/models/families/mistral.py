@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import nnkit as nk
 from nnkit.layers.activations import Activation
 from nnkit.models.families import decoders
-from nnkit.models.families.blocks import Outputs, token_inputs
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Head
-from nnkit.models.families.rope import Rope, windowed_blocks
+from nnkit.models.families.config import Config, Options, read_windowed
+from nnkit.models.families.family import FAMILIES, HeadSpec
+from nnkit.models.families.parts import Outputs, Rope
 
 
 def mistral(
@@ -37,33 +35,16 @@ def mistral(
 
     `windowed` says which blocks have it. By default all do.
     """
-    ids, mask = token_inputs()
-
-    def attend(window: int | None) -> nk.Fragment:
-        return decoders.attention(
-            heads,
-            mask,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            rope=rope,
-            max_length=max_length,
-            window=window,
-            dropout=attention_dropout,
-            use_bias=False,
-        )
-
-    mlp = decoders.mlp(width, hidden, activation)
-    x = ids >> nk.embedding(vocab_size, width, name="tokens")
-    x = x >> decoders.body(attend, mlp, decoders.windows(window, windowed, depth), epsilon)
-    return decoders.outputs(
-        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
-    )
+    return decoders.llama_like(**locals())
 
 
-def _configured(config: Config, head: Head) -> Outputs:
-    options = decoders.options(config, head, 10_000.0, 131072)
-    windowed = windowed_blocks(config, [True] * options.get("depth", 32))
-    return mistral(window=config.nullable("sliding_window", 4096), windowed=windowed, **options)
+def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
+    return decoders.derive(config, head, options) | {
+        "windowed": read_windowed(config, options["depth"], lambda index: True),
+        "window": config.nullable("sliding_window", options["window"]),
+    }
 
 
-MISTRAL = decoders.family(_configured, decoders.architectures("Mistral"))
+FAMILIES["mistral"] = decoders.family(
+    mistral, decoders.LLAMA_OPTIONS, decoders.architectures("Mistral"), derive=_derive
+)

@@ -4,10 +4,8 @@ import numpy as np
 
 import nnkit as nk
 from nnkit.models.families import decoders, links, quirks
-from nnkit.models.families.blocks import Outputs, token_inputs
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Head
-from nnkit.models.families.rope import Rope
+from nnkit.models.families.family import FAMILIES
+from nnkit.models.families.parts import Outputs, Rope
 
 
 def mixtral(
@@ -39,33 +37,18 @@ def mixtral(
     `balance` weighs the mean of the blocks' balancing losses. In training, each input of the
     experts and their router is multiplied by a random factor within `jitter` of 1.
     """
-    ids, mask = token_inputs()
+    options = dict(locals())
+    del options["experts"], options["top_k"], options["balance"], options["jitter"]
+    layer = nk.moe(experts, hidden, top_k=top_k, balance=balance / max(depth, 1), name="mlp")
 
-    def attend(window: int | None) -> nk.Fragment:
-        return decoders.attention(
-            heads,
-            mask,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            rope=rope,
-            max_length=max_length,
-            window=window,
-            dropout=attention_dropout,
-            use_bias=False,
-        )
+    def moe(mask: nk.Node) -> nk.Fragment:
+        routed = layer.using(mask=mask)
+        return quirks.jitter(jitter, name="jitter") >> routed if jitter else routed
 
-    moe = nk.moe(experts, hidden, top_k=top_k, balance=balance / max(depth, 1), name="mlp")
-    mlp = moe.using(mask=mask)
-    if jitter:
-        mlp = quirks.jitter(jitter, name="jitter") >> mlp
-    x = ids >> nk.embedding(vocab_size, width, name="tokens")
-    x = x >> decoders.body(attend, mlp, decoders.windows(window, None, depth), epsilon)
-    return decoders.outputs(
-        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
-    )
+    return decoders.llama_like(**options, moe=moe)
 
 
-OPTIONS = {
+OPTIONS = decoders.OPTIONS | {
     "sliding_window": "window",
     "num_local_experts": "experts",
     "num_experts": "experts",
@@ -73,22 +56,17 @@ OPTIONS = {
     "num_experts_per_tok": "top_k",
     "router_aux_loss_coef": "balance",
 }
+FIXED = decoders.FIXED | {"hidden_act": "silu"}
 STACKED = links.Conversion(
     lambda *tensors: [np.stack(tensors).swapaxes(1, 2)], lambda leaf: list(leaf.swapaxes(1, 2))
 )
-TENSORS = decoders.TENSORS | {
-    "layers.{}.block_sparse_moe.gate": links.weights("blocks/{}/mlp/router_"),
-    "layers.{}.block_sparse_moe.experts.*.w1": links.weights("blocks/{}/mlp/gate_", STACKED),
-    "layers.{}.block_sparse_moe.experts.*.w3": links.weights("blocks/{}/mlp/up_", STACKED),
-    "layers.{}.block_sparse_moe.experts.*.w2": links.weights("blocks/{}/mlp/down_", STACKED),
+MOE = {
+    "block_sparse_moe.gate": links.linear("mlp/router_"),
+    "block_sparse_moe.experts.*.w1": links.linear("mlp/gate_", STACKED),
+    "block_sparse_moe.experts.*.w3": links.linear("mlp/up_", STACKED),
+    "block_sparse_moe.experts.*.w2": links.linear("mlp/down_", STACKED),
 }
-
-
-def _configured(config: Config, head: Head) -> Outputs:
-    config.require({"hidden_act": "silu"})
-    options = decoders.options(config, head, 1_000_000.0, 131072)
-    options.pop("activation", None)
-    return mixtral(**options, **config.options(OPTIONS))
-
-
-MIXTRAL = decoders.family(_configured, decoders.architectures("Mixtral"), TENSORS)
+TENSORS = decoders.TENSORS | links.blocks("layers", MOE)
+FAMILIES["mixtral"] = decoders.family(
+    mixtral, OPTIONS, decoders.architectures("Mixtral"), tensors=TENSORS, fixed=FIXED
+)

@@ -5,19 +5,10 @@ from collections.abc import Sequence
 import nnkit as nk
 from nnkit import checks
 from nnkit.layers.activations import Activation
-from nnkit.models.families import links
-from nnkit.models.families.blocks import (
-    EXACT_GELU,
-    SMALL_NORMAL,
-    Outputs,
-    gated_feed_forward,
-    stack,
-    token_inputs,
-)
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Family, Head
-from nnkit.models.families.heads import CLASSIFIER, chosen, per_token, token_logits
-from nnkit.models.families.rope import Rope, checked_windowed, ropes_of, windowed_blocks
+from nnkit.models.families import links, parts
+from nnkit.models.families.config import SIZES, TEXT, Config, Options, read_two_ropes, read_windowed
+from nnkit.models.families.family import FAMILIES, Architecture, Family, HeadSpec
+from nnkit.models.families.parts import EXACT_GELU, Outputs, Rope
 
 
 def modernbert(
@@ -54,39 +45,32 @@ def modernbert(
     The `windowed` blocks, by default two in three, have the `window` and `window_rope`. A
     classifier's `pooling` is "cls", the first token, or the "mean" of the real ones.
     """
-    head = chosen(head, classes)
+    head = parts.check_head(head, classes)
     checks.choice("pooling", pooling, ("cls", "mean"))
-    ids, mask = token_inputs()
-    mlp = gated_feed_forward(width, hidden, activation, dropout, mlp_bias)
+    ids, mask = parts.token_inputs()
+    mlp = parts.gated_mlp(width, hidden, activation, dropout, mlp_bias)
 
     def norm(name: str) -> nk.Layer:
         return nk.layer_norm(epsilon=epsilon, use_bias=norm_bias, name=name)
 
     def block(variant: tuple[bool, bool]) -> nk.Fragment:
         is_first, has_window = variant
-        attend = nk.attention(
+        attend = parts.attention(
             heads,
             rope=window_rope if has_window else rope,
             window=window if has_window else None,
             max_length=max_length,
             dropout=attention_dropout,
             use_bias=attention_bias,
-            kernel_init=SMALL_NORMAL,
-            name="attention",
         )
         branch = attend.using(mask=mask) >> nk.dropout(attention_dropout)
-        attention_half = nk.residual(branch if is_first else norm("attention_norm") >> branch)
-        return attention_half >> nk.residual(norm("mlp_norm") >> mlp)
+        attention = nk.residual(branch if is_first else norm("attention_norm") >> branch)
+        return attention >> nk.residual(norm("mlp_norm") >> mlp)
 
-    flags = checked_windowed(windowed, depth, lambda index: index % 3 > 0)
-    x = (
-        ids
-        >> nk.embedding(vocab_size, width, name="tokens")
-        >> norm("embedding_norm")
-        >> nk.dropout(embedding_dropout)
-        >> stack(block, [(index == 0, flag) for index, flag in enumerate(flags)])
-        >> norm("norm")
-    )
+    windowed = parts.check_windowed(windowed, depth, lambda index: index % 3 > 0)
+    blocks = parts.stack(block, [(index == 0, flag) for index, flag in enumerate(windowed)])
+    x = ids >> nk.embedding(vocab_size, width, name="tokens") >> norm("embedding_norm")
+    x = x >> nk.dropout(embedding_dropout) >> blocks >> norm("norm")
     if head in ("pooled", "tokens") and classes is None:
         return {"hidden": x}
     if head == "pooled":
@@ -96,68 +80,60 @@ def modernbert(
     )
     x = x >> norm("head_norm")
     if head == "vocabulary":
-        return token_logits(x, vocab_size, tied, vocabulary_bias)
-    return per_token(x, head, classes, classifier_dropout)
+        return parts.lm_head(x, vocab_size, tied, vocabulary_bias)
+    return parts.token_outputs(x, head, classes, classifier_dropout)
 
 
-_ALIKE = """
-    vocab_size attention_bias mlp_bias norm_bias attention_dropout embedding_dropout
-    classifier_activation classifier_bias classifier_dropout
+_SAME_NAMES = """
+    attention_bias mlp_bias norm_bias attention_dropout embedding_dropout classifier_activation
+    classifier_bias classifier_dropout
 """
-OPTIONS = {key: key for key in _ALIKE.split()} | {
-    "max_position_embeddings": "max_length",
-    "hidden_size": "width",
-    "num_hidden_layers": "depth",
-    "num_attention_heads": "heads",
+OPTIONS = TEXT | SIZES | {key: key for key in _SAME_NAMES.split()}
+OPTIONS |= {
     "intermediate_size": "hidden",
     "hidden_activation": "activation",
     "mlp_dropout": "dropout",
     "norm_eps": "epsilon",
     "classifier_pooling": "pooling",
     "decoder_bias": "vocabulary_bias",
+    "global_rope_theta": "rope",
+    "local_rope_theta": "window_rope",
 }
 FIXED = {"is_causal": False, "partial_rotary_factor": 1}
-TENSORS = {
-    "embeddings.tok_embeddings": links.table("tokens"),
+BLOCK = {
+    "attn_norm": links.norm("attention_norm"),
+    "attn.Wqkv": links.fused(*links.QKV),
+    "attn.Wo": links.linear("attention/output_"),
+    "mlp_norm": links.norm("mlp_norm"),
+    "mlp.Wi": links.fused("mlp/gate/", "mlp/up/"),
+    "mlp.Wo": links.linear("mlp/down/"),
+}
+TENSORS = links.blocks("layers", BLOCK) | {
+    "embeddings.tok_embeddings": links.embedding("tokens"),
     "embeddings.norm": links.norm("embedding_norm"),
-    "layers.{}.attn_norm": links.norm("blocks/{}/attention_norm"),
-    "layers.{}.attn.Wqkv": links.fused(
-        *(f"blocks/{{}}/attention/{part}_" for part in ("query", "key", "value"))
-    ),
-    "layers.{}.attn.Wo": links.weights("blocks/{}/attention/output_"),
-    "layers.{}.mlp_norm": links.norm("blocks/{}/mlp_norm"),
-    "layers.{}.mlp.Wi": links.fused("blocks/{}/mlp/gate/", "blocks/{}/mlp/up/"),
-    "layers.{}.mlp.Wo": links.weights("blocks/{}/mlp/down/"),
     "final_norm": links.norm("norm"),
 }
-TRANSFORM = {"head.dense": links.weights("transform/"), "head.norm": links.norm("head_norm")}
-VOCABULARY = TRANSFORM | {"decoder": links.weights("head/")}
-ANSWERS = TRANSFORM | {"classifier": links.weights("answers/")}
+TRANSFORM = {"head.dense": links.linear("transform/"), "head.norm": links.norm("head_norm")}
+CLASSIFIER = TRANSFORM | links.CLASSIFIER
+MASKED_LM = TRANSFORM | {"decoder": links.linear("head/")}
+ANSWERS = TRANSFORM | {"classifier": links.linear("answers/")}
 TIE = ("decoder.weight", "embeddings.tok_embeddings.weight")
 ARCHITECTURES = {
     "ModernBertModel": Architecture("tokens"),
-    "ModernBertForSequenceClassification": Architecture("pooled", "model.", TRANSFORM | CLASSIFIER),
-    "ModernBertForTokenClassification": Architecture("tokens", "model.", TRANSFORM | CLASSIFIER),
-    "ModernBertForMaskedLM": Architecture("vocabulary", "model.", VOCABULARY, TIE),
+    "ModernBertForSequenceClassification": Architecture("pooled", "model.", CLASSIFIER),
+    "ModernBertForTokenClassification": Architecture("tokens", "model.", CLASSIFIER),
+    "ModernBertForMaskedLM": Architecture("vocabulary", "model.", MASKED_LM, TIE),
     "ModernBertForQuestionAnswering": Architecture("answers", "model.", ANSWERS),
 }
 
 
-def _configured(config: Config, head: Head) -> Outputs:
-    options = config.options(OPTIONS)
-    bases = (config.get("global_rope_theta", 160_000.0), config.get("local_rope_theta", 10_000.0))
+def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
+    config.require({"head_dim": options["width"] // options["heads"]})
     period = config.get("global_attn_every_n_layers", 3)
-    pattern = [index % period > 0 for index in range(options.get("depth", 22))]
-    config.require({"head_dim": options.get("width", 768) // options.get("heads", 12)})
-    return modernbert(
-        window=config.get("sliding_window", config.get("local_attention", 128) // 2) + 1,
-        windowed=windowed_blocks(config, pattern),
-        head=head.name,
-        classes=head.classes,
-        tied=head.tied,
-        **ropes_of(config, bases, options.get("max_length", 8192), scales_windows=True),
-        **options,
-    )
+    return read_two_ropes(config, options, scales_windows=True) | {
+        "window": config.get("sliding_window", config.get("local_attention", 128) // 2) + 1,
+        "windowed": read_windowed(config, options["depth"], lambda index: index % period > 0),
+    }
 
 
-MODERNBERT = Family(_configured, ARCHITECTURES, TENSORS, FIXED)
+FAMILIES["modernbert"] = Family(modernbert, OPTIONS, ARCHITECTURES, TENSORS, FIXED, derive=_derive)

@@ -1,15 +1,12 @@
 """Qwen2: Llama with biases on its queries, keys and values."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import nnkit as nk
 from nnkit.layers.activations import Activation
 from nnkit.models.families import decoders
-from nnkit.models.families.blocks import Outputs, token_inputs
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Head
-from nnkit.models.families.rope import Rope, windowed_blocks
+from nnkit.models.families.config import Config, Options, read_windowed
+from nnkit.models.families.family import FAMILIES, HeadSpec
+from nnkit.models.families.parts import Outputs, Rope
 
 
 def qwen2(
@@ -35,42 +32,21 @@ def qwen2(
     classifier_dropout: float = 0.1,
 ) -> Outputs:
     """Qwen2 and Qwen2.5, with the options of `llama`. `windowed` says which blocks have the `window`."""
-    ids, mask = token_inputs()
-
-    def attend(window: int | None) -> nk.Fragment:
-        return decoders.attention(
-            heads,
-            mask,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            rope=rope,
-            max_length=max_length,
-            window=window,
-            dropout=attention_dropout,
-            use_bias=("query", "key", "value"),
-        )
-
-    mlp = decoders.mlp(width, hidden, activation)
-    x = ids >> nk.embedding(vocab_size, width, name="tokens")
-    x = x >> decoders.body(attend, mlp, decoders.windows(window, windowed, depth), epsilon)
-    return decoders.outputs(
-        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
-    )
+    return decoders.llama_like(**locals(), attention_bias=("query", "key", "value"))
 
 
-def qwen_options(config: Config, head: Head) -> dict[str, Any]:
-    options = decoders.options(config, head, 10_000.0, 32768)
+def derive(config: Config, head: HeadSpec, options: Options) -> Options:
+    """Llama's derived options, and a window for the blocks from `max_window_layers` on."""
     window = config.nullable("sliding_window", 4096)
     first = config.get("max_window_layers", 28)
-    windowed = [index >= first for index in range(options.get("depth", 32))]
-    options["windowed"] = windowed_blocks(config, windowed)
-    options["window"] = window if config.get("use_sliding_window") else None
-    return options
+    return decoders.derive(config, head, options) | {
+        "windowed": read_windowed(config, options["depth"], lambda index: index >= first),
+        "window": window if config.get("use_sliding_window") else None,
+    }
 
 
-def _configured(config: Config, head: Head) -> Outputs:
-    config.require({"use_mrope": False})
-    return qwen2(**qwen_options(config, head))
-
-
-QWEN2 = decoders.family(_configured, decoders.architectures("Qwen2", "transformer."))
+ARCHITECTURES = decoders.architectures("Qwen2", "transformer.")
+FIXED = decoders.FIXED | {"use_mrope": False}
+FAMILIES["qwen2"] = decoders.family(
+    qwen2, decoders.LLAMA_OPTIONS, ARCHITECTURES, fixed=FIXED, derive=derive
+)

@@ -2,14 +2,10 @@
 
 from collections.abc import Sequence
 
-import nnkit as nk
 from nnkit.layers.activations import Activation
-from nnkit.models.families import decoders
-from nnkit.models.families.blocks import Outputs, token_inputs
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Head
-from nnkit.models.families.qwen2 import qwen_options
-from nnkit.models.families.rope import Rope
+from nnkit.models.families import decoders, qwen2
+from nnkit.models.families.family import FAMILIES
+from nnkit.models.families.parts import Outputs, Rope
 
 
 def qwen3(
@@ -36,32 +32,9 @@ def qwen3(
     classifier_dropout: float = 0.1,
 ) -> Outputs:
     """Qwen3, with the options of `qwen2` and `llama`."""
-    ids, mask = token_inputs()
-
-    def attend(window: int | None) -> nk.Fragment:
-        return decoders.attention(
-            heads,
-            mask,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            rope=rope,
-            max_length=max_length,
-            window=window,
-            dropout=attention_dropout,
-            qk_norm=epsilon,
-            use_bias=attention_bias,
-        )
-
-    mlp = decoders.mlp(width, hidden, activation)
-    x = ids >> nk.embedding(vocab_size, width, name="tokens")
-    x = x >> decoders.body(attend, mlp, decoders.windows(window, windowed, depth), epsilon)
-    return decoders.outputs(
-        x, (ids, mask), vocab_size, head, classes, tied, padding_id, classifier_dropout
-    )
+    return decoders.llama_like(**locals(), qk_norm=epsilon)
 
 
-def _configured(config: Config, head: Head) -> Outputs:
-    return qwen3(attention_bias=config.get("attention_bias", False), **qwen_options(config, head))
-
-
-QWEN3 = decoders.family(_configured, decoders.architectures("Qwen3", "transformer."))
+OPTIONS = decoders.LLAMA_OPTIONS | {"attention_bias": "attention_bias"}
+ARCHITECTURES = decoders.architectures("Qwen3", "transformer.")
+FAMILIES["qwen3"] = decoders.family(qwen3, OPTIONS, ARCHITECTURES, derive=qwen2.derive)

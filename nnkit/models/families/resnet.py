@@ -7,10 +7,9 @@ import numpy as np
 import nnkit as nk
 from nnkit import checks
 from nnkit.models.families import links
-from nnkit.models.families.blocks import Outputs
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Family, Head
-from nnkit.models.families.heads import image_outputs
+from nnkit.models.families.config import Config, Options
+from nnkit.models.families.family import FAMILIES, Family, HeadSpec, image_architectures
+from nnkit.models.families.parts import Outputs, pooled_outputs
 
 
 def resnet(
@@ -31,9 +30,8 @@ def resnet(
         stride = 2 if stage else first_stride
         for index in range(checks.layer_count("A depth", depth, minimum=0)):
             x = x >> _block(f"stage_{stage}/{index}", input_width, width, stride, bottleneck)
-            input_width = width
-            stride = 1
-    return image_outputs(x, x >> nk.global_avg_pool(name="pooled"), classes)
+            input_width, stride = width, 1
+    return pooled_outputs(x, x >> nk.global_avg_pool(name="pooled"), classes)
 
 
 def _conv_norm(name: str, width: int, size: int, stride: int = 1) -> nk.Fragment:
@@ -45,13 +43,9 @@ def _conv_norm(name: str, width: int, size: int, stride: int = 1) -> nk.Fragment
 
 def _block(name: str, input_width: int, width: int, stride: int, bottleneck: bool) -> nk.Fragment:
     if bottleneck:
-        branch = (
-            _conv_norm("0", width // 4, 1)
-            >> nk.relu()
-            >> _conv_norm("1", width // 4, 3, stride)
-            >> nk.relu()
-            >> _conv_norm("2", width, 1)
-        )
+        branch = _conv_norm("0", width // 4, 1) >> nk.relu()
+        branch = branch >> _conv_norm("1", width // 4, 3, stride) >> nk.relu()
+        branch = branch >> _conv_norm("2", width, 1)
     else:
         branch = _conv_norm("0", width, 3, stride) >> nk.relu() >> _conv_norm("1", width, 3)
     keeps_shape = input_width == width and stride == 1
@@ -66,39 +60,30 @@ OPTIONS = {
     "depths": "depths",
 }
 FIXED = {"hidden_act": "relu", "downsample_in_bottleneck": False}
-
-
-def _conv_norm_links(block: str) -> list[links.Link]:
-    convolution = links.inside("convolution", links.weights(f"{block}/conv_0/"))
-    normalization = links.inside("normalization", links.norm(f"{block}/batch_norm_0"))
-    return convolution + normalization
-
-
+CONV_NORM = {"convolution": links.linear("conv_0/"), "normalization": links.norm("batch_norm_0")}
 TENSORS = {
-    "embedder.embedder": _conv_norm_links("stem"),
-    "encoder.stages.{}.layers.{}.layer.{}": _conv_norm_links("stage_{}/{}/{}"),
-    "encoder.stages.{}.layers.{}.shortcut": _conv_norm_links("stage_{}/{}/shortcut"),
+    **links.within("embedder.embedder", "stem", CONV_NORM),
+    **links.within("encoder.stages.{}.layers.{}.layer.{}", "stage_{}/{}/{}", CONV_NORM),
+    **links.within("encoder.stages.{}.layers.{}.shortcut", "stage_{}/{}/shortcut", CONV_NORM),
 }
-CLASSIFIER = {"classifier.1": links.weights("classifier/")}
-ARCHITECTURES = {
-    "ResNetModel": Architecture("pooled"),
-    "ResNetForImageClassification": Architecture("pooled", "resnet.", CLASSIFIER),
-}
+CLASSIFIER = {"classifier.1": links.linear("classifier/")}
+ARCHITECTURES = image_architectures("ResNet", "resnet.", CLASSIFIER)
+SPARE = r".*\.num_batches_tracked"
 
 
-def _configured(config: Config, head: Head) -> Outputs:
-    return resnet(
-        classes=head.classes,
-        bottleneck=config.choice("layer_type", ["bottleneck", "basic"]) == "bottleneck",
-        first_stride=2 if config.get("downsample_in_first_stage") else 1,
-        **config.options(OPTIONS),
-    )
+def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
+    return {
+        "bottleneck": config.choice("layer_type", ["bottleneck", "basic"]) == "bottleneck",
+        "first_stride": 2 if config.get("downsample_in_first_stage") else 1,
+    }
 
 
-def _with_counters(config: dict[str, object], tensors: dict[str, np.ndarray]) -> None:
+def _add_batch_counts(config: dict[str, object], tensors: dict[str, np.ndarray]) -> None:
+    """PyTorch's batch norm has a count of batches, which nnkit's has no use for."""
     for name in [name for name in tensors if name.endswith(".running_var")]:
         tensors[name.replace("running_var", "num_batches_tracked")] = np.zeros((), np.int64)
 
 
-SPARE = r".*\.num_batches_tracked"
-RESNET = Family(_configured, ARCHITECTURES, TENSORS, FIXED, SPARE, complete=_with_counters)
+FAMILIES["resnet"] = Family(
+    resnet, OPTIONS, ARCHITECTURES, TENSORS, FIXED, SPARE, _derive, complete=_add_batch_counts
+)

@@ -4,27 +4,10 @@ from typing import Any
 
 import nnkit as nk
 from nnkit.layers.activations import Activation
-from nnkit.models.families import encoders, links
-from nnkit.models.families.bert import FIXED, OPTIONS, with_segments
-from nnkit.models.families.blocks import (
-    EXACT_GELU,
-    SMALL_NORMAL,
-    Outputs,
-    feed_forward,
-    post_norm_block,
-    token_inputs,
-)
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Family, Head
-from nnkit.models.families.heads import (
-    chosen,
-    deep_classifier,
-    deep_classifier_links,
-    per_token,
-    vocabulary_head,
-    with_pooler,
-    with_tied_head,
-)
+from nnkit.models.families import bert, encoders, links, parts
+from nnkit.models.families.config import Config, Options
+from nnkit.models.families.family import FAMILIES, Architecture, HeadSpec
+from nnkit.models.families.parts import EXACT_GELU, Outputs
 from nnkit.models.families.quirks import counted_positions
 
 
@@ -47,21 +30,13 @@ def roberta(
     classifier_dropout: float | None = None,
 ) -> Outputs:
     """RoBERTa, with the options of `bert`. Tokens of `padding_id` take no position."""
-    ids, mask = token_inputs()
-    attend = nk.attention(
-        heads, dropout=attention_dropout, kernel_init=SMALL_NORMAL, name="attention"
-    )
-    mlp = feed_forward(width, hidden, activation)
-    block = post_norm_block(attend.using(mask=mask), mlp, epsilon, dropout)
-    x = (
-        with_segments(ids, vocab_size, types, width)
-        >> counted_positions(max_length, padding_id, name="positions").using(ids=ids)
-        >> nk.layer_norm(epsilon=epsilon, name="norm")
-        >> nk.dropout(dropout)
-        >> nk.repeat(depth, block, name="blocks")
-    )
+    ids, mask = parts.token_inputs()
+    x = encoders.embed_with_segments(ids, vocab_size, types, width)
+    x = x >> counted_positions(max_length, padding_id, name="positions").using(ids=ids)
+    mlp = parts.mlp(width, hidden, activation)
+    x = encoders.body(x, mask, depth, heads, mlp, dropout, attention_dropout, epsilon)
     rate = dropout if classifier_dropout is None else classifier_dropout
-    return roberta_outputs(x, head, classes, vocab_size, width, epsilon, rate)
+    return outputs(x, head, classes, vocab_size, width, epsilon, rate)
 
 
 def xlm_roberta(*, vocab_size: int = 250002, **options: Any) -> Outputs:
@@ -69,50 +44,47 @@ def xlm_roberta(*, vocab_size: int = 250002, **options: Any) -> Outputs:
     return roberta(vocab_size=vocab_size, **options)
 
 
-def roberta_outputs(
+def outputs(
     x: nk.Node,
     head: str,
     classes: int | None,
     vocab_size: int,
     width: int,
     epsilon: float,
-    rate: float,
+    dropout: float,
 ) -> Outputs:
-    head = chosen(head, classes)
+    """RoBERTa's head on the hidden states `x`."""
+    head = parts.check_head(head, classes)
     if head == "vocabulary":
-        return with_tied_head(x >> vocabulary_head(vocab_size, width, EXACT_GELU, epsilon))
+        return parts.tie_head(encoders.masked_lm_head(x, vocab_size, width, EXACT_GELU, epsilon))
     if head != "pooled":
-        return per_token(x, head, classes, rate)
+        return parts.token_outputs(x, head, classes, dropout)
     if classes is None:
-        return with_pooler(x, width)
-    return x[:, 0] >> deep_classifier(width, classes, rate)
+        return {"hidden": x, "pooled": parts.pooler(x, width)}
+    return x[:, 0] >> parts.tanh_classifier(width, classes, dropout)
 
 
-VOCABULARY = {
-    "lm_head.dense": links.weights("transform/"),
+OPTIONS = bert.OPTIONS | {"pad_token_id": "padding_id"}
+CLASSIFIER = links.tanh_classifier("classifier")
+MASKED_LM = {
+    "lm_head.dense": links.linear("transform/"),
     "lm_head.layer_norm": links.norm("head_norm"),
-    "lm_head": links.weights("head/"),
+    "lm_head": links.linear("head/"),
 }
-COPIES = {"lm_head.decoder.weight": encoders.TABLE, "lm_head.decoder.bias": "lm_head.bias"}
+COPIES = {"lm_head.decoder.weight": encoders.TOKEN_TABLE, "lm_head.decoder.bias": "lm_head.bias"}
 
 
 def architectures(name: str, prefix: str) -> dict[str, Architecture]:
-    sequence = deep_classifier_links("classifier")
-    return encoders.architectures(name, prefix, sequence, VOCABULARY, COPIES)
+    return encoders.architectures(name, prefix, CLASSIFIER, MASKED_LM, COPIES)
 
 
-def _configured(config: Config, head: Head) -> Outputs:
-    options = config.options(OPTIONS)
-    options["padding_id"] = config.get("pad_token_id", 1)
-    options["max_length"] = options.get("max_length", 512) - options["padding_id"] - 1
-    return roberta(head=encoders.head_option(config, head), classes=head.classes, **options)
+def derive(config: Config, head: HeadSpec, options: Options) -> Options:
+    """Positions start after `padding_id` (1 in MPNet), and a config's length counts the rows before."""
+    max_length = options["max_length"] - options.get("padding_id", 1) - 1
+    return encoders.derive(config, head, options) | {"max_length": max_length}
 
 
-ROBERTA = Family(
-    _configured,
-    architectures("Roberta", "roberta."),
-    encoders.TENSORS,
-    FIXED,
-    spare=encoders.SPARE,
-)
-XLM_ROBERTA = ROBERTA._replace(architectures=architectures("XLMRoberta", "roberta."))
+for model_type, name in {"roberta": "Roberta", "xlm-roberta": "XLMRoberta"}.items():
+    FAMILIES[model_type] = encoders.family(
+        roberta, OPTIONS, architectures(name, "roberta."), fixed=bert.FIXED, derive=derive
+    )

@@ -4,11 +4,10 @@ import numpy as np
 
 import nnkit as nk
 from nnkit.layers.activations import Activation
-from nnkit.models.families import links
-from nnkit.models.families.blocks import EXACT_GELU, Outputs, feed_forward, pre_norm_block
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Family, Head
-from nnkit.models.families.heads import CLASSIFIER, image_outputs
+from nnkit.models.families import links, parts
+from nnkit.models.families.config import DROPOUTS, TRANSFORMER, Config, Options, read_patches
+from nnkit.models.families.family import FAMILIES, Family, HeadSpec, image_architectures
+from nnkit.models.families.parts import EXACT_GELU, Outputs
 
 
 def vit(
@@ -33,7 +32,7 @@ def vit(
     the class token.
     """
     attend = nk.attention(heads, dropout=attention_dropout, name="attention")
-    block = pre_norm_block(attend, feed_forward(width, hidden, activation), epsilon, dropout)
+    mlp = parts.mlp(width, hidden, activation)
     x = (
         nk.input("images", (None, size, size, channels))
         >> nk.conv(width, patch, strides=patch, name="patches")
@@ -41,73 +40,45 @@ def vit(
         >> nk.pad([(1, 0)])
         >> nk.learned_positions((size // patch) ** 2 + 1, name="positions")
         >> nk.dropout(dropout)
-        >> nk.repeat(depth, block, name="blocks")
+        >> parts.pre_norm_blocks(depth, attend, mlp, epsilon, dropout)
         >> nk.layer_norm(epsilon=epsilon, name="norm")
     )
-    pooled = x[:, 0]
-    if pooler:
-        pooled = pooled >> nk.dense(width, activation="tanh", name="pooler")
-    return image_outputs(x, pooled, classes)
+    return parts.pooled_outputs(x, parts.pooler(x, width) if pooler else x[:, 0], classes)
 
 
-OPTIONS = {
-    "num_channels": "channels",
-    "hidden_size": "width",
-    "num_hidden_layers": "depth",
-    "num_attention_heads": "heads",
-    "intermediate_size": "hidden",
-    "hidden_act": "activation",
-    "hidden_dropout_prob": "dropout",
-    "attention_probs_dropout_prob": "attention_dropout",
-    "layer_norm_eps": "epsilon",
-}
-FIXED = {"qkv_bias": True, "pooler_act": "tanh", "is_causal": False}
-
-
-def _with_class_token(table: np.ndarray, token: np.ndarray) -> list[np.ndarray]:
-    """The builder pads the patches with a zero, so its position's vector is the whole token."""
+def _add_class_token(table: np.ndarray, token: np.ndarray) -> list[np.ndarray]:
+    """The builder pads the patches with a zero, so the first position's row must include the token."""
     positions = table[0].astype(np.float64)
     positions[:1] += token[0].astype(np.float64)
     return [positions]
 
 
+OPTIONS = TRANSFORMER | DROPOUTS | {"num_channels": "channels"}
+FIXED = {"qkv_bias": True, "pooler_act": "tanh", "is_causal": False}
 CLASS_TOKEN = links.Conversion(
-    _with_class_token, lambda table: [table[None], np.zeros_like(table[None, :1])], computes=True
+    _add_class_token, lambda table: [table[None], np.zeros_like(table[None, :1])], computes=True
 )
-# The tensors that DINOv2 names alike.
-COMMON = {
-    "embeddings": [
-        links.Link(("position_embeddings", "cls_token"), ("positions/table",), CLASS_TOKEN)
-    ],
-    "embeddings.patch_embeddings.projection": links.weights("patches/"),
-    "encoder.layer.{}.attention": links.attention(
-        "blocks/{}/attention", "attention.query attention.key attention.value output.dense"
-    ),
+POSITIONS = links.Link(("position_embeddings", "cls_token"), ("positions/table",), CLASS_TOKEN)
+OUTSIDE_BLOCKS: links.LinksByModule = {
+    "embeddings": [POSITIONS],
+    "embeddings.patch_embeddings.projection": links.linear("patches/"),
     "layernorm": links.norm("norm"),
 }
-TENSORS = COMMON | {
-    "encoder.layer.{}.layernorm_before": links.norm("blocks/{}/attention_norm"),
-    "encoder.layer.{}.layernorm_after": links.norm("blocks/{}/mlp_norm"),
-    "encoder.layer.{}.intermediate.dense": links.weights("blocks/{}/up/"),
-    "encoder.layer.{}.output.dense": links.weights("blocks/{}/down/"),
-    "pooler.dense": links.weights("pooler/"),
+BLOCK: links.LinksByModule = {
+    "layernorm_before": links.norm("attention_norm"),
+    "attention": links.attention("attention.query attention.key attention.value output.dense"),
+    "layernorm_after": links.norm("mlp_norm"),
+    "intermediate.dense": links.linear("up/"),
+    "output.dense": links.linear("down/"),
 }
-ARCHITECTURES = {
-    "ViTModel": Architecture("pooled"),
-    "ViTForImageClassification": Architecture("pooled", "vit.", CLASSIFIER),
-}
+TENSORS = OUTSIDE_BLOCKS | links.blocks("encoder.layer", BLOCK) | links.POOLER
 
 
-def _configured(config: Config, head: Head) -> Outputs:
-    options = config.options(OPTIONS)
-    config.require({"head_dim": options.get("width", 768) // options.get("heads", 12)})
-    return vit(
-        classes=head.classes,
-        pooler=head.pooler and head.classes is None,
-        size=config.side("image_size", 224),
-        patch=config.side("patch_size", 16),
-        **options,
-    )
+def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
+    config.require({"head_dim": options["width"] // options["heads"]})
+    return read_patches(config, 224, 16) | {"pooler": head.pooler and head.classes is None}
 
 
-VIT = Family(_configured, ARCHITECTURES, TENSORS, FIXED, spare=r"pooler\..*")
+FAMILIES["vit"] = Family(
+    vit, OPTIONS, image_architectures("ViT", "vit."), TENSORS, FIXED, r"pooler\..*", _derive
+)

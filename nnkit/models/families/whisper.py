@@ -1,12 +1,13 @@
 """Whisper: an encoder of log-mel spectrograms, and a decoder of text."""
 
+from functools import partial
+
 import nnkit as nk
 from nnkit.layers.activations import Activation
-from nnkit.models.families import links, seq2seq
-from nnkit.models.families.blocks import EXACT_GELU, Outputs, pre_norm
-from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Family, Head
-from nnkit.models.families.heads import CLASSIFIER, chosen, token_logits
+from nnkit.models.families import links, parts, seq2seq
+from nnkit.models.families.config import Config, Options
+from nnkit.models.families.family import FAMILIES, Architecture, Family, HeadSpec
+from nnkit.models.families.parts import EXACT_GELU, Outputs
 from nnkit.models.families.quirks import span_masks
 
 Masks = tuple[float, int, int]
@@ -46,11 +47,10 @@ def whisper(
     `layer_drop` is that of `bart`. `time_masks` and `mel_masks` are SpecAugment's, for training:
     each is `(share, length, fewest)`, and zeroes spans of that length over about that share of its axis.
     """
-    head = chosen(head, classes, ("vocabulary", "decoder", "pooled"))
+    head = parts.check_head(head, classes, ("vocabulary", "decoder", "pooled"))
+    dropouts = (dropout, attention_dropout, activation_dropout)
     biases = ("query", "value", "output")
-    blocks = seq2seq.Blocks(
-        pre_norm, width, activation, dropout, attention_dropout, activation_dropout, biases
-    )
+    blocks = partial(seq2seq.blocks, parts.pre_norm, width, activation, dropouts, use_bias=biases)
 
     def body(length: int, stack: nk.Fragment) -> nk.Fragment:
         positions = nk.learned_positions(length, name="positions")
@@ -59,7 +59,7 @@ def whisper(
     encoder = (
         nk.conv(width, 3, padding=1, activation=EXACT_GELU, name="conv_0")
         >> nk.conv(width, 3, strides=2, padding=1, activation=EXACT_GELU, name="conv_1")
-        >> body((frames + 1) // 2, blocks.encoder(depth, heads, hidden, layer_drop, None))
+        >> body((frames + 1) // 2, blocks(depth, heads, hidden, layer_drop))
     )
     source = nk.input("source", (None, frames, mels))
     for axis, name, masks in ((1, "time_masks", time_masks), (2, "mel_masks", mel_masks)):
@@ -68,16 +68,14 @@ def whisper(
     encoded = source >> nk.block(encoder, name="encoder")
     if head == "pooled":
         pooled = encoded >> nk.mean(1, name="pooled")
-        if classes is None:
-            return {"hidden": encoded, "pooled": pooled}
-        summary = pooled >> nk.dense(classifier_width, name="summary")
-        return summary >> nk.dense(classes, name="classifier")
+        if classes is not None:
+            pooled = pooled >> nk.dense(classifier_width, name="summary")
+        return parts.pooled_outputs(encoded, pooled, classes)
     sizes = (decoder_depth or depth, decoder_heads or heads, decoder_hidden or hidden)
+    decoder = body(max_length, blocks(*sizes, decoder_layer_drop, context=encoded))
     x = nk.input("ids", (None, None)) >> nk.embedding(vocab_size, width, name="tokens")
-    x = x >> nk.block(
-        body(max_length, blocks.decoder(*sizes, decoder_layer_drop, encoded, None)), name="decoder"
-    )
-    return token_logits(x, vocab_size, tied) if head == "vocabulary" else {"hidden": x}
+    x = x >> nk.block(decoder, name="decoder")
+    return parts.lm_head(x, vocab_size, tied) if head == "vocabulary" else {"hidden": x}
 
 
 OPTIONS = seq2seq.OPTIONS | {
@@ -86,21 +84,22 @@ OPTIONS = seq2seq.OPTIONS | {
     "num_mel_bins": "mels",
     "classifier_proj_size": "classifier_width",
 }
-SIDE = seq2seq.BLOCK_TENSORS | {
-    "conv1": links.weights("conv_0/"),
-    "conv2": links.weights("conv_1/"),
-    "embed_positions": links.table("positions"),
+DEFAULTS = {"decoder_depth": 4, "decoder_heads": 6, "decoder_hidden": 1536}
+FIXED = seq2seq.FIXED | {"use_weighted_layer_sum": False}
+SIDE = {
+    "conv1": links.linear("conv_0/"),
+    "conv2": links.linear("conv_1/"),
+    "embed_positions": links.embedding("positions"),
     "layer_norm": links.norm("norm"),
 }
-TENSORS = {"decoder.embed_tokens": links.table("tokens")} | seq2seq.both_sides(SIDE)
-VOCABULARY = {"proj_out": links.weights("head/")}
+TENSORS = {"decoder.embed_tokens": links.embedding("tokens")} | seq2seq.both_sides(SIDE)
+LM_HEAD = {"proj_out": links.linear("head/")}
+CLASSIFIER = links.CLASSIFIER | {"projector": links.linear("summary/")}
 TIE = ("proj_out.weight", "decoder.embed_tokens.weight")
 ARCHITECTURES = {
-    "WhisperForConditionalGeneration": Architecture("vocabulary", "model.", VOCABULARY, TIE),
+    "WhisperForConditionalGeneration": Architecture("vocabulary", "model.", LM_HEAD, TIE),
     "WhisperModel": Architecture("decoder"),
-    "WhisperForAudioClassification": Architecture(
-        "pooled", "", CLASSIFIER | {"projector": links.weights("summary/")}
-    ),
+    "WhisperForAudioClassification": Architecture("pooled", "", CLASSIFIER),
 }
 
 
@@ -110,15 +109,14 @@ def _masks(config: Config, axis: str, share: float, fewest: int) -> Masks | None
     return (share, length, config.get(f"mask_{axis}_min_masks", fewest)) if share else None
 
 
-def _configured(config: Config, head: Head) -> Outputs:
-    defaults = {"decoder_depth": 4, "decoder_heads": 6, "decoder_hidden": 1536}
-    options = config.options(OPTIONS, defaults)
-    options["frames"] = 2 * config.get("max_source_positions", 1500)
+def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
+    derived = {"frames": 2 * config.get("max_source_positions", 1500)}
     if config.get("apply_spec_augment") and head.name != "pooled":  # as in transformers
-        options["time_masks"] = _masks(config, "time", 0.05, 2)
-        options["mel_masks"] = _masks(config, "feature", 0.0, 0)
-    return whisper(head=head.name, classes=head.classes, tied=head.tied, **options)
+        derived["time_masks"] = _masks(config, "time", 0.05, 2)
+        derived["mel_masks"] = _masks(config, "feature", 0.0, 0)
+    return derived
 
 
-FIXED = seq2seq.FIXED | {"use_weighted_layer_sum": False}
-WHISPER = Family(_configured, ARCHITECTURES, TENSORS, FIXED)
+FAMILIES["whisper"] = Family(
+    whisper, OPTIONS, ARCHITECTURES, TENSORS, FIXED, derive=_derive, defaults=DEFAULTS
+)

@@ -16,7 +16,7 @@ import transformers
 
 import nnkit as nk
 from nnkit.graph.analysis import Graph
-from nnkit.models.families.catalog import FAMILIES
+from nnkit.models.families.family import FAMILIES
 from tests.models.peers.families import LLAMA_3, inputs_for, outputs_of
 from tests.models.peers.test_families import ARCHITECTURES, assert_agree, loaded, written
 from tests.support import close, differ, swept

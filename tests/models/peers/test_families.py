@@ -15,7 +15,7 @@ import nnkit as nk
 from nnkit import models
 from nnkit.graph.analysis import Graph
 from nnkit.models import from_pretrained, save_pretrained
-from nnkit.models.families.catalog import FAMILIES
+from nnkit.models.families.family import FAMILIES
 from tests.models.peers.families import config_of, inputs_for, outputs_of
 from tests.models.peers.test_configs import checkpoint, edit_config, edited_tensors
 from tests.support import close, labels, normal, refused, same, swept
