@@ -1,9 +1,24 @@
-"""Tiny configs of each of transformers' classes that nnkit loads, with options off their defaults."""
+"""Tiny checkpoints of each of transformers' classes that nnkit loads, and comparisons with them.
 
+The configs have their options off the defaults.
+"""
+
+import copy
+import json
+import warnings
+from contextlib import contextmanager
+
+import jax
 import numpy as np
+import safetensors.torch
 import torch
+import transformers
 
-from tests.support import labels, normal
+import nnkit as nk
+from nnkit import models
+from nnkit.graph.analysis import Graph
+from nnkit.models import from_pretrained
+from tests.support import close, labels, normal, same
 
 SIZES = {
     "hidden_size": 16,
@@ -170,3 +185,87 @@ def outputs_of(peer, x):
     if "hidden" in outputs and outputs["hidden"].ndim == 4:
         outputs["hidden"] = outputs["hidden"].movedim(1, -1)
     return {name: output.numpy() for name, output in outputs.items()}
+
+
+def checkpoint(folder, architecture, options, **saving):
+    """Save a model of transformers with random weights, and return it."""
+    kind = getattr(transformers, architecture)
+    torch.manual_seed(0)
+    peer = kind(kind.config_class(**options)).eval()
+    for name, tensor in peer.state_dict().items():
+        if name.endswith("_var"):
+            tensor.uniform_(0.5, 1.5)
+        elif tensor.is_floating_point():
+            tensor.normal_(0, 0.4)
+    peer.save_pretrained(folder, **saving)
+    return peer
+
+
+def edit_config(folder, changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@contextmanager
+def edited_tensors(folder):
+    path = folder / "model.safetensors"
+    stored = safetensors.torch.load_file(path)
+    tensors = {name: tensor.clone() for name, tensor in stored.items()}
+    yield tensors
+    safetensors.torch.save_file(tensors, path, {"format": "pt"})
+
+
+def load_peer(source):
+    architecture = transformers.AutoConfig.from_pretrained(source).architectures[0]
+    return getattr(transformers, architecture).from_pretrained(source, dtype=torch.float32).eval()
+
+
+def written(folder, architecture, **changes):
+    return checkpoint(folder, architecture, copy.deepcopy(config_of(architecture) | changes))
+
+
+def loaded(folder, **options):
+    with warnings.catch_warnings(action="error"):
+        return from_pretrained(folder, **options)
+
+
+def reopened(folder, architecture):
+    """transformers' model of a saved folder, which has no tensor too few or too many."""
+    assert transformers.AutoConfig.from_pretrained(folder).architectures == [architecture]
+    kind = getattr(transformers, architecture)
+    peer, report = kind.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
+    assert not any(report.values())
+    return peer.eval()
+
+
+def assert_agree(model, state, peer, x=None):
+    x = x or inputs_for(Graph(model).inputs)
+    ours, theirs = nk.build(model)[1](state, x), outputs_of(peer, x)
+    if "WithProjection" in type(peer).__name__:
+        del ours["pooled"]  # which transformers does not give here
+    if "mask" in x:  # a padded place whose window holds only padding attends to nothing
+
+        def real(output):
+            return np.asarray(output)[x["mask"]] if output.shape[:2] == x["mask"].shape else output
+
+        ours, theirs = jax.tree.map(real, (ours, theirs))
+    close(ours, theirs, 1e-4)
+
+
+def assert_serves(model, state, x, expected, folder, tolerance=1e-3):
+    """`predict`, `compile` and an exported program each give the expected outputs."""
+    close(nk.build(model)[1](state, x), expected, tolerance)
+    close(nk.compile(model, state)(x), expected, tolerance)
+    path = folder / "model.jax"
+    nk.export(path, model, state, x=x)
+    close(jax.export.deserialize(bytearray(path.read_bytes())).call(x), expected, tolerance)
+    path.unlink()
+
+
+def assert_generates(model, state, peer, prompts, count):
+    peer.generation_config.eos_token_id = None
+    expected = []
+    for prompt in prompts:
+        ids = peer.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+        expected.append(ids[0].numpy())
+    same(models.generate(model, state, prompts, count), expected)

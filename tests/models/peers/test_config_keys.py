@@ -17,8 +17,15 @@ import transformers
 import nnkit as nk
 from nnkit.graph.analysis import Graph
 from nnkit.models.families.family import FAMILIES
-from tests.models.peers.families import LLAMA_3, inputs_for, outputs_of
-from tests.models.peers.test_families import ARCHITECTURES, assert_agree, loaded, written
+from tests.models.peers.families import (
+    LLAMA_3,
+    assert_agree,
+    inputs_for,
+    loaded,
+    outputs_of,
+    written,
+)
+from tests.models.peers.test_families import ARCHITECTURES
 from tests.support import close, differ, swept
 
 FIRST = {name: next(iter(f.architectures)) for f in FAMILIES.values() for name in f.architectures}
@@ -113,6 +120,7 @@ def prepared(tmp_path_factory):
     return prepare
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", swept(ARCHITECTURES, ["LlamaForTokenClassification"]))
 def test_every_key(architecture, prepared, tmp_path):
     folder, x, keys = prepared(architecture)

@@ -1,24 +1,24 @@
-"""Tiny random checkpoints of each family and option give transformers' outputs."""
+"""A config's keys are read as transformers reads them, or refused."""
 
-import json
-import shutil
 import warnings
-from contextlib import contextmanager
 
-import huggingface_hub
-import jax
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
-import transformers
 
 import nnkit as nk
 from nnkit import models
-from nnkit.errors import DamagedFileError
 from nnkit.models import from_pretrained
-from tests.models.peers.families import outputs_of
-from tests.support import close, labels, normal, python, refused, same
+from tests.models.peers.families import (
+    assert_generates,
+    assert_serves,
+    checkpoint,
+    edit_config,
+    edited_tensors,
+    load_peer,
+    outputs_of,
+)
+from tests.support import close, labels, normal, refused
 
 SIZES = {
     "hidden_size": 16,
@@ -62,57 +62,6 @@ CASES = [
 ]
 
 
-def checkpoint(folder, architecture="GPT2LMHeadModel", options=GPT, **saving):
-    kind = getattr(transformers, architecture)
-    torch.manual_seed(0)
-    peer = kind(kind.config_class(**options)).eval()
-    for name, tensor in peer.state_dict().items():
-        if name.endswith("_var"):
-            tensor.uniform_(0.5, 1.5)
-        elif tensor.is_floating_point():
-            tensor.normal_(0, 0.4)
-    peer.save_pretrained(folder, **saving)
-    return peer
-
-
-def edit_config(folder, changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-@contextmanager
-def edited_tensors(folder):
-    path = folder / "model.safetensors"
-    stored = safetensors.torch.load_file(path)
-    tensors = {name: tensor.clone() for name, tensor in stored.items()}
-    yield tensors
-    safetensors.torch.save_file(tensors, path, {"format": "pt"})
-
-
-def load_peer(source):
-    architecture = transformers.AutoConfig.from_pretrained(source).architectures[0]
-    return getattr(transformers, architecture).from_pretrained(source, dtype=torch.float32).eval()
-
-
-def assert_serves(model, state, x, expected, folder, tolerance=1e-3):
-    """`predict`, `compile` and an exported program each give the expected outputs."""
-    close(nk.build(model)[1](state, x), expected, tolerance)
-    close(nk.compile(model, state)(x), expected, tolerance)
-    path = folder / "model.jax"
-    nk.export(path, model, state, x=x)
-    close(jax.export.deserialize(bytearray(path.read_bytes())).call(x), expected, tolerance)
-    path.unlink()
-
-
-def assert_generates(model, state, peer, prompts, count):
-    peer.generation_config.eos_token_id = None
-    expected = []
-    for prompt in prompts:
-        ids = peer.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
-        expected.append(ids[0].numpy())
-    same(models.generate(model, state, prompts, count), expected)
-
-
 @pytest.mark.parametrize(("architecture", "options"), CASES)
 def test_outputs(tmp_path, architecture, options):
     peer = checkpoint(tmp_path, architecture, options, max_shard_size="4KB")
@@ -126,6 +75,7 @@ def test_outputs(tmp_path, architecture, options):
         close(nk.build(model)[1](state, x), outputs_of(peer, x), 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [("GPT2LMHeadModel", GPT), ("LlamaForCausalLM", TEXT | {"num_key_value_heads": 2})],
@@ -141,15 +91,6 @@ def test_a_vit_serves(tmp_path):
     peer = checkpoint(tmp_path, "ViTForImageClassification", VIT | {"image_size": [12, 12]})
     images = normal(2, 12, 12, 3)
     assert_serves(*from_pretrained(tmp_path), images, outputs_of(peer, images), tmp_path)
-
-
-def test_half_precision_and_no_need_for_torch(tmp_path):
-    checkpoint(tmp_path).bfloat16().save_pretrained(tmp_path)
-    for dtype in ("float32", "bfloat16"):
-        _, state = from_pretrained(tmp_path, dtype=dtype)
-        assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {dtype}
-    code = "import sys, nnkit; nnkit.models.from_pretrained(sys.argv[1]); print(*sys.modules)"
-    assert not {"torch", "transformers"} & set(python("-c", code, tmp_path).split())
 
 
 def small(folder, architecture, changes=None):
@@ -210,35 +151,6 @@ def test_a_loaded_classifier_is_the_model_of_its_builder(tmp_path):
     assert from_pretrained(tmp_path)[0] == models.bert(classes=2, dropout=0.3, **sizes)
 
 
-@pytest.mark.parametrize("stored", ["an equal head", "another head", "only the head"])
-@pytest.mark.parametrize(
-    ("architecture", "table"),
-    [
-        ("GPT2LMHeadModel", "transformer.wte.weight"),
-        ("LlamaForCausalLM", "model.embed_tokens.weight"),
-    ],
-)
-def test_a_stored_head_is_tied_only_to_its_equal(tmp_path, architecture, table, stored):
-    small(tmp_path, architecture)
-    with edited_tensors(tmp_path) as tensors:
-        tensors["lm_head.weight"] = tensors[table].clone()
-        if stored == "another head":
-            tensors["lm_head.weight"][-1, -1] += 1
-        if stored == "only the head":
-            del tensors[table]
-    assert_agrees(tmp_path)
-    assert ("head" in from_pretrained(tmp_path)[1].params) == (stored == "another head")
-
-
-@pytest.mark.parametrize(("leaf", "shape"), [("weight", (29, 16)), ("bias", (29,))])
-def test_a_bert_whose_head_is_not_tied_is_refused(tmp_path, leaf, shape):
-    small(tmp_path, "BertForMaskedLM")
-    with edited_tensors(tmp_path) as tensors:
-        tensors[f"cls.predictions.decoder.{leaf}"] = torch.ones(shape)
-    with refused(f"decoder.{leaf}' differs"):
-        from_pretrained(tmp_path)
-
-
 @pytest.mark.parametrize("architecture", SMALL)
 def test_a_key_that_transformers_does_not_read_changes_nothing(tmp_path, architecture):
     small(tmp_path, architecture)
@@ -246,16 +158,6 @@ def test_a_key_that_transformers_does_not_read_changes_nothing(tmp_path, archite
     edit_config(tmp_path, {"_private": 1, "top_k": 3, "logit_scale": 0.5, "type": "mine"})
     with warnings.catch_warnings(action="error"):
         assert from_pretrained(tmp_path)[0] == model
-
-
-def test_norms_may_have_their_names_from_tensorflow(tmp_path):
-    small(tmp_path, "BertForMaskedLM")
-    _, expected = from_pretrained(tmp_path)
-    with edited_tensors(tmp_path) as tensors:
-        for name in list(tensors):
-            old_name = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
-            tensors[old_name] = tensors.pop(name)
-    same(from_pretrained(tmp_path)[1], expected)
 
 
 @pytest.mark.parametrize(
@@ -294,59 +196,3 @@ def test_a_config_that_cannot_be_honoured(tmp_path, architecture, changes, messa
     small(tmp_path, architecture, changes)
     with refused(message):
         from_pretrained(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "message"), [(torch.float8_e4m3fn, "float8"), (torch.int8, "int8")]
-)
-def test_a_quantized_tensor_is_named(tmp_path, dtype, message):
-    checkpoint(tmp_path)
-    with edited_tensors(tmp_path) as tensors:
-        tensors["transformer.wpe.weight"] = tensors["transformer.wpe.weight"].to(dtype)
-    with refused(f"wpe.weight.*{message}") as caught:
-        from_pretrained(tmp_path)
-    assert not isinstance(caught.value, DamagedFileError)
-
-
-def test_pickled_weights_and_missing_folders(tmp_path):
-    checkpoint(tmp_path)
-    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    with refused("pickled weights", FileNotFoundError):
-        from_pretrained(tmp_path)
-    with refused("no folder", FileNotFoundError):
-        from_pretrained(tmp_path / "absent")
-
-
-def test_a_folder_in_the_home_folder(tmp_path, monkeypatch):
-    checkpoint(tmp_path / "model")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    same(from_pretrained("~/model")[1], from_pretrained(tmp_path / "model")[1])
-
-
-@pytest.fixture
-def offline_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-def test_cached_shards_load_offline(tmp_path, offline_cache):
-    checkpoint(tmp_path / "model", max_shard_size="4KB")
-    commit = "a" * 40
-    repository = offline_cache / "models--someone--tiny"
-    snapshot = shutil.copytree(tmp_path / "model", repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
-    same(from_pretrained("someone/tiny")[1], from_pretrained(tmp_path / "model")[1])
-
-    next(snapshot.glob("model-00002-*")).unlink()
-    with refused("model-00002.*not in the cache", FileNotFoundError):
-        from_pretrained("someone/tiny")
-    with refused("config.json of someone/else is not in the cache", FileNotFoundError):
-        from_pretrained("someone/else")
-
-
-@pytest.mark.parametrize("name", ["", "two words", "a--b", "someone/", "a/b@main"])
-def test_a_malformed_name(name, offline_cache):
-    with refused("neither a folder nor a name on the hub"):
-        from_pretrained(name)

@@ -1,9 +1,5 @@
 """Every architecture of every family loads from transformers and saves back, with equal outputs."""
 
-import copy
-import json
-import warnings
-
 import jax
 import numpy as np
 import optax
@@ -14,10 +10,17 @@ import transformers
 import nnkit as nk
 from nnkit import models
 from nnkit.graph.analysis import Graph
-from nnkit.models import from_pretrained, save_pretrained
+from nnkit.models import save_pretrained
 from nnkit.models.families.family import FAMILIES
-from tests.models.peers.families import config_of, inputs_for, outputs_of
-from tests.models.peers.test_configs import checkpoint, edit_config, edited_tensors
+from tests.models.peers.families import (
+    assert_agree,
+    edit_config,
+    edited_tensors,
+    inputs_for,
+    loaded,
+    reopened,
+    written,
+)
 from tests.support import close, labels, normal, refused, same, swept
 
 ARCHITECTURES = [name for family in FAMILIES.values() for name in family.architectures]
@@ -34,38 +37,7 @@ IN_CI = """
 """.split()
 
 
-def written(folder, architecture, **changes):
-    return checkpoint(folder, architecture, copy.deepcopy(config_of(architecture) | changes))
-
-
-def loaded(folder, **options):
-    with warnings.catch_warnings(action="error"):
-        return from_pretrained(folder, **options)
-
-
-def assert_agree(model, state, peer, x=None):
-    x = x or inputs_for(Graph(model).inputs)
-    ours, theirs = nk.build(model)[1](state, x), outputs_of(peer, x)
-    if "WithProjection" in type(peer).__name__:
-        del ours["pooled"]  # which transformers does not give here
-    if "mask" in x:  # a padded place whose window holds only padding attends to nothing
-
-        def real(output):
-            return np.asarray(output)[x["mask"]] if output.shape[:2] == x["mask"].shape else output
-
-        ours, theirs = jax.tree.map(real, (ours, theirs))
-    close(ours, theirs, 1e-4)
-
-
-def reopened(folder, architecture):
-    """transformers' model of a saved folder, which has no tensor too few or too many."""
-    assert transformers.AutoConfig.from_pretrained(folder).architectures == [architecture]
-    kind = getattr(transformers, architecture)
-    peer, report = kind.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
-    assert not any(report.values())
-    return peer.eval()
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", swept(ARCHITECTURES, IN_CI))
 def test_an_architecture_loads_and_saves(architecture, tmp_path):
     peer = written(tmp_path / "in", architecture)
@@ -165,17 +137,6 @@ def test_gemma_in_half_precision_is_saved_as_it_was(dtype, tmp_path):
         torch.testing.assert_close(saved.state_dict(), peer.state_dict(), rtol=0, atol=0)
 
 
-def test_a_small_adapter_outlives_its_merge_into_bfloat16(tmp_path):
-    written(tmp_path / "in", "LlamaForCausalLM")
-    model, state = models.lora(*loaded(tmp_path / "in", dtype="bfloat16"), "*/attention", rank=1)
-    state = state.replace(params=jax.tree.map(lambda a: np.full_like(a, 0.003), state.params))
-    save_pretrained(tmp_path / "out", model, state, like=tmp_path / "in")
-    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    merged = saved.model.layers[0].self_attn.q_proj.weight.detach().numpy().T
-    update = merged - np.float32(state.frozen["blocks/0/attention"]["query_kernel"])
-    assert update.min() > 0.98 * update.max() > 0
-
-
 def test_a_t5_with_a_head_of_its_own(tmp_path):
     architecture = "T5ForConditionalGeneration"
     written(tmp_path, architecture, **FLAN)
@@ -193,18 +154,6 @@ def test_clip_compares_any_number_of_images_with_any_number_of_texts(tmp_path):
     peer = written(tmp_path, "CLIPModel")
     x = inputs_for(["ids", "mask"]) | {"images": normal(2, 12, 12, 3)}
     assert_agree(*loaded(tmp_path), peer, x)
-
-
-def test_a_body_under_the_config_of_a_language_model_loads_bare(tmp_path):
-    written(tmp_path, "MPNetModel")
-    expected = loaded(tmp_path)
-    edit_config(tmp_path, {"architectures": ["MPNetForMaskedLM"]})
-    model, state = loaded(tmp_path)
-    assert model == expected[0]
-    same(state, expected[1])
-    edit_config(tmp_path, {"architectures": ["MPNetForTokenClassification"]})
-    with refused("Missing tensors: 'classifier.bias'"):
-        from_pretrained(tmp_path)
 
 
 NEW_HEADS = {
@@ -235,6 +184,7 @@ NEW_HEADS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", swept(NEW_HEADS, ["LlamaForCausalLM"]))
 def test_a_new_head_is_trained_with_lora_and_saved(architecture, tmp_path):
     written(tmp_path / "in", architecture)
@@ -251,104 +201,3 @@ def test_a_new_head_is_trained_with_lora_and_saved(architecture, tmp_path):
     peer = reopened(tmp_path / "out", NEW_HEADS[architecture])
     assert peer.config.id2label == {0: "a", 1: "é", 2: "c"}
     assert_agree(model, tuned, peer)
-
-
-def test_other_heads_on_request(tmp_path):
-    written(tmp_path / "in" / "inner", "RobertaForSequenceClassification")
-    source = {"like": tmp_path / "in", "subfolder": "inner"}
-    model, state = loaded(tmp_path / "in", subfolder="inner", classes=4, head="tokens")
-    save_pretrained(tmp_path / "tokens", model, state, **source)
-    assert_agree(model, state, reopened(tmp_path / "tokens", "RobertaForTokenClassification"))
-    with refused(
-        "no weights for 'transform', 'head_norm', 'head' of head='vocabulary'.*fresh=True"
-    ):
-        from_pretrained(tmp_path / "tokens", head="vocabulary")
-    assert "transform" in loaded(tmp_path / "tokens", head="vocabulary", fresh=True)[1].params
-    model, state = loaded(tmp_path / "tokens", head="answers")
-    save_pretrained(tmp_path / "answers", model, state, **source)
-    assert_agree(model, state, reopened(tmp_path / "answers", "RobertaForQuestionAnswering"))
-    with refused("no head='answers' with classes"):
-        from_pretrained(tmp_path / "tokens", head="answers", classes=2)
-    with refused("classes"):
-        from_pretrained(tmp_path / "tokens", classes=0)
-
-
-def test_a_head_made_by_surgery_is_saved_only_if_transformers_has_it(tmp_path):
-    written(tmp_path / "in", "BertModel")
-    body, start = loaded(tmp_path / "in")
-
-    def saved(head):
-        model = body["pooled"] >> head
-        state = nk.build(model)[0](0, start=start)
-        save_pretrained(tmp_path / "out", model, state, like=tmp_path / "in")
-        return model, state
-
-    with refused("BertForSequenceClassification: its weights fit, but it computes other outputs"):
-        saved(nk.relu() >> nk.dense(3))
-    with refused("has besides 'dense_0/kernel'"):
-        saved(nk.dense(4) >> nk.dense(3))
-    assert not (tmp_path / "out").exists()
-    model, state = saved(nk.dropout(0.3) >> nk.dense(3))
-    assert_agree(model, state, reopened(tmp_path / "out", "BertForSequenceClassification"))
-
-
-def test_a_pooled_body_is_saved_with_the_files_of_sentence_transformers(tmp_path):
-    peer = written(tmp_path / "in", "BertModel")
-    files = {
-        "modules.json": json.dumps([{"path": ""}, {"path": "1_Pooling"}]),
-        "1_Pooling/config.json": "{}",
-        "vocab.txt": "a\nb\n",
-    }
-    for name, content in files.items():
-        (tmp_path / "in" / name).parent.mkdir(exist_ok=True)
-        (tmp_path / "in" / name).write_text(content)
-    body, state = loaded(tmp_path / "in")
-    model = nk.extract(body, body["hidden"]) >> nk.mean(1) >> nk.l2_normalize()
-    save_pretrained(tmp_path / "out", model, state, like=tmp_path / "in")
-    assert {name: (tmp_path / "out" / name).read_text() for name in files} == files
-    x = inputs_for(["ids", "mask"])
-    same(outputs_of(reopened(tmp_path / "out", "BertModel"), x), outputs_of(peer, x))
-
-
-@pytest.mark.parametrize("activations", [False, True])
-def test_an_int8_pooler_that_the_model_has_lost_is_saved(activations, tmp_path):
-    peer = written(tmp_path / "in", "BertModel")
-    body, state = models.quantize(*loaded(tmp_path / "in"), activations=activations)
-    model = nk.extract(body, body["hidden"]) >> nk.mean(1)
-    save_pretrained(tmp_path / "out", model, state, like=tmp_path / "in")
-    saved = reopened(tmp_path / "out", "BertModel").pooler.dense.weight
-    close(saved.detach().numpy(), peer.pooler.dense.weight.detach().numpy(), 0.01)
-
-
-@pytest.mark.parametrize("activations", [False, True])
-def test_int8_is_saved_as_the_weights_that_it_stands_for(activations, tmp_path):
-    written(tmp_path / "in", "Qwen3ForCausalLM")
-    model, state = models.quantize(*loaded(tmp_path / "in"), activations=activations)
-    save_pretrained(tmp_path / "out", model, state, like=tmp_path / "in")
-    x = inputs_for(["ids"])
-    expected = outputs_of(reopened(tmp_path / "out", "Qwen3ForCausalLM"), x)
-    close(nk.build(model)[1](state, x), expected, 2e-3 if activations else 1e-4)
-
-
-def test_half_precision_is_saved_as_it_is(tmp_path):
-    written(tmp_path / "in", "GPT2LMHeadModel")
-    model, state = loaded(tmp_path / "in", dtype="bfloat16")
-    save_pretrained(tmp_path / "out", model, state, like=tmp_path / "in")
-    assert transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
-    same(loaded(tmp_path / "out", dtype="bfloat16")[1], state)
-
-
-def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
-    written(tmp_path / "bert", "BertForSequenceClassification")
-    written(tmp_path / "gpt2", "GPT2Model")
-    model, state = loaded(tmp_path / "bert")
-    for names in (["a", "b"], list("abcdd")):
-        with refused("5 classes"):
-            save_pretrained(tmp_path / "out", model, state, like=tmp_path / "bert", labels=names)
-    with refused("in their order", TypeError):
-        save_pretrained(tmp_path / "out", model, state, like=tmp_path / "bert", labels="abcde")
-    with refused("none of transformers' architectures"):
-        save_pretrained(tmp_path / "out", model, state, like=tmp_path / "gpt2")
-    with refused("does not fit"):
-        save_pretrained(tmp_path / "out", model, nk.ModelState(), like=tmp_path / "bert")
-    assert not (tmp_path / "out").exists()

@@ -15,17 +15,14 @@ import transformers
 import nnkit as nk
 from nnkit import models
 from nnkit.graph.analysis import Graph
-from tests.models.peers.families import outputs_of
-from tests.models.peers.test_configs import (
-    GPT,
-    RESNET,
-    TEXT,
-    VIT,
+from tests.models.peers.families import (
     assert_generates,
     assert_serves,
     checkpoint,
     load_peer,
+    outputs_of,
 )
+from tests.models.peers.test_configs import GPT, RESNET, TEXT, VIT
 from tests.support import close, same
 
 pytestmark = pytest.mark.download
