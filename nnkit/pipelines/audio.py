@@ -1,6 +1,5 @@
-"""Audio as users hold it, turned into one channel of floats at a model's rate."""
+"""Audio as an input: from what users hold to one channel of floats at a model's sampling rate."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,36 +8,57 @@ import numpy as np
 from nnkit import checks
 from nnkit.compiler.host import as_array
 from nnkit.errors import BadTypeError, BadValueError, import_extra
-from nnkit.pipelines.items import listed, shown
+from nnkit.pipelines.base import as_list, shown
 
-_MOST_CHANNELS = 8
-_LOUDEST = 8  # a filter may overshoot 1, but not by this much
+_MAX_CHANNELS = 8
+_MAX_PEAK = 8  # a filter may overshoot 1, but not by this much
 _FORMS = 'Pass {"raw": array, "sampling_rate": rate}, (array, rate), or sampling_rate=.'
+
+
+def as_clips(value: object, rate: object, model_rate: int) -> tuple[list[np.ndarray], bool]:
+    """The clips at the model's rate, and whether there was a single one. `rate` is the call's."""
+    items, single = as_list(value, "an array of samples with its rate", _is_one_clip)
+    return [_as_clip(item, rate, model_rate, f"Clip {i}") for i, item in enumerate(items)], single
+
+
+def _as_clip(item: object, rate: object, model_rate: int, label: str) -> np.ndarray:
+    values, clip_rate = _samples_and_rate(item, rate, label)
+    samples = _as_floats(np.asarray(as_array(label, values)), label)
+    if samples.ndim == 2 and 0 < min(samples.shape) <= _MAX_CHANNELS:
+        samples = samples.mean(int(np.argmin(samples.shape)))
+    if samples.ndim != 1:
+        raise BadValueError(
+            f"{label} must have the shape (samples,), or one more axis of up to {_MAX_CHANNELS} "
+            f"channels; got {samples.shape}. Pass several clips as a list."
+        )
+    if clip_rate == model_rate or not samples.size:
+        return samples
+    signal = import_extra("scipy.signal", "pipelines")  # which JAX needs too
+    return signal.resample_poly(samples, model_rate, clip_rate).astype(np.float32)
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float | np.number)
 
 
-def _is_with_rate(value: object) -> bool:
-    """Whether it is `(array, rate)` or `(rate, array)`."""
+def _has_rate(value: object) -> bool:
+    """Whether the value is `(array, rate)` or `(rate, array)`."""
     return isinstance(value, tuple | list) and sorted(map(_is_number, value[:3])) == [False, True]
 
 
-def _is_one(value: Any) -> bool:
+def _is_one_clip(value: Any) -> bool:
     if isinstance(value, tuple | list):
-        return _is_with_rate(value) or (len(value) > 0 and _is_number(value[0]))
+        return _has_rate(value) or (len(value) > 0 and _is_number(value[0]))
     is_array = hasattr(value, "shape") and getattr(value, "dtype", None) != np.dtype(object)
     return is_array or isinstance(value, Mapping | str | bytes)
 
 
-def _parts(clip: Any, rate: object, label: str) -> tuple[object, int]:
-    """The samples and their rate."""
+def _samples_and_rate(clip: Any, rate: object, label: str) -> tuple[object, int]:
     stated = None
     if isinstance(clip, Mapping):
         stated = clip.get("sampling_rate")
         clip = clip.get("raw", clip.get("array"))
-    elif _is_with_rate(clip):
+    elif _has_rate(clip):
         clip, stated = sorted(clip, key=_is_number)
     if not hasattr(clip, "shape") and not isinstance(clip, tuple | list):
         raise BadTypeError(
@@ -55,8 +75,8 @@ def _parts(clip: Any, rate: object, label: str) -> tuple[object, int]:
     return clip, int(checks.positive("sampling_rate", rate))
 
 
-def _floats(samples: np.ndarray, label: str) -> np.ndarray:
-    """Integers are PCM, which spans its dtype's range."""
+def _as_floats(samples: np.ndarray, label: str) -> np.ndarray:
+    """Samples from -1 to 1. Integers are PCM, which spans its dtype's range."""
     if samples.dtype.kind in "iu":
         if samples.dtype.itemsize > 4 and samples.any():
             raise BadValueError(
@@ -69,40 +89,9 @@ def _floats(samples: np.ndarray, label: str) -> np.ndarray:
     samples = samples.astype(np.float32)
     if not np.isfinite(samples).all():
         raise BadValueError(f"{label} holds a NaN or an infinity.")
-    if (peak := np.abs(samples).max(initial=0)) > _LOUDEST:
+    if (peak := np.abs(samples).max(initial=0)) > _MAX_PEAK:
         raise BadValueError(
             f"{label} peaks at {peak:g}, and the model expects floats from -1 to 1. Divide it by "
             "its full scale, such as 32768, or pass the integers that it was read as."
         )
     return samples
-
-
-def _mono(samples: np.ndarray, label: str) -> np.ndarray:
-    if samples.ndim == 2 and 0 < min(samples.shape) <= _MOST_CHANNELS:
-        return samples.mean(int(np.argmin(samples.shape)))
-    if samples.ndim != 1:
-        raise BadValueError(
-            f"{label} must have the shape (samples,), or one more axis of up to {_MOST_CHANNELS} "
-            f"channels; got {samples.shape}. Pass several clips as a list."
-        )
-    return samples
-
-
-def _resampled(samples: np.ndarray, rate: int, wanted: int) -> np.ndarray:
-    if rate == wanted or not samples.size:
-        return samples
-    common = math.gcd(rate, wanted)
-    signal = import_extra("scipy.signal", "pipelines")  # which JAX needs too
-    return signal.resample_poly(samples, wanted // common, rate // common).astype(np.float32)
-
-
-def as_clips(value: object, rate: object, wanted: int) -> tuple[list[np.ndarray], bool]:
-    """The clips at the `wanted` rate, and whether there was a single one."""
-    items, single = listed(value, "an array of samples with its rate", _is_one)
-    clips = []
-    for place, item in enumerate(items):
-        label = f"Clip {place}"
-        samples, clip_rate = _parts(item, rate, label)
-        floats = _floats(np.asarray(as_array(label, samples)), label)
-        clips.append(_resampled(_mono(floats, label), clip_rate, wanted))
-    return clips, single

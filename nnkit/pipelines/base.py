@@ -1,145 +1,149 @@
-"""What all pipelines share: a checkpoint, a model and its state, and `replace`."""
+"""`Pipeline`, the base class of the tasks, and how it loads transformers' preprocessors."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, ClassVar, ParamSpec, TypeVar
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, ParamSpec, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
-from nnkit import checks
+from nnkit.compiler.host import platform_of
 from nnkit.compiler.initialization import require_fit
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import Shape, value_shapes
 from nnkit.compiler.state import GROUPS, ModelState, all_leaves, check_state, from_leaves
-from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
+from nnkit.errors import (
+    BadFileError,
+    BadTypeError,
+    BadValueError,
+    import_extra,
+    listing,
+    suggestion,
+)
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model, Node
-from nnkit.models.hub.checkpoint import Checkpoint
-from nnkit.pipelines.items import shown
-from nnkit.pipelines.runner import Inputs, Runner
-from nnkit.pipelines.scores import SCORINGS, Scoring, default_scoring
+from nnkit.models.hub.repository import JsonObject, Repository
+from nnkit.models.hub.sentence_transformers import SentenceConfig
+from nnkit.pipelines.batching import BatchRunner, ModelInputs, progress_bar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Answer = dict[str, Any]
+# transformers is an optional dependency, so its classes cannot be named.
+Tokenizer: TypeAlias = Any
+Processor: TypeAlias = Any  # an image processor or a feature extractor
 
-TASKS: dict[str, type["Pipeline"]] = {}
-
-
-def with_known_options(call: Callable[P, T]) -> Callable[P, T]:
-    """Make an unknown keyword an error that lists the known ones."""
-    known = inspect.getfullargspec(call).kwonlyargs
-
-    @functools.wraps(call)
-    def checked(*args: P.args, **options: P.kwargs) -> T:
-        for name in options:
-            if name not in known:
-                raise BadTypeError(f"This task has no option {name!r}. {suggestion(name, known)}")
-        return call(*args, **options)
-
-    return checked
+TASKS: dict[str, type["Pipeline"]] = {}  # each subclass that names a task adds itself
 
 
-def output_shape(graph: Graph) -> tuple[Any, ...]:
-    """That of a model's one output, with None for a free size. For several it is empty."""
-    if not isinstance(graph.model, Node):
-        return ()
-    shape = value_shapes(Program(graph))[graph.outputs[0]]
-    return shape if isinstance(shape, Shape) else ()
+@dataclass(frozen=True)
+class Assets:
+    """What a pipeline needs of a checkpoint beside the weights. With these, no call opens a file."""
 
+    name: str
+    config: JsonObject
+    architecture: str  # transformers' class
+    classes: int
+    # Each task loads those that it needs.
+    tokenizer: Tokenizer = None
+    processor: Processor = None
+    generation_config: JsonObject = field(default_factory=dict)
+    sentence_config: SentenceConfig | None = None
 
-def _as_labels(labels: Any) -> tuple[Any, ...]:
-    """From a sequence in the order of the classes, or a dict from each class's id."""
-    if isinstance(labels, Mapping) and set(map(str, labels)) == set(map(str, range(len(labels)))):
-        labels = [labels[key] for key in sorted(labels, key=int)]
-    if isinstance(labels, str | Mapping | set | frozenset) or not isinstance(labels, Iterable):
-        raise BadTypeError(
-            f"labels must list the classes' names in the order of their ids, got {shown(labels)}."
-        )
-    return tuple(label.item() if isinstance(label, np.generic) else label for label in labels)
-
-
-def _make_immutable(state: ModelState) -> None:
-    """Put a JAX array in the place of each NumPy array, whose changes nobody could notice."""
-    for leaves in (leaves for group in GROUPS for leaves in getattr(state, group).values()):
-        for name, leaf in leaves.items():
-            if isinstance(leaf, np.ndarray):
-                leaves[name] = jnp.array(leaf)
+    @property
+    def labels(self) -> tuple[str, ...]:
+        names = self.config.get("id2label") or {}
+        return tuple(names.get(str(index), f"LABEL_{index}") for index in range(self.classes))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pipeline:
     """A task of a checkpoint. Call it; `replace` gives one with other parts."""
 
-    _checkpoint: Checkpoint
+    _assets: Assets
     model: Model
     state: ModelState
     labels: tuple[str, ...] | None
 
+    # What a task declares:
     task: ClassVar[str]
-    _heads: ClassVar[tuple[str, ...]]  # how the names of transformers' classes for the task end
-    _output_axes: ClassVar[tuple[str, ...]]
-    _classifiers: ClassVar[tuple[str, ...]] = ()  # the tasks that a new head can turn it into
+    _architectures: ClassVar[tuple[str, ...]]  # how the names of transformers' classes for it end
+    _output_axes: ClassVar[tuple[str, ...]]  # of its model; it has labels if the last is "classes"
+    _classifier_tasks: ClassVar[tuple[str, ...]] = ()  # what `replace` with a new head can give
+    _progress_unit: ClassVar[tuple[str, int]]  # what progress counts, and from how many it shows
+
+    def __init_subclass__(cls) -> None:
+        if "task" in vars(cls):
+            TASKS[cls.task] = cls
 
     def __post_init__(self) -> None:
         own = from_leaves(all_leaves(self.state), self.state.frozen_buffers, self.state._metadata)
         _make_immutable(own)
         object.__setattr__(self, "state", own)
 
-    def __init_subclass__(cls) -> None:
-        if "task" in vars(cls):
-            TASKS[cls.task] = cls
-
     @classmethod
-    def _of(cls, checkpoint: Checkpoint, model: Model, state: ModelState) -> "Pipeline":
-        """The pipeline for a model as `from_pretrained` gives it, or as a pipeline has it."""
-        has_labels = cls._output_axes[-1] == "classes"
-        return cls(checkpoint, model, state, checkpoint.labels if has_labels else None)
+    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
+        """`assets` with the tokenizer, processor and settings that the task needs."""
+        raise NotImplementedError
 
-    @classmethod
-    def _prepare(cls, checkpoint: Checkpoint) -> object:
-        """Read all that a call needs beside the weights, so that no call opens a file."""
-        return checkpoint.tokenizer
-
-    def _needed_inputs(self) -> tuple[str, ...]:
+    @property
+    def _input_names(self) -> tuple[str, ...]:
+        """The inputs that the task gives its model."""
         raise NotImplementedError
 
     def __call__(self, inputs: Any, /) -> Any:
         raise NotImplementedError
 
-    def encode(self, inputs: Any, /) -> Inputs:
+    def encode(self, inputs: Any, /) -> ModelInputs:
         """The model's inputs, as NumPy arrays by name, for `fit` or `predict`."""
         raise NotImplementedError
 
-    @cached_property
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The checkpoint's tokenizer, from transformers. A task on images has none."""
+        return self._assets.tokenizer
+
+    @functools.cached_property
     def _graph(self) -> Graph:
         return Graph(self.model)
 
     @property
-    def _runner(self) -> Runner:
-        """That of the state as it is now: its dicts may have been edited since the last call."""
-        _make_immutable(self.state)
+    def _on_cpu(self) -> bool:
+        return platform_of(self.state) == "cpu"
+
+    @property
+    def _runner(self) -> BatchRunner:
+        """The runner of the state as it is now: its dicts may have been edited since a call."""
         runner = vars(self).get("_last_runner")
         if runner is None or not runner.holds(self.state):
-            runner = vars(self)["_last_runner"] = Runner(self.model, self.state)
+            _make_immutable(self.state)
+            runner = vars(self)["_last_runner"] = BatchRunner(self.model, self.state)
         return runner
 
-    def _is_stored_head(self, classes: int) -> bool:
-        """Whether the checkpoint's settings speak of such a head, as `save_pretrained` decides."""
-        checkpoint = self._checkpoint
-        return checkpoint.architecture.endswith(self._heads) and classes == len(checkpoint.labels)
+    def _run_batches(
+        self,
+        batches: Sequence[Sequence[int]],
+        inputs: Iterable[ModelInputs],
+        postprocess: Callable[[int, np.ndarray], T],
+        progress: bool,
+    ) -> list[T]:
+        """`postprocess(index, output)` for each item in order. `batches` holds the items' indices."""
+        results: dict[int, T] = {}
+        total = sum(map(len, batches))
+        with progress_bar(self.task, total, *self._progress_unit, progress) as report:
+            for indices, outputs in zip(batches, self._runner(inputs), strict=True):
+                for index, output in zip(indices, outputs, strict=False):  # less the padding rows
+                    results[index] = postprocess(index, output)
+                report(len(results))
+        return [results[index] for index in range(total)]
 
-    def _scoring(self, name: str | None) -> Scoring:
-        """A classifier's function of that name, or else the one that its head calls for."""
-        assert self.labels is not None
-        if name is not None:
-            return SCORINGS[checks.choice("function_to_apply", name, SCORINGS)]
-        classes = len(self.labels)
-        config = self._checkpoint.config if self._is_stored_head(classes) else {}
-        return default_scoring(self._graph, config.get("problem_type"), classes)
+    def _has_stored_head(self, classes: int) -> bool:
+        """Whether the checkpoint's settings for its head apply, by the rule of `save_pretrained`."""
+        assets = self._assets
+        return assets.architecture.endswith(self._architectures) and classes == assets.classes
 
     def replace(
         self,
@@ -150,31 +154,27 @@ class Pipeline:
     ) -> "Pipeline":
         """A pipeline with these in place of its own. A new model with labels is a classifier."""
         state = self.state if state is None else check_state(state)
-        if labels is None:
-            new = self._of(self._checkpoint, self.model if model is None else model, state)
-            new = type(new)(self._checkpoint, new.model, new.state, self.labels)
-        elif model is not None:
-            new = self._classifier(model)(self._checkpoint, model, state, _as_labels(labels))
-        elif self.labels is not None:
-            new = type(self)(self._checkpoint, self.model, state, _as_labels(labels))
-        else:
-            raise BadValueError(
-                f"The task {self.task!r} has no labels. Give them with the model= that has them."
-            )
+        task = type(self)
+        if labels is not None and model is not None and self._classifier_tasks:
+            task = self._classifier_for(model)
+        elif labels is not None and self.labels is None:
+            advice = " Give them with the model= that has them." if model is None else ""
+            raise BadValueError(f"The task {self.task!r} has no labels.{advice}")
+        names = self.labels if labels is None else _as_labels(labels)
+        new = task(self._assets, self.model if model is None else model, state, names)
         new._check()
         return new
 
-    def _classifier(self, model: Model) -> type["Pipeline"]:
-        """The task with labels that reads what this one reads, and fits the model's output."""
-        if not self._classifiers:
-            raise BadValueError(f"The task {self.task!r} has no labels.")
-        by_rank = {len(TASKS[task]._output_axes): TASKS[task] for task in self._classifiers}
-        return by_rank.get(len(output_shape(Graph(model))), TASKS[self._classifiers[0]])
+    def _classifier_for(self, model: Model) -> type["Pipeline"]:
+        """The classification task that reads this one's inputs, and fits the model's output."""
+        tasks = [TASKS[name] for name in self._classifier_tasks]
+        rank = len(output_shape(Graph(model)))
+        return next((task for task in tasks if len(task._output_axes) == rank), tasks[0])
 
     def _check(self) -> None:
         """Raise unless the state, the model and the labels fit each other and the task."""
         program = Program(self._graph)
-        needed = self._needed_inputs()
+        needed = self._input_names
         if not set(program.inputs.required) <= set(needed) <= set(program.inputs.specs):
             raise BadValueError(
                 f"The task {self.task!r} gives a model the inputs {listing(needed)}, and this one "
@@ -195,7 +195,110 @@ class Pipeline:
             )
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._checkpoint, self.model, self.state, self.labels)
+        return type(self), (self._assets, self.model, self.state, self.labels)
 
     def __repr__(self) -> str:
-        return f"<{self.task} pipeline of {self._checkpoint.name}>"
+        return f"<{self.task} pipeline of {self._assets.name}>"
+
+
+def output_shape(graph: Graph) -> tuple[Any, ...]:
+    """The shape of a model's one output, with None for a free size. For several it is empty."""
+    if not isinstance(graph.model, Node):
+        return ()
+    shape = value_shapes(Program(graph))[graph.outputs[0]]
+    return shape if isinstance(shape, Shape) else ()
+
+
+def _as_labels(labels: Any) -> tuple[Any, ...]:
+    """Labels from a sequence in the order of the classes, or from a dict by each class's id."""
+    if isinstance(labels, Mapping) and set(map(str, labels)) == set(map(str, range(len(labels)))):
+        labels = [labels[key] for key in sorted(labels, key=int)]
+    if isinstance(labels, str | Mapping | set | frozenset) or not isinstance(labels, Iterable):
+        raise BadTypeError(
+            f"labels must list the classes' names in the order of their ids, got {shown(labels)}."
+        )
+    return tuple(label.item() if isinstance(label, np.generic) else label for label in labels)
+
+
+def _make_immutable(state: ModelState) -> None:
+    """Replace each NumPy leaf by a JAX array: a change inside it would go unnoticed."""
+    for leaves in (leaves for group in GROUPS for leaves in getattr(state, group).values()):
+        for name, leaf in leaves.items():
+            if isinstance(leaf, np.ndarray):
+                leaves[name] = jnp.array(leaf)
+
+
+def load_preprocessor(
+    repository: Repository, auto_class: str, noun: str, files: Collection[str], options: JsonObject
+) -> Tokenizer | Processor:
+    """Load with one of transformers' Auto classes. `files` has patterns of what that reads."""
+    # transformers would take a file that it cannot download for one that does not exist.
+    repository.fetch_all(files)
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(is_relevant)
+    try:
+        transformers = import_extra("transformers", "pipelines")
+    finally:
+        logger.removeFilter(is_relevant)
+    loader = getattr(transformers, auto_class)
+    where = repository.name if repository.on_hub else str(repository.folder)
+    try:
+        return loader.from_pretrained(
+            where, revision=repository.revision, trust_remote_code=False, **options
+        )
+    except Exception as error:  # transformers and tokenizers raise all kinds, bare ones too
+        raise BadFileError(
+            f"Cannot load the {noun} of {repository.name}. A pipeline needs its files beside the "
+            f"weights, and runs no code that a checkpoint brings. transformers says: {error}"
+        ) from error
+
+
+def unknown_option(name: str, known: Iterable[str]) -> BadTypeError:
+    return BadTypeError(f"This task has no option {name!r}. {suggestion(name, known)}")
+
+
+def with_known_options(call: Callable[P, T]) -> Callable[P, T]:
+    """Make an unknown keyword an error that lists the known ones."""
+    known = inspect.getfullargspec(call).kwonlyargs
+
+    @functools.wraps(call)
+    def checked(*args: P.args, **options: P.kwargs) -> T:
+        for name in options:
+            if name not in known:
+                raise unknown_option(name, known)
+        return call(*args, **options)
+
+    return checked
+
+
+def shown(value: object) -> str:
+    """A repr that is short enough for an error message."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def as_list(value: Any, noun: str, is_one: Callable[[Any], bool]) -> tuple[list[Any], bool]:
+    """The items of a list, array, column, table or iterator, and whether `value` was just one."""
+    if is_one(value):
+        return [value], True
+    if hasattr(value, "to_pylist"):  # Arrow
+        return value.to_pylist(), False
+    if hasattr(value, "columns") and hasattr(value, "to_numpy"):  # a table of items or of pairs
+        names = list(value.columns)
+        if len(names) not in (1, 2):
+            raise BadValueError(
+                f"The table has the columns {listing(names)}. Pass those that apply."
+            )
+        rows = value[sorted(names) if set(names) == {"text", "text_pair"} else names].to_numpy()
+        return (rows if len(names) == 2 else rows[:, 0]).tolist(), False
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        return as_list(value.item(), noun, is_one)
+    if isinstance(value, Set):
+        raise BadTypeError("A set has no order that the results could follow. Pass a list.")
+    if isinstance(value, Mapping | bytes | str) or not isinstance(value, Iterable):
+        raise BadTypeError(f"Expected {noun} or a list of them, got {shown(value)}.")
+    return list(value), False

@@ -1,141 +1,158 @@
 """Sentence embedding and reranking, as a checkpoint's sentence-transformers files define them."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import Any, ClassVar
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
 from nnkit import checks
-from nnkit.compiler.state import ModelState
-from nnkit.errors import BadValueError, listing
+from nnkit.errors import BadFileError, BadValueError, import_extra
 from nnkit.graph.nodes import Model
-from nnkit.models.hub.checkpoint import Checkpoint
-from nnkit.models.hub.pooling import modules_of, with_pooling
-from nnkit.models.hub.sentence_config import (
-    EMBEDDER,
-    RERANKER,
+from nnkit.models.hub.repository import Repository
+from nnkit.models.hub.sentence_transformers import (
     SentenceConfig,
-    apply_to,
-    model_settings,
-    refusal,
-    sentence_config,
+    embedding_model,
+    read_embedder,
+    read_reranker,
+    unsupported,
+    with_module_weights,
 )
-from nnkit.pipelines.base import Pipeline, output_shape, with_known_options
-from nnkit.pipelines.items import Text, as_string, as_texts, shown
-from nnkit.pipelines.runner import Inputs
-from nnkit.pipelines.scores import Scoring, gives_probabilities, sigmoid
-from nnkit.pipelines.sentence_chats import chat_rows, check_takes_pairs, uses_template
-from nnkit.pipelines.text import TextPipeline, context_of
-from nnkit.pipelines.tokens import Row, tokenized
+from nnkit.pipelines.base import (
+    Assets,
+    Pipeline,
+    Tokenizer,
+    output_shape,
+    shown,
+    with_known_options,
+)
+from nnkit.pipelines.batching import ModelInputs
+from nnkit.pipelines.classification import ScoreFunction, score_function, sigmoid
+from nnkit.pipelines.text import (
+    Encoding,
+    Text,
+    TextPipeline,
+    apply_chat_template,
+    as_string,
+    as_texts,
+    context_length,
+    load_tokenizer,
+    tokenize,
+)
 
-_ACTIVATIONS: dict[str, Scoring] = {"Identity": np.asarray, "Sigmoid": sigmoid, "Tanh": np.tanh}
-
-
-def reranker_activation(checkpoint: Checkpoint) -> str | None:
-    """The class that a cross-encoder's files name for its scores. Other checkpoints name none."""
-    config = checkpoint.config
-    return (
-        (model_settings(checkpoint, RERANKER) or {}).get("activation_fn")
-        or (config.get("sentence_transformers") or {}).get("activation_fn")
-        or config.get("sbert_ce_default_activation_function")
-    )
-
-
-def _stored_activation(checkpoint: Checkpoint) -> Scoring | None:
-    if (path := reranker_activation(checkpoint)) is None:
-        return None
-    name = str(path).rpartition(".")[2]
-    if name not in _ACTIVATIONS or not path.startswith("torch."):
-        raise refusal(checkpoint, f"the activation_fn {path!r}")
-    return _ACTIVATIONS[name]
+_ACTIVATIONS: dict[str, ScoreFunction] = {
+    "Identity": np.asarray,
+    "Sigmoid": sigmoid,
+    "Tanh": np.tanh,
+}
+# A chat template that holds one of these reads a message's content as a list of parts.
+_SIGNS_OF_PARTS = ("content[0]", ".type", "'type'", '"type"', "message.content[")
 
 
 class _SentencePipeline(TextPipeline):
-    _kind: ClassVar[str]  # the name of sentence-transformers' class
+    """The base class of the tasks that tokenize as sentence-transformers does."""
 
-    @classmethod
-    def _prepare(cls, checkpoint: Checkpoint) -> SentenceConfig:
-        config = sentence_config(checkpoint, cls._kind)
-        apply_to(checkpoint, config)
-        return config
-
-    @cached_property
+    @property
     def _config(self) -> SentenceConfig:
-        return sentence_config(self._checkpoint, self._kind)
+        assert self._assets.sentence_config is not None
+        return self._assets.sentence_config
 
     @property
     def _context(self) -> int | None:
         if self._config.max_length is None:
             return super()._context
-        return context_of(self._graph.steps, self._config.max_length)
+        return context_length(self._graph.steps, self._config.max_length)
 
-    def _classifier(self, model: Model) -> type[Pipeline]:
+    def _classifier_for(self, model: Model) -> type[Pipeline]:
         config = self._config
-        is_changed = config.default_prompt or not config.add_special_tokens
-        if is_changed or uses_template(self.tokenizer, config):
+        if (
+            config.default_prompt
+            or not config.add_special_tokens
+            or _uses_chat(self.tokenizer, config)
+        ):
             raise BadValueError(
-                f"{self._checkpoint.name} puts a prompt or a template around each text, and a "
+                f"{config.source} puts a prompt or a template around each text, and a "
                 "classifier reads it plain, so it would not get what `encode` gave in training. "
                 "Save the new model with save_pretrained, make a pipeline of that folder, and "
                 "train with its encode."
             )
-        return super()._classifier(model)
+        return super()._classifier_for(model)
 
-    def _rows(self, texts: Sequence[Text], prompt: str, truncation: bool) -> list[Row]:
-        if uses_template(self.tokenizer, self._config):
-            return chat_rows(self.tokenizer, self._config, texts, prompt, self._context, truncation)
-        return tokenized(
-            self.tokenizer,
-            [prompt + t if isinstance(t, str) else (prompt + t[0], t[1]) for t in texts],
-            self._context,
-            truncation,
-            add_special_tokens=self._config.add_special_tokens,
-        )
+    def _with_prompt(self, texts: Sequence[Text], prompt: str, truncation: bool) -> list[Encoding]:
+        """Tokenize the texts after a prompt: as a prefix, or as the system message of a chat."""
+        tokenizer, config, context = self.tokenizer, self._config, self._context
+        if not _uses_chat(tokenizer, config):
+            texts = [prompt + t if isinstance(t, str) else (prompt + t[0], t[1]) for t in texts]
+            special = config.add_special_tokens
+            return tokenize(tokenizer, texts, context, truncation, add_special_tokens=special)
 
-    def _prompt(self, prompt: str | None, name: str | None) -> str:
-        if prompt is not None and name is not None:
-            raise BadValueError("Give prompt= or prompt_name=, not both.")
-        if prompt is not None:
-            return as_string(prompt, "prompt")
-        if name is not None:
-            return self._config.prompts[checks.choice("prompt_name", name, self._config.prompts)]
-        return self._config.default_prompt
+        def as_chats(texts: Sequence[Text], context: int | None) -> list[Encoding]:
+            chats = [_as_chat(tokenizer, config, text, prompt) for text in texts]
+            return tokenize(tokenizer, chats, context, truncation, add_special_tokens=False)
 
-    def _table(self, rows: Sequence[Row], batch_size: int | None, progress: bool) -> np.ndarray:
+        rows = as_chats(texts, context)
+        if full := [row["input_ids"] for row in rows if len(row["input_ids"]) == context]:
+            # A truncated chat gets the template's last tokens back, since pooling may read them.
+            # They are what the chats of two different texts end with alike.
+            probes = [
+                text if isinstance(texts[0], str) else (text, text) for text in ("0", "1 2 3 4")
+            ]
+            first, second = (row["input_ids"][::-1] for row in as_chats(probes, None))
+            common = takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+            suffix = [token for token, _ in common][:context][::-1]
+            for ids in full:
+                ids[len(ids) - len(suffix) :] = suffix
+        return rows
+
+    def _outputs(
+        self, rows: Sequence[Encoding], batch_size: int | None, progress: bool
+    ) -> np.ndarray:
         """The outputs as one array, which has their width even without a row."""
-        if outputs := self._outputs(rows, batch_size, progress):
+        if outputs := self._predict(rows, lambda _, output: output, batch_size, progress):
             return np.stack(outputs)
         return np.zeros((0, output_shape(self._graph)[1]), np.float32)
 
 
 class SentenceEmbedding(_SentencePipeline):
     task = "sentence-embedding"
-    _heads = ("Model",)
+    _architectures = ("Model",)
     _output_axes = ("batch", "width")
-    _kind = EMBEDDER
 
     @classmethod
-    def _of(cls, checkpoint: Checkpoint, model: Model, state: ModelState) -> Pipeline:
-        if isinstance(model, Mapping) and "hidden" in model:
-            model, state = with_pooling(checkpoint, dict(model), state)
-        return cls(checkpoint, model, state, None)
+    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
+        return _with_config(repository, assets, read_embedder(repository, assets.architecture))
 
-    def _prompted(
-        self, texts: object, prompt: str | None, name: str | None, truncation: bool
-    ) -> tuple[list[Row], bool]:
-        prompt = self._prompt(prompt, name)
+    def __post_init__(self) -> None:
+        if isinstance(self.model, Mapping) and "hidden" in self.model:  # a bare encoder
+            object.__setattr__(self, "model", embedding_model(self._config, self.model))
+            object.__setattr__(self, "state", with_module_weights(self._config, self.state))
+        super().__post_init__()
+
+    def _tokenize(
+        self, texts: object, truncation: bool, prompt: str | None = None, name: str | None = None
+    ) -> tuple[list[Encoding], bool]:
+        config = self._config
+        if prompt is not None and name is not None:
+            raise BadValueError("Give prompt= or prompt_name=, not both.")
+        if name is not None:
+            prompt = config.prompts[checks.choice("prompt_name", name, config.prompts)]
+        prompt = config.default_prompt if prompt is None else as_string(prompt, "prompt")
         items, single = as_texts(texts, pairs=False)
-        rows = self._rows(items, prompt, truncation)
-        is_chat = uses_template(self.tokenizer, self._config)
-        if prompt and "prompt_length" in self._graph.inputs and not is_chat:
-            ids = self._rows([""], prompt, truncation)[0]["input_ids"]
+        rows = self._with_prompt(items, prompt, truncation)
+        if (
+            prompt
+            and "prompt_length" in self._graph.inputs
+            and not _uses_chat(self.tokenizer, config)
+        ):
+            # The pooling skips the prompt's tokens, which do not include a closing special token.
+            ids = self._with_prompt([""], prompt, truncation)[0]["input_ids"]
             skipped = len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
             rows = [row | {"prompt": ids[:skipped]} for row in rows]
         return rows, single
 
-    def _inputs(self, rows: Sequence[Row], length: int | None = None) -> Inputs:
-        inputs = super()._inputs(rows, length)
+    def _collate(self, rows: Sequence[Encoding], length: int | None = None) -> ModelInputs:
+        inputs = super()._collate(rows, length)
         if rows and "prompt" in rows[0]:
             inputs["prompt_length"] = np.array([len(row["prompt"]) for row in rows], np.int32)
         return inputs
@@ -149,9 +166,9 @@ class SentenceEmbedding(_SentencePipeline):
         prompt: str | None = None,
         prompt_name: str | None = None,
         truncation: bool = True,
-    ) -> Inputs:
+    ) -> ModelInputs:
         """The model's inputs for `fit` or `predict`. For the embeddings, call the pipeline."""
-        return self._inputs(self._prompted(texts, prompt, prompt_name, truncation)[0])
+        return self._collate(self._tokenize(texts, truncation, prompt, prompt_name)[0])
 
     @with_known_options
     def __call__(
@@ -170,47 +187,47 @@ class SentenceEmbedding(_SentencePipeline):
         `prompt` goes before each text; `prompt_name` picks one of the checkpoint's. A long text
         is cut where the checkpoint says, or raises with `truncation=False`.
         """
-        rows, single = self._prompted(texts, prompt, prompt_name, truncation)
-        vectors = self._table(rows, batch_size, progress)[:, : self._config.truncate_dim]
+        rows, single = self._tokenize(texts, truncation, prompt, prompt_name)
+        vectors = self._outputs(rows, batch_size, progress)[:, : self._config.truncate_dim]
         return vectors[0] if single else vectors
 
 
 class Reranking(_SentencePipeline):
     task = "reranking"
-    _heads = ("ForSequenceClassification",)
+    _architectures = ("ForSequenceClassification",)
     _output_axes = ("batch", "scores")
-    _kind = RERANKER
 
     @classmethod
-    def _prepare(cls, checkpoint: Checkpoint) -> SentenceConfig:
-        config = super()._prepare(checkpoint)
-        if model_settings(checkpoint, RERANKER) is not None:
-            roles = [module.role for module in modules_of(checkpoint)]
-            if roles != ["Transformer"]:
-                raise refusal(checkpoint, f"the modules {listing(roles)}")
-        if config.output != ("logits",):
-            raise refusal(checkpoint, f"the method_output_name {listing(config.output)}")
-        if uses_template(checkpoint.tokenizer, config):
-            check_takes_pairs(checkpoint.tokenizer, config, checkpoint.name)
-        _stored_activation(checkpoint)
-        return config
+    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
+        config = read_reranker(repository)
+        assets = _with_config(repository, assets, config)
+        if _uses_chat(assets.tokenizer, config):
+            pairs = [("a", "b"), ("c", "b"), ("a", "c")]
+            if len({_as_chat(assets.tokenizer, config, pair, "") for pair in pairs}) < len(pairs):
+                raise BadFileError(
+                    f"The chat template of {assets.name} leaves out a message with the role 'query' "
+                    "or 'document', and a reranker's pairs go through it. Save the tokenizer with a "
+                    "template that has both, or with none."
+                )
+        return assets
 
-    def _tokenized(self, texts: object, truncation: bool) -> tuple[list[Row], bool]:
+    def _tokenize(self, texts: object, truncation: bool) -> tuple[list[Encoding], bool]:
         parts = texts if isinstance(texts, tuple | list) else ()
         is_one_pair = [isinstance(part, str) for part in parts] == [True, True]
         pairs, single = as_texts([texts] if is_one_pair else texts, pairs=True)
-        for place, pair in enumerate(pairs):
+        for index, pair in enumerate(pairs):
             if isinstance(pair, str):
                 raise BadValueError(
-                    f"Reranking takes (query, passage) pairs, and item {place} is {shown(pair)}. "
+                    f"Reranking takes (query, passage) pairs, and item {index} is {shown(pair)}. "
                     "Pass [(query, passage) for passage in passages]."
                 )
-        return self._rows(pairs, self._prompt(None, None), truncation), single or is_one_pair
+        rows = self._with_prompt(pairs, self._config.default_prompt, truncation)
+        return rows, single or is_one_pair
 
     @with_known_options
-    def encode(self, pairs: Any, /, *, truncation: bool = True) -> Inputs:
+    def encode(self, pairs: Any, /, *, truncation: bool = True) -> ModelInputs:
         """The model's inputs for `fit` or `predict`. For the scores, call the pipeline."""
-        return self._inputs(self._tokenized(pairs, truncation)[0])
+        return self._collate(self._tokenize(pairs, truncation)[0])
 
     @with_known_options
     def __call__(
@@ -223,11 +240,47 @@ class Reranking(_SentencePipeline):
         progress: bool = True,
     ) -> np.ndarray:
         """A score for each `(query, passage)`, or a row of them if the model has several classes."""
-        rows, single = self._tokenized(pairs, truncation)
-        scores = self._table(rows, batch_size, progress)
+        rows, single = self._tokenize(pairs, truncation)
+        scores = self._outputs(rows, batch_size, progress)
         classes = scores.shape[1]
-        if not gives_probabilities(self._graph):
-            stored = _stored_activation(self._checkpoint) if self._is_stored_head(classes) else None
-            scores = (stored or (sigmoid if classes == 1 else np.asarray))(scores)
-        scores = scores[:, 0] if classes == 1 else scores
+        stored = self._config.activation if self._has_stored_head(classes) else None
+        activation = _ACTIVATIONS[stored or ("Sigmoid" if classes == 1 else "Identity")]
+        scores = score_function(self._graph, activation)(scores[:, 0] if classes == 1 else scores)
         return scores[0] if single else scores
+
+
+def _with_config(repository: Repository, assets: Assets, config: SentenceConfig) -> Assets:
+    """The assets with the tokenizer and the model's config as sentence-transformers changes them."""
+    tokenizer = load_tokenizer(repository, **config.tokenizer_options)
+    if config.lower_case:
+        if not tokenizer.is_fast:
+            raise unsupported(
+                assets.name, "do_lower_case with a tokenizer that has no tokenizer.json"
+            )
+        # As a normalizer, lowercasing leaves special tokens as they are.
+        normalizers = import_extra("tokenizers.normalizers", "pipelines")
+        backend = tokenizer.backend_tokenizer
+        others = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+    changed = assets.config | config.config_changes
+    return replace(assets, config=changed, tokenizer=tokenizer, sentence_config=config)
+
+
+def _uses_chat(tokenizer: Tokenizer, config: SentenceConfig) -> bool:
+    return config.chat_format is not None and bool(tokenizer.chat_template)
+
+
+def _as_chat(tokenizer: Tokenizer, config: SentenceConfig, text: Text, prompt: str) -> str:
+    """A text or a pair inside the chat template, with the roles that sentence-transformers gives."""
+    template = tokenizer.chat_template
+    has_parts = config.chat_format == "structured" or (
+        config.chat_format == "auto"
+        and (not isinstance(template, str) or any(sign in template for sign in _SIGNS_OF_PARTS))
+    )
+    contents = {"system": prompt} if prompt else {}
+    contents |= {"user": text} if isinstance(text, str) else {"query": text[0], "document": text[1]}
+    chat = [
+        {"role": role, "content": [{"type": "text", "text": content}] if has_parts else content}
+        for role, content in contents.items()
+    ]
+    return apply_chat_template(tokenizer, chat, **config.template_options)

@@ -1,30 +1,26 @@
 """`pipeline`: a checkpoint as a function from text, images or audio to answers."""
 
+from dataclasses import replace
+
 from jax.typing import DTypeLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError, listing
 from nnkit.models import quantization
-from nnkit.models.hub.checkpoint import Checkpoint
-from nnkit.models.hub.pretrained import load
+from nnkit.models.hub.folders import CONFIG, MODULES
+from nnkit.models.hub.pretrained import ModelClass, load
 from nnkit.models.hub.repository import Repository
+from nnkit.models.hub.sentence_transformers import reranker_activation
 from nnkit.paths import StrPath, local_path
-from nnkit.pipelines.base import TASKS, Pipeline
-from nnkit.pipelines.classification import TextClassification
-from nnkit.pipelines.embedding import Reranking, SentenceEmbedding, reranker_activation
-from nnkit.pipelines.entities import TokenClassification
-from nnkit.pipelines.images import ImageClassification
-from nnkit.pipelines.masks import FillMask
-from nnkit.pipelines.speech import SpeechRecognition
+from nnkit.pipelines.base import TASKS, Assets, Pipeline
+from nnkit.pipelines.classification import ImageClassification, TextClassification
+from nnkit.pipelines.embedding import Reranking, SentenceEmbedding
+from nnkit.pipelines.fill_mask import FillMask
+from nnkit.pipelines.speech_recognition import SpeechRecognition
 from nnkit.pipelines.text_generation import TextGeneration
+from nnkit.pipelines.token_classification import TokenClassification
 
-# Other names that transformers has, or had, for the tasks.
-_ALIASES = {
-    "sentiment-analysis": TextClassification.task,
-    "ner": TokenClassification.task,
-    "text2text-generation": TextGeneration.task,
-}
-# The first whose head a checkpoint has is its task.
+# The tasks that need a head. Of those that share one, the first is the default.
 _WITH_HEADS = (
     TextClassification,
     Reranking,
@@ -34,39 +30,13 @@ _WITH_HEADS = (
     SpeechRecognition,
     TextGeneration,
 )
+# Other names that transformers has, or had, for the tasks.
+_ALIASES = {
+    "sentiment-analysis": TextClassification.task,
+    "ner": TokenClassification.task,
+    "text2text-generation": TextGeneration.task,
+}
 _NOT_TEXT = ("image_size", "num_channels", "num_mel_bins", "vision_config")  # keys of a config
-
-
-def _tasks_of(checkpoint: Checkpoint, ordered: bool) -> list[str]:
-    """The tasks that a checkpoint has. If `ordered`, the one that it was made for is first."""
-    tasks = [task.task for task in _WITH_HEADS if checkpoint.architecture.endswith(task._heads)]
-    if any(key in checkpoint.config for key in _NOT_TEXT):
-        return [task for task in tasks if task != TextGeneration.task]
-    if ordered and Reranking.task in tasks and reranker_activation(checkpoint):
-        tasks.reverse()
-    if checkpoint.bare_head not in ("tokens", "pooled"):
-        return tasks
-    # Many embedding models keep the name of the class that they were pretrained as.
-    has_classes = checkpoint.architecture.endswith("Classification")
-    if ordered and not has_classes and checkpoint.has("modules.json"):
-        return [SentenceEmbedding.task, *tasks]
-    return [*tasks, SentenceEmbedding.task]
-
-
-def _task(checkpoint: Checkpoint, wanted: str | None) -> str:
-    tasks = _tasks_of(checkpoint, ordered=wanted is None)
-    is_bare = checkpoint.architecture.endswith(SentenceEmbedding._heads)
-    has_odd_head = tasks == [SentenceEmbedding.task] and not is_bare
-    if wanted in tasks:
-        return wanted
-    if wanted is None and tasks and (not has_odd_head or checkpoint.has("modules.json")):
-        return tasks[0]
-    lack = "no task of its own" if wanted is None else f"no head for the task {wanted!r}"
-    others = f"It can do {listing(tasks)}. " if tasks else ""
-    raise BadValueError(
-        f"{checkpoint.name} is a {checkpoint.architecture}, which has {lack}. {others}"
-        "from_pretrained loads it as it is or, with classes=, with a new head to fine-tune."
-    )
 
 
 def pipeline(
@@ -95,13 +65,46 @@ def pipeline(
         raise BadValueError(
             f"pipeline takes the checkpoint first: pipeline(name, task={name_or_folder!r})."
         )
-    checkpoint = Checkpoint(Repository(name_or_folder, revision))
-    task_type = TASKS[_task(checkpoint, task)]
-    task_type._prepare(checkpoint)
-    is_bare = task_type is SentenceEmbedding
-    model, state = load(checkpoint.repository, dtype, bare=is_bare, config=checkpoint.config)
-    whole = task_type._of(checkpoint, model, state)
-    if not quantize:
-        return whole
-    model, state = quantization.quantize(whole.model, whole.state, activations=True)
-    return task_type._of(checkpoint, model, state)
+    repository = Repository(name_or_folder, revision)
+    config = repository.json(CONFIG)
+    stored = ModelClass.of(repository.name, config)
+    assets = Assets(repository.name, config, stored.name, stored.classes)
+    task_type = TASKS[_choose_task(repository, stored, assets, task)]
+    assets = task_type._load_assets(repository, assets)
+    model, state = load(
+        repository, dtype, bare=task_type is SentenceEmbedding, config=assets.config
+    )
+    has_labels = task_type._output_axes[-1] == "classes"
+    result = task_type(assets, model, state, assets.labels if has_labels else None)
+    if quantize:  # only now, since a task may have added layers
+        model, state = quantization.quantize(result.model, result.state, activations=True)
+        result = replace(result, model=model, state=state)
+    return result
+
+
+def _choose_task(
+    repository: Repository, stored: ModelClass, assets: Assets, wanted: str | None
+) -> str:
+    """The `wanted` task if the checkpoint can do it, and by default the one it was made for."""
+    tasks = [task.task for task in _WITH_HEADS if stored.name.endswith(task._architectures)]
+    if any(key in assets.config for key in _NOT_TEXT):
+        tasks = [task for task in tasks if task != TextGeneration.task]
+    elif stored.bare().architecture.head in ("tokens", "pooled"):
+        tasks.append(SentenceEmbedding.task)
+    if wanted in tasks:
+        return wanted
+    if wanted is None:
+        if Reranking.task in tasks and reranker_activation(repository):
+            return Reranking.task
+        # Many embedding models keep the name of the class that they were pretrained as.
+        may_embed = SentenceEmbedding.task in tasks and not stored.name.endswith("Classification")
+        if may_embed and repository.has(MODULES):
+            return SentenceEmbedding.task
+        if tasks and stored.name.endswith(TASKS[tasks[0]]._architectures):
+            return tasks[0]
+    lack = "no task of its own" if wanted is None else f"no head for the task {wanted!r}"
+    others = f"It can do {listing(tasks)}. " if tasks else ""
+    raise BadValueError(
+        f"{repository.name} is a {stored.name}, which has {lack}. {others}"
+        "from_pretrained loads it as it is or, with classes=, with a new head to fine-tune."
+    )

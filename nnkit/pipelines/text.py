@@ -1,77 +1,224 @@
-"""What the tasks that read text share."""
+"""Text as an input: from what users hold to strings, to tokens, and to padded batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from nnkit import checks
+from nnkit.errors import BadTypeError, BadValueError, MissingFileError, import_extra, listing
 from nnkit.graph.analysis import Step
-from nnkit.pipelines.base import Pipeline, with_known_options
-from nnkit.pipelines.batches import filled, most_rows, planned
-from nnkit.pipelines.items import as_texts
-from nnkit.pipelines.runner import Inputs
-from nnkit.pipelines.tally import tally
-from nnkit.pipelines.tokens import Row, padded, tokenized
+from nnkit.models.hub.folders import TOKENIZER_CONFIG, TOKENIZER_FILES
+from nnkit.models.hub.repository import Repository
+from nnkit.pipelines.base import (
+    Assets,
+    Pipeline,
+    Tokenizer,
+    as_list,
+    load_preprocessor,
+    shown,
+    with_known_options,
+)
+from nnkit.pipelines.batching import ModelInputs, bucket_by_length, pad_batch
 
-_LONG_LIST = 200
-_NO_LIMIT = 1 << 30  # a tokenizer that has none gives a huge number
+T = TypeVar("T")
+Text = str | tuple[str, str]
+Chat = list[dict[str, Any]]
+Encoding = dict[str, list[Any]]  # what a tokenizer gives for one text, such as "input_ids"
 
-
-def context_of(steps: Iterable[Step], *limits: int | None) -> int | None:
-    """The most tokens that these steps and all the limits allow."""
-    every = [*limits, *(step.traits.max_length for step in steps)]
-    return min((int(limit) for limit in every if limit and 0 < limit < _NO_LIMIT), default=None)
+WORD_START = "\u2581"  # SentencePiece's mark of a space
+_PAIR_KEYS = ("text", "text_pair")
+_NO_LIMIT = 1 << 30  # a tokenizer without a limit gives a huge number
+_TOKENIZER_LOCK = threading.Lock()  # each call of a tokenizer sets its truncation in place
 
 
 class TextPipeline(Pipeline):
-    _classifiers = ("text-classification", "token-classification")
+    """The base class of the tasks that read text."""
+
+    _classifier_tasks = ("text-classification", "token-classification")
+    _progress_unit = ("texts", 200)
     _batch_tokens: ClassVar[tuple[int, int]] = (1024, 16384)  # on CPU, and on an accelerator
 
-    @property
-    def tokenizer(self) -> Any:
-        """The checkpoint's tokenizer, from transformers."""
-        return self._checkpoint.tokenizer
+    @classmethod
+    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
+        return replace(assets, tokenizer=load_tokenizer(repository))
 
-    def _needed_inputs(self) -> tuple[str, ...]:
+    @property
+    def _input_names(self) -> tuple[str, ...]:
         return ("ids", "mask")
 
     @property
     def _context(self) -> int | None:
-        positions = self._checkpoint.config.get("max_position_embeddings")
-        return context_of(self._graph.steps, self.tokenizer.model_max_length, positions)
+        """The most tokens that the model reads at once."""
+        positions = self._assets.config.get("max_position_embeddings")
+        return context_length(self._graph.steps, self.tokenizer.model_max_length, positions)
 
-    def _tokenized(self, texts: object, truncation: bool) -> tuple[list[Row], bool]:
-        """The rows, and whether there was a single text."""
+    def _tokenize(self, texts: object, truncation: bool) -> tuple[list[Encoding], bool]:
+        """The encodings, and whether there was a single text."""
         items, single = as_texts(texts, pairs=False)
-        return tokenized(self.tokenizer, items, self._context, truncation), single
+        return tokenize(self.tokenizer, items, self._context, truncation), single
 
-    def _inputs(self, rows: Sequence[Row], length: int | None = None) -> Inputs:
-        return padded(rows, length, self.tokenizer.pad_token_id, self._graph.inputs)
+    def _collate(self, rows: Sequence[Encoding], length: int | None = None) -> ModelInputs:
+        """The model's inputs, padded at the end to `length` or else to the longest row."""
+        lengths = np.array([len(row["input_ids"]) for row in rows], int)
+        mask = np.arange(length or lengths.max(initial=0)) < lengths[:, None]
+
+        def padded(key: str, padding: int) -> np.ndarray:
+            values = np.full(mask.shape, padding, np.int32)
+            values[mask] = [value for row in rows for value in row[key]]
+            return values
+
+        inputs = {"ids": padded("input_ids", self.tokenizer.pad_token_id or 0), "mask": mask}
+        if "types" in self._graph.inputs and all("token_type_ids" in row for row in rows):
+            inputs["types"] = padded("token_type_ids", 0)
+        return inputs
 
     @with_known_options
-    def encode(self, texts: Any, /, *, truncation: bool = False) -> Inputs:
+    def encode(self, texts: Any, /, *, truncation: bool = False) -> ModelInputs:
         """The model's inputs for `fit` or `predict`, padded at the end to the longest text."""
-        return self._inputs(self._tokenized(texts, truncation)[0])
+        return self._collate(self._tokenize(texts, truncation)[0])
 
-    def _each_output(
-        self, rows: Sequence[Row], batch_size: int | None, progress: bool
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        """Each row's place and output, in the order of their batches."""
+    def _predict(
+        self,
+        rows: Sequence[Encoding],
+        postprocess: Callable[[int, np.ndarray], T],
+        batch_size: int | None,
+        progress: bool,
+    ) -> list[T]:
+        """Run the model on the rows, and give `postprocess(index, output)` for each."""
         lengths = [len(row["input_ids"]) for row in rows]
-        batches = planned(lengths, self._context, most_rows(None, *self._batch_tokens), batch_size)
+        tokens = self._batch_tokens[0 if self._on_cpu else 1]
+        buckets = bucket_by_length(lengths, self._context, tokens, batch_size)
         inputs = (
-            self._inputs([rows[place] for place in filled(batch.places, batch.rows)], batch.length)
-            for batch in batches
+            self._collate([rows[index] for index in pad_batch(indices, count)], length)
+            for indices, count, length in buckets
         )
-        with tally(self.task, len(rows), "texts", long=_LONG_LIST, progress=progress) as reach:
-            done = 0
-            for batch, output in zip(batches, self._runner(inputs), strict=True):
-                yield from zip(batch.places, output, strict=False)
-                done += len(batch.places)
-                reach(done)
+        return self._run_batches([b.indices for b in buckets], inputs, postprocess, progress)
 
-    def _outputs(
-        self, rows: Sequence[Row], batch_size: int | None, progress: bool
-    ) -> list[np.ndarray]:
-        outputs = dict(self._each_output(rows, batch_size, progress))
-        return [outputs[place] for place in range(len(rows))]
+
+def load_tokenizer(repository: Repository, **options: object) -> Tokenizer:
+    repository.has(TOKENIZER_CONFIG)  # which raises if the hub is out of reach and cannot say
+    tokenizer = load_preprocessor(
+        repository, "AutoTokenizer", "tokenizer", TOKENIZER_FILES, options
+    )
+    if not repository.glob("tokenizer.json"):
+        repository.fetch_all(tokenizer.vocab_files_names.values())
+    # Where the files are missing, transformers makes a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise MissingFileError(
+            f"{repository.name} has no tokenizer. Save one there with tokenizer.save_pretrained."
+        )
+    return tokenizer
+
+
+def context_length(steps: Iterable[Step], *limits: int | None) -> int | None:
+    """The most tokens that these steps of a graph and all the limits allow."""
+    every = [*limits, *(step.traits.max_length for step in steps)]
+    return min((int(limit) for limit in every if limit and 0 < limit < _NO_LIMIT), default=None)
+
+
+def as_string(value: object, label: str) -> str:
+    if not isinstance(value, str):
+        advice = "Decode it." if isinstance(value, bytes) else "Convert, fill in or drop it."
+        raise BadTypeError(f"{label} must be a string, got {shown(value)}. {advice}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise BadValueError(
+            f"{label} is not valid Unicode, as when a file is read in the wrong encoding: {error}."
+        ) from None
+    return str(value)
+
+
+def _as_text(item: object, label: str, pairs: bool) -> Text:
+    if isinstance(item, Mapping) and set(item) in ({"text"}, set(_PAIR_KEYS)):
+        item = item["text"] if item.get("text_pair") is None else [item[key] for key in _PAIR_KEYS]
+    if isinstance(item, np.ndarray):
+        item = item.tolist()
+    if not isinstance(item, tuple | list):
+        return as_string(item, label)
+    if len(item) == 1:
+        return as_string(item[0], label)
+    if not pairs or len(item) != 2:
+        wanted = "a string or a pair of them" if pairs else "one string"
+        raise BadTypeError(f"{label} must be {wanted}, got {shown(item)}.")
+    return as_string(item[0], label), as_string(item[1], f"The second part of {label.lower()}")
+
+
+def as_texts(value: object, *, pairs: bool) -> tuple[list[Text], bool]:
+    """The texts, of which some may be `pairs`, and whether there was a single one."""
+
+    def is_one(value: object) -> bool:
+        return isinstance(value, str) or (
+            isinstance(value, Mapping) and isinstance(value.get("text"), str)
+        )
+
+    items, single = as_list(value, "a text", is_one)
+    return [_as_text(item, f"Text {index}", pairs) for index, item in enumerate(items)], single
+
+
+def apply_chat_template(tokenizer: Tokenizer, chat: Chat, /, **options: object) -> str:
+    jinja = import_extra("jinja2", "pipelines")
+    try:
+        text = tokenizer.apply_chat_template(chat, tokenize=False, **options)
+    except (jinja.TemplateError, TypeError, ValueError) as error:
+        raise BadValueError(f"The checkpoint's template refuses this chat: {error}") from error
+    return as_string(text, "A chat")
+
+
+def run_tokenizer(tokenizer: Tokenizer, texts: Sequence[Text], **options: object) -> list[Encoding]:
+    """An encoding for each text or pair, without any check. Safe under threads."""
+    rows: dict[int, Encoding] = {}
+    for kind in (str, tuple):  # one call takes either texts or pairs
+        if batch := {index: text for index, text in enumerate(texts) if isinstance(text, kind)}:
+            with _TOKENIZER_LOCK:
+                table = tokenizer(
+                    list(batch.values()), return_attention_mask=False, verbose=False, **options
+                )
+            for position, index in enumerate(batch):
+                rows[index] = {key: column[position] for key, column in table.items()}
+    return [rows[index] for index in range(len(texts))]
+
+
+def rows_to_truncate(
+    rows: Sequence[list[int]], limit: int, truncation: bool, kept: str
+) -> list[int]:
+    """The indices of the rows with more than `limit` tokens. Without `truncation`, any raises."""
+    checks.flags(truncation=truncation)
+    indices = [index for index, ids in enumerate(rows) if len(ids) > limit]
+    if indices and not truncation:
+        raise BadValueError(
+            f"Text past the context of {limit} tokens would go unread, at these places in the list: "
+            f"{listing(indices)}. The longest has {max(map(len, rows))} tokens. Split or shorten "
+            f"each, or give truncation=True to read only its {kept}."
+        )
+    return indices
+
+
+def tokenize(
+    tokenizer: Tokenizer,
+    texts: Sequence[Text],
+    context: int | None,
+    truncation: bool = False,
+    **options: object,
+) -> list[Encoding]:
+    """An encoding for each text. One longer than the context raises, or `truncation` cuts it."""
+    rows = run_tokenizer(tokenizer, texts, **options)
+    ids = [row["input_ids"] for row in rows]
+    if [] in ids:
+        index = ids.index([])
+        raise BadValueError(
+            f"Text {index} is {shown(texts[index])}, of which this model's tokenizer makes no "
+            "token, so the model has nothing to read. Fill it in or drop it."
+        )
+    if context is None:
+        return rows
+    kept = "end" if tokenizer.truncation_side == "left" else "start"
+    indices = rows_to_truncate(ids, context, truncation, kept)
+    options |= {"truncation": "longest_first", "max_length": context}
+    truncated = run_tokenizer(tokenizer, [texts[index] for index in indices], **options)
+    for index, row in zip(indices, truncated, strict=True):
+        rows[index] = row
+    return rows

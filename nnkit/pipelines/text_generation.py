@@ -1,8 +1,13 @@
-"""Text generation and chat, with a decoder or an encoder-decoder."""
+"""Text generation and chat, with a decoder or an encoder-decoder.
+
+A call has three steps: `_requests` turns prompts into tokens and limits, `_generate` makes each
+request's new tokens, and `decode_new_tokens` turns those into text.
+"""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -14,195 +19,82 @@ from nnkit import checks
 from nnkit.compiler.independence.layers import dependents
 from nnkit.errors import BadFileError, BadTypeError, BadValueError
 from nnkit.generation.generate import continued
-from nnkit.models.hub.checkpoint import Checkpoint, Json
-from nnkit.pipelines.base import with_known_options
-from nnkit.pipelines.batches import chunks, filled, most_rows, power_of_two
-from nnkit.pipelines.constraints import Constraints, token_ids
-from nnkit.pipelines.prompts import (
-    Prompt,
-    TextStream,
-    as_prompts,
-    goes_on,
-    new_text,
-    prompt_tokens,
-    with_new_text,
+from nnkit.models.hub.repository import JsonObject, Repository
+from nnkit.pipelines.base import Answer, Assets, Tokenizer, as_list, shown, with_known_options
+from nnkit.pipelines.batching import (
+    ModelInputs,
+    batch_size_or,
+    chunks,
+    next_power_of_two,
+    pad_batch,
+    progress_bar,
 )
-from nnkit.pipelines.runner import Inputs
-from nnkit.pipelines.settings import rules_of, sampling_key, settings_for, stored_settings
-from nnkit.pipelines.tally import tally
-from nnkit.pipelines.text import TextPipeline, context_of
-from nnkit.pipelines.tokens import Row, tokenized, too_long
+from nnkit.pipelines.generation_config import (
+    LogitsProcessor,
+    read_generation_config,
+    sampling_key,
+    sampling_params,
+    settings_for,
+    token_ids,
+)
+from nnkit.pipelines.text import (
+    WORD_START,
+    Chat,
+    Encoding,
+    TextPipeline,
+    apply_chat_template,
+    as_string,
+    context_length,
+    rows_to_truncate,
+    run_tokenizer,
+    tokenize,
+)
+
+Prompt = str | Chat
 
 # Where neither the checkpoint nor the call sets a limit:
 NEW_TOKENS = 256  # of a plain text, and of an answer's first round
 LONGEST_ANSWER = 4096
-_GROWTH = 4  # of an answer's limit, from one round to the next
-_LONG_LIST = 16
-_SHORTEST_SOURCE = 32
+_ROUND_GROWTH = 4
+_MIN_SOURCE_LENGTH = 32
 _CALL_OPTIONS = ("stream", "key", "truncation", "return_full_text", "batch_size", "progress")
 
 
-class _Job(NamedTuple):
-    """One text to write. It gets rounds with higher limits, so that a short one has a small cache."""
+class _Request(NamedTuple):
+    """One text to generate. It runs in rounds of growing limits, to keep a short one's cache small."""
 
+    prompt_index: int
     ids: list[int]  # the decoder's prompt
-    source: Row | None
-    made: list[int]  # the new tokens of earlier rounds
-    limit: int  # the most new tokens after this round
-    most: int  # and after the last
-    must_end: bool  # whether to reach `most` is to be cut short
-
-
-def wanted_count(settings: Json, length: int) -> int | None:
-    """The new tokens that the settings ask for, after a prompt of that length."""
-    if settings["max_new_tokens"] is not None or settings["max_length"] is None:
-        return settings["max_new_tokens"]
-    if settings["max_length"] <= length:
-        raise BadValueError(
-            f"max_length={settings['max_length']} counts the prompt too, which has {length} "
-            "tokens. Give max_new_tokens instead."
-        )
-    return settings["max_length"] - length
+    source: Encoding | None  # the encoder's input
+    max_new_tokens: int
+    must_end: bool  # whether it is an error to reach max_new_tokens without a stop token
+    round_limit: int  # the most new tokens by the end of this round
+    generated: list[int]  # in earlier rounds
 
 
 class TextGeneration(TextPipeline):
     task = "text-generation"
-    _heads = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+    _architectures = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
     _output_axes = ("batch", "time", "vocabulary")
+    _progress_unit = ("texts", 16)
 
     @classmethod
-    def _prepare(cls, checkpoint: Checkpoint) -> object:
-        return checkpoint.tokenizer, stored_settings(checkpoint)
+    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
+        assets = super()._load_assets(repository, assets)
+        return replace(assets, generation_config=read_generation_config(repository))
 
     @property
-    def _has_source(self) -> bool:
+    def _has_encoder(self) -> bool:
         return "source" in self._graph.inputs
 
-    def _needed_inputs(self) -> tuple[str, ...]:
-        return ("source", "source_mask", "ids") if self._has_source else ("ids",)
-
-    @cached_property
-    def _stored(self) -> Json:
-        return stored_settings(self._checkpoint)
+    @property
+    def _input_names(self) -> tuple[str, ...]:
+        return ("source", "source_mask", "ids") if self._has_encoder else ("ids",)
 
     @cached_property
     def _decoder_context(self) -> int | None:
-        positions = self._checkpoint.config.get("max_position_embeddings")
-        return context_of(dependents(self._graph, {"ids"}), positions)
-
-    def _start(self, settings: Json) -> list[int]:
-        """The token from which a decoder starts without a prompt."""
-        names = ["decoder_start_token_id"] * self._has_source + ["bos_token_id"]
-        for name in names:
-            for values in (settings, self._checkpoint.config):
-                if values.get(name) is not None:
-                    if len(tokens := set(token_ids(name, values[name]).tolist())) != 1:
-                        raise BadValueError(f"{name} must be one token, got {values[name]!r}.")
-                    return list(tokens)
-        if self._has_source:
-            raise BadFileError(f"{self._checkpoint.name} has no decoder_start_token_id.")
-        raise BadValueError("A prompt is empty, and this model has no token to start a text with.")
-
-    def _sources(self, prompts: Sequence[Prompt], truncation: bool) -> list[Row]:
-        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-        if len(texts) < len(prompts):
-            raise BadValueError("An encoder-decoder takes no chat. Pass its prompt as a string.")
-        return tokenized(self.tokenizer, texts, self._context, truncation)
-
-    def _within_context(
-        self, prompts: Sequence[Prompt], settings: Json, room: int, truncation: bool
-    ) -> list[list[int]]:
-        """A decoder's prompts. With `truncation`, one that fills the context gives up this room."""
-        context = self._decoder_context
-        rows = [
-            prompt_tokens(self.tokenizer, prompt) or self._start(settings) for prompt in prompts
-        ]
-        if context is None:
-            return rows
-        kept = context - min(room, context // 2)
-        for place in too_long(rows, context - min(room, 1), truncation, "end"):
-            ids = rows[place]
-            head = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
-            rows[place] = head + ids[len(ids) - kept + len(head) :]
-        return rows
-
-    def _source_inputs(self, rows: Sequence[Row], length: int | None = None) -> Inputs:
-        inputs = self._inputs(rows, length)
-        return {"source": inputs["ids"], "source_mask": inputs["mask"]}
-
-    @with_known_options
-    def encode(self, prompts: Any, /, *, truncation: bool = False) -> Inputs:
-        """The model's inputs, padded at the end. An encoder-decoder's `ids` hold its start alone."""
-        items = as_prompts(prompts)[0]
-        if not self._has_source:
-            rows = self._within_context(items, self._stored, 0, truncation)
-            return self._inputs([{"input_ids": ids} for ids in rows])
-        starts = np.full((len(items), 1), self._start(self._stored), np.int32)
-        return self._source_inputs(self._sources(items, truncation)) | {"ids": starts}
-
-    def _jobs(self, prompts: Sequence[Prompt], settings: Json, truncation: bool) -> list[_Job]:
-        sources: Sequence[Row | None] = [None] * len(prompts)
-        if self._has_source:
-            sources = self._sources(prompts, truncation)
-            rows = [self._start(settings)] * len(prompts)
-        else:
-            room = NEW_TOKENS if settings["max_new_tokens"] is None else settings["max_new_tokens"]
-            rows = self._within_context(prompts, settings, room, truncation)
-        context = self._decoder_context
-        can_end = token_ids("eos_token_id", settings["eos_token_id"]).size > 0
-        jobs = []
-        for prompt, ids, source in zip(prompts, rows, sources, strict=True):
-            # A plain text has no end of its own to fall short of.
-            is_answer = can_end and (self._has_source or not isinstance(prompt, str))
-            wanted = wanted_count(settings, len(ids))
-            count = (LONGEST_ANSWER if is_answer else NEW_TOKENS) if wanted is None else wanted
-            most = count if context is None else min(count, context - len(ids))
-            must_end = not truncation and (is_answer if wanted is None else most < wanted)
-            limit = min(most, NEW_TOKENS) if wanted is None else most
-            jobs.append(_Job(ids, source, [], limit, most, must_end))
-        return jobs
-
-    def _new_tokens(
-        self, jobs: Sequence[_Job], settings: Json, key: Array, stream: TextStream | None
-    ) -> list[list[int]]:
-        """All new tokens so far, after one round of jobs that have one limit."""
-        inputs = None
-        if sources := [job.source for job in jobs if job.source is not None]:
-            longest = max(len(source["input_ids"]) for source in sources)
-            length = max(power_of_two(longest), _SHORTEST_SOURCE)
-            inputs = self._source_inputs(sources, min(length, self._context or length))
-        constraints = Constraints.of(
-            settings, [job.ids for job in jobs], [job.most for job in jobs]
-        )
-        rows = continued(
-            self.model,
-            self.state,
-            [job.ids + job.made for job in jobs],
-            jobs[0].limit - len(jobs[0].made),
-            rules_of(settings, key, constraints),
-            inputs=inputs,
-            stream=stream,
-        )
-        return [row[len(job.ids) :].tolist() for row, job in zip(rows, jobs, strict=True)]
-
-    def _next_round(self, job: _Job, tokens: list[int], settings: Json, place: int) -> _Job | None:
-        """What is left of a job that has come to these tokens."""
-        stops = token_ids("eos_token_id", settings["eos_token_id"])
-        is_forced = len(tokens) == job.most and settings["forced_eos_token_id"] is not None
-        if len(tokens) < job.limit or not tokens or (tokens[-1] in stops and not is_forced):
-            return None
-        if job.limit < job.most:
-            made = tokens if settings["num_beams"] == 1 else []  # a search starts again
-            return job._replace(made=made, limit=min(_GROWTH * job.limit, job.most))
-        if job.must_end:
-            is_full = len(job.ids) + job.most == self._decoder_context
-            raise BadValueError(
-                f"The text for prompt {place} has not ended after {job.most} new tokens, "
-                + (f"which fill the context of {self._decoder_context}. " if is_full else "")
-                + ("Shorten the prompt. " if is_full else "the most without a max_new_tokens. ")
-                + f"To take it as far as it goes, give max_new_tokens={job.most} or truncation=True."
-            )
-        return None
+        positions = self._assets.config.get("max_position_embeddings")
+        return context_length(dependents(self._graph, {"ids"}), positions)
 
     def __call__(
         self,
@@ -225,48 +117,261 @@ class TextGeneration(TextPipeline):
         `truncation` allows cutting it.
         """
         checks.flags(truncation=truncation, return_full_text=return_full_text)
-        settings = settings_for(self._stored, options, _CALL_OPTIONS)
-        copies = settings["num_return_sequences"]
-        items, single = as_prompts(prompts)
-        jobs = [job for job in self._jobs(items, settings, truncation) for _ in range(copies)]
-        follows = [goes_on(item) and not self._has_source for item in items]
-        pieces = None
-        if stream is not None and jobs:
-            _check_stream(stream, len(jobs), settings)
-            pieces = TextStream(self.tokenizer, stream, follows[0])
+        settings = settings_for(self._assets.generation_config, options, _CALL_OPTIONS)
+        items, single = _as_prompts(prompts)
+        requests = self._requests(items, settings, truncation)
+        continues = [_is_continued(item) and not self._has_encoder for item in items]
+        streamer = None
+        if stream is not None and requests:
+            _check_stream(stream, len(requests), settings)
+            streamer = TextStreamer(self.tokenizer, stream, continues[0])
 
-        size = most_rows(batch_size, *(max(rows // settings["num_beams"], 1) for rows in (16, 64)))
-        new: dict[int, list[int]] = {}
-        pending = dict(enumerate(jobs))
-        keys = map(partial(jax.random.fold_in, sampling_key(key)), itertools.count())
-        with tally(self.task, len(jobs), "texts", long=_LONG_LIST, progress=progress) as reach:
-            while pending:
-                for places in _batches(pending, size):
-                    rows = filled(places, min(power_of_two(len(places)), size))
-                    batch = [pending[row] for row in rows]
-                    made = self._new_tokens(batch, settings, next(keys), pieces)
-                    for row, tokens in zip(places, made, strict=False):
-                        if rest := self._next_round(
-                            pending.pop(row), tokens, settings, row // copies
-                        ):
-                            pending[row] = rest
-                        else:
-                            new[row] = tokens
-                    reach(len(new))
+        new_tokens = self._generate(requests, settings, key, streamer, batch_size, progress)
 
-        answers: list[list[Json]] = [[] for _ in items]
-        for row in range(len(jobs)):
-            place = row // copies
-            text = new_text(self.tokenizer, new[row], follows[place])
-            if pieces:
-                pieces.send(text)
-            is_whole = return_full_text and not self._has_source
-            whole = with_new_text(items[place], text) if is_whole else text
-            answers[place].append({"generated_text": whole})
+        answers: list[list[Answer]] = [[] for _ in items]
+        for (index, *_), tokens in zip(requests, new_tokens, strict=True):
+            text = decode_new_tokens(self.tokenizer, tokens, continues[index])
+            if streamer:
+                streamer.send(text)
+            is_full = return_full_text and not self._has_encoder
+            answers[index].append(
+                {"generated_text": _extended(items[index], text) if is_full else text}
+            )
         return answers[0] if single else answers
 
+    @with_known_options
+    def encode(self, prompts: Any, /, *, truncation: bool = False) -> ModelInputs:
+        """The model's inputs, padded at the end. An encoder-decoder's `ids` hold its start alone."""
+        items, settings = _as_prompts(prompts)[0], self._assets.generation_config
+        if not self._has_encoder:
+            rows = self._decoder_prompts(items, settings, 0, truncation)
+            return self._collate([{"input_ids": ids} for ids in rows])
+        starts = np.full((len(items), 1), self._start_token(settings), np.int32)
+        return self._collate_sources(self._sources(items, truncation)) | {"ids": starts}
 
-def _check_stream(stream: object, texts: int, settings: Json) -> None:
+    def _start_token(self, settings: JsonObject) -> int:
+        """The token from which a decoder starts without a prompt."""
+        names = ["decoder_start_token_id"] * self._has_encoder + ["bos_token_id"]
+        for name, values in itertools.product(names, [settings, self._assets.config]):
+            if values.get(name) is not None:
+                if len(tokens := set(token_ids(name, values[name]))) != 1:
+                    raise BadValueError(f"{name} must be one token, got {values[name]!r}.")
+                return tokens.pop()
+        if self._has_encoder:
+            raise BadFileError(f"{self._assets.name} has no decoder_start_token_id.")
+        raise BadValueError("A prompt is empty, and this model has no token to start a text with.")
+
+    def _sources(self, prompts: Sequence[Prompt], truncation: bool) -> list[Encoding]:
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        if len(texts) < len(prompts):
+            raise BadValueError("An encoder-decoder takes no chat. Pass its prompt as a string.")
+        return tokenize(self.tokenizer, texts, self._context, truncation)
+
+    def _collate_sources(self, rows: Sequence[Encoding], length: int | None = None) -> ModelInputs:
+        inputs = self._collate(rows, length)
+        return {"source": inputs["ids"], "source_mask": inputs["mask"]}
+
+    def _decoder_prompts(
+        self, prompts: Sequence[Prompt], settings: JsonObject, room: int, truncation: bool
+    ) -> list[list[int]]:
+        """The prompts' ids. `truncation` cuts one that fills the context, to leave `room` after it."""
+        rows = [_prompt_ids(self.tokenizer, p) or [self._start_token(settings)] for p in prompts]
+        if (context := self._decoder_context) is None:
+            return rows
+        kept = context - min(room, context // 2)
+        for index in rows_to_truncate(rows, context - min(room, 1), truncation, "end"):
+            ids = rows[index]
+            bos = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
+            rows[index] = bos + ids[len(ids) - kept + len(bos) :]
+        return rows
+
+    def _requests(
+        self, prompts: Sequence[Prompt], settings: JsonObject, truncation: bool
+    ) -> list[_Request]:
+        """A request for each text to generate, which is `num_return_sequences` for each prompt."""
+        sources: Sequence[Encoding | None] = [None] * len(prompts)
+        if self._has_encoder:
+            sources = self._sources(prompts, truncation)
+            rows = [[self._start_token(settings)]] * len(prompts)
+        else:
+            room = NEW_TOKENS if settings["max_new_tokens"] is None else settings["max_new_tokens"]
+            rows = self._decoder_prompts(prompts, settings, room, truncation)
+        context = self._decoder_context
+        requests = []
+        for index, (prompt, ids, source) in enumerate(zip(prompts, rows, sources, strict=True)):
+            # An answer has an end of its own, which it can fall short of. A plain text has none.
+            is_answer = bool(settings["eos_token_id"]) and (
+                self._has_encoder or isinstance(prompt, list)
+            )
+            wanted = _wanted_tokens(settings, len(ids))
+            count = (LONGEST_ANSWER if is_answer else NEW_TOKENS) if wanted is None else wanted
+            most = count if context is None else min(count, context - len(ids))
+            must_end = not truncation and (is_answer if wanted is None else most < wanted)
+            round_limit = min(most, NEW_TOKENS) if wanted is None else most
+            request = _Request(index, ids, source, most, must_end, round_limit, [])
+            requests += [request] * settings["num_return_sequences"]
+        return requests
+
+    def _generate(
+        self,
+        requests: Sequence[_Request],
+        settings: JsonObject,
+        key: Array | int | None,
+        streamer: "TextStreamer | None",
+        batch_size: int | None,
+        progress: bool,
+    ) -> list[list[int]]:
+        """The new tokens of each request. This alone decides what runs together, and when."""
+        default_size = max((16 if self._on_cpu else 64) // settings["num_beams"], 1)
+        size = batch_size_or(default_size, batch_size)
+        keys = map(partial(jax.random.fold_in, sampling_key(key)), itertools.count())
+        pending = dict(enumerate(requests))
+        done: dict[int, list[int]] = {}
+        with progress_bar(self.task, len(requests), *self._progress_unit, progress) as report:
+            while pending:
+                for indices in _batches(pending, size):
+                    batch = [pending.pop(index) for index in indices]
+                    batch = pad_batch(batch, min(next_power_of_two(len(batch)), size))
+                    rows = self._run_round(batch, settings, next(keys), streamer)
+                    for index, request, tokens in zip(indices, batch, rows, strict=False):
+                        if rest := self._next_round(request, tokens, settings):
+                            pending[index] = rest
+                        else:
+                            done[index] = tokens
+                    report(len(done))
+        return [done[index] for index in range(len(requests))]
+
+    def _run_round(
+        self,
+        batch: list[_Request],
+        settings: JsonObject,
+        key: Array,
+        streamer: "TextStreamer | None",
+    ) -> list[list[int]]:
+        """All new tokens so far, after one round of requests that have the same limit."""
+        inputs = None
+        if sources := [request.source for request in batch if request.source is not None]:
+            longest = max(len(source["input_ids"]) for source in sources)
+            length = max(next_power_of_two(longest), _MIN_SOURCE_LENGTH)
+            inputs = self._collate_sources(sources, min(length, self._context or length))
+        prompts = [request.ids for request in batch]
+        processor = LogitsProcessor.of(settings, prompts, [r.max_new_tokens for r in batch])
+        params = sampling_params(settings, key, processor)
+        ids = [request.ids + request.generated for request in batch]
+        count = batch[0].round_limit - len(batch[0].generated)
+        rows = continued(self.model, self.state, ids, count, params, inputs=inputs, stream=streamer)
+        return [row[len(prompt) :].tolist() for row, prompt in zip(rows, prompts, strict=True)]
+
+    def _next_round(
+        self, request: _Request, tokens: list[int], settings: JsonObject
+    ) -> _Request | None:
+        """The request's next round after these new tokens, or None if it is finished."""
+        limit, most = request.round_limit, request.max_new_tokens
+        if len(tokens) < limit or not tokens:
+            return None
+        was_forced = len(tokens) == most and settings["forced_eos_token_id"]
+        if tokens[-1] in settings["eos_token_id"] and not was_forced:
+            return None
+        if limit < most:
+            generated = tokens if settings["num_beams"] == 1 else []  # beam search starts again
+            return request._replace(
+                generated=generated, round_limit=min(_ROUND_GROWTH * limit, most)
+            )
+        if not request.must_end:
+            return None
+        why = "the most without a max_new_tokens."
+        if len(request.ids) + most == self._decoder_context:
+            why = f"which fill the context of {self._decoder_context}. Shorten the prompt."
+        raise BadValueError(
+            f"The text for prompt {request.prompt_index} has not ended after {most} new tokens, {why} "
+            f"To take it as far as it goes, give max_new_tokens={most} or truncation=True."
+        )
+
+
+def _wanted_tokens(settings: JsonObject, length: int) -> int | None:
+    """The new tokens that the settings ask for, after a prompt of that length."""
+    if settings["max_new_tokens"] is not None or settings["max_length"] is None:
+        return settings["max_new_tokens"]
+    if settings["max_length"] <= length:
+        raise BadValueError(
+            f"max_length={settings['max_length']} counts the prompt too, which has {length} "
+            "tokens. Give max_new_tokens instead."
+        )
+    return settings["max_length"] - length
+
+
+def _batches(requests: Mapping[int, _Request], size: int) -> list[list[int]]:
+    """The requests' indices, in batches of one round limit and of similar lengths."""
+
+    def length(index: int) -> int:
+        request = requests[index]
+        return len(request.ids if request.source is None else request.source["input_ids"])
+
+    by_limit = defaultdict(list)
+    for index in sorted(requests, key=length, reverse=True):
+        by_limit[requests[index].round_limit].append(index)
+    return [batch for indices in by_limit.values() for batch in chunks(indices, size)]
+
+
+def _as_prompt(item: object, label: str) -> Prompt:
+    if not isinstance(item, tuple | list | np.ndarray):
+        return as_string(item, label)
+    messages = [dict(message) for message in item if isinstance(message, Mapping)]
+    is_whole = all({"role", "content"} <= message.keys() for message in messages)
+    if not messages or len(messages) < len(item) or not is_whole:
+        raise BadTypeError(
+            f'{label} must be a string, or a chat: a list of dicts with "role" and "content". '
+            f"Got {shown(item)}."
+        )
+    return messages
+
+
+def _as_prompts(value: object) -> tuple[list[Prompt], bool]:
+    """The texts or chats, and whether there was a single one."""
+    items, single = as_list(value, "a text, a chat", lambda value: isinstance(value, str))
+    if items and isinstance(items[0], Mapping):
+        items, single = [items], True
+    return [_as_prompt(item, f"Prompt {index}") for index, item in enumerate(items)], single
+
+
+def _is_continued(prompt: Prompt) -> bool:
+    """Whether new text continues the prompt, rather than answering it in a new message."""
+    return isinstance(prompt, str) or prompt[-1]["role"] == "assistant"
+
+
+def _prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+    if isinstance(prompt, str):
+        return run_tokenizer(tokenizer, [prompt])[0]["input_ids"]
+    if not tokenizer.chat_template:
+        raise BadValueError("This checkpoint has no chat template. Pass its prompt as a string.")
+    continues = _is_continued(prompt)
+    text = apply_chat_template(
+        tokenizer, prompt, add_generation_prompt=not continues, continue_final_message=continues
+    )
+    return run_tokenizer(tokenizer, [text], add_special_tokens=False)[0]["input_ids"]
+
+
+def _extended(prompt: Prompt, text: str) -> Prompt:
+    """The text or chat with the new text at its end."""
+    if isinstance(prompt, str):
+        return prompt + text
+    if _is_continued(prompt):
+        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + text}]
+    return [*prompt, {"role": "assistant", "content": text}]
+
+
+def decode_new_tokens(tokenizer: Tokenizer, ids: Sequence[int], continues: bool) -> str:
+    """The new text. If it `continues` a text, it keeps the leading spaces that SentencePiece drops."""
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+    if not continues:
+        return text
+    tokens = tokenizer.convert_ids_to_tokens(ids, skip_special_tokens=True)
+    pieces = "".join(filter(None, tokens)).replace("<0x20>", WORD_START)  # a space as a byte
+    spaces = len(pieces) - len(pieces.lstrip(WORD_START))
+    return " " * spaces + text.lstrip(" ") if spaces else text
+
+
+def _check_stream(stream: object, texts: int, settings: JsonObject) -> None:
     if not callable(stream):
         raise BadTypeError(f"stream must be a function of each new piece of text, got {stream!r}.")
     if texts > 1:
@@ -278,14 +383,28 @@ def _check_stream(stream: object, texts: int, settings: Json) -> None:
         )
 
 
-def _batches(jobs: Mapping[int, _Job], size: int) -> list[list[int]]:
-    """The places of jobs with one limit and like lengths."""
+class TextStreamer:
+    """Takes the tokens of one row, and passes on each piece of text once it cannot change."""
 
-    def length(place: int) -> int:
-        job = jobs[place]
-        return len(job.ids if job.source is None else job.source["input_ids"])
+    def __init__(
+        self, tokenizer: Tokenizer, receive: Callable[[str], object], continues: bool
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._receive = receive
+        self._continues = continues
+        self._ids: list[int] = []
+        self._sent = 0
 
-    by_limit = defaultdict(list)
-    for place in sorted(jobs, key=length, reverse=True):
-        by_limit[jobs[place].limit].append(place)
-    return [batch for places in by_limit.values() for batch in chunks(places, size)]
+    def __call__(self, tokens: np.ndarray) -> None:
+        self._ids.append(int(tokens[0]))
+        text = decode_new_tokens(self._tokenizer, self._ids, self._continues)
+        text = text.rstrip("\ufffd")  # a character of which not all bytes have come
+        if self._tokenizer.clean_up_tokenization_spaces:  # which joins "do n ' t" only at its end
+            text = text.rsplit(" ", 3)[0]
+        self.send(text)
+
+    def send(self, text: str) -> None:
+        """Pass on what is new in the text so far."""
+        if len(text) > self._sent:
+            self._receive(text[self._sent :])
+            self._sent = len(text)

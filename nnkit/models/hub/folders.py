@@ -1,8 +1,8 @@
-"""Replacing the checkpoint in a folder as a whole, while the folder's other files stay.
+"""A checkpoint's folder: the names of its files, and how to replace them all at once.
 
 No system call swaps several files at once. So the new ones are written aside, and then renamed into
 place while the folder has no config, without which no library loads it. A failure undoes the
-renames. After a kill among them, a whole copy of the new checkpoint stands in for the folder.
+renames. After a kill among them, a complete copy of the new checkpoint stands in for the folder.
 """
 
 import json
@@ -10,29 +10,69 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import filelock
 
-from nnkit.errors import file_errors
-from nnkit.models.hub import layout
-from nnkit.models.hub.layout import CONFIG
+from nnkit.errors import BadFileError, file_errors
 from nnkit.storage.container import PARTIAL, flush
 
-_WORK = f"{PARTIAL}checkpoint"
-_WHOLE = f"{_WORK}/whole"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+MODULES = "modules.json"  # of sentence-transformers
+
+# Groups of files, as glob patterns.
+TOKENIZER_FILES = """
+    tokenizer_config.json tokenizer.json special_tokens_map.json added_tokens.json
+    chat_template.jinja additional_chat_templates/*.jinja
+""".split()
+PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
+_VOCABULARY_FILES = """
+    vocab.txt vocab.json merges.txt bpe.codes spiece.model sentencepiece.bpe.model tokenizer.model
+    tokenizer.model.v* tokenizer.[0-9]*.json tekken.json tiktoken.model normalizer.json
+    chat_template.json sentencepiece.model spm.model
+""".split()
+PREPROCESSING_FILES = TOKENIZER_FILES + PROCESSOR_FILES + _VOCABULARY_FILES
+SENTENCE_FILES = [MODULES, "config_sentence_transformers.json", "sentence_*_config.json"]
+_MODEL_FILES = """
+    config.json model.safetensors model.safetensors.index.json model-*-of-*.safetensors
+    pytorch_model.bin pytorch_model.bin.index.json pytorch_model-*-of-*.bin adapter_config.json
+    adapter_model.bin adapter_model.safetensors
+""".split()
+
+_WORK = f"{PARTIAL}checkpoint"  # the subfolder of a save in progress
+_COMPLETE = f"{_WORK}/whole"
+
+
+def parse_modules(text: bytes, source: object) -> list[tuple[str, PurePosixPath]]:
+    """The class name and the subfolder of each module in sentence-transformers' modules.json.
+
+    A class of the checkpoint's own keeps its whole import path, so it equals no known name.
+    """
+    modules = []
+    try:
+        for entry in json.loads(text):
+            kind = entry.get("type", "")
+            kind = kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind
+            modules.append((kind, PurePosixPath(entry["path"])))
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise BadFileError(f"{MODULES} of {source} is not a list of modules: {error!r}") from None
+    return modules
 
 
 def readable(folder: Path) -> Path:
-    """The folder or, if a save was killed while it swapped the files, that save's whole copy."""
+    """The folder or, if a save was killed while it swapped the files, that save's complete copy."""
     with file_errors("read", folder):
-        was_killed = not (folder / CONFIG).exists() and (folder / _WHOLE / CONFIG).exists()
-    return folder / _WHOLE if was_killed else folder
+        was_killed = not (folder / CONFIG).exists() and (folder / _COMPLETE / CONFIG).exists()
+    return folder / _COMPLETE if was_killed else folder
 
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """Gives an empty folder to write a checkpoint to, which then replaces the one in `folder`."""
+    """Yield an empty folder to write a checkpoint to, which then replaces the one in `folder`."""
     work = folder / _WORK
     with file_errors("write", folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -43,11 +83,11 @@ def replacing(folder: Path) -> Iterator[Path]:
                 shutil.rmtree(work, ignore_errors=True)
                 (work / "draft").mkdir(parents=True)
                 yield work / "draft"
-                _settle(work / "draft", folder)
-                (work / "draft").rename(folder / _WHOLE)
+                _flush_with_permissions(work / "draft", folder)
+                (work / "draft").rename(folder / _COMPLETE)
                 _swap(folder)
             finally:
-                # Where even the undoing failed, the whole copy is the only model there is.
+                # Where even the undoing failed, the complete copy is the only model there is.
                 if (folder / CONFIG).exists() or not (work / "old" / CONFIG).exists():
                     shutil.rmtree(work, ignore_errors=True)
 
@@ -64,44 +104,41 @@ def _locked(folder: Path) -> Iterator[None]:
                 file.unlink()
 
 
-def _matching(folder: Path, *patterns: str) -> set[Path]:
+def _glob(folder: Path, *patterns: str) -> set[Path]:
     paths = (path for pattern in patterns for path in folder.glob(pattern))
     return {path.relative_to(folder) for path in paths if not path.is_dir()}
 
 
-def _settle(draft: Path, folder: Path) -> None:
-    """Give each file the permissions of the one that it replaces, or of any new file, and flush."""
-    any_new_file = draft / CONFIG
-    for file in sorted(_matching(draft, "**/*"), key=lambda file: file == Path(CONFIG)):
+def _flush_with_permissions(draft: Path, folder: Path) -> None:
+    """Flush each new file, and give it the mode of the one it replaces, or else the new config's."""
+    for file in sorted(_glob(draft, "**/*"), key=lambda file: file == Path(CONFIG)):
         flush(draft / file)
         with suppress(OSError):  # some file systems have no permissions
-            shutil.copymode(
-                folder / file if (folder / file).is_file() else any_new_file, draft / file
-            )
+            example = folder / file if (folder / file).is_file() else draft / CONFIG
+            shutil.copymode(example, draft / file)
 
 
 def _outdated(folder: Path, new: Path, old: Path) -> set[Path]:
-    """The files that a loader would take for part of the checkpoint that replaces them.
+    """The files in `folder` that a loader would take for part of the `new` checkpoint.
 
-    After a kill, some are in `old` already.
+    After a kill, some have been moved to `old` already.
     """
     had_model = (folder / CONFIG).exists() or (old / CONFIG).exists()
-    patterns = [CONFIG, *layout.ALL_WEIGHTS, *layout.SENTENCE_SETTINGS]
+    patterns = _MODEL_FILES + SENTENCE_FILES
     # A tokenizer or settings in a folder without a model were put there for this one.
-    for group in (layout.PREPROCESSING, [layout.GENERATION]):
-        if had_model or _matching(new, *group):
+    for group in (PREPROCESSING_FILES, [GENERATION_CONFIG]):
+        if had_model or _glob(new, *group):
             patterns += group
     for checkpoint in (folder, old, new):
-        with suppress(OSError, ValueError, TypeError, KeyError):
-            modules = json.loads((checkpoint / layout.MODULES).read_bytes())
-            for name in {Path(module["path"]).name for module in modules} - {"", ".."}:
-                if not (folder / name).is_symlink():
-                    patterns += [f"{name}/{file}" for file in (CONFIG, *layout.ALL_WEIGHTS)]
-    replaced = {file for file in _matching(new, "**/*") if (folder / file).is_file()}
-    return _matching(folder, *patterns) | replaced
+        with suppress(OSError, BadFileError):
+            for _, path in parse_modules((checkpoint / MODULES).read_bytes(), checkpoint):
+                if path.name not in ("", "..") and not (folder / path.name).is_symlink():
+                    patterns += [f"{path.name}/{file}" for file in _MODEL_FILES]
+    replaced = {file for file in _glob(new, "**/*") if (folder / file).is_file()}
+    return _glob(folder, *patterns) | replaced
 
 
-def _link(source: str, target: str) -> None:
+def _link_or_copy(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:
@@ -111,11 +148,11 @@ def _link(source: str, target: str) -> None:
 
 def _swap(folder: Path) -> None:
     """Move the old files out, the config first, and the new ones in, the config last."""
-    whole, new, old = folder / _WHOLE, folder / _WORK / "new", folder / _WORK / "old"
+    new, old = folder / _WORK / "new", folder / _WORK / "old"
     shutil.rmtree(new, ignore_errors=True)
-    shutil.copytree(whole, new, copy_function=_link)
+    shutil.copytree(folder / _COMPLETE, new, copy_function=_link_or_copy)
     leaving = sorted(_outdated(folder, new, old), key=lambda file: (file != Path(CONFIG), file))
-    coming = sorted(_matching(new, "**/*"), key=lambda file: (file == Path(CONFIG), file))
+    coming = sorted(_glob(new, "**/*"), key=lambda file: (file == Path(CONFIG), file))
     moves = [(folder / file, old / file) for file in leaving]
     moves += [(new / file, folder / file) for file in coming]
     begun = []
@@ -132,5 +169,5 @@ def _swap(folder: Path) -> None:
         raise
     finally:
         for parent in {file.parent for file in leaving + coming} - {Path()}:
-            with suppress(OSError):  # unless it is empty
+            with suppress(OSError):  # only an empty subfolder goes
                 (folder / parent).rmdir()

@@ -1,6 +1,10 @@
-"""Which of transformers' architectures a model is, whatever was done to it since it was loaded."""
+"""Finding which of transformers' classes a model is, even after surgery, LoRA or quantization.
 
-from collections.abc import Iterator, Mapping
+Each class of the family is built as a reference. The model matches one if its weights fit, and
+it is the same graph or gives the same outputs on a random example.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +15,7 @@ from nnkit import initializers
 from nnkit.compiler.build import build
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import leaf_specs
-from nnkit.compiler.state import ModelState, all_leaves, from_leaves
+from nnkit.compiler.state import ModelState, all_leaves
 from nnkit.errors import BadValueError, NNKitError, listing
 from nnkit.functional.arrays import common_dtype
 from nnkit.graph.analysis import Graph
@@ -19,27 +23,77 @@ from nnkit.graph.copying import pinned
 from nnkit.graph.nodes import Model, Node
 from nnkit.graph.surgery import extract
 from nnkit.models.families.family import Head, classifies
-from nnkit.models.hub.blueprint import Blueprint
+from nnkit.models.hub.pretrained import ModelClass, as_state
 from nnkit.weights.int8 import STEP
 from nnkit.weights.leaves import Spec, assembled
 
-Leaves = dict[str, Array]
-# Options that show only in a text longer than the example.
-_LONG_RANGE = ("window", "rope", "max_distance")
+FlatLeaves = dict[str, Array]  # by their paths
+# Layer options that show only in a text longer than the example, so they are compared directly.
+_LONG_RANGE_OPTIONS = {"window", "rope", "max_distance"}
 
 
 class Match(NamedTuple):
-    blueprint: Blueprint
+    """A user's model beside the reference that the family builds for one of its classes."""
+
+    model_class: ModelClass
     classes: int | None
-    reference: Model  # what the family's builder makes of the blueprint
-    leaves: Leaves  # the reference's
-    model: Model  # the user's, with plain weights
-    model_leaves: Leaves
-    # Why the model is no architecture, if only its encoder is the reference. The rest may pool.
+    reference: Model
+    reference_leaves: FlatLeaves  # the model's weights, under the reference's names
+    model: Model  # with plain weights
+    model_leaves: FlatLeaves
+    # Set if only the model's encoder is the reference: why the whole is none of the classes.
     mismatches: str = ""
 
+    def outputs(self, model: Model, leaves: FlatLeaves) -> Any:
+        """A model's outputs in float32, on a random example of the reference's inputs."""
+        state = as_state(leaf_specs(Program(Graph(model))), leaves)
+        predict = build(model, precision="float32")[1]
+        return jax.device_get(predict(state, _example(self.reference)))
 
-def _plain_leaves(graph: Graph, specs: Mapping[str, Spec], state: ModelState) -> Leaves:
+
+def find_match(like: ModelClass, model: Model, state: ModelState) -> Match:
+    """The class of `like`'s family that computes what the model does, or else its encoder."""
+    graph = Graph(model)
+    plain = pinned(graph, forms={})
+    leaves = _plain_leaves(graph, leaf_specs(Program(Graph(plain))), state)
+    match = _search(like, dict.fromkeys([like.name, *like.family.architectures]), plain, leaves)
+    if isinstance(match, Match):
+        return match
+    if (encoder := _text_encoder(like, plain)) is not None:
+        body = _search(like, [like.bare().name], encoder, leaves)
+        if isinstance(body, Match):
+            return body._replace(model=plain, mismatches=match)
+    raise BadValueError(
+        f"The model is none of transformers' architectures for the config of {like.source}:\n"
+        f"{match}Make a new head with from_pretrained(..., classes=), or keep this model with nk.save."
+    )
+
+
+def _search(
+    like: ModelClass, names: Iterable[str], model: Model, leaves: FlatLeaves
+) -> Match | str:
+    """The first of the named classes that the model is, or for each a line on why it is not."""
+    graph = Graph(model)
+    kernels = [leaf for path, leaf in leaves.items() if path.endswith("kernel")]
+    tied = "head/kernel" in graph.ties and like.family.ties(like.config)
+    reasons = ""
+    for name in names:
+        candidate = like._replace(name=name)
+        classes = kernels[-1].shape[-1] if kernels and classifies(name) else None
+        head = Head(candidate.architecture.head, classes, tied, "pooler/kernel" in leaves)
+        reference = candidate.build(head)
+        renamed = _renamed(graph, leaves, leaf_specs(Program(Graph(reference))))
+        if isinstance(renamed, str):
+            reasons += f"  {name}: {renamed}\n"
+            continue
+        match = Match(candidate, classes, reference, renamed, model, leaves)
+        if (difference := _difference(match)) is None:
+            return match
+        reasons += f"  {name}: {difference}\n"
+    return reasons
+
+
+def _plain_leaves(graph: Graph, specs: Mapping[str, Spec], state: ModelState) -> FlatLeaves:
     """Each weight as one floating array: adapters merged, int8 expanded, norms worked out."""
     stored = {path: value for path, (_, value) in all_leaves(state).items()}
 
@@ -52,23 +106,14 @@ def _plain_leaves(graph: Graph, specs: Mapping[str, Spec], state: ModelState) ->
             return weight.astype(common_dtype([a.dtype for a in jax.tree.leaves(weight)])).dense()
 
     # Surgery may have left a layer out of the model, such as a pooler, that transformers needs.
-    retired = {path: stored[path] for path in ("pooler/kernel", "pooler/bias") if path in stored}
+    pooler = {path: stored[path] for path in ("pooler/kernel", "pooler/bias") if path in stored}
     if (steps := stored.get("pooler/kernel" + STEP)) is not None:
-        kernel = retired["pooler/kernel"].astype(steps.dtype) * steps
-        retired["pooler/kernel"] = kernel if steps.shape[0] == 1 else kernel.T
-    return retired | {path: plain(path) for path in specs}
+        kernel = pooler["pooler/kernel"].astype(steps.dtype) * steps
+        pooler["pooler/kernel"] = kernel if steps.shape[0] == 1 else kernel.T
+    return pooler | {path: plain(path) for path in specs}
 
 
-def _candidates(like: Blueprint, graph: Graph, leaves: Leaves) -> Iterator[tuple[Blueprint, Head]]:
-    kernels = [leaf for path, leaf in leaves.items() if path.endswith("kernel")]
-    for name in dict.fromkeys([like.name, *like.family.architectures]):
-        blueprint = like._replace(name=name)
-        classes = kernels[-1].shape[-1] if kernels and classifies(name) else None
-        tied = "head/kernel" in graph.ties and like.family.ties(like.config)
-        yield blueprint, Head(blueprint.architecture.head, classes, tied, "pooler/kernel" in leaves)
-
-
-def _renamed(graph: Graph, leaves: Leaves, specs: Mapping[str, Spec]) -> Leaves | str:
+def _renamed(graph: Graph, leaves: FlatLeaves, specs: Mapping[str, Spec]) -> FlatLeaves | str:
     """The leaves under the names of `specs`, or why they do not fit.
 
     Layers that the user named are paired, in order, with those that are missing.
@@ -103,14 +148,6 @@ def _example(model: Model) -> dict[str, np.ndarray]:
     return example
 
 
-def outputs(model: Model, leaves: Leaves, reference: Model) -> Any:
-    """A model's outputs in float32, on a random example of the reference's inputs."""
-    specs = leaf_specs(Program(Graph(model)))
-    state = {p: ("buffers" if s.is_buffer else "params", leaves[p]) for p, s in specs.items()}
-    predict = build(model, precision="float32")[1]
-    return jax.device_get(predict(from_leaves(state, ()), _example(reference)))
-
-
 def close(actual: np.ndarray, expected: np.ndarray) -> bool:
     rounding = 1e-4 * np.abs(expected).max()
     return actual.shape == expected.shape and np.allclose(actual, expected, rtol=0, atol=rounding)
@@ -123,12 +160,12 @@ def _difference(match: Match) -> str | None:
     steps = Graph(match.model).by_name
     for step in Graph(match.reference).steps:
         ours = steps[step.name].layer.options if step.name in steps else {}
-        for option in ours.keys() & step.layer.options.keys() & set(_LONG_RANGE):
+        for option in ours.keys() & step.layer.options.keys() & _LONG_RANGE_OPTIONS:
             if ours[option] != (expected := step.layer.options[option]):
                 return f"{step.name!r} has {option}={ours[option]!r}, and not {expected!r}"
-    expected = jax.tree.leaves(outputs(match.reference, match.leaves, match.reference))
+    expected = jax.tree.leaves(match.outputs(match.reference, match.reference_leaves))
     try:
-        actual = jax.tree.leaves(outputs(match.model, match.model_leaves, match.reference))
+        actual = jax.tree.leaves(match.outputs(match.model, match.model_leaves))
     except NNKitError:
         return "its weights fit, but it takes other inputs"
     if all(any(close(a, b) for b in expected) for a in actual):
@@ -136,49 +173,12 @@ def _difference(match: Match) -> str | None:
     return "its weights fit, but it computes other outputs"
 
 
-def _search(like: Blueprint, model: Model, leaves: Leaves, only_bare: bool) -> Match | str:
-    """The architecture that the model is, or for each the reason why it is not."""
-    graph = Graph(model)
-    reasons = ""
-    for blueprint, head in _candidates(like, graph, leaves):
-        if only_bare and blueprint.name != like.bare().name:
-            continue
-        reference = blueprint.model(head)
-        renamed = _renamed(graph, leaves, leaf_specs(Program(Graph(reference))))
-        if isinstance(renamed, str):
-            reasons += f"  {blueprint.name}: {renamed}\n"
-            continue
-        match = Match(blueprint, head.classes, reference, renamed, model, leaves)
-        if (difference := _difference(match)) is None:
-            return match
-        reasons += f"  {blueprint.name}: {difference}\n"
-    return reasons
-
-
-def _encoder(like: Blueprint, model: Model) -> Model | None:
-    """The hidden states of a model that makes one array of them, if the family encodes text."""
+def _text_encoder(like: ModelClass, model: Model) -> Model | None:
+    """The part of a model with one output that gives its hidden states, if the family reads text."""
     head = like.bare().architecture.head
-    reference = like.bare().model(Head(head)) if head in ("tokens", "pooled") else None
+    reference = like.bare().build(Head(head)) if head in ("tokens", "pooled") else None
     if not isinstance(model, Node) or not isinstance(reference, dict):
         return None
     hidden = Graph(reference["hidden"])
     name = hidden.steps[-1].name
     return extract(model, name) if "ids" in hidden.inputs and name in Graph(model).by_name else None
-
-
-def matched(like: Blueprint, model: Model, state: ModelState) -> Match:
-    """The architecture of `like`'s family that computes what the model does, or its encoder."""
-    graph = Graph(model)
-    plain = pinned(graph, forms={})
-    leaves = _plain_leaves(graph, leaf_specs(Program(Graph(plain))), state)
-    match = _search(like, plain, leaves, only_bare=False)
-    if isinstance(match, Match):
-        return match
-    if (encoder := _encoder(like, plain)) is not None:
-        body = _search(like, encoder, leaves, only_bare=True)
-        if isinstance(body, Match):
-            return body._replace(model=plain, mismatches=match)
-    raise BadValueError(
-        f"The model is none of transformers' architectures for the config of {like.source}:\n"
-        f"{match}Make a new head with from_pretrained(..., classes=), or keep this model with nk.save."
-    )

@@ -1,10 +1,17 @@
-"""`from_pretrained`: a Hugging Face checkpoint as an ordinary model and state."""
+"""`from_pretrained`: a Hugging Face checkpoint as an ordinary model and state.
 
+The config names a family and one of its classes. The family builds the model, and its links say
+which tensors of the checkpoint make which leaves of the state.
+"""
+
+import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,23 +23,24 @@ from nnkit.compiler.keys import as_key
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import ModelState, from_leaves
-from nnkit.errors import BadFileError, BadValueError, listing
+from nnkit.errors import BadFileError, BadValueError, ForeignFileError, listing
 from nnkit.functional.arrays import is_floating, wide_dtype
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
-from nnkit.models.families import links
 from nnkit.models.families.blocks import SMALL_NORMAL
-from nnkit.models.families.family import Head, classifies
-from nnkit.models.families.links import Link
-from nnkit.models.hub.blueprint import Blueprint
-from nnkit.models.hub.leaves import read_leaves
-from nnkit.models.hub.repository import Repository
-from nnkit.models.hub.tensors import Tensors
+from nnkit.models.families.catalog import FAMILIES
+from nnkit.models.families.config import Config
+from nnkit.models.families.family import Architecture, Family, Head, classifies
+from nnkit.models.families.links import UNCHANGED, Link, covering, inside
+from nnkit.models.hub.folders import CONFIG
+from nnkit.models.hub.repository import JsonObject, Repository
 from nnkit.paths import StrPath
-from nnkit.storage import tensor_files
+from nnkit.storage.tensor_files import TensorFile, aligned, opened
 from nnkit.weights.leaves import Spec
 
-_POOLER = "pooler.dense.weight"
+_NEVER_IMPLEMENTED = """
+    quantization_config pruned_heads per_layer_config transformers_weights configuration_files
+""".split()
 
 
 def from_pretrained(
@@ -69,142 +77,292 @@ def load(
     head: str | None = None,
     fresh: bool = False,
     bare: bool = False,
-    config: Mapping[str, object] | None = None,
+    config: JsonObject | None = None,
 ) -> tuple[Model, ModelState]:
-    """`from_pretrained` of a repository. If `bare`, the checkpoint's head is left out.
-
-    A `config` takes the place of its config.json.
-    """
+    """`from_pretrained` of a repository. `bare` leaves out the head; `config` replaces its own."""
     if not is_floating(dtype := jnp.dtype(dtype)):
         raise BadValueError(f"dtype must be floating, got {dtype}. For int8, use models.quantize.")
-    stored = Blueprint.of(repository, config)
-    changes_head = classes is not None or head is not None
-    wanted = stored.with_head(head, classes is not None) if changes_head else stored
+    stored = ModelClass.of(repository.name, config or repository.json(CONFIG))
+    new_classes = classes is not None
+    new_head = new_classes or head is not None
+    wanted = stored.with_head(head, new_classes) if new_head else stored
     with ExitStack() as stack:
-        shards = [stack.enter_context(tensor_files.opened(p)) for p in repository.weight_files()]
+        shards = [stack.enter_context(opened(path)) for path in repository.weight_files()]
         tensors = Tensors(shards, [other.prefix for other in stored.family.architectures.values()])
-        if bare or (not changes_head and _was_saved_bare(stored, tensors)):
+        if bare or (not new_head and _was_saved_bare(stored, tensors)):
             wanted = stored.bare()
-        model = _model(wanted, tensors, classes)
+        model = _build(wanted, tensors, classes)
         specs = _specs(wanted, model, dtype)
         if wanted.name != stored.name:
-            _drop_other_head(stored, wanted, tensors)
-        stored_links = _stored_links(
-            wanted, tensors, specs, changes_head, classes is not None, fresh
-        )
-        _check_names(wanted, stored_links, tensors, lenient=wanted.name != stored.name)
-        leaves = read_leaves(stored_links, tensors, specs)
-    for path in specs.keys() - leaves.keys():
-        leaves[path] = _fresh(path, specs[path])
+            _drop_stored_head(stored, wanted, tensors)
+        links = _links_to_read(wanted, tensors, specs, new_head, new_classes, fresh)
+        _check_names(wanted, links, tensors, lenient=wanted.name != stored.name)
+        leaves = _read_leaves(links, tensors, specs)
+    leaves |= {path: _fresh_leaf(path, specs[path]) for path in specs.keys() - leaves.keys()}
+    return model, as_state(specs, leaves)
+
+
+def as_state(specs: Mapping[str, Spec], leaves: Mapping[str, Array]) -> ModelState:
     groups = {path: "buffers" if spec.is_buffer else "params" for path, spec in specs.items()}
-    return model, from_leaves({path: (groups[path], leaves[path]) for path in specs}, ())
+    return from_leaves({path: (groups[path], leaves[path]) for path in specs}, ())
 
 
-def _head_tensors(blueprint: Blueprint) -> dict[str, Link]:
+class ModelClass(NamedTuple):
+    """One of transformers' classes, such as BertForMaskedLM, with the config to build it from."""
+
+    source: str  # the checkpoint's name, for messages
+    config: Config
+    family: Family
+    name: str
+
+    @staticmethod
+    def of(source: str, values: JsonObject) -> "ModelClass":
+        """The class that the values of a config.json name."""
+        config = Config(values)
+        if config.get("pretrained_cfg") or config.get("model_type") == "timm_wrapper":
+            raise ForeignFileError(
+                f"{source} is a checkpoint of the library timm, and from_pretrained reads "
+                "those of transformers. Import timm.create_model(...) with nk.from_torch."
+            )
+        family = FAMILIES[config.one_of("model_type", config.get("model_type"), FAMILIES)]
+        config.require({**dict.fromkeys(_NEVER_IMPLEMENTED), **family.fixed})
+        return ModelClass(source, config, family, config.architecture(list(family.architectures)))
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.family.architectures[self.name]
+
+    @property
+    def classes(self) -> int:
+        """How many labels the config gives a classifier."""
+        return self.config.classes(self.family.classes)
+
+    def bare(self) -> "ModelClass":
+        """The family's class without a head. Where it has one of the encoder alone, that one."""
+        architectures = self.family.architectures
+        headless = [name for name, other in architectures.items() if not other.tensors]
+        encoders = [name for name in headless if architectures[name].head == "tokens"]
+        return self._replace(name=(encoders or headless or [self.name])[0])
+
+    def with_head(self, head: str | None, classified: bool) -> "ModelClass":
+        """The family's class that has the builder's `head`, with or without labels."""
+        if head is None:
+            head = self.architecture.head if classifies(self.name) else "pooled"
+        architectures = self.family.architectures
+        heads = {n: other.head for n, other in architectures.items() if classifies(n) == classified}
+        for name in [self.name, *heads]:
+            if heads.get(name) == head:
+                return self._replace(name=name)
+        raise BadValueError(
+            f"The family of {self.source} has no head={head!r} {'with' if classified else 'without'} "
+            f"classes. Those that it has are: {listing(dict.fromkeys(heads.values()))}."
+        )
+
+    def build(self, head: Head) -> Model:
+        try:
+            return self.family.build(self.config, head)
+        except BadFileError:
+            raise
+        except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
+            raise BadFileError(
+                f"The config of {self.source} describes no model: {error}"
+            ) from error
+
+    def links(self, leaves: Mapping[str, Spec | Array]) -> tuple[list[Link], list[Link]]:
+        """The links between these leaves and the checkpoint's tensors: the body's, and the head's."""
+        shapes = {path: leaf.shape for path, leaf in leaves.items()}
+        return covering(self.family.tensors, shapes), covering(self.architecture.tensors, shapes)
+
+
+class Tensors:
+    """A checkpoint's tensors, by their names without the body's prefix. They are read on demand."""
+
+    def __init__(self, shards: Iterable[TensorFile], prefixes: Collection[str]) -> None:
+        self._locations: dict[str, tuple[TensorFile, str]] = {}
+        self.had_prefix = False
+        for shard in shards:
+            for stored_name in shard.entries:
+                prefix = max(filter(stored_name.startswith, ["", *prefixes]), key=len)
+                self.had_prefix |= bool(prefix)
+                # Checkpoints that began in TensorFlow call a norm's weights gamma and beta.
+                name = re.sub(r"\.gamma$", ".weight", stored_name.removeprefix(prefix))
+                name = re.sub(r"\.beta$", ".bias", name)
+                self._locations[name] = shard, stored_name
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._locations
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._locations)
+
+    def drop(self, unwanted: Callable[[str], object]) -> None:
+        self._locations = {name: at for name, at in self._locations.items() if not unwanted(name)}
+
+    def read(self, name: str, dtype: DTypeLike | None) -> np.ndarray:
+        shard, stored_name = self._locations[name]
+        if not is_floating(stored := shard.dtype(stored_name)):
+            raise BadFileError(
+                f"The tensor {name!r} is {stored}. Use a checkpoint that is not quantized."
+            )
+        return shard.tensor(stored_name, dtype)
+
+    def _equal(self, first: str, second: str) -> bool:
+        locations = (self._locations[first], self._locations[second])
+        if len({tuple(shard.entries[name]["shape"]) for shard, name in locations}) > 1:
+            return False
+        return all(map(np.array_equal, *(shard.pieces(name) for shard, name in locations)))
+
+    def tie(self, copy: str, original: str) -> bool:
+        """Keep the two as one tensor, named `original`. If they differ, keep both and return False."""
+        if copy not in self:
+            return True
+        if original in self and not self._equal(copy, original):
+            return False
+        self._locations.setdefault(original, self._locations.pop(copy))
+        return True
+
+
+def _head_tensors(model_class: ModelClass) -> dict[str, Link]:
     """The tensors that the head may have, each with its link."""
-    tensors: dict[str, Link] = {}
-    for module, module_links in blueprint.architecture.tensors.items():
-        for link in links.inside(module, module_links):
-            tensors |= dict.fromkeys(link.tensors, link)
-    return tensors
+    modules = model_class.architecture.tensors
+    links = [link for module in modules for link in inside(module, modules[module])]
+    return {name: link for link in links for name in link.tensors}
 
 
-def _was_saved_bare(stored: Blueprint, tensors: Tensors) -> bool:
+def _was_saved_bare(stored: ModelClass, tensors: Tensors) -> bool:
     """sentence-transformers saves a body under the config of the language model that it was."""
     architecture = stored.architecture
-    names = _head_tensors(stored)
     only_tied = architecture.tie is not None and len(architecture.tensors) == 1
     if architecture.head != "vocabulary" or tensors.had_prefix or only_tied:
         return False
-    return not any(name in tensors for name in names)
+    return not any(name in tensors for name in _head_tensors(stored))
 
 
-def _model(blueprint: Blueprint, tensors: Tensors, classes: int | None) -> Model:
-    _, config, family, name = blueprint
-    architecture = blueprint.architecture
+def _build(wanted: ModelClass, tensors: Tensors, classes: int | None) -> Model:
+    """The model. The tensors, not the config, say whether its head is tied and it has a pooler."""
+    family, architecture = wanted.family, wanted.architecture
     for copy, original in {**family.copies, **architecture.copies}.items():
-        if not tensors.merge(copy, original):
+        if not tensors.tie(copy, original):
             raise BadFileError(
                 f"The tensor {copy!r} differs from {original!r}, and nnkit keeps the two tied. "
                 "Save the checkpoint with tied weights."
             )
     tie = architecture.tie
-    tied = tie is not None and family.ties(config) and tensors.merge(*tie)
-    if classes is None and classifies(name):
-        classes = config.classes(family.classes)
-    return blueprint.model(Head(architecture.head, classes, tied, pooler=_POOLER in tensors))
+    tied = tie is not None and family.ties(wanted.config) and tensors.tie(*tie)
+    if classes is None and classifies(wanted.name):
+        classes = wanted.classes
+    return wanted.build(Head(architecture.head, classes, tied, "pooler.dense.weight" in tensors))
 
 
-def _specs(blueprint: Blueprint, model: Model, dtype: DTypeLike) -> dict[str, Spec]:
+def _specs(wanted: ModelClass, model: Model, dtype: DTypeLike) -> dict[str, Spec]:
+    """The model's leaves in `dtype`, but for buffers and what its family keeps in float32."""
     specs = leaf_specs(Program(Graph(model)))
     dtypes = {path: np.float32 if spec.is_buffer else dtype for path, spec in specs.items()}
-    for link in blueprint.body_links({path: spec.shape for path, spec in specs.items()}):
+    for link in wanted.links(specs)[0]:
         if link.conversion.widens:
             dtypes |= dict.fromkeys(link.leaves, wide_dtype(dtype))
     return {path: replace(spec, dtype=np.dtype(dtypes[path])) for path, spec in specs.items()}
 
 
-def _drop_other_head(stored: Blueprint, wanted: Blueprint, tensors: Tensors) -> None:
-    """Forget the stored head, apart from what the wanted one has under the same names."""
+def _drop_stored_head(stored: ModelClass, wanted: ModelClass, tensors: Tensors) -> None:
+    """Drop the tensors of the stored head, apart from those that the wanted head has too."""
     tie = stored.architecture.tie
-    if tie is not None and tie[1] not in tensors:
-        tensors.merge(*tie)
+    if tie is not None and tie[1] not in tensors:  # the head's weight may be the table's only copy
+        tensors.tie(*tie)
     old, new = _head_tensors(stored), _head_tensors(wanted)
     tensors.drop(lambda name: name in old and old[name] != new.get(name))
 
 
-def _stored_links(
-    blueprint: Blueprint,
+def _links_to_read(
+    wanted: ModelClass,
     tensors: Tensors,
     specs: dict[str, Spec],
-    changes_head: bool,
+    new_head: bool,
     new_classes: bool,
     may_start_fresh: bool,
 ) -> list[Link]:
-    """The links of the leaves that are read. The others start fresh."""
-    shapes = {path: spec.shape for path, spec in specs.items()}
-    head = blueprint.head_links(shapes)
-    stored = []
-    fresh = []
-    for link in blueprint.body_links(shapes) + head:
+    """The links of the leaves that come from the checkpoint. The other leaves start fresh."""
+    body, head = wanted.links(specs)
+    links, fresh_layers = [], []
+    for link in body + head:
         layer = link.leaves[0].rpartition("/")[0]
         absent = link.tensors[0] not in tensors
         if new_classes and layer == "classifier":
             tensors.drop(link.tensors.__contains__)
-        elif absent and link.tensors[0] in blueprint.family.zeros:
+        elif absent and link.tensors[0] in wanted.family.zeros:
             continue
-        elif absent and changes_head and (link in head or layer == "pooler"):
-            fresh.append(layer)
+        elif absent and new_head and (link in head or layer == "pooler"):
+            fresh_layers.append(layer)
         else:
-            stored.append(link)
-    if fresh and not (may_start_fresh or new_classes or blueprint.architecture.head == "answers"):
+            links.append(link)
+    if fresh_layers and not (
+        may_start_fresh or new_classes or wanted.architecture.head == "answers"
+    ):
         raise BadValueError(
-            f"{blueprint.source} has no weights for {listing(dict.fromkeys(fresh))} of "
-            f"head={blueprint.architecture.head!r}. Use a checkpoint that has this head, or pass "
+            f"{wanted.source} has no weights for {listing(dict.fromkeys(fresh_layers))} of "
+            f"head={wanted.architecture.head!r}. Use a checkpoint that has this head, or pass "
             "fresh=True and train it."
         )
-    return stored
+    return links
 
 
-def _check_names(
-    blueprint: Blueprint, stored_links: Sequence[Link], tensors: Tensors, lenient: bool
-) -> None:
-    """If `lenient`, the head was changed, and may do without some of the stored body."""
-    wanted: Collection[str] = {name for link in stored_links for name in link.tensors}
-    missing = sorted(name for name in wanted if name not in tensors)
-    unused = [n for n in tensors if n not in wanted and not re.fullmatch(blueprint.family.spare, n)]
+def _check_names(wanted: ModelClass, links: list[Link], tensors: Tensors, lenient: bool) -> None:
+    """Raise on missing or unused tensors. If `lenient`, a whole part (a pooler) may go unused."""
+    needed = {name for link in links for name in link.tensors}
+    missing = sorted(name for name in needed if name not in tensors)
+    unused = [n for n in tensors if n not in needed and not re.fullmatch(wanted.family.spare, n)]
     if lenient:
-        parts = {name.partition(".")[0] for name in wanted}
+        parts = {name.partition(".")[0] for name in needed}
         unused = [name for name in unused if name.partition(".")[0] in parts]
     if missing or unused:
         raise BadFileError(
-            f"The weights of {blueprint.source} do not fit its config. "
+            f"The weights of {wanted.source} do not fit its config. "
             f"Missing tensors: {listing(missing)}. Unused tensors: {listing(unused)}."
         )
 
 
-def _fresh(path: str, spec: Spec) -> Array:
-    """A leaf of a new head. Small kernels leave the body's first gradients small."""
+def _read_leaves(
+    links: Sequence[Link], tensors: Tensors, specs: Mapping[str, Spec]
+) -> dict[str, Array]:
+    """Read one link at a time, so that loading needs little memory beside the result."""
+
+    def copied_size(link: Link) -> int:
+        sizes = [math.prod(specs[path].shape) for path in link.leaves]
+        return 0 if link.conversion is UNCHANGED else sum(sizes)
+
+    leaves: dict[str, Array] = {}
+    # A tensor that is rearranged is in memory twice, so those go first, while there is room.
+    for link in sorted(links, key=copied_size, reverse=True):
+        leaves |= _read_link(link, tensors, specs)
+    return leaves
+
+
+def _read_link(link: Link, tensors: Tensors, specs: Mapping[str, Spec]) -> dict[str, Array]:
+    first = specs[link.leaves[0]]
+    dtype = np.dtype(first.dtype)
+    arrays = [tensors.read(n, None if link.conversion.computes else dtype) for n in link.tensors]
+    need = (
+        f"The config needs {link.leaves[0]!r} of shape {first.shape} from the tensor "
+        f"{link.tensors[0]!r}"
+    )
+    try:
+        values = link.conversion.load(*arrays)
+    except (ValueError, IndexError) as error:
+        raise BadFileError(f"{need}: {error}.") from None
+    leaves = {}
+    for path, value in zip(link.leaves, values, strict=True):
+        if value.shape != specs[path].shape:
+            raise BadFileError(f"{need}: it gives {value.shape}.")
+        on_host = value
+        if link.conversion is not UNCHANGED:  # JAX takes an aligned array without another copy
+            on_host = aligned(value.shape, dtype)
+            on_host[...] = value
+        leaves[path] = jax.device_put(on_host, may_alias=True)
+    return leaves
+
+
+def _fresh_leaf(path: str, spec: Spec) -> Array:
+    """A leaf of a new head. Small kernels keep the body's first gradients small."""
     init = SMALL_NORMAL if path.endswith("kernel") else spec.init
     value = drawer()(as_key(0), path, replace(spec, init=init, dtype=np.dtype(np.float32)), None)
     return value.astype(np.dtype(spec.dtype))

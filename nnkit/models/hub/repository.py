@@ -5,6 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from nnkit.errors import (
     BadFileError,
@@ -15,9 +16,35 @@ from nnkit.errors import (
     file_errors,
     import_extra,
 )
-from nnkit.models.hub.folders import readable
-from nnkit.models.hub.layout import CONFIG, INDEX, WEIGHTS, other_format
+from nnkit.models.hub.folders import CONFIG, INDEX, WEIGHTS, readable
 from nnkit.paths import StrPath, local_path
+
+JsonObject = dict[str, Any]
+
+_PICKLED = (
+    "nnkit does not read pickled weights such as pytorch_model.bin, which can run code: convert "
+    "them to safetensors."
+)
+_USE_ORIGINAL = "Use the checkpoint that it was made from, with config.json and safetensors."
+_OTHER_FORMATS = {
+    "*.gguf": f"nnkit does not read the GGUF format. {_USE_ORIGINAL}",
+    "adapter_config.json": (
+        "It holds a peft adapter, which nnkit does not apply. Merge it into its base with peft's "
+        "merge_and_unload, and save the result."
+    ),
+    "model_index.json": "It is a pipeline of the library diffusers. subfolder= picks one part.",
+    "open_clip_config.json": "It is a checkpoint of the library open_clip. Use nk.from_torch.",
+    **dict.fromkeys(["pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt"], _PICKLED),
+    "*.onnx": f"nnkit does not read the ONNX format. {_USE_ORIGINAL}",
+}
+
+
+def _format_advice(files: Collection[str]) -> str:
+    """What to tell the user, if these files are in a format that nnkit does not read."""
+    for pattern, advice in _OTHER_FORMATS.items():
+        if any(fnmatchcase(file, pattern) for file in files):
+            return advice
+    return ""
 
 
 def _may_be_on_the_hub(name: StrPath) -> bool:
@@ -38,6 +65,7 @@ class Repository:
         self.revision = revision
         self._subfolder = PurePosixPath(Path(subfolder or "").as_posix())
         self._listing: Collection[str] | None = None  # the hub's files, if it has ever listed them
+        self._absent: set[str] = set()  # without a listing: the files that were asked for in vain
         with file_errors("read", path):
             is_folder, is_file = bool(self.name) and path.is_dir(), path.is_file()
         self.on_hub = not is_folder
@@ -48,23 +76,23 @@ class Repository:
                 )
             self.folder = readable(path / self._subfolder)
             if not self.has(CONFIG):
-                raise self._lacking(CONFIG, self.glob("*"))
+                raise self._missing(CONFIG, self.glob("*"))
         elif path.suffix == ".gguf" or (is_file and path.suffix):
-            advice = other_format([path.name]) or "Give the folder that holds it and config.json."
+            advice = _format_advice([path.name]) or "Give the folder that holds it and config.json."
             raise ForeignFileError(f"{self.name} is one file, and no checkpoint's folder. {advice}")
         elif _may_be_on_the_hub(name_or_folder):
-            self._pin()
+            self._pin_commit()
         else:
             raise MissingFileError(f"There is no folder {path}.")
 
-    def _pin(self) -> None:
+    def _pin_commit(self) -> None:
         """Settle on a commit, and learn which files it has."""
         hub = import_extra("huggingface_hub", "hub")
         if (config := self._download(CONFIG)) is None:
             files = []
             with suppress(Exception):
                 files = hub.list_repo_files(self.name, revision=self.revision)
-            raise self._lacking(CONFIG, files)
+            raise self._missing(CONFIG, files)
         self.folder = config.parent
         self.revision = config.parents[len(self._subfolder.parts)].name
 
@@ -86,8 +114,8 @@ class Repository:
     def _path(self, file: str) -> str:
         return str(self._subfolder / file)
 
-    def _lacking(self, file: str, files: Collection[str]) -> MissingFileError:
-        message = f"{self.name} has no {self._path(file)}. {other_format(files) or ''}"
+    def _missing(self, file: str, files: Collection[str]) -> MissingFileError:
+        message = f"{self.name} has no {self._path(file)}. {_format_advice(files)}"
         return MissingFileError(message.strip())
 
     def glob(self, pattern: str) -> list[str]:
@@ -111,15 +139,17 @@ class Repository:
         if self._listing is not None:
             return self._path(file) in self._listing
         hub = import_extra("huggingface_hub", "hub")
-        # The cache also remembers the files that were asked for in vain.
+        # The hub's cache also remembers absent files, so that this works offline.
         cached = hub.try_to_load_from_cache(self.name, self._path(file), revision=self.revision)
-        return cached is None and self._download(file) is not None
+        if file in self._absent or cached is not None or self._download(file) is None:
+            self._absent.add(file)
+        return file not in self._absent
 
     def fetch(self, file: str) -> Path:
-        """Where one of the files is on this machine."""
+        """The local path of a file, which is downloaded if need be."""
         path = self.folder / file
         if not (self.has(file) and (path.is_file() or self._download(file))):
-            raise self._lacking(file, ())
+            raise self._missing(file, ())
         return path
 
     def _download(self, file: str) -> Path | None:
@@ -153,15 +183,18 @@ class Repository:
         with file_errors("read", path):
             return path.read_bytes()
 
-    def json(self, file: str) -> dict[str, object]:
+    def json(self, file: str) -> JsonObject:
         text = self.read(file)
         try:
             return dict(json.loads(text))
         except (ValueError, TypeError) as error:
             raise BadFileError(f"{self.folder / file} is not a JSON object: {error}") from None
 
+    def optional_json(self, file: str) -> JsonObject:
+        return self.json(file) if self.has(file) else {}
+
     def matching(self, patterns: Collection[str], *, needed: Collection[str] = ()) -> list[str]:
-        """The files that match any pattern. It raises if it cannot tell of any that is `needed`."""
+        """The files that match a pattern. It raises if it cannot tell whether a `needed` one exists."""
         if self._listing is None:
             with suppress(MissingFileError):  # the cache holds all that can be had
                 for pattern in patterns:
@@ -170,6 +203,10 @@ class Repository:
         for file in needed:
             self.has(file)
         return [file for pattern in patterns for file in self.glob(pattern)]
+
+    def fetch_all(self, patterns: Collection[str]) -> None:
+        for file in self.matching(patterns):
+            self.fetch(file)
 
     def weight_files(self) -> list[Path]:
         """The one file of weights, or else the shards that an index lists."""
@@ -182,7 +219,7 @@ class Repository:
         if self.glob(WEIGHTS) or (not self.glob(INDEX) and self.has(WEIGHTS)):
             return [self.fetch(WEIGHTS)]
         if not self.has(INDEX):
-            raise self._lacking(WEIGHTS, self.glob("*") + self.glob("onnx/*"))
+            raise self._missing(WEIGHTS, self.glob("*") + self.glob("onnx/*"))
         shard_of = self.json(INDEX).get("weight_map")
         if not isinstance(shard_of, dict):
             raise BadFileError(f"{INDEX} of {self.name} has no weight_map.")

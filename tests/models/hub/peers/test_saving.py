@@ -19,8 +19,9 @@ from sentence_transformers.sentence_transformer import modules
 
 import nnkit as nk
 from nnkit import models
-from tests.models.test_hub import contents
-from tests.pipelines.peers.test_generating_pipelines import CHAT, whisper_folder
+from tests.models.hub.checkpoints import contents
+from tests.pipelines.peers.test_speech_recognition import whisper_folder
+from tests.pipelines.peers.test_text_generation import CHAT
 from tests.pipelines.peers.tiny import (
     ENCODER,
     SIZES,

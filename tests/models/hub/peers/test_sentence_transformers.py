@@ -12,7 +12,7 @@ from sentence_transformers.base.model import BaseModel
 from sentence_transformers.sentence_transformer import modules
 
 from nnkit import models
-from nnkit.models.hub import pooling, sentence_config
+from nnkit.models.hub import sentence_transformers as reader
 from tests.pipelines.peers.tiny import ENCODER, TEMPLATE, WORD_PIECES, byte_level, edit, saved
 from tests.support import close, refused, swept
 
@@ -202,13 +202,13 @@ def test_every_setting_that_the_library_reads_is_accounted_for():
     def parameters(module):
         return set(inspect.signature(module).parameters)
 
-    known = {*sentence_config._TRANSFORMER_KEYS, *sentence_config._IDLE_KEYS}
+    known = {*reader._TRANSFORMER_KEYS, *reader._IDLE_KEYS}
     assert parameters(modules.Transformer) - known == {
         "model_name_or_path",
         "tokenizer_name_or_path",  # refused, as is any other
     }
-    assert parameters(modules.Pooling) <= set(pooling._POOLING_KEYS)
-    assert set(modules.Pooling.POOLING_MODES) == set(pooling._FLAGS.values())
+    assert parameters(modules.Pooling) <= set(reader._POOLING_KEYS)
+    assert set(modules.Pooling.POOLING_MODES) == set(reader._POOLING_FLAGS.values())
     assert parameters(modules.Normalize) == {"module_input_name", "module_output_name"}
     from_weights = {"in_features", "out_features", "bias", "init_weight", "init_bias"}
     read = parameters(modules.Normalize) | {"activation_function", "use_residual"}
@@ -220,4 +220,4 @@ def test_every_setting_that_the_library_reads_is_accounted_for():
     idle = {"similarity_fn_name", "keep_in_fp32_modules"}
     assert set(re.findall(r'model_config(?:\.get\(|\[)"(\w+)"', source)) == followed | idle
     source = inspect.getsource(modules.Transformer.load_config)
-    assert re.findall(r'"(sentence_[\w-]+\.json)"', source) == sentence_config._TRANSFORMER_FILES
+    assert re.findall(r'"(sentence_[\w-]+\.json)"', source) == reader._TRANSFORMER_FILES

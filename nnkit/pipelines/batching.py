@@ -1,0 +1,192 @@
+"""Running a model on a long list: batches of few shapes, two at a time, with a progress bar."""
+
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from rich.console import Console
+
+from nnkit import checks
+from nnkit.compiler.caching import cached
+from nnkit.compiler.host import platform_of
+from nnkit.compiler.serving import inference_program
+from nnkit.compiler.state import ModelState, all_leaves
+from nnkit.display.progress import Progress
+from nnkit.errors import NonFiniteError
+from nnkit.functional.arrays import wide
+from nnkit.graph.nodes import Model
+
+T = TypeVar("T")
+ModelInputs = dict[str, np.ndarray]
+
+_MIN_LENGTH = 16
+_MANY_BATCHES = 8
+_THREADS = 2  # on CPU, a second batch uses the cores that the first leaves idle between products
+_MAX_PENDING = 8
+_SECONDS_BETWEEN_LINES = 10
+
+
+def next_power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def batch_size_or(default: int, batch_size: int | None) -> int:
+    return default if batch_size is None else checks.integer("batch_size", batch_size)
+
+
+def pad_batch(items: Sequence[T], rows: int) -> list[T]:
+    """The items, with the last repeated to make up the rows."""
+    return [*items, *[items[-1]] * (rows - len(items))]
+
+
+def chunks(items: Sequence[T], size: int) -> list[list[T]]:
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]
+
+
+class Bucket(NamedTuple):
+    """A batch of texts of similar length, and the shape that it is padded to."""
+
+    indices: list[int]  # of its texts in the list
+    rows: int
+    length: int
+
+
+def bucket_by_length(
+    lengths: Sequence[int], context: int | None, tokens: int, batch_size: int | None
+) -> list[Bucket]:
+    """Batches of about `tokens` each, the longest texts first. Shorter ones fill a batch up.
+
+    Each shape compiles, so a length has one number of rows, but for the last batch of a short list.
+    """
+    max_rows = batch_size_or(tokens, batch_size)
+    sizes = _padded_lengths(np.array(lengths, int), min_saving=tokens // 2)
+    order = np.argsort(np.negative(lengths), kind="stable").tolist()
+    buckets: list[Bucket] = []
+    start = 0
+    while start < len(order):
+        length = sizes[bisect_left(sizes, lengths[order[start]])]
+        length = min(length, context or length)
+        rows = min(max(tokens // length, 1), max_rows)
+        indices = order[start : start + rows]
+        # In a long list, spare rows cost less than another program.
+        if 2 * len(indices) <= rows and len(buckets) < _MANY_BATCHES:
+            rows = next_power_of_two(len(indices))
+        buckets.append(Bucket(indices, rows, length))
+        start += len(indices)
+    return buckets
+
+
+def _padded_lengths(lengths: np.ndarray, min_saving: int) -> list[int]:
+    """The powers of two, and up to three sizes between two of them that save enough padding."""
+
+    def between(low: int, high: int, step: int) -> list[int]:
+        middle = (low + high) // 2
+        saving = np.count_nonzero((low < lengths) & (lengths <= middle)) * (high - middle)
+        is_worth_it = high - middle >= step and saving >= min_saving
+        below = [*between(low, middle, step), middle] if is_worth_it else []
+        return below + (between(middle, high, step) if high - middle > step else [])
+
+    sizes = [*between(0, _MIN_LENGTH, 4), _MIN_LENGTH]
+    while (low := sizes[-1]) < lengths.max(initial=0):
+        sizes += [*between(low, 2 * low, low // 4), 2 * low]
+    return sizes
+
+
+class BatchRunner:
+    """Runs a model with one output, optimized for inference, on a stream of batches."""
+
+    def __init__(self, model: Model, state: ModelState) -> None:
+        self._leaves = all_leaves(state)
+        program, state = inference_program(model, state, None)
+
+        def forward(state: ModelState, inputs: ModelInputs) -> Array:
+            return wide(program.apply(state, inputs, False).outputs)
+
+        self._inputs = program.inputs
+        self._state = jax.device_put(state)
+        settings = (BatchRunner, platform_of(state))
+        self._forward = cached(program.written, settings, lambda: jax.jit(forward))
+        self._compiled: dict[Hashable, jax.stages.Compiled] = {}
+
+    def holds(self, state: ModelState) -> bool:
+        """Whether the runner was made from these very arrays."""
+        old, new = self._leaves, all_leaves(state)
+        return old.keys() == new.keys() and all(old[path][1] is new[path][1] for path in old)
+
+    def _compiled_for(self, inputs: ModelInputs) -> jax.stages.Compiled:
+        """Compile in the caller's thread, where the caller's JAX settings hold."""
+        shapes = tuple((name, array.shape, array.dtype) for name, array in inputs.items())
+        if shapes not in self._compiled:
+            self._compiled[shapes] = self._forward.lower(self._state, inputs).compile()
+        return self._compiled[shapes]
+
+    def _output(self, compiled: jax.stages.Compiled, inputs: ModelInputs) -> np.ndarray:
+        output = np.asarray(compiled(self._state, inputs))
+        if not (output < np.inf).all():
+            raise NonFiniteError(
+                "The model's output holds a NaN or an infinity. In float16 the cause is likely an "
+                "overflow: use bfloat16 or float32. Else nk.build(model, debug=True) names the layer."
+            )
+        return output
+
+    def __call__(self, batches: Iterable[ModelInputs]) -> Iterator[np.ndarray]:
+        """The output for each batch, in at least float32."""
+        pending: deque[Future[np.ndarray]] = deque()
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            for inputs in batches:
+                self._inputs.check_ids(inputs)
+                pending.append(pool.submit(self._output, self._compiled_for(inputs), inputs))
+                while pending and (pending[0].done() or len(pending) > _MAX_PENDING):
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+class _ListProgress(Progress):
+    """Progress on standard error: a live bar in a terminal or notebook, and lines in a log."""
+
+    def __init__(self, task: str, total: int, unit: str) -> None:
+        super().__init__(1, total, visible=False)
+        self._console = console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+        self._is_log = not (console.is_jupyter or console.is_interactive)
+        self._task = task
+        self._total = total
+        self._unit = unit
+        self._last_line = self._began
+
+    def _label(self, epoch: int) -> str:
+        return self._task
+
+    def report(self, done: int) -> None:
+        now = time.perf_counter()
+        is_late = self._is_log and now - self._last_line > _SECONDS_BETWEEN_LINES
+        if is_late or done == self._total:
+            self._last_line = now
+            figures = f"{done}/{self._total} {self._unit}  {now - self._began:.1f}s"
+            self.say(f"{self._task}  {figures}")
+        elif self.due:
+            self.step(1, done, {})
+
+
+@contextmanager
+def progress_bar(
+    task: str, total: int, unit: str, min_total: int, progress: bool
+) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with how many are done. A total below `min_total` shows nothing."""
+    checks.flags(progress=progress)
+    if not progress or total < min_total:
+        yield lambda done: None
+        return
+    with closing(_ListProgress(task, total, unit)) as bar:
+        bar.report(0)
+        yield bar.report
