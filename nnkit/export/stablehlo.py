@@ -9,8 +9,7 @@ from nnkit.compiler.inputs import Shapes
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError
-from nnkit.export.search import check_reshapes
-from nnkit.export.sizes import freest
+from nnkit.export.free_sizes import check_reshapes, trace_with_free_sizes
 from nnkit.functional.derivatives import forward_mode
 from nnkit.storage.container import atomically
 
@@ -32,6 +31,6 @@ def write(path: Path, program: Program, state: ModelState, x: object) -> None:
             check_reshapes(forward.trace(argument).jaxpr.jaxpr)
             return jax.export.export(forward, platforms=("cpu", "cuda", "tpu"))(argument)
 
-    exported = freest(program, state, x, lowered).result
+    exported = trace_with_free_sizes(program, state, x, lowered).result
     with atomically(path) as draft:
         draft.write_bytes(exported.serialize())

@@ -27,16 +27,14 @@ from nnkit.functional.activations import (
     softsign,
     tanh,
 )
-from nnkit.functional.adaptive_pooling import (
-    adaptive_avg_pool,
-    adaptive_lp_pool,
-    adaptive_max_pool,
-    global_avg_pool,
-    global_lp_pool,
-    global_max_pool,
-)
 from nnkit.functional.attention import attention
-from nnkit.functional.augmentation import gaussian_noise, random_crop, random_erase, random_flip
+from nnkit.functional.augmentation import (
+    gaussian_noise,
+    random_affine,
+    random_crop,
+    random_erase,
+    random_flip,
+)
 from nnkit.functional.convolution import conv, conv_transpose, depthwise_conv, separable_conv
 from nnkit.functional.derivatives import elementwise
 from nnkit.functional.dropout import (
@@ -53,20 +51,33 @@ from nnkit.functional.normalization import (
     batch_statistics,
     group_norm,
     instance_norm,
+    l2_normalize,
     layer_norm,
     rms_norm,
+    standardize,
 )
-from nnkit.functional.pooling import avg_pool, blur_pool, lp_pool, max_pool
-from nnkit.functional.positions import learned_positions, sinusoidal_positions
-from nnkit.functional.recurrent import conv_lstm, gru, lstm, rnn
-from nnkit.functional.relative_positions import relative_position_bias
-from nnkit.functional.rotary import rope
-from nnkit.functional.scaling import l2_normalize, standardize
-from nnkit.functional.scan import scan
+from nnkit.functional.pooling import (
+    adaptive_avg_pool,
+    adaptive_lp_pool,
+    adaptive_max_pool,
+    avg_pool,
+    blur_pool,
+    global_avg_pool,
+    global_lp_pool,
+    global_max_pool,
+    lp_pool,
+    max_pool,
+)
+from nnkit.functional.positions import (
+    learned_positions,
+    relative_position_bias,
+    rope,
+    sinusoidal_embedding,
+    sinusoidal_positions,
+)
+from nnkit.functional.recurrent import conv_lstm, gru, lstm, rnn, scan
 from nnkit.functional.shapes import flatten, pad, pixel_shuffle, reshape, resize
 from nnkit.functional.softmax import log_softmax, softmax
-from nnkit.functional.warping import random_affine
-from nnkit.functional.waves import sinusoidal_embedding
 from nnkit.hints import not_in_module as _not_in_module
 
 __all__ = [

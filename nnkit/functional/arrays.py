@@ -12,12 +12,20 @@ from jax.typing import ArrayLike, DTypeLike
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError
 
+Axes = tuple[int, ...]
+Arrays = tuple[Array, ...]
+
 
 @contextmanager
 def lenient() -> Iterator[None]:
-    """For calls of foreign code, which need not keep to strict promotion where a user asks for it."""
+    """Allow implicit dtype and rank promotion, on which other libraries' code may rely."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+def is_static(*sizes: int) -> bool:
+    """Whether none of these sizes is symbolic, as the free sizes of an export are."""
+    return not any(map(jax.export.is_symbolic_dim, sizes))
 
 
 def is_floating(dtype: DTypeLike) -> bool:
@@ -39,6 +47,7 @@ def floating(x: ArrayLike) -> Array:
 
 
 def wide_dtype(dtype: DTypeLike) -> np.dtype[np.generic]:
+    """The dtype that `wide` gives: float64 for float64, and else float32."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
@@ -56,31 +65,32 @@ def common_dtype(dtypes: Sequence[DTypeLike]) -> np.dtype[np.generic]:
     return np.dtype(np.float64 if np.dtype(np.float64) in floats else np.float32)
 
 
-def at_least(x: Array, ndim: int, layout: str) -> Array:
+def with_min_rank(x: Array, ndim: int, layout: str) -> Array:
+    """`x`, which must have at least `ndim` axes. `layout` names them in the error."""
     if x.ndim < ndim:
         raise BadValueError(f"Expected an input of shape {layout}, got shape {x.shape}.")
     return x
 
 
-def weight(name: str, value: ArrayLike, shape: Sequence[int], like: Array) -> Array:
-    """A weight of exactly this shape, in the dtype of the array it acts on."""
+def checked_weight(name: str, value: ArrayLike, shape: Sequence[int], x: Array) -> Array:
+    """A weight that must have exactly this shape, cast to the dtype of the input `x`."""
     value = jnp.asarray(value)
     if value.shape != tuple(shape):
         raise BadValueError(
-            f"Expected {name} of shape {tuple(shape)} for an input of shape {like.shape}, "
+            f"Expected {name} of shape {tuple(shape)} for an input of shape {x.shape}, "
             f"got shape {value.shape}."
         )
-    return value.astype(like.dtype)
+    return value.astype(x.dtype)
 
 
-def spread(name: str, value: ArrayLike, x: Array, axes: Sequence[int] = (-1,)) -> Array:
+def broadcast_weight(name: str, value: ArrayLike, x: Array, axes: Sequence[int] = (-1,)) -> Array:
     """A weight with one value for each position on `axes` of `x`, raised to the rank of `x`."""
     resolved = checks.axes(tuple(axes), x.ndim)
-    value = weight(name, value, [x.shape[axis] for axis in resolved], x)
+    value = checked_weight(name, value, [x.shape[axis] for axis in resolved], x)
     return jnp.expand_dims(value, [axis for axis in range(x.ndim) if axis not in resolved])
 
 
-def trailing(x: Array, ndim: int) -> Array:
+def append_axes(x: Array, ndim: int) -> Array:
     """Append axes of size one, so that `x` lines up with the leading axes of another array."""
     return x.reshape(x.shape + (1,) * (ndim - x.ndim))
 
@@ -104,15 +114,40 @@ def leading_mask(mask: ArrayLike, x: Array, ndim: int) -> Array:
             f"Expected a mask of shape {x.shape[:ndim]} for an input of shape {x.shape}, "
             f"got shape {mask.shape}."
         )
-    return trailing(mask, x.ndim)
+    return append_axes(mask, x.ndim)
 
 
-def ratio(numerator: Array, denominator: Array) -> Array:
-    """A quotient whose numerator is zero wherever its denominator is: 0/0 counts as 0."""
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether NumPy would broadcast an array of `shape` to `target`."""
+    sizes = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)
+
+
+def as_sequence(x: ArrayLike) -> Array:
+    """`x` as a floating array, which must have the shape `(batch, time, features)`."""
+    x = floating(x)
+    if x.ndim != 3:
+        raise BadValueError(f"Expected an input of shape (batch, time, features), got {x.shape}.")
+    return x
+
+
+def as_ids(ids: ArrayLike, name: str) -> Array:
+    """Token ids or positions, which must be integers."""
+    ids = jnp.asarray(ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise BadTypeError(
+            f"{name} must be integers, got {ids.dtype}. "
+            'If they come from a model input, declare it with dtype="int32".'
+        )
+    return ids
+
+
+def safe_divide(numerator: Array, denominator: Array) -> Array:
+    """A quotient in which 0/0 is 0. The numerator must be zero wherever the denominator is."""
     return numerator / jnp.where(denominator == 0, 1, denominator)
 
 
-def root(x: Array, degree: float) -> Array:
+def safe_root(x: Array, degree: float) -> Array:
     """`x ** (1 / degree)` with a gradient of zero, not infinity, at zero."""
     return jnp.where(x == 0, 0, jnp.where(x == 0, 1, x) ** (1 / degree))
 
@@ -129,3 +164,10 @@ def describe(tree: object) -> str:
         return Text(repr(leaf))
 
     return repr(jax.tree.map(text, tree))
+
+
+at_least = with_min_rank  # MOVED
+ratio = safe_divide  # MOVED
+root = safe_root  # MOVED
+spread = broadcast_weight  # MOVED
+trailing = append_axes  # MOVED

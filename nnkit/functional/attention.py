@@ -1,4 +1,4 @@
-"""Scaled dot-product attention. `jax.nn`'s averages hidden keys and aligns `causal` at the start."""
+"""Scaled dot-product attention. `jax.nn`'s averages masked keys and aligns `causal` at the start."""
 
 from typing import Any
 
@@ -9,47 +9,55 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError
-from nnkit.functional.arrays import boolean, floating, is_floating, wide, wide_dtype
+from nnkit.functional.activations import softmax
+from nnkit.functional.arrays import boolean, broadcasts_to, floating, is_floating, wide, wide_dtype
 from nnkit.functional.dropout import checked_rate, dropout
-from nnkit.functional.kernels.blocked_attention import IN_BLOCKS, Hiding, Scoring, capped
+from nnkit.functional.kernels.attention import (
+    BLOCKWISE,
+    SLIDING_WINDOW,
+    AttentionOptions,
+    ScoreModifiers,
+    soft_cap,
+)
 from nnkit.functional.kernels.cudnn_attention import CUDNN
-from nnkit.functional.kernels.forms import kernel
-from nnkit.functional.kernels.random_masks import typed_key
-from nnkit.functional.kernels.windowed_attention import IN_WINDOWS
-from nnkit.functional.softmax import softmax
+from nnkit.functional.kernels.variants import Kernel
+from nnkit.functional.random import typed_key
 
-Shape = tuple[int, int, int, int]  # batch, heads, queries, keys
+ScoresShape = tuple[int, int, int, int]  # batch, heads, queries, keys
 
 
-def _weights(scoring: Scoring, query: Array, key: Array, hiding: Hiding) -> Array:
+def _weights(options: AttentionOptions, query: Array, key: Array, mods: ScoreModifiers) -> Array:
+    """The attention weights, of shape `(batch, heads, queries, keys)`."""
     key = jnp.repeat(wide(key), query.shape[2] // key.shape[2], axis=2)
-    scores = jnp.einsum("bqhd,bkhd->bhqk", wide(query), key) * scoring.scale
-    scores = capped(scores, scoring.softcap)
-    if hiding.bias is not None:
-        scores += hiding.bias
+    scores = jnp.einsum("bqhd,bkhd->bhqk", wide(query), key) * options.scale
+    scores = soft_cap(scores, options.softcap)
+    if mods.bias is not None:
+        scores += mods.bias
     queries, keys = scores.shape[2:]
-    places = jnp.arange(queries, dtype=jnp.int32) + (keys - queries if scoring.causal else 0)
-    behind = places[None, None, :, None] - jnp.arange(keys, dtype=jnp.int32)[None, None, None]
-    if scoring.causal:
-        scores = jnp.where(behind >= 0, scores, -jnp.inf)
-    if scoring.window is not None:
-        scores = jnp.where(jnp.abs(behind) < scoring.window, scores, -jnp.inf)
-    weights = softmax(scores, where=hiding.mask)
-    if hiding.dropout_key is not None:
-        weights = dropout(hiding.dropout_key, weights, hiding.rate)
+    positions = jnp.arange(queries, dtype=jnp.int32) + (keys - queries if options.causal else 0)
+    distance = positions[None, None, :, None] - jnp.arange(keys, dtype=jnp.int32)[None, None, None]
+    if options.causal:
+        scores = jnp.where(distance >= 0, scores, -jnp.inf)
+    if options.window is not None:
+        scores = jnp.where(jnp.abs(distance) < options.window, scores, -jnp.inf)
+    weights = softmax(scores, where=mods.mask)
+    if mods.dropout_key is not None:
+        weights = dropout(mods.dropout_key, weights, mods.dropout_rate)
     return weights
 
 
-def _mixed(weights: Array, value: Array) -> Array:
+def _weighted_values(weights: Array, value: Array) -> Array:
     repeated = jnp.repeat(wide(value), weights.shape[1] // value.shape[2], axis=2)
     return jnp.einsum("bhqk,bkhd->bqhd", weights, repeated).astype(value.dtype)
 
 
-def _mix_values(scoring: Scoring, query: Array, key: Array, value: Array, hiding: Hiding) -> Array:
-    return _mixed(_weights(scoring, query, key, hiding), value)
+def _attention(
+    options: AttentionOptions, query: Array, key: Array, value: Array, mods: ScoreModifiers
+) -> Array:
+    return _weighted_values(_weights(options, query, key, mods), value)
 
 
-_attend = kernel(_mix_values, cuda=[CUDNN], default=[IN_WINDOWS, IN_BLOCKS])
+_ATTENTION = Kernel(_attention, cuda=[CUDNN], default=[SLIDING_WINDOW, BLOCKWISE])
 
 
 def _check_shapes(query: Array, key: Array, value: Array) -> None:
@@ -65,19 +73,14 @@ def _check_shapes(query: Array, key: Array, value: Array) -> None:
     checks.divides("The key-value heads", key.shape[2], "the query heads", query.shape[2])
 
 
-def _broadcasts(array: Array, full: Shape) -> bool:
-    sizes = zip(array.shape, full, strict=False)
-    return array.ndim == 4 and all(size in (1, wanted) for size, wanted in sizes)
-
-
-def checked_bias(bias: ArrayLike, full: Shape) -> Array:
+def checked_bias(bias: ArrayLike, full: ScoresShape) -> Array:
     bias = jnp.asarray(bias)
     if not is_floating(bias.dtype):
         raise BadTypeError(
             f"bias is added to the scores, so it must be floating, got {bias.dtype}. "
             "To hide keys, use mask=."
         )
-    if not _broadcasts(bias, full):
+    if bias.ndim != 4 or not broadcasts_to(bias.shape, full):
         raise BadValueError(
             f"Expected a bias of shape (batch, heads, queries, keys) = {full}, where any size may "
             f"be 1; got shape {bias.shape}."
@@ -85,12 +88,13 @@ def checked_bias(bias: ArrayLike, full: Shape) -> Array:
     return bias
 
 
-def checked_mask(mask: ArrayLike, full: Shape) -> Array:
+def checked_mask(mask: ArrayLike, full: ScoresShape) -> Array:
+    """A mask of keys or of scores, as bools with the four axes of the scores."""
     mask = boolean(mask)
     batch, _, _, keys = full
     if mask.shape == (batch, keys):
         return mask[:, None, None, :]
-    if not _broadcasts(mask, full):
+    if mask.ndim != 4 or not broadcasts_to(mask.shape, full):
         raise BadValueError(
             f"Expected a mask of shape (batch, keys) = {(batch, keys)}, or one that "
             f"broadcasts to (batch, heads, queries, keys) = {full}; got shape {mask.shape}."
@@ -99,17 +103,17 @@ def checked_mask(mask: ArrayLike, full: Shape) -> Array:
 
 
 @jax.custom_jvp
-def _faults_into_keys(key: Array, value: Array) -> tuple[Array, Array]:
-    """Make a NaN key of each value that is not finite, so that only queries that see it get NaN.
+def _move_nans_to_keys(key: Array, value: Array) -> tuple[Array, Array]:
+    """Zero each value that is not finite and make its key NaN, so only queries that see it get NaN.
 
-    A hidden key's score is replaced, but a hidden value is multiplied by zero, which keeps a NaN.
+    A masked key's score is replaced, but a masked value is multiplied by zero, which keeps a NaN.
     """
     finite = jnp.isfinite(value)
     return jnp.where(finite.all(-1, keepdims=True), key, jnp.nan), jnp.where(finite, value, 0)
 
 
 # Finite arrays pass unchanged, so the derivative needs no pass of its own.
-_faults_into_keys.defjvp(lambda arrays, tangents: (_faults_into_keys(*arrays), tangents))
+_move_nans_to_keys.defjvp(lambda arrays, tangents: (_move_nans_to_keys(*arrays), tangents))
 
 
 def attention(
@@ -164,10 +168,10 @@ def attention(
         key = jnp.where(seen, key, 0)
         value = jnp.where(seen, value, 0)
     if window or (causal and queries != 1) or (keep is not None and keep.shape[1:3] != (1, 1)):
-        key, value = _faults_into_keys(key, value)
-    scoring = Scoring(causal, scale, window and min(window, 2**31 - 1), softcap)
-    hiding = Hiding(keep, dropout_key, rate, bias)
+        key, value = _move_nans_to_keys(key, value)
+    options = AttentionOptions(causal, scale, window and min(window, 2**31 - 1), softcap)
+    mods = ScoreModifiers(keep, dropout_key, rate, bias)
     if return_weights:
-        weights = _weights(scoring, query, key, hiding)
-        return _mixed(weights, value), weights.astype(query.dtype)
-    return _attend(scoring, query, key, value, hiding)
+        weights = _weights(options, query, key, mods)
+        return _weighted_values(weights, value), weights.astype(query.dtype)
+    return _ATTENTION(options, query, key, value, mods)

@@ -7,15 +7,21 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import floating, weight
-from nnkit.functional.correlation import Geometry, correlate
-from nnkit.functional.kernels import forms
-from nnkit.functional.kernels.convolution import ON_CPU
-from nnkit.functional.kernels.convolution_gradients import WITH_TUNED_GRADIENTS
+from nnkit.functional.arrays import checked_weight, floating, is_static
+from nnkit.functional.kernels.convolution import CPU_VARIANTS, TUNED_GRADIENTS
+from nnkit.functional.kernels.variants import Kernel
 from nnkit.functional.linear import add_bias
-from nnkit.functional.windows import Padding, fitted_window, per_axis, spatial_rank, window_over
+from nnkit.functional.windows import (
+    ConvOptions,
+    Padding,
+    checked_window,
+    correlate,
+    per_axis,
+    resolve_window,
+    spatial_rank,
+)
 
-_correlate = forms.kernel(correlate, cpu=ON_CPU, default=[WITH_TUNED_GRADIENTS])
+_CORRELATE = Kernel(correlate, cpu=CPU_VARIANTS, default=[TUNED_GRADIENTS])
 
 
 def _checked_kernel(x: Array, kernel: ArrayLike, groups: int) -> Array:
@@ -25,7 +31,7 @@ def _checked_kernel(x: Array, kernel: ArrayLike, groups: int) -> Array:
     spatial_rank(x, shape[:-2])
     checks.divides("groups", checks.integer("groups", groups), "the input channels", x.shape[-1])
     checks.divides("groups", groups, "the output channels", shape[-1])
-    return weight("kernel", kernel, (*shape[:-2], x.shape[-1] // groups, shape[-1]), x)
+    return checked_weight("kernel", kernel, (*shape[:-2], x.shape[-1] // groups, shape[-1]), x)
 
 
 def conv(
@@ -49,14 +55,14 @@ def conv(
     """
     x = floating(x)
     kernel = _checked_kernel(x, kernel, groups)
-    window = fitted_window(x, kernel.shape[:-2], strides, padding, dilation)
+    window = checked_window(x, kernel.shape[:-2], strides, padding, dilation)
     undilated = (1,) * (x.ndim - 2)
     pads = window.padding
-    if not forms.fixed(*sum(pads, ())):  # JAX's convolution takes no symbolic padding
+    if not is_static(*sum(pads, ())):  # JAX's convolution takes no symbolic padding
         x = window.pad(x)
         pads = ((0, 0),) * len(pads)
-    geometry = Geometry(window.strides, pads, undilated, window.dilation, groups)
-    return add_bias(_correlate(geometry, x, kernel), bias)
+    options = ConvOptions(window.strides, pads, undilated, window.dilation, groups)
+    return add_bias(_CORRELATE(options, x, kernel), bias)
 
 
 def conv_transpose(
@@ -82,7 +88,7 @@ def conv_transpose(
     steps = per_axis("strides", strides, rank)
     extras = per_axis("output_padding", output_padding, rank, minimum=0)
     grown = [length * step for length, step in zip(x.shape[1:-1], steps, strict=True)]
-    window = window_over(grown, kernel.shape[:-2], steps, padding, dilation)
+    window = resolve_window(grown, kernel.shape[:-2], steps, padding, dilation)
     pads = []
     for axis, (span, (before, after)) in enumerate(zip(window.spans, window.padding, strict=True)):
         if extras[axis] >= max(steps[axis], window.dilation[axis]):
@@ -96,8 +102,8 @@ def conv_transpose(
         if grown[axis] - steps[axis] + span - before - after + extras[axis] < 1:
             raise BadValueError(f"padding {padding!r} crops away the whole output for {x.shape}.")
         pads.append((span - 1 - before, span - 1 - after + extras[axis]))
-    geometry = Geometry((1,) * rank, tuple(pads), steps, window.dilation, groups)
-    return add_bias(_correlate(geometry, x, jnp.flip(kernel, range(rank))), bias)
+    options = ConvOptions((1,) * rank, tuple(pads), steps, window.dilation, groups)
+    return add_bias(_CORRELATE(options, x, jnp.flip(kernel, range(rank))), bias)
 
 
 def depthwise_conv(
@@ -129,4 +135,4 @@ def separable_conv(
     """`depthwise_conv`, then `conv` with a `pointwise_kernel` whose spatial sizes are one."""
     x = depthwise_conv(x, depthwise_kernel, strides=strides, padding=padding, dilation=dilation)
     shape = (*[1] * (x.ndim - 2), x.shape[-1], *jnp.shape(pointwise_kernel)[-1:])
-    return conv(x, weight("pointwise_kernel", pointwise_kernel, shape, x), bias)
+    return conv(x, checked_weight("pointwise_kernel", pointwise_kernel, shape, x), bias)

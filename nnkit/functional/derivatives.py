@@ -1,4 +1,4 @@
-"""Derivative rules: the one door to `jax.custom_vjp`, and scalar functions with their own slope."""
+"""Custom derivative rules. Every `jax.custom_vjp` of nnkit goes through `with_reverse_rule`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -37,8 +37,11 @@ def in_forward_mode() -> bool:
     return bool(_forward_mode.value)
 
 
-def _varying_alike(arrays: T) -> T:
-    """Inside `jax.shard_map`, weights made to vary with the data, as a rule's gradients of them do."""
+def _vary_alike(arrays: T) -> T:
+    """Inside `jax.shard_map`, cast all arrays to vary over the same mesh axes.
+
+    A custom rule gives gradients that vary with the data, so the weights must be typed as varying.
+    """
 
     def axes_of(array: object) -> frozenset[str]:
         return jax.typeof(array).manual_axis_type.varying
@@ -49,17 +52,22 @@ def _varying_alike(arrays: T) -> T:
     return jax.tree.map(lambda a: jax.lax.pcast(a, tuple(axes - axes_of(a)), to="varying"), arrays)
 
 
+def saving_inputs(plain: Callable[..., R]) -> Callable[..., tuple[R, object]]:
+    """A forward pass for `with_reverse_rule` whose residuals are the arrays that it was given."""
+    return lambda options, *arrays: (plain(options, *arrays), arrays)
+
+
 def with_reverse_rule(
     plain: Callable[..., R],
     forward: Callable[..., tuple[R, object]],
     backward: Callable[..., tuple[object, ...]],
     alone: Callable[..., R] | None = None,
 ) -> Callable[..., R]:
-    """Give `plain(options, *arrays)` a reverse-mode rule, which must be its true derivative.
+    """`jax.custom_vjp` for `plain(options, *arrays)`, which gives way under `forward_mode`.
 
-    `options` is static. `forward` must call plain functions only, never the result of this
-    helper: second derivatives differentiate it in forward mode. `alone` is a faster `plain` for
-    where no derivative is taken.
+    `options` is static, and the rule must be the true derivative. `forward` returns the result and
+    the residuals. It must never call the function returned here, since second derivatives
+    differentiate it in forward mode. `alone` is a faster `plain` for where no derivative is taken.
     """
 
     # JAX traces the rules later, outside any `default_matmul_precision` around the call.
@@ -71,14 +79,13 @@ def with_reverse_rule(
 
         return call
 
-    ruled = jax.custom_vjp(at_precision(alone or plain), nondiff_argnums=(0,))
-    ruled.defvjp(at_precision(forward), at_precision(backward))
+    custom = jax.custom_vjp(at_precision(alone or plain), nondiff_argnums=(0,))
+    custom.defvjp(at_precision(forward), at_precision(backward))
 
     def call(options: object, *arrays: object) -> R:
-        if _forward_mode.value:
+        if in_forward_mode():
             return plain(options, *arrays)
-        result: R = ruled((jax.default_matmul_precision.value, options), *_varying_alike(arrays))
-        return result
+        return custom((jax.default_matmul_precision.value, options), *_vary_alike(arrays))
 
     return call
 
@@ -88,35 +95,34 @@ def with_two_way_rule(
     forward: Callable[..., tuple[R, object]],
     backward: Callable[..., tuple[object, ...]],
 ) -> Callable[..., R]:
-    """`with_reverse_rule` for what must also work under a bare `jax.jvp`, and has no product.
+    """Like `with_reverse_rule`, but a bare `jax.jvp` works too. Not for matrix products.
 
-    The tangent is the transpose of `backward`, so reverse mode, which transposes that, runs
+    The JVP is the transpose of `backward`, so reverse mode, which transposes the JVP, runs
     `backward` itself. That must be linear in its cotangent by operations that JAX can transpose.
     """
-    ruled = jax.custom_jvp(lambda *args: forward(*args)[0], nondiff_argnums=(0,))
+    custom = jax.custom_jvp(lambda *args: forward(*args)[0], nondiff_argnums=(0,))
 
-    @ruled.defjvp
+    @custom.defjvp
     def rule(options: object, arrays: Sequence[Array], tangents: Sequence[Array]) -> tuple[R, R]:
-        result, saved = forward(options, *arrays)
-        moving = [place for place, array in enumerate(arrays) if is_floating(array.dtype)]
-        like = jax.tree.map(jax.typeof, result)
+        result, residuals = forward(options, *arrays)
+        floats = [index for index, array in enumerate(arrays) if is_floating(array.dtype)]
+        result_type = jax.tree.map(jax.typeof, result)
 
-        # Without the checkpoint, its parts would be kept in place of `saved`.
+        # Without the checkpoint, JAX would keep the intermediate values in place of `residuals`.
         @partial(jax.checkpoint, prevent_cse=False)
-        def push(saved: object, tangents: list[Array]) -> R:
-            def pull(cotangent: R) -> list[object]:
-                gradients = backward(options, saved, cotangent)
-                return [gradients[place] for place in moving]
+        def jvp(residuals: object, tangents: list[Array]) -> R:
+            def vjp(cotangent: R) -> list[object]:
+                gradients = backward(options, residuals, cotangent)
+                return [gradients[index] for index in floats]
 
-            return jax.linear_transpose(pull, like)(tangents)[0]
+            return jax.linear_transpose(vjp, result_type)(tangents)[0]
 
-        return result, push(saved, [tangents[place] for place in moving])
+        return result, jvp(residuals, [tangents[index] for index in floats])
 
     def call(options: object, *arrays: Array) -> R:
-        if _forward_mode.value:
+        if in_forward_mode():
             return plain(options, *arrays)
-        result: R = ruled(options, *_varying_alike(arrays))
-        return result
+        return custom(options, *_vary_alike(arrays))
 
     return call
 
@@ -135,7 +141,7 @@ def elementwise(
     if not (callable(function) and callable(derivative)):
         raise BadTypeError(f"elementwise takes two functions, got {function!r}, {derivative!r}.")
 
-    def over(scalar_function: Callable[[Array], ArrayLike], x: Array) -> Array:
+    def vectorized(scalar_function: Callable[[Array], ArrayLike], x: Array) -> Array:
         def one(value: Array) -> Array:
             result = jnp.asarray(scalar_function(value))
             if result.ndim:
@@ -147,8 +153,8 @@ def elementwise(
         return jax.vmap(one)(x.ravel()).reshape(x.shape)
 
     @jax.custom_jvp
-    def ruled(x: Array) -> Array:
-        return over(function, x)
+    def custom(x: Array) -> Array:
+        return vectorized(function, x)
 
-    ruled.defjvps(lambda tangent, _, x: tangent * over(derivative, x))
-    return lambda x: ruled(floating(x))
+    custom.defjvps(lambda tangent, _, x: tangent * vectorized(derivative, x))
+    return lambda x: custom(floating(x))

@@ -1,4 +1,4 @@
-"""Dropout and its kin. A rate lies in [0, 1); an invalid traced rate gives NaN."""
+"""The kinds of dropout. A rate lies in [0, 1); an invalid traced rate gives NaN."""
 
 import jax
 import jax.numpy as jnp
@@ -6,10 +6,10 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from nnkit import checks
-from nnkit.functional.arrays import at_least, floating, wide, wide_dtype
-from nnkit.functional.kernels.random_masks import keep_mask, typed_key
+from nnkit.functional.arrays import floating, wide, wide_dtype, with_min_rank
+from nnkit.functional.random import keep_mask, typed_key
 
-_SELU_FLOOR = -1.7580993408473766
+_SELU_MINIMUM = -1.7580993408473766
 
 
 def checked_rate(rate: ArrayLike, dtype: DTypeLike, name: str = "rate") -> Array:
@@ -20,26 +20,26 @@ def checked_rate(rate: ArrayLike, dtype: DTypeLike, name: str = "rate") -> Array
     return jnp.where((rate >= 0) & (rate < 1), rate, jnp.nan)
 
 
-def _draw(key: Array, x: Array, rate: ArrayLike, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """The mask, and the share that it keeps."""
+def _sample(key: Array, x: Array, rate: ArrayLike, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """A dropout mask of this `shape`, and the probability with which it keeps an element."""
     rate = checked_rate(rate, x.dtype)
     return keep_mask(typed_key(key), shape, rate), 1 - rate
 
 
-def _zeroing(key: Array, x: Array, rate: ArrayLike, shape: tuple[int, ...]) -> Array:
-    keep, share = _draw(key, x, rate, shape)
-    return (jnp.where(keep, wide(x), 0) * (1 / share)).astype(x.dtype)
+def _dropout(key: Array, x: Array, rate: ArrayLike, shape: tuple[int, ...]) -> Array:
+    keep, keep_rate = _sample(key, x, rate, shape)
+    return (jnp.where(keep, wide(x), 0) * (1 / keep_rate)).astype(x.dtype)
 
 
-def _saturating(key: Array, x: Array, rate: ArrayLike, shape: tuple[int, ...]) -> Array:
-    keep, share = _draw(key, x, rate, shape)
-    gain = jax.lax.rsqrt(share * (1 + (1 - share) * _SELU_FLOOR**2))
-    dropped = jnp.where(keep, wide(x), _SELU_FLOOR)
-    return (gain * (dropped - (1 - share) * _SELU_FLOOR)).astype(x.dtype)
+def _alpha_dropout(key: Array, x: Array, rate: ArrayLike, shape: tuple[int, ...]) -> Array:
+    keep, keep_rate = _sample(key, x, rate, shape)
+    gain = jax.lax.rsqrt(keep_rate * (1 + (1 - keep_rate) * _SELU_MINIMUM**2))
+    dropped = jnp.where(keep, wide(x), _SELU_MINIMUM)
+    return (gain * (dropped - (1 - keep_rate) * _SELU_MINIMUM)).astype(x.dtype)
 
 
-def _per_channel(x: Array) -> tuple[int, ...]:
-    at_least(x, 2, "(batch, ..., channels)")
+def _channel_mask_shape(x: Array) -> tuple[int, ...]:
+    with_min_rank(x, 2, "(batch, ..., channels)")
     return (x.shape[0], *[1] * (x.ndim - 2), x.shape[-1])
 
 
@@ -50,28 +50,28 @@ def dropout(key: Array, x: ArrayLike, rate: ArrayLike) -> Array:
     [0.0, 2.0]
     """
     x = floating(x)
-    return _zeroing(key, x, rate, x.shape)
+    return _dropout(key, x, rate, x.shape)
 
 
 def spatial_dropout(key: Array, x: ArrayLike, rate: ArrayLike) -> Array:
     """`dropout` of whole channels, with one draw for each example and channel."""
     x = floating(x)
-    return _zeroing(key, x, rate, _per_channel(x))
+    return _dropout(key, x, rate, _channel_mask_shape(x))
 
 
 def drop_path(key: Array, x: ArrayLike, rate: ArrayLike) -> Array:
     """`dropout` of whole examples: stochastic depth, when it ends a residual branch."""
-    x = at_least(floating(x), 1, "(batch, ...)")
-    return _zeroing(key, x, rate, (x.shape[0], *[1] * (x.ndim - 1)))
+    x = with_min_rank(floating(x), 1, "(batch, ...)")
+    return _dropout(key, x, rate, (x.shape[0], *[1] * (x.ndim - 1)))
 
 
 def alpha_dropout(key: Array, x: ArrayLike, rate: ArrayLike) -> Array:
     """Dropout for SELU networks, which keeps zero mean and unit variance."""
     x = floating(x)
-    return _saturating(key, x, rate, x.shape)
+    return _alpha_dropout(key, x, rate, x.shape)
 
 
 def feature_alpha_dropout(key: Array, x: ArrayLike, rate: ArrayLike) -> Array:
     """`alpha_dropout` of whole channels."""
     x = floating(x)
-    return _saturating(key, x, rate, _per_channel(x))
+    return _alpha_dropout(key, x, rate, _channel_mask_shape(x))

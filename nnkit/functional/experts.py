@@ -1,4 +1,4 @@
-"""A mixture of experts: each token goes through the few feed-forward blocks that it scores best."""
+"""A mixture of experts: a router sends each token through a few of many feed-forward blocks."""
 
 from typing import NamedTuple
 
@@ -9,18 +9,18 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import at_least, floating, ratio, weight, wide
-from nnkit.functional.kernels.expert_tiles import IN_TILES, Expert, Stacks, is_stack
-from nnkit.functional.kernels.forms import kernel
+from nnkit.functional.arrays import checked_weight, floating, safe_divide, wide, with_min_rank
+from nnkit.functional.kernels.experts import GROUPED_TOKENS, Expert, ExpertWeights, is_stacked
+from nnkit.functional.kernels.variants import Kernel
 from nnkit.functional.linear import dense, swiglu
 
 
 class Routing(NamedTuple):
-    """Where each token goes. Tokens lie on the first axis."""
+    """The router's decision for each token."""
 
-    probabilities: Array  # of all the experts
-    choices: Array  # `top_k` of them
-    shares: Array  # of each choice in the result
+    probabilities: Array  # `(tokens, experts)`
+    choices: Array  # `(tokens, top_k)`: the chosen experts
+    gates: Array  # `(tokens, top_k)`: their weights in the result, which sum to one
 
 
 def checked_top_k(top_k: int, experts: int) -> int:
@@ -35,40 +35,38 @@ def route(tokens: Array, router_kernel: Array, top_k: int) -> Routing:
     return Routing(probabilities, choices, best / best.sum(-1, keepdims=True))
 
 
-def _chosen(choices: Array, experts: int) -> Array:
-    """`(tokens, top_k, experts)` bools."""
-    return choices[:, :, None] == jnp.arange(experts, dtype=choices.dtype)[None, None]
+def load_balancing_loss(routing: Routing, keep: Array) -> Array:
+    """`experts * sum(fraction of the tokens that chose an expert * its mean probability)`.
 
-
-def imbalance(routing: Routing, keep: Array) -> Array:
-    """`experts * sum(share of the tokens that chose each * its mean probability)`.
-
-    Only the tokens that `keep` marks count. It is `top_k` where the experts are used alike.
+    Only the tokens that `keep` marks count. The loss is `top_k` where all experts are used alike.
     """
     experts = routing.probabilities.shape[1]
     dtype = routing.probabilities.dtype
     tokens = keep.sum(dtype=dtype)
-    loads = (_chosen(routing.choices, experts) & keep[:, None, None]).sum((0, 1), dtype=dtype)
+    choices = routing.choices[:, :, None]
+    one_hot = choices == jnp.arange(experts, dtype=choices.dtype)[None, None]
+    loads = (one_hot & keep[:, None, None]).sum((0, 1), dtype=dtype)
     totals = jnp.where(keep[:, None], routing.probabilities, 0).sum(0)
-    return experts * (ratio(loads, tokens) * ratio(totals, tokens)).sum()
+    return experts * (safe_divide(loads, tokens) * safe_divide(totals, tokens)).sum()
 
 
-def _every_expert(expert: Expert, tokens: Array, stacks: Stacks, choices: Array) -> Array:
-    """`(tokens, top_k, width)`: what each chosen expert makes of its token."""
-    axes = jax.tree.map(lambda leaf: 0 if is_stack(leaf) else None, stacks)
-    outputs = jax.vmap(expert, (None, axes), out_axes=1)(tokens, stacks)
+def _run_experts(expert: Expert, tokens: Array, weights: ExpertWeights, choices: Array) -> Array:
+    """The chosen experts' outputs, `(tokens, top_k, width)`, by running all on every token."""
+    axes = jax.tree.map(lambda leaf: 0 if is_stacked(leaf) else None, weights)
+    outputs = jax.vmap(expert, (None, axes), out_axes=1)(tokens, weights)
     return jnp.take_along_axis(outputs, choices[:, :, None], axis=1, mode="clip")
 
 
-_chosen_experts = kernel(_every_expert, default=[IN_TILES])
+_RUN_EXPERTS = Kernel(_run_experts, default=[GROUPED_TOKENS])
 
 
-def mixture(expert: Expert, tokens: Array, stacks: Stacks, routing: Routing) -> Array:
-    outputs = _chosen_experts(expert, tokens, stacks, routing.choices)
-    return (wide(outputs) * routing.shares[:, :, None]).sum(1).astype(tokens.dtype)
+def mixture(expert: Expert, tokens: Array, weights: ExpertWeights, routing: Routing) -> Array:
+    """For each token, the sum of its chosen experts' outputs times their gates."""
+    outputs = _RUN_EXPERTS(expert, tokens, weights, routing.choices)
+    return (wide(outputs) * routing.gates[:, :, None]).sum(1).astype(tokens.dtype)
 
 
-def _gated(tokens: Array, kernels: Stacks) -> Array:
+def _swiglu_expert(tokens: Array, kernels: ExpertWeights) -> Array:
     return swiglu(tokens, *kernels)
 
 
@@ -86,16 +84,19 @@ def moe(
     `router_kernel` is `(width, experts)`, `gate_kernel` and `up_kernel` are
     `(experts, width, hidden)`, and `down_kernel` is `(experts, hidden, width)`.
     """
-    x = at_least(floating(x), 1, "(..., width)")
+    x = with_min_rank(floating(x), 1, "(..., width)")
     width = x.shape[-1]
     experts = (jnp.shape(router_kernel) or (1,))[-1]
     hidden = (jnp.shape(gate_kernel) or (1,))[-1]
-    router = weight("router_kernel", router_kernel, (width, experts), x)
-    stacks = (
-        weight("gate_kernel", gate_kernel, (experts, width, hidden), x),
-        weight("up_kernel", up_kernel, (experts, width, hidden), x),
-        weight("down_kernel", down_kernel, (experts, hidden, width), x),
+    router = checked_weight("router_kernel", router_kernel, (width, experts), x)
+    kernels = (
+        checked_weight("gate_kernel", gate_kernel, (experts, width, hidden), x),
+        checked_weight("up_kernel", up_kernel, (experts, width, hidden), x),
+        checked_weight("down_kernel", down_kernel, (experts, hidden, width), x),
     )
     tokens = x.reshape(-1, width)
     routing = route(tokens, router, checked_top_k(top_k, experts))
-    return mixture(_gated, tokens, stacks, routing).reshape(x.shape)
+    return mixture(_swiglu_expert, tokens, kernels, routing).reshape(x.shape)
+
+
+imbalance = load_balancing_loss  # MOVED

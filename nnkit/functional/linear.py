@@ -1,30 +1,54 @@
-"""Linear maps and table look-ups."""
+"""Linear maps and embeddings, and the matrix products that stored weights are multiplied by."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from nnkit import checks
-from nnkit.errors import BadTypeError, BadValueError
-from nnkit.functional.arrays import at_least, floating, spread, weight
-from nnkit.functional.kernels import forms
-from nnkit.functional.kernels.dense import rows_times
-from nnkit.functional.kernels.half_precision import rounded_once
-from nnkit.functional.padding_rows import checked_padding_id, with_fixed_padding
+from nnkit.errors import BadIndexError, BadValueError
+from nnkit.functional.arrays import (
+    as_ids,
+    broadcast_weight,
+    checked_weight,
+    floating,
+    is_static,
+    safe_divide,
+    wide,
+    wide_dtype,
+    with_min_rank,
+)
+from nnkit.functional.kernels.elementwise import in_float32
+from nnkit.functional.kernels.matmul import (
+    INT8_BLOCKS,
+    INT16_LIMIT,
+    SPLIT_BYTES,
+    TWO_ROWS,
+    Matrix,
+    as_array,
+    dot,
+    flat_matmul,
+)
+from nnkit.functional.kernels.variants import Kernel
+
+_THIN_MAX_ROWS = 64
+_THIN_MIN_MATRIX_SIZE = 1 << 18  # below this, the call of a library costs more than it saves
 
 
-def _sum(_: None, x: Array, bias: Array) -> Array:
+def _add(_: None, x: Array, bias: Array) -> Array:
     return x + bias
 
 
-WIDE_BIAS = rounded_once(_sum)
-
-_biased = forms.kernel(_sum, cpu=[WIDE_BIAS])
+FLOAT32_BIAS = in_float32(_add)
+_ADD_BIAS = Kernel(_add, cpu=[FLOAT32_BIAS])
 
 
 def add_bias(x: Array, bias: ArrayLike | None) -> Array:
-    return x if bias is None else _biased(None, x, spread("bias", bias, x))
+    return x if bias is None else _ADD_BIAS(None, x, broadcast_weight("bias", bias, x))
 
 
 def dense(x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:
@@ -33,40 +57,21 @@ def dense(x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Arr
     >>> F.dense(jnp.array([1.0, 2.0]), jnp.array([[10.0], [100.0]])).tolist()
     [210.0]
     """
-    x = at_least(floating(x), 1, "(..., features)")
-    kernel = weight("kernel", kernel, (x.shape[-1], *(jnp.shape(kernel)[-1:] or (1,))), x)
-    return add_bias(rows_times(x, kernel), bias).reshape(*x.shape[:-1], kernel.shape[1])
+    x = with_min_rank(floating(x), 1, "(..., features)")
+    kernel = checked_weight("kernel", kernel, (x.shape[-1], *(jnp.shape(kernel)[-1:] or (1,))), x)
+    return add_bias(flat_matmul(x, kernel), bias).reshape(*x.shape[:-1], kernel.shape[1])
 
 
 def bilinear(x: ArrayLike, y: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:
     """`sum_ij x_i kernel_ijk y_j + bias_k`, with `kernel` of shape `(x features, y features, out)`."""
-    x = at_least(floating(x), 1, "(..., features)")
-    y = at_least(floating(y), 1, "(..., features)")
+    x = with_min_rank(floating(x), 1, "(..., features)")
+    y = with_min_rank(floating(y), 1, "(..., features)")
     if x.shape[:-1] != y.shape[:-1]:
         raise BadValueError(f"The inputs may differ in their last axis only: {x.shape}, {y.shape}.")
-    kernel = weight("kernel", kernel, (x.shape[-1], y.shape[-1], *jnp.shape(kernel)[-1:]), x)
+    kernel = checked_weight(
+        "kernel", kernel, (x.shape[-1], y.shape[-1], *jnp.shape(kernel)[-1:]), x
+    )
     return add_bias(jnp.einsum("...i,ijk,...j->...k", x, kernel, y.astype(x.dtype)), bias)
-
-
-def embedding(ids: ArrayLike, table: ArrayLike, *, padding_id: int | None = None) -> Array:
-    """The rows of `table` that `ids` name. The row `padding_id` gets no gradient.
-
-    An id out of range raises if `ids` is host data. Otherwise it gives a row of NaN.
-    """
-    table = floating(table)
-    if table.ndim != 2:
-        raise BadValueError(f"Expected a table of shape (rows, features), got {table.shape}.")
-    rows = jnp.asarray(ids)
-    if not jnp.issubdtype(rows.dtype, jnp.integer):
-        raise BadTypeError(
-            f"Ids must be integers, got {rows.dtype}. "
-            'If they come from a model input, declare it with dtype="int32".'
-        )
-    if checks.on_host(ids):
-        checks.ids_in_range("Id", ids, len(table))
-    rows = rows.astype(jnp.int32) if rows.dtype.itemsize < 4 else rows
-    vectors = table.at[rows].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
-    return with_fixed_padding(vectors, rows, checked_padding_id(padding_id, len(table)))
 
 
 def bias(x: ArrayLike, bias: ArrayLike) -> Array:
@@ -77,7 +82,7 @@ def bias(x: ArrayLike, bias: ArrayLike) -> Array:
 def scale(x: ArrayLike, scale: ArrayLike) -> Array:
     """`x * scale`, with one value for each channel."""
     x = floating(x)
-    return x * spread("scale", scale, x)
+    return x * broadcast_weight("scale", scale, x)
 
 
 def swiglu(
@@ -85,5 +90,96 @@ def swiglu(
 ) -> Array:
     """`(silu(x @ gate_kernel) * (x @ up_kernel)) @ down_kernel`, Llama's feed-forward block."""
     x = floating(x)
-    up_kernel = weight("up_kernel", up_kernel, jnp.shape(gate_kernel), x)
+    up_kernel = checked_weight("up_kernel", up_kernel, jnp.shape(gate_kernel), x)
     return dense(jax.nn.silu(dense(x, gate_kernel)) * dense(x, up_kernel), down_kernel)
+
+
+def checked_padding_id(padding_id: int | None, rows: int) -> int | None:
+    if padding_id is None:
+        return None
+    if not 0 <= checks.integer("padding_id", padding_id, minimum=None) < rows:
+        raise BadIndexError(f"padding_id must be an id from 0 to {rows - 1}, got {padding_id}.")
+    return int(padding_id)
+
+
+def freeze_padding(vectors: Array, ids: Array, padding_id: int | None) -> Array:
+    """Stop the gradient of those embedding `vectors` whose id is `padding_id`."""
+    if padding_id is None:
+        return vectors
+    is_padding = ids.astype(jnp.int32) == padding_id
+    return jnp.where(is_padding[..., None], jax.lax.stop_gradient(vectors), vectors)
+
+
+@dataclass(frozen=True)
+class ZeroRow:
+    """An initializer, with one row of its table set to zero."""
+
+    initializer: Callable[[Array, tuple[int, ...], DTypeLike], Array]
+    row: int
+
+    def __call__(self, key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return jnp.asarray(self.initializer(key, shape, dtype)).at[self.row].set(0)
+
+
+def embedding(ids: ArrayLike, table: ArrayLike, *, padding_id: int | None = None) -> Array:
+    """The rows of `table` that `ids` name. The row `padding_id` gets no gradient.
+
+    An id out of range raises if `ids` is host data. Otherwise it gives a row of NaN.
+    """
+    table = floating(table)
+    if table.ndim != 2:
+        raise BadValueError(f"Expected a table of shape (rows, features), got {table.shape}.")
+    rows = as_ids(ids, "Ids")
+    if checks.on_host(ids):
+        checks.ids_in_range("Id", ids, len(table))
+    rows = rows.astype(jnp.int32) if rows.dtype.itemsize < 4 else rows
+    vectors = table.at[rows].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+    return freeze_padding(vectors, rows, checked_padding_id(padding_id, len(table)))
+
+
+def _float_product(transposed: bool, x: Array, matrix: Matrix) -> Array:
+    """`x @ matrix`, or `x @ matrix.T`, for `x` of two axes. The result is in at least float32."""
+    return dot(transposed, x, matrix, wide_dtype(x.dtype))
+
+
+def _int8_product(transposed: bool, x: Array, matrix: Matrix) -> Array:
+    """The same product with an int8 matrix."""
+    return _float_product(transposed, x, as_array(matrix))
+
+
+float_product = Kernel(_float_product, cpu=[TWO_ROWS])
+int8_product = Kernel(_int8_product, cpu=[INT8_BLOCKS])
+# The same, where `x` holds whole numbers within `INT16_LIMIT`.
+_integer_product = Kernel(_int8_product, cpu=[SPLIT_BYTES])
+
+
+def is_thin(x: Array, matrix: Array) -> bool:
+    """Whether `x @ matrix` multiplies a few rows by a large matrix, as a step of decoding does."""
+    few_rows = is_static(x.size) and x.size <= _THIN_MAX_ROWS * len(matrix)
+    return few_rows and matrix.size >= _THIN_MIN_MATRIX_SIZE and x.dtype == matrix.dtype
+
+
+def thin_dense(x: Array, matrix: Matrix, bias: Array | None) -> Array:
+    """A faster `dense` for a product that `is_thin`."""
+    y = float_product(False, x.reshape(-1, x.shape[-1]), matrix)
+    return add_bias(y.astype(x.dtype), bias).reshape(*x.shape[:-1], matrix.shape[1])
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def rounded_product(transposed: bool, x: Array, matrix: Matrix) -> Array:
+    """`int8_product` with `x` quantized to 16 bits, and a straight-through gradient.
+
+    Each row has a scale of its own, so no row affects another. With 8 bits, one large channel
+    would leave the others no precision, and language models have such channels.
+    """
+    x = wide(x)
+    scales = jnp.abs(x).max(1, keepdims=True) / INT16_LIMIT
+    return _integer_product(transposed, jnp.round(safe_divide(x, scales)), matrix) * scales
+
+
+@rounded_product.defjvp
+def _straight_through(
+    transposed: bool, arrays: tuple[Array, Matrix], tangents: tuple[Array, Matrix]
+) -> tuple[Array, Array]:
+    x, matrix = arrays
+    return rounded_product(transposed, x, matrix), int8_product(transposed, tangents[0], matrix)

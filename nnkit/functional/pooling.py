@@ -1,6 +1,7 @@
-"""Pooling by a sliding window. Strides default to the window, and padding never counts.
+"""Pooling: by a sliding window, adaptive into a fixed number of bins, and global.
 
-With `ceil_mode`, a last window may overhang the end, so that no value is left out.
+A window's strides default to its size, and padding never counts. With `ceil_mode`, a last window
+may overhang the end, so that no value is left out.
 """
 
 import math
@@ -16,31 +17,44 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import floating, root, wide
-from nnkit.functional.bins import Slide
+from nnkit.functional.arrays import (
+    Axes,
+    floating,
+    is_static,
+    leading_mask,
+    safe_divide,
+    safe_root,
+    wide,
+)
 from nnkit.functional.convolution import depthwise_conv
-from nnkit.functional.kernels import forms
-from nnkit.functional.kernels.max_pool import AXIS_BY_AXIS, TILES
-from nnkit.functional.kernels.standard import Standard
-from nnkit.functional.kernels.window_sums import GATHERED_WINDOWS
+from nnkit.functional.kernels.pooling import (
+    EQUAL_BINS,
+    GATHERED_MAXIMA,
+    GATHERED_SUMS,
+    SEPARABLE_MAXIMA,
+    SEPARABLE_SUMS,
+    TILED_MAXIMA,
+)
+from nnkit.functional.kernels.variants import Kernel
+from nnkit.functional.resampling import AdaptiveBins, SlidingWindows, resample, resample_max
 from nnkit.functional.shapes import pad
 from nnkit.functional.windows import (
     Padding,
-    Pairs,
+    PaddingPairs,
     Window,
-    fitted_window,
+    checked_window,
     per_axis,
+    resolve_window,
     spatial_rank,
-    window_over,
 )
 
 
-def _rounded_up(window: Window, lengths: Sequence[int]) -> Pairs:
-    """The padding that admits a last window which overhangs, if that starts before the input ends."""
+def _ceil_mode_padding(window: Window, lengths: Sequence[int]) -> PaddingPairs:
+    """Padding that admits a last, overhanging window, if that starts before the input ends."""
     pairs = []
     for axis, outputs in enumerate(window.output(lengths)):
         before, after = window.padding[axis]
-        if not forms.fixed(outputs):  # the most that any length needs, which admits no other window
+        if not is_static(outputs):  # the most that any length needs, which admits no other window
             most = jax.core.min_dim(after + window.strides[axis] - 1, window.spans[axis] - 1)
             pairs.append((before, jax.core.max_dim(after, most)))
             continue
@@ -51,7 +65,7 @@ def _rounded_up(window: Window, lengths: Sequence[int]) -> Pairs:
     return tuple(pairs)
 
 
-def _window(
+def _pool_window(
     x: Array, size: Ints, strides: Ints | None, padding: Padding, dilation: Ints, ceil_mode: bool
 ) -> Window:
     strides = size if strides is None else strides
@@ -59,35 +73,37 @@ def _window(
     if ceil_mode:
         spatial_rank(x, size)
         lengths = x.shape[1:-1]
-        padding = _rounded_up(window_over(lengths, size, strides, padding, dilation), lengths)
-    window = fitted_window(x, size, strides, padding, dilation)
-    if _has_empty_place(x, window):
+        padding = _ceil_mode_padding(
+            resolve_window(lengths, size, strides, padding, dilation), lengths
+        )
+    window = checked_window(x, size, strides, padding, dilation)
+    if _has_empty_window(x, window):
         raise BadValueError(
             f"With padding {padding!r}, a window of {window.size} would hold nothing but padding."
         )
     return window
 
 
-def _has_empty_place(x: Array, window: Window) -> bool:
+def _has_empty_window(x: Array, window: Window) -> bool:
     """Whether the window ever holds nothing but padding."""
-    if forms.fixed(*x.shape[1:-1]):
-        return not all(count.all() for count in _counts(x, window))
+    if is_static(*x.shape[1:-1]):
+        return not all(count.all() for count in _pixel_counts(x, window))
     axes = zip(x.shape[1:-1], window.dilation, window.spans, window.padding, strict=True)
-    for length, gap, span, pair in axes:
-        too_wide = forms.fixed(*pair) and max(pair) >= span
-        if too_wide or length < gap:
+    for length, dilation, span, pair in axes:
+        too_wide = is_static(*pair) and max(pair) >= span
+        if too_wide or length < dilation:
             return True
     return False
 
 
-def _counts(x: Array, window: Window) -> list[np.ndarray]:
-    """For each axis, how many real values each of its windows holds."""
-    slides = (Slide(axis, x.shape[axis], window) for axis in range(1, x.ndim - 1))
-    return [slide.places()[1].sum(axis=1) for slide in slides]
+def _pixel_counts(x: Array, window: Window) -> list[np.ndarray]:
+    """For each spatial axis, how many pixels that are not padding each of its windows holds."""
+    axes = (SlidingWindows(axis, x.shape[axis], window) for axis in range(1, x.ndim - 1))
+    return [windows.pixels()[1].sum(axis=1) for windows in axes]
 
 
-def _summed(options: tuple[Window, bool], x: Array) -> Array:
-    """Each window's sum, or on request the mean of its real values."""
+def _window_sums(options: tuple[Window, bool], x: Array) -> Array:
+    """Each window's sum or, if `averaged`, the mean of its values that are not padding."""
     window, averaged = options
     sums: Array = jax.lax.reduce_window(
         x,
@@ -100,22 +116,22 @@ def _summed(options: tuple[Window, bool], x: Array) -> Array:
     )
     if not averaged:
         return sums
-    if not forms.fixed(*x.shape[1:-1]):
-        return sums / _summed((window, False), jnp.ones((1, *x.shape[1:-1], 1), x.dtype))
-    counts = reduce(np.multiply.outer, _counts(x, window))
+    if not is_static(*x.shape[1:-1]):
+        return sums / _window_sums((window, False), jnp.ones((1, *x.shape[1:-1], 1), x.dtype))
+    counts = reduce(np.multiply.outer, _pixel_counts(x, window))
     return sums / counts[None, ..., None].astype(sums.dtype)
 
 
-def _first_largest(window: Window, x: Array) -> Array:
-    candidates = jnp.stack([tap for _, tap in window.taps(x, -jnp.inf)])
+def _window_maxima(window: Window, x: Array) -> Array:
+    candidates = jnp.stack(list(window.slices(x, -jnp.inf)))
     winners = candidates.argmax(axis=0, keepdims=True)
     return jnp.take_along_axis(candidates, winners, axis=0)[0]
 
 
-_window_sums = forms.kernel(_summed, cpu=[GATHERED_WINDOWS], standard=Standard.SUM_POOL)
-_window_maxima = forms.kernel(
-    _first_largest, default=[TILES, AXIS_BY_AXIS], standard=Standard.MAX_POOL
-)
+WINDOW_SUMS = Kernel(_window_sums, cpu=[SEPARABLE_SUMS])
+WINDOW_MAXIMA = Kernel(_window_maxima, default=[TILED_MAXIMA, SEPARABLE_MAXIMA])
+_BIN_SUMS = Kernel(resample, default=[EQUAL_BINS, GATHERED_SUMS])
+_BIN_MAXIMA = Kernel(resample_max, default=[GATHERED_MAXIMA])
 
 
 def max_pool(
@@ -129,7 +145,7 @@ def max_pool(
 ) -> Array:
     """The largest value of each window. In a tie, the first gets the gradient, as in PyTorch."""
     x = floating(x)
-    return _window_maxima(_window(x, window, strides, padding, dilation, ceil_mode), x)
+    return WINDOW_MAXIMA(_pool_window(x, window, strides, padding, dilation, ceil_mode), x)
 
 
 def avg_pool(
@@ -143,8 +159,8 @@ def avg_pool(
 ) -> Array:
     """The mean of each window's real values, as with PyTorch's `count_include_pad=False`."""
     x = floating(x)
-    full = _window(x, window, strides, padding, dilation, ceil_mode)
-    return _window_sums((full, True), wide(x)).astype(x.dtype)
+    resolved = _pool_window(x, window, strides, padding, dilation, ceil_mode)
+    return WINDOW_SUMS((resolved, True), wide(x)).astype(x.dtype)
 
 
 def lp_pool(
@@ -160,8 +176,8 @@ def lp_pool(
     """`sum(|x| ** p) ** (1 / p)` over each window. PyTorch leaves out the absolute value."""
     x = floating(x)
     p = checks.norm_order(p)
-    full = _window(x, window, strides, padding, dilation, ceil_mode)
-    return root(_window_sums((full, False), jnp.abs(wide(x)) ** p), p).astype(x.dtype)
+    resolved = _pool_window(x, window, strides, padding, dilation, ceil_mode)
+    return safe_root(WINDOW_SUMS((resolved, False), jnp.abs(wide(x)) ** p), p).astype(x.dtype)
 
 
 def _binomial(size: int) -> np.ndarray:
@@ -179,3 +195,69 @@ def blur_pool(x: ArrayLike, window: Ints = 3, *, strides: Ints = 2) -> Array:
     kernel = np.repeat(blur[..., None, None], x.shape[-1], axis=-1)
     padded = pad(x, [((n - 1) // 2, n // 2) for n in size], mode="reflect")
     return depthwise_conv(padded, kernel, strides=strides)
+
+
+def _bins(x: Array, size: Ints, averaged: bool = False) -> list[AdaptiveBins]:
+    counts = per_axis("size", size, spatial_rank(x, size))
+    return [
+        AdaptiveBins(axis, x.shape[axis], new, averaged) for axis, new in enumerate(counts, start=1)
+    ]
+
+
+def adaptive_avg_pool(x: ArrayLike, size: Ints) -> Array:
+    """The mean of each of `size` bins. Bin `i` is `[floor(i n / size), ceil((i + 1) n / size))`."""
+    x = floating(x)
+    means = wide(x)
+    for bins in _bins(x, size, averaged=True):
+        means = _BIN_SUMS(bins, means)
+    return means.astype(x.dtype)
+
+
+def adaptive_max_pool(x: ArrayLike, size: Ints) -> Array:
+    """The largest value of each bin of `adaptive_avg_pool`. In a tie, the first gets the gradient."""
+    x = floating(x)
+    for bins in reversed(_bins(x, size)):
+        x = _BIN_MAXIMA(bins, x)
+    return x
+
+
+def adaptive_lp_pool(x: ArrayLike, size: Ints, *, p: float = 2.0) -> Array:
+    """`sum(|x| ** p) ** (1 / p)` over each bin of `adaptive_avg_pool`."""
+    x = floating(x)
+    p = checks.norm_order(p)
+    sums = jnp.abs(wide(x)) ** p
+    for bins in _bins(x, size):
+        sums = _BIN_SUMS(bins, sums)
+    return safe_root(sums, p).astype(x.dtype)
+
+
+def _axes_and_mask(x: Array, mask: ArrayLike | None) -> tuple[Axes, Array]:
+    """The spatial axes, and which positions on them count."""
+    axes = tuple(range(1, spatial_rank(x) + 1))
+    if mask is None:
+        return axes, jnp.ones((1, *x.shape[1:-1], 1), bool)
+    return axes, leading_mask(mask, x, x.ndim - 1)
+
+
+def global_avg_pool(x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+    """Each channel's mean over the positions that `mask` keeps, or zero if it keeps none."""
+    x = floating(x)
+    axes, keep = _axes_and_mask(x, mask)
+    total = jnp.where(keep, wide(x), 0).sum(axes)
+    return safe_divide(total, keep.sum(axes, dtype=total.dtype)).astype(x.dtype)
+
+
+def global_max_pool(x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+    """Each channel's largest kept value, or zero. Ties share the gradient, as in `torch.amax`."""
+    x = floating(x)
+    axes, keep = _axes_and_mask(x, mask)
+    return jnp.where(keep.any(axes), jnp.where(keep, x, -jnp.inf).max(axes), 0)
+
+
+def global_lp_pool(x: ArrayLike, *, p: float = 2.0, mask: ArrayLike | None = None) -> Array:
+    """Each channel's `sum(|x| ** p) ** (1 / p)` over the positions that `mask` keeps."""
+    x = floating(x)
+    p = checks.norm_order(p)
+    axes, keep = _axes_and_mask(x, mask)
+    powers = jnp.abs(jnp.where(keep, wide(x), 0)) ** p
+    return safe_root(powers.sum(axes), p).astype(x.dtype)

@@ -1,11 +1,12 @@
-"""Recurrent layers over `(batch, time, ...)`. Each returns `(outputs, final state)`.
+"""Recurrent layers over `(batch, time, ...)`, and `scan`. A layer returns `(outputs, final state)`.
 
 A step that `mask`, of shape `(batch, time)`, hides leaves the state as it is and outputs zeros.
 The initial state defaults to zeros. Gates are in PyTorch's order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,28 +15,34 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import describe, floating, leading_mask, trailing, weight
+from nnkit.functional.arrays import (
+    Arrays,
+    append_axes,
+    as_sequence,
+    checked_weight,
+    describe,
+    floating,
+    leading_mask,
+)
 from nnkit.functional.convolution import conv
-from nnkit.functional.kernels import recurrence
-from nnkit.functional.kernels.forms import kernel
-from nnkit.functional.kernels.recurrence import Arrays, Cell
-from nnkit.functional.kernels.standard import Standard
+from nnkit.functional.kernels.recurrent import (
+    DEFERRED_GRADIENT,
+    FUSED_LSTM,
+    FUSED_RELU,
+    FUSED_TANH,
+    RecurrentCell,
+    where_kept,
+)
+from nnkit.functional.kernels.variants import Kernel
 from nnkit.functional.linear import dense
-from nnkit.functional.positions import sequence
 
-
-def _tanh_update(_: Arrays, x: Array, projected: Array) -> Arrays:
-    return (jnp.tanh(x + projected),)
-
-
-def _relu_update(_: Arrays, x: Array, projected: Array) -> Arrays:
-    return (jax.nn.relu(x + projected),)
+Carry = TypeVar("Carry")
 
 
 def _lstm_update(state: Arrays, x: Array, projected: Array) -> Arrays:
-    enter, forget, candidate, leave = jnp.split(x + projected, 4, axis=-1)
-    cell = jax.nn.sigmoid(forget) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
-    return jax.nn.sigmoid(leave) * jnp.tanh(cell), cell
+    in_gate, forget_gate, candidate, out_gate = jnp.split(x + projected, 4, axis=-1)
+    cell = jax.nn.sigmoid(forget_gate) * state[1] + jax.nn.sigmoid(in_gate) * jnp.tanh(candidate)
+    return jax.nn.sigmoid(out_gate) * jnp.tanh(cell), cell
 
 
 def _gru_update(state: Arrays, x: Array, projected: Array) -> Arrays:
@@ -45,42 +52,38 @@ def _gru_update(state: Arrays, x: Array, projected: Array) -> Arrays:
     return (candidate + jax.nn.sigmoid(x_update + h_update) * (state[0] - candidate),)
 
 
-LSTM_CELL = Cell(dense, _lstm_update, recurrence.SQUASHED_LSTM)
-_CONV_LSTM = LSTM_CELL._replace(project=partial(conv, padding="same"))
-GRU_CELL = Cell(dense, _gru_update)
+LSTM_CELL = RecurrentCell(4, dense, _lstm_update, FUSED_LSTM)
+_CONV_LSTM_CELL = LSTM_CELL._replace(project=partial(conv, padding="same"))
+GRU_CELL = RecurrentCell(3, dense, _gru_update)
 RNN_CELLS = {
-    "tanh": Cell(dense, _tanh_update, recurrence.SQUASHED_TANH),
-    "relu": Cell(dense, _relu_update, recurrence.SQUASHED_RELU),
+    "tanh": RecurrentCell(1, dense, lambda _, x, h: (jnp.tanh(x + h),), FUSED_TANH),
+    "relu": RecurrentCell(1, dense, lambda _, x, h: (jax.nn.relu(x + h),), FUSED_RELU),
 }
 
 
-def _step_by_step(
-    cell: Cell, xs: Array, mask: Array | None, state: Arrays, weights: Arrays
+def _time_loop(
+    cell: RecurrentCell, xs: Array, mask: Array | None, state: Arrays, weights: Arrays
 ) -> tuple[Array, Arrays]:
     """The outputs and the final state. Time comes first, and `xs` is projected already."""
 
     def step(state: Arrays, item: tuple[Array, Array | None]) -> tuple[Arrays, Array]:
         x, keep = item
-        updated = cell.update(state, x, cell.project(state[0], *weights))
-        state = recurrence.where_kept(keep, updated, state)
+        state = where_kept(keep, cell.update(state, x, cell.project(state[0], *weights)), state)
         return state, state[0]
 
     final, outputs = jax.lax.scan(step, state, (xs, mask))
     return outputs, final
 
 
-_recur = kernel(_step_by_step, default=[recurrence.LEAN_LOOP])
-
-
-def _over_time(
-    options: tuple[Cell, int],
+def _recurrence(
+    cell: RecurrentCell,
     x: Array,
     input_weights: Sequence[Array | None],
     recurrent_weights: Sequence[Array | None],
     mask: Array | None,
     initial: Sequence[Array | None],
 ) -> tuple[Array, Arrays]:
-    cell, gates = options
+    """A whole recurrent layer. Each list of weights is a kernel and an optional bias."""
     batch, steps = x.shape[:2]
     keep = None
     if mask is not None:
@@ -88,29 +91,31 @@ def _over_time(
         x = jnp.where(real, x, 0)
         keep = real.reshape(batch, steps).T
 
-    # The input's product needs no state, so all steps take it at once.
+    # The input's projection needs no state, so it is one product for all steps.
     flat = cell.project(jax.lax.collapse(x.swapaxes(0, 1), 0, 2), *input_weights)
     xs = flat.reshape(steps, batch, *flat.shape[1:])
-    checks.divides("The number of gates", gates, "the input kernel's last axis", xs.shape[-1])
-    units = xs.shape[-1] // gates
+    width = xs.shape[-1]
+    checks.divides("The number of gates", cell.gates, "the input kernel's last axis", width)
+    units = width // cell.gates
     shape = (*xs.shape[1:-1], units)
     state = tuple(
-        jnp.zeros(shape, x.dtype) if part is None else weight("initial_state", part, shape, x)
-        for part in initial
+        jnp.zeros(shape, x.dtype) if h is None else checked_weight("initial_state", h, shape, x)
+        for h in initial
     )
     weights = tuple(jnp.asarray(leaf, x.dtype) for leaf in recurrent_weights if leaf is not None)
-    weight("recurrent_kernel", weights[0], (*weights[0].shape[:-2], units, gates * units), x)
+    checked_weight("recurrent_kernel", weights[0], (*weights[0].shape[:-2], units, width), x)
 
-    outputs, final = _recur(cell, xs, keep, state, weights)
+    outputs, final = _TIME_LOOP(cell, xs, keep, state, weights)
     if keep is not None:
-        outputs = jnp.where(trailing(keep, outputs.ndim), outputs, 0)
+        outputs = jnp.where(append_axes(keep, outputs.ndim), outputs, 0)
     return outputs.swapaxes(0, 1), final
 
 
-_run = kernel(_over_time, standard=Standard.RECURRENCE)
+_TIME_LOOP = Kernel(_time_loop, default=[DEFERRED_GRADIENT])
+RECURRENCE = Kernel(_recurrence)
 
 
-def _pair(state: Sequence[ArrayLike] | None) -> Sequence[ArrayLike | None]:
+def _lstm_state(state: Sequence[ArrayLike] | None) -> Sequence[ArrayLike | None]:
     if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
         raise BadValueError(f"initial_state must be a pair (hidden, cell), got {describe(state)}.")
     return state or (None, None)
@@ -129,7 +134,7 @@ def rnn(
     """`h = activation(x @ input_kernel + h @ recurrent_kernel + bias)`, with "tanh" or "relu"."""
     cell = RNN_CELLS[checks.choice("activation", activation, RNN_CELLS)]
     weights = [input_kernel], [recurrent_kernel, bias]
-    outputs, final = _run((cell, 1), sequence(x), *weights, mask, [initial_state])
+    outputs, final = RECURRENCE(cell, as_sequence(x), *weights, mask, [initial_state])
     return outputs, final[0]
 
 
@@ -148,7 +153,7 @@ def gru(
     As in PyTorch, the reset gate multiplies the recurrent product together with its bias.
     """
     weights = [input_kernel, bias], [recurrent_kernel, recurrent_bias]
-    outputs, final = _run((GRU_CELL, 3), sequence(x), *weights, mask, [initial_state])
+    outputs, final = RECURRENCE(GRU_CELL, as_sequence(x), *weights, mask, [initial_state])
     return outputs, final[0]
 
 
@@ -167,7 +172,7 @@ def lstm(
     PyTorch's two biases.
     """
     weights = [input_kernel], [recurrent_kernel, bias]
-    return _run((LSTM_CELL, 4), sequence(x), *weights, mask, _pair(initial_state))
+    return RECURRENCE(LSTM_CELL, as_sequence(x), *weights, mask, _lstm_state(initial_state))
 
 
 def conv_lstm(
@@ -187,4 +192,72 @@ def conv_lstm(
             f"{jnp.shape(input_kernel)}, got shape {x.shape}."
         )
     weights = [input_kernel], [recurrent_kernel, bias]
-    return _run((_CONV_LSTM, 4), x, *weights, mask, _pair(initial_state))
+    return RECURRENCE(_CONV_LSTM_CELL, x, *weights, mask, _lstm_state(initial_state))
+
+
+def _check_length(xs: object, length: int | None) -> None:
+    sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(xs)}
+    if length is not None:
+        sizes.add((checks.integer("length", length, minimum=0),))
+    if len(sizes) != 1 or () in sizes:
+        raise BadValueError(
+            "scan needs one length, from length= or the first axis of every array in xs; "
+            f"got length={length} and xs={describe(xs)}."
+        )
+
+
+def _tree_shapes(tree: object) -> object:
+    return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _promote(old: Array, new: jax.ShapeDtypeStruct) -> Array:
+    return old if old.dtype == new.dtype else old.astype(jnp.result_type(old, new))
+
+
+def _promoted_carry(step: Callable[..., tuple[object, object]], carry: Carry, x: object) -> Carry:
+    """Promote `carry` until `step` keeps its dtypes. One promoted leaf can promote the next."""
+    with jax.numpy_dtype_promotion("standard"):
+        while True:
+            before = [leaf.dtype for leaf in jax.tree.leaves(carry)]
+            carry = jax.tree.map(_promote, carry, jax.eval_shape(step, carry, x)[0])
+            if before == [leaf.dtype for leaf in jax.tree.leaves(carry)]:
+                return carry
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    carry: object,
+    xs: object = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Loop `carry, y = step(carry, x)` over the first axis of `xs`; return `(carry, ys)`.
+
+    Unlike in `jax.lax.scan`, the carry may start in a narrower dtype than `step` returns.
+
+    >>> total, _ = F.scan(lambda total, _: (total + 1.0, None), 5, length=5)
+    >>> float(total)
+    10.0
+    """
+    carry, xs = jax.tree.map(jnp.asarray, (carry, xs))
+    _check_length(xs, length)
+    item = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=leaf.shape[1:]), xs)
+
+    def checked(carry: object, x: object) -> tuple[object, object]:
+        result = step(carry, x)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise BadValueError(f"step must return a pair (carry, y), got {describe(result)}.")
+        if _tree_shapes(result[0]) != _tree_shapes(carry):
+            before = jax.tree.map(jnp.shape, carry)
+            after = jax.tree.map(jnp.shape, result[0])
+            raise BadValueError(f"step must keep the carry's shape: {before} became {after}.")
+        return result[0], result[1]
+
+    def body(carry: object, x: object) -> tuple[object, object]:
+        new, y = checked(carry, x)
+        return jax.tree.map(lambda old, leaf: jnp.asarray(leaf, old.dtype), carry, new), y
+
+    return jax.lax.scan(
+        body, _promoted_carry(checked, carry, item), xs, length=length, reverse=reverse
+    )

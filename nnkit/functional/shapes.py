@@ -9,22 +9,21 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import at_least, floating, wide
-from nnkit.functional.interpolation import Resizing
-from nnkit.functional.kernels.forms import fixed, kernel
-from nnkit.functional.kernels.gathers import GATHERS
-from nnkit.functional.taps import sum_of_taps
+from nnkit.functional.arrays import floating, is_static, wide, with_min_rank
+from nnkit.functional.kernels.pooling import GATHERED_SUMS
+from nnkit.functional.kernels.variants import Kernel
+from nnkit.functional.resampling import Interpolation, resample
 from nnkit.functional.windows import Padding, explicit_padding, per_axis, spatial_rank
 
 PAD_MODES = ("constant", "reflect", "edge", "wrap")
 RESIZE_METHODS = ("nearest", "linear", "cubic")
 
-_resize_axis = kernel(sum_of_taps, default=[GATHERS])
+_RESIZE_AXIS = Kernel(resample, default=[GATHERED_SUMS])
 
 
 def reshape(x: ArrayLike, shape: Ints) -> Array:
     """Give each example the new `shape`, in which one size may be -1."""
-    x = at_least(jnp.asarray(x), 1, "(batch, ...)")
+    x = with_min_rank(jnp.asarray(x), 1, "(batch, ...)")
     sizes = checks.integers("shape", shape, minimum=-1)
     total = math.prod(x.shape[1:])
     known = math.prod(size for size in sizes if size != -1)
@@ -48,7 +47,7 @@ def pad(x: ArrayLike, padding: Padding, *, mode: str = "constant", value: float 
     `padding` is an int, or an int or a `(before, after)` pair for each axis. `mode` is
     "constant" (with `value`), "reflect", "edge" or "wrap".
     """
-    x = at_least(jnp.asarray(x), 2, "(batch, *spatial, channels)")
+    x = with_min_rank(jnp.asarray(x), 2, "(batch, *spatial, channels)")
     widths = [(0, 0), *explicit_padding(padding, max(x.ndim - 2, 1)), (0, 0)][: x.ndim]
     if checks.choice("mode", mode, PAD_MODES) == "constant":
         if not jnp.issubdtype(x.dtype, jnp.floating) and not float(value).is_integer():
@@ -109,14 +108,14 @@ def resize(
     sizes = per_axis("size", size, spatial_rank(x, size))
     check_resizing(method, antialias, align_corners)
     steps = [
-        Resizing(axis, x.shape[axis], new, method, antialias, align_corners)
+        Interpolation(axis, x.shape[axis], new, method, antialias, align_corners)
         for axis, new in enumerate(sizes, start=1)
         if x.shape[axis] != new
     ]
     # Inner axes are the slow ones to gather along, so they go where the array is smallest.
-    shrinking = [step for step in steps if fixed(step.old) and step.new < step.old]
+    shrinking = [step for step in steps if is_static(step.old) and step.new < step.old]
     growing = [step for step in reversed(steps) if step not in shrinking]
     y = wide(x)
     for step in shrinking + growing:
-        y = _resize_axis(step, y)
+        y = _RESIZE_AXIS(step, y)
     return y.astype(x.dtype)

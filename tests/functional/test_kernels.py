@@ -1,5 +1,6 @@
-"""Each tuned form equals its kernel's reference, in every kind of derivative."""
+"""Each tuned variant equals its kernel's reference, in every kind of derivative."""
 
+import gc
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,43 +14,37 @@ from jax.sharding import PartitionSpec as P
 
 import nnkit as nk
 from nnkit import functional as F
-from nnkit.functional.activations import WIDE_GELU
-from nnkit.functional.int8 import int8_product
-from nnkit.functional.kernels import (
-    blocked_attention,
-    convolution_gradients,
-    cudnn_attention,
-    gathers,
-)
-from nnkit.functional.kernels.blocked_attention import IN_BLOCKS
-from nnkit.functional.kernels.convolution import AS_PLANES, AS_PRODUCT, AS_TILES, BY_GROUP
-from nnkit.functional.kernels.convolution_gradients import (
+from nnkit.functional import normalization
+from nnkit.functional.activations import FLOAT32_GELU
+from nnkit.functional.kernels import attention, convolution, cudnn_attention, pooling
+from nnkit.functional.kernels.attention import BLOCKWISE, SLIDING_WINDOW
+from nnkit.functional.kernels.convolution import (
+    AS_2D,
+    BY_GROUP,
     CHANNELS_LAST,
+    DEPTHWISE,
     GROUPED_TRANSPOSE,
+    PATCH_MATMUL,
     THROUGH_ADJOINT,
-    WITH_TUNED_GRADIENTS,
+    TILE_MATMUL,
+    TUNED_GRADIENTS,
 )
 from nnkit.functional.kernels.cudnn_attention import CUDNN
-from nnkit.functional.kernels.depthwise import SHIFTED_PRODUCTS
-from nnkit.functional.kernels.even_bins import EVEN_BINS
-from nnkit.functional.kernels.expert_tiles import IN_TILES
-from nnkit.functional.kernels.forms import KERNELS, Form, Kernel
-from nnkit.functional.kernels.gathers import GATHERED_MAXIMA, GATHERS
-from nnkit.functional.kernels.gelu import BY_ERF
-from nnkit.functional.kernels.half_precision import WIDE_SUMS
-from nnkit.functional.kernels.int8_product import INT8_BLOCKS
-from nnkit.functional.kernels.max_pool import AXIS_BY_AXIS, TILES
-from nnkit.functional.kernels.normalization import (
-    LEAN_MOMENTS,
-    LEAN_RESCALING,
-    LEAN_STANDARDIZING,
-    MASKED_LAST,
-    ONE_PASS,
+from nnkit.functional.kernels.elementwise import GELU_BY_ERF
+from nnkit.functional.kernels.experts import GROUPED_TOKENS
+from nnkit.functional.kernels.matmul import FLOAT32_RESULT, INT8_BLOCKS
+from nnkit.functional.kernels.normalization import MASK_AFTER_SUM, ONE_PASS
+from nnkit.functional.kernels.pooling import (
+    EQUAL_BINS,
+    GATHERED_MAXIMA,
+    GATHERED_SUMS,
+    SEPARABLE_MAXIMA,
+    SEPARABLE_SUMS,
+    TILED_MAXIMA,
 )
-from nnkit.functional.kernels.recurrence import LEAN_LOOP
-from nnkit.functional.kernels.window_sums import GATHERED_WINDOWS
-from nnkit.functional.kernels.windowed_attention import IN_WINDOWS
-from nnkit.functional.linear import WIDE_BIAS
+from nnkit.functional.kernels.recurrent import DEFERRED_GRADIENT
+from nnkit.functional.kernels.variants import Kernel, KernelVariant, intercept_kernels
+from nnkit.functional.linear import FLOAT32_BIAS, int8_product
 from tests.functional import cudnn
 from tests.support import KEY, close, labels, normal
 
@@ -57,12 +52,12 @@ IMAGES, STEPS = (3, 7, 5, 4), (3, 4, 2)
 KEPT = np.array([[1, 1, 0, 0], [1, 1, 1, 1], [0, 1, 0, 1]], bool)
 LEVELS = (labels(255, 131, 3) - 127).astype(np.int8)
 QUICKLY = {"xla_backend_optimization_level": 0}  # for programs whose machine code is not on trial
-PLATFORMS = {
-    form: platform
-    for kernel in KERNELS
-    for platform, forms in kernel.forms.items()
-    for form in forms
-}
+KERNELS = [found for found in gc.get_objects() if type(found) is Kernel]
+VARIANT_LISTS = [(kernel, name) for kernel in KERNELS for name in ("cpu", "cuda", "default")]
+PLATFORMS = {variant: name for kernel, name in VARIANT_LISTS for variant in getattr(kernel, name)}
+(FUSED_MOMENTS,) = normalization.MOMENTS.default
+(FUSED_RESCALE,) = normalization.RESCALE.default
+(FUSED_LAYER_NORM,) = normalization.LAYER_NORM.default
 
 
 def tied(*shape):
@@ -70,19 +65,28 @@ def tied(*shape):
 
 
 def attending(
-    form, queries, keys, mask=None, rate=0.0, causal=False, batch=2, groups=2, bias=None, **options
+    variant,
+    queries,
+    keys,
+    mask=None,
+    rate=0.0,
+    causal=False,
+    batch=2,
+    groups=2,
+    bias=None,
+    **options,
 ):
     mask = mask and labels(2, *mask).astype(bool)
     key = KEY if rate else None
     function = partial(F.attention, mask=mask, causal=causal, dropout=rate, dropout_key=key)
     shapes = [(batch, queries, 4, 8), *[(batch, keys, groups, 8)] * 2, *([bias] if bias else [])]
-    return form, lambda q, k, v, bias=None: function(q, k, v, bias=bias, **options), *shapes
+    return variant, lambda q, k, v, bias=None: function(q, k, v, bias=bias, **options), *shapes
 
 
 def routed(tokens, experts, top_k):
     stacks = (experts, 4, 3), (experts, 4, 3), (experts, 3, 4)
     return (
-        IN_TILES,
+        GROUPED_TOKENS,
         lambda *arrays: F.moe(*arrays, top_k=top_k) / 16,
         (tokens, 4),
         (4, experts),
@@ -91,27 +95,34 @@ def routed(tokens, experts, top_k):
 
 
 def recurring(function, gates, *biases, **options):
-    return LEAN_LOOP, partial(function, **options), STEPS, (2, 2 * gates), (2, 2 * gates), *biases
+    return (
+        DEFERRED_GRADIENT,
+        partial(function, **options),
+        STEPS,
+        (2, 2 * gates),
+        (2, 2 * gates),
+        *biases,
+    )
 
 
-def row(form, function, *inputs, **options):
-    return form, partial(function, **options), *inputs
+def row(variant, function, *inputs, **options):
+    return variant, partial(function, **options), *inputs
 
 
-# A row is a form, a public function that takes it, and the inputs: shapes or arrays.
+# A row is a variant, a public function that takes it, and the inputs: shapes or arrays.
 ROWS = {
-    "tiles-1d": row(TILES, F.max_pool, tied(2, 7, 3), window=2),
-    "tiles-2d": row(TILES, F.max_pool, tied(2, 7, 7, 3), window=(2, 3)),
-    "tiles-3d": row(TILES, F.max_pool, tied(2, 7, 2, 5, 3), window=(3, 1, 2)),
+    "tiles-1d": row(TILED_MAXIMA, F.max_pool, tied(2, 7, 3), window=2),
+    "tiles-2d": row(TILED_MAXIMA, F.max_pool, tied(2, 7, 7, 3), window=(2, 3)),
+    "tiles-3d": row(TILED_MAXIMA, F.max_pool, tied(2, 7, 2, 5, 3), window=(3, 1, 2)),
     "overlapping": row(
-        AXIS_BY_AXIS, F.max_pool, tied(*IMAGES), window=2, strides=1, padding=1, dilation=(2, 1)
+        SEPARABLE_MAXIMA, F.max_pool, tied(*IMAGES), window=2, strides=1, padding=1, dilation=(2, 1)
     ),
     "int8": (INT8_BLOCKS, lambda x: int8_product(False, x, LEVELS) / 1000, (2, 131)),
     "int8-transposed": (INT8_BLOCKS, lambda x: int8_product(True, x, LEVELS) / 100, (2, 3)),
-    "even-bins": row(EVEN_BINS, F.adaptive_avg_pool, (2, 6, 4, 3), size=(2, 4)),
-    "depthwise": row(SHIFTED_PRODUCTS, F.conv, IMAGES, (3, 2, 1, 4), groups=4, padding=1),
+    "even-bins": row(EQUAL_BINS, F.adaptive_avg_pool, (2, 6, 4, 3), size=(2, 4)),
+    "depthwise": row(DEPTHWISE, F.conv, IMAGES, (3, 2, 1, 4), groups=4, padding=1),
     "depthwise-strided": row(
-        SHIFTED_PRODUCTS,
+        DEPTHWISE,
         F.depthwise_conv,
         (4, 7, 5, 4),
         (2, 2, 1, 8),
@@ -120,18 +131,18 @@ ROWS = {
         dilation=(2, 1),
     ),
     "depthwise-transposed": row(
-        SHIFTED_PRODUCTS, F.conv_transpose, (2, 7, 2), (2, 1, 2), groups=2, padding=2
+        DEPTHWISE, F.conv_transpose, (2, 7, 2), (2, 1, 2), groups=2, padding=2
     ),
-    "pointwise": row(AS_PRODUCT, F.conv, IMAGES, (1, 1, 4, 3), strides=(2, 1), padding=[(1, 0), 0]),
-    "patches": row(AS_PRODUCT, F.conv, IMAGES, (3, 1, 4, 3), strides=(3, 2), padding=[(1, 0), 1]),
-    "tiles": row(AS_TILES, F.conv_transpose, IMAGES, (2, 3, 4, 3), strides=(2, 3)),
+    "pointwise": row(
+        PATCH_MATMUL, F.conv, IMAGES, (1, 1, 4, 3), strides=(2, 1), padding=[(1, 0), 0]
+    ),
+    "patches": row(PATCH_MATMUL, F.conv, IMAGES, (3, 1, 4, 3), strides=(3, 2), padding=[(1, 0), 1]),
+    "tiles": row(TILE_MATMUL, F.conv_transpose, IMAGES, (2, 3, 4, 3), strides=(2, 3)),
     "few-groups": row(BY_GROUP, F.conv, IMAGES, (3, 2, 2, 6), groups=2, strides=(2, 1)),
     "many-groups": row(BY_GROUP, F.conv, (2, 4, 18), (2, 2, 9), groups=9),
-    "volume-transposed": row(
-        AS_PLANES, F.conv_transpose, (2, 3, 2, 2, 2), (3, 1, 2, 2, 3), strides=2
-    ),
+    "volume-transposed": row(AS_2D, F.conv_transpose, (2, 3, 2, 2, 2), (3, 1, 2, 2, 3), strides=2),
     "volume": row(
-        AS_PLANES,
+        AS_2D,
         F.conv,
         (2, 6, 4, 3, 2),
         (2, 3, 2, 2, 3),
@@ -139,7 +150,7 @@ ROWS = {
         padding=[(2, 1), 1, 0],
         dilation=(2, 1, 1),
     ),
-    "conv": row(WITH_TUNED_GRADIENTS, F.conv, STEPS, (2, 2, 3)),
+    "conv": row(TUNED_GRADIENTS, F.conv, STEPS, (2, 2, 3)),
     "conv-grouped": row(
         CHANNELS_LAST,
         F.conv,
@@ -167,40 +178,46 @@ ROWS = {
     "transposed-off-cpu": row(
         GROUPED_TRANSPOSE, F.conv_transpose, (2, 3, 4), (3, 2, 6), groups=2, strides=2
     ),
-    "nearest": row(GATHERS, F.resize, IMAGES, size=(3, 12), method="nearest"),
-    "linear": row(GATHERS, F.resize, IMAGES, size=(2, 8)),
-    "cubic-many-taps": row(GATHERS, F.resize, (2, 11, 2), size=4, method="cubic", antialias=True),
-    "uneven-bins": row(GATHERS, F.adaptive_avg_pool, IMAGES, size=(3, 7)),
+    "nearest": row(GATHERED_SUMS, F.resize, IMAGES, size=(3, 12), method="nearest"),
+    "linear": row(GATHERED_SUMS, F.resize, IMAGES, size=(2, 8)),
+    "cubic-many-taps": row(
+        GATHERED_SUMS, F.resize, (2, 11, 2), size=4, method="cubic", antialias=True
+    ),
+    "uneven-bins": row(GATHERED_SUMS, F.adaptive_avg_pool, IMAGES, size=(3, 7)),
     "bin-maxima": row(GATHERED_MAXIMA, F.adaptive_max_pool, tied(*IMAGES), size=(3, 7)),
     "window-means": row(
-        GATHERED_WINDOWS, F.avg_pool, IMAGES, window=(3, 2), strides=(2, 1), padding=1
+        SEPARABLE_SUMS, F.avg_pool, IMAGES, window=(3, 2), strides=(2, 1), padding=1
     ),
-    "gelu": row(BY_ERF, F.gelu, STEPS, approximate=False),
-    "half-gelu": row(WIDE_GELU, F.gelu, STEPS),
-    "half-bias": row(WIDE_BIAS, F.bias, STEPS, (2,)),
-    "half-product": row(WIDE_SUMS, F.dense, STEPS, (2, 3)),
-    "layer-norm": row(LEAN_STANDARDIZING, F.layer_norm, IMAGES, (5, 4), (5, 4), axis=(2, 3)),
-    "rms-norm": row(LEAN_STANDARDIZING, F.rms_norm, IMAGES, (4,)),
-    "group-norm": row(LEAN_RESCALING, F.group_norm, IMAGES, (4,), (4,), groups=2),
-    "moments": (LEAN_MOMENTS, lambda x: F.batch_statistics(x)[:2], STEPS),
-    "moments-of-rows": (MASKED_LAST, lambda x: F.batch_statistics(x, mask=KEPT[0, :3])[:2], STEPS),
+    "gelu": row(GELU_BY_ERF, F.gelu, STEPS, approximate=False),
+    "half-gelu": row(FLOAT32_GELU, F.gelu, STEPS),
+    "half-bias": row(FLOAT32_BIAS, F.bias, STEPS, (2,)),
+    "half-product": row(FLOAT32_RESULT, F.dense, STEPS, (2, 3)),
+    "layer-norm": row(FUSED_LAYER_NORM, F.layer_norm, IMAGES, (5, 4), (5, 4), axis=(2, 3)),
+    "rms-norm": row(FUSED_LAYER_NORM, F.rms_norm, IMAGES, (4,)),
+    "group-norm": row(FUSED_RESCALE, F.group_norm, IMAGES, (4,), (4,), groups=2),
+    "moments": (FUSED_MOMENTS, lambda x: F.batch_statistics(x)[:2], STEPS),
+    "moments-of-rows": (
+        MASK_AFTER_SUM,
+        lambda x: F.batch_statistics(x, mask=KEPT[0, :3])[:2],
+        STEPS,
+    ),
     "statistics": (ONE_PASS, lambda x: F.batch_statistics(x)[:2], (3, 37, 2)),
     "statistics-masked": (ONE_PASS, lambda x: F.batch_statistics(x, mask=KEPT)[:2], STEPS),
     "lstm": recurring(F.lstm, 4, (8,), mask=KEPT),
     "gru": recurring(F.gru, 3, (6,), (6,)),
     "rnn": recurring(F.rnn, 1, (2,)),
     "rnn-relu": recurring(F.rnn, 1, activation="relu"),
-    "blocks-loop": attending(IN_BLOCKS, 8, 10),
-    "blocks-causal": attending(IN_BLOCKS, 23, 23, causal=True),
-    "blocks-padded": attending(IN_BLOCKS, 6, 14, (2, 1, 1, 14), 0.3, causal=True),
-    "blocks-few-keys": attending(IN_BLOCKS, 7, 2, causal=True),
-    "blocks-masked": attending(IN_BLOCKS, 9, 7, (1, 4, 9, 7), 0.3),
-    "blocks-one": attending(IN_BLOCKS, 3, 3),
-    "blocks-bias": attending(IN_BLOCKS, 10, 10, bias=(1, 4, 10, 10), softcap=1.5, window=3),
-    "blocks-bias-of-keys": attending(IN_BLOCKS, 9, 11, causal=True, bias=(1, 1, 1, 11)),
-    "blocks-window": attending(IN_WINDOWS, 14, 14, window=3, softcap=2.0),
-    "blocks-window-padded": attending(IN_WINDOWS, 13, 19, (2, 1, 1, 19), 0.3, True, window=4),
-    "blocks-window-few-keys": attending(IN_WINDOWS, 19, 13, causal=True, window=2),
+    "blocks-loop": attending(BLOCKWISE, 8, 10),
+    "blocks-causal": attending(BLOCKWISE, 23, 23, causal=True),
+    "blocks-padded": attending(BLOCKWISE, 6, 14, (2, 1, 1, 14), 0.3, causal=True),
+    "blocks-few-keys": attending(BLOCKWISE, 7, 2, causal=True),
+    "blocks-masked": attending(BLOCKWISE, 9, 7, (1, 4, 9, 7), 0.3),
+    "blocks-one": attending(BLOCKWISE, 3, 3),
+    "blocks-bias": attending(BLOCKWISE, 10, 10, bias=(1, 4, 10, 10), softcap=1.5, window=3),
+    "blocks-bias-of-keys": attending(BLOCKWISE, 9, 11, causal=True, bias=(1, 1, 1, 11)),
+    "blocks-window": attending(SLIDING_WINDOW, 14, 14, window=3, softcap=2.0),
+    "blocks-window-padded": attending(SLIDING_WINDOW, 13, 19, (2, 1, 1, 19), 0.3, True, window=4),
+    "blocks-window-few-keys": attending(SLIDING_WINDOW, 19, 13, causal=True, window=2),
     "experts": routed(9, 4, 2),
     "experts-many-tiles": routed(300, 3, 2),
     "experts-one-token": routed(1, 5, 3),
@@ -208,8 +225,8 @@ ROWS = {
     "cudnn-cross": attending(CUDNN, 2, 6),
 }
 
-# The other rows of a form differ from its first in their indices, not in their derivative rules.
-FIRST_ROWS = {form: name for name, (form, *_) in reversed(ROWS.items())}.values()
+# The other rows of a variant differ from its first in their indices, not in their derivative rules.
+FIRST_ROWS = {variant: name for name, (variant, *_) in reversed(ROWS.items())}.values()
 MASKED_BY_ROW = (
     "statistics-masked",
     "moments-of-rows",
@@ -221,39 +238,34 @@ MASKED_BY_ROW = (
 
 @pytest.fixture(autouse=True)
 def _small_programs(monkeypatch):
-    monkeypatch.setattr(blocked_attention, "BLOCK", 4)
-    monkeypatch.setattr(gathers, "_MOST_TERMS", 4)
-    monkeypatch.setattr(convolution_gradients, "PART_VALUES", 256)
+    monkeypatch.setattr(attention, "BLOCK_SIZE", 4)
+    monkeypatch.setattr(pooling, "_MAX_GATHERS", 4)
+    monkeypatch.setattr(convolution, "CHUNK_VALUES", 256)
 
 
 @pytest.fixture
 def with_cudnn(monkeypatch):
-    """cuDNN's form runs: on a GPU as it is, and elsewhere on a stand-in."""
+    """cuDNN's variant runs: on a GPU as it is, and elsewhere on a stand-in."""
     if not cudnn_attention.has_device():
         cudnn.simulate(monkeypatch)
 
 
 @contextmanager
 def recording():
-    """Gives a set that gets each form that runs."""
+    """Gives a set that gets each variant that runs."""
     taken = set()
 
-    def recorded(form):
-        return replace(form, run=lambda *args: taken.add(form) or form.run(*args))
+    def recorded(variant):
+        return replace(variant, run=lambda *args: taken.add(variant) or variant.run(*args))
 
     with pytest.MonkeyPatch.context() as patch:
-        for kernel in KERNELS:
-            for platform, forms in kernel.forms.items():
-                patch.setitem(kernel.forms, platform, [recorded(form) for form in forms])
+        for kernel, name in VARIANT_LISTS:
+            patch.setattr(kernel, name, [recorded(variant) for variant in getattr(kernel, name)])
         yield taken
 
 
-@contextmanager
 def references_only():
-    with pytest.MonkeyPatch.context() as patch:
-        for kernel in KERNELS:
-            patch.setattr(kernel, "forms", {})
-        yield
+    return intercept_kernels(lambda kernel, *arguments: kernel.reference(*arguments))
 
 
 def first_order(function, args):
@@ -267,7 +279,7 @@ def compiled(derivatives, function, args):
 
 
 def reference_of(function, args):
-    """`first_order` without any tuned form."""
+    """`first_order` without any tuned variant."""
     with references_only():
         lowered = jax.jit(partial(first_order, function)).lower(args)
     program = lowered.compile(QUICKLY)
@@ -309,20 +321,20 @@ def arrays(inputs, dtype):
 
 @pytest.fixture
 def taking(request):
-    """A context that runs as on a form's platform, and asserts that the form ran."""
+    """A context that runs as on a variant's platform, and asserts that the variant ran."""
 
     @contextmanager
-    def context(form):
-        def on_platform(*arrays, default, **forms):
-            return forms.get(PLATFORMS[form], default)(*arrays)
+    def context(variant):
+        def on_platform(*arrays, default, **variants):
+            return variants.get(PLATFORMS[variant], default)(*arrays)
 
-        if form is CUDNN:
+        if variant is CUDNN:
             request.getfixturevalue("with_cudnn")
         with pytest.MonkeyPatch.context() as patch, recording() as taken:
-            if form is not CUDNN:
+            if variant is not CUDNN:
                 patch.setattr(jax.lax, "platform_dependent", on_platform)
             yield
-        assert form in taken
+        assert variant in taken
 
     return context
 
@@ -338,10 +350,10 @@ def check_every_order(function, inputs, dtype, reference, context):
     near(half, wanted[1], 0.0075)
 
 
-def test_every_form_has_a_row():
-    from tests.functional.test_products import ROWS as PRODUCTS
+def test_every_variant_has_a_row():
+    from tests.functional.test_matmul import ROWS as PRODUCTS
 
-    assert set(PLATFORMS) == {form for form, *_ in (ROWS | PRODUCTS).values()}
+    assert set(PLATFORMS) == {variant for variant, *_ in (ROWS | PRODUCTS).values()}
 
 
 @pytest.mark.parametrize(
@@ -351,20 +363,20 @@ def test_every_form_has_a_row():
         pytest.param(name, True, marks=pytest.mark.sweep) for name in ROWS if name not in FIRST_ROWS
     ],
 )
-def test_a_form_equals_its_reference(name, thorough, taking, x64):
-    form, function, *inputs = ROWS[name]
-    dtype, share = (np.float16, 0.0075) if form is CUDNN else (np.float64, 1e-9)
+def test_a_variant_equals_its_reference(name, thorough, taking, x64):
+    variant, function, *inputs = ROWS[name]
+    dtype, share = (np.float16, 0.0075) if variant is CUDNN else (np.float64, 1e-9)
     doubles = arrays(inputs, np.float64)
     reference = reference_of(function, doubles)
     if thorough:
-        check_every_order(function, inputs, dtype, reference, taking(form))
+        check_every_order(function, inputs, dtype, reference, taking(variant))
         return
-    with taking(form):
+    with taking(variant):
         near(compiled(first_order, function, arrays(inputs, dtype)), reference(doubles), share)
 
 
 @pytest.mark.parametrize("name", [name for name in ROWS if name not in MASKED_BY_ROW])
-def test_a_form_takes_a_symbolic_batch(name):
+def test_a_variant_takes_a_symbolic_batch(name):
     _, function, *inputs = ROWS[name]
     (batch,) = jax.export.symbolic_shape("batch")
     shapes = [x.shape for x in arrays(inputs, np.float32)]
@@ -374,7 +386,7 @@ def test_a_form_takes_a_symbolic_batch(name):
     assert jax.eval_shape(partial(first_order, function), args)[1] == args
 
 
-def test_forms_give_way_to_symbolic_lengths_and_follow_explicit_sharding():
+def test_variants_give_way_to_symbolic_lengths_and_follow_explicit_sharding():
     def gradient_shape(function, x):
         return jax.eval_shape(jax.grad(lambda x: function(x).sum()), x).shape
 
@@ -397,16 +409,16 @@ def test_forms_give_way_to_symbolic_lengths_and_follow_explicit_sharding():
         ("tpu", True, "cosine"),
     ],
 )
-def test_lowering_takes_the_platforms_first_form_that_applies(platform, positive, expected):
-    def form(function, applies=lambda *_: True):
-        return Form(lambda _, x: function(x), applies)
+def test_lowering_takes_the_platforms_first_variant_that_applies(platform, positive, expected):
+    def variant(function, applies=lambda *_: True):
+        return KernelVariant(lambda _, x: function(x), applies)
 
-    forms = {
-        "cpu": [form(jnp.exp, lambda *_: False), form(jnp.sin, lambda option, _: option)],
-        "cuda": [form(jnp.tanh), form(jnp.exp)],
-        "default": [form(jnp.cos)],
+    variants = {
+        "cpu": [variant(jnp.exp, lambda *_: False), variant(jnp.sin, lambda option, _: option)],
+        "cuda": [variant(jnp.tanh), variant(jnp.exp)],
+        "default": [variant(jnp.cos)],
     }
-    traced = jax.jit(partial(Kernel(lambda _, x: jnp.exp(x), forms), positive)).trace(1.0)
+    traced = jax.jit(partial(Kernel(lambda _, x: jnp.exp(x), **variants), positive)).trace(1.0)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     operations = ("sine", "cosine", "tanh", "exponential")
     assert [name for name in operations if f"stablehlo.{name} " in text] == [expected]
@@ -429,7 +441,7 @@ def test_cudnn_gets_nothing_that_it_cannot_do(with_cudnn, queries, keys, size, d
     key = jax.ShapeDtypeStruct((1, keys, 2, size), dtype)
     with recording() as taken:
         jax.eval_shape(partial(F.attention, **options), query, key, key)
-    assert taken == {IN_BLOCKS}
+    assert taken == {BLOCKWISE}
 
 
 @pytest.mark.parametrize("axes", [(0, 0, 0), (0, None, None), (None, 2, 0)], ids=str)

@@ -1,8 +1,13 @@
-"""Adds nodes to an ONNX graph, each with its dtype and shape."""
+"""Builds an ONNX graph, in which every value has its dtype and shape.
+
+A `LazyTensor` puts off transposes and broadcasts until an operator needs them. So the transposes
+around channels-first convolutions cancel, and no mask or bias is expanded.
+"""
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,31 +16,42 @@ import numpy as np
 import onnx_ir as ir
 from jax.typing import ArrayLike, DTypeLike
 
-from nnkit.export.formulas import evaluate
+from nnkit.export.symbolic import evaluate
+from nnkit.functional.arrays import is_static
 
 OPSET = 20  # the first with Gelu
 Shape = tuple[int, ...]  # of which any may be symbolic
 DType = np.dtype[Any]
 
-_ON_SIZES = {"add": "Add", "sub": "Sub", "mul": "Mul", "mod": "Mod", "max": "Max", "min": "Min"}
+_SIZE_OPERATORS = {
+    "add": "Add",
+    "sub": "Sub",
+    "mul": "Mul",
+    "mod": "Mod",
+    "max": "Max",
+    "min": "Min",
+}
 _SHARED_BYTES = 1024  # smaller constants are stored once for all their uses
 
 
-class UnsupportedError(Exception):
-    """Says what has no translation. The translator adds the layer."""
+class NoRuleError(Exception):
+    """Names what ONNX cannot express. The translator adds the layer, and raises it for the user."""
 
 
 def onnx_dtype(dtype: DTypeLike) -> DType:
     """The dtype in which the graph computes. Runtimes have few kernels for bfloat16 or float8."""
     if jnp.issubdtype(dtype, jax.dtypes.extended) or jnp.issubdtype(dtype, jnp.complexfloating):
-        raise UnsupportedError(f"values of dtype {dtype}")
+        raise NoRuleError(f"values of dtype {dtype}")
     if jnp.issubdtype(dtype, jnp.floating) and not np.issubdtype(dtype, np.floating):
         return np.dtype(np.float32)
     return np.dtype(dtype)
 
 
-def is_fixed(*sizes: int) -> bool:
-    return not any(map(jax.export.is_symbolic_dim, sizes))
+def compute_dtype(dtype: DType) -> DType:
+    """A wider dtype for bools and for short or unsigned integers, for which runtimes lack kernels."""
+    if dtype.kind in "biu" and dtype.itemsize < 4:
+        return np.dtype(np.int32)
+    return np.dtype(np.int64) if dtype == np.uint32 else dtype
 
 
 def dtype_of(value: ir.Value) -> DType:
@@ -48,17 +64,17 @@ def shape_of(value: ir.Value) -> Shape:
 
 
 class Builder:
-    """Constants and sizes go into `root`, where every subgraph sees them; the rest into `graph`."""
+    """Adds nodes to `graph`, but constants and sizes to `root`, where every subgraph sees them."""
 
     def __init__(self) -> None:
         self.root = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="model")
         self.graph = self.root
         self.prefix = ""  # of the names of new nodes
         self._numbers = itertools.count()
-        self._known: dict[Hashable, ir.Value] = {}
+        self._cache: dict[Hashable, ir.Value] = {}
 
     def value(self, shape: Sequence[int], dtype: DTypeLike, name: str | None = None) -> ir.Value:
-        sizes = [int(size) if is_fixed(size) else str(size) for size in shape]
+        sizes = [int(size) if is_static(size) else str(size) for size in shape]
         kind = ir.DataType.from_numpy(np.dtype(dtype))
         value = ir.val(name or f"value_{next(self._numbers)}", kind, sizes)
         value.meta["shape"] = tuple(shape)
@@ -66,17 +82,17 @@ class Builder:
 
     def node(
         self,
-        operation: str,
+        op_type: str,
         inputs: Sequence[ir.Value | None],
         outputs: Sequence[ir.Value],
         **attributes: Any,
     ) -> ir.Node:
-        name = f"{self.prefix}{operation}_{next(self._numbers)}"
-        return ir.node(operation, inputs, attributes, outputs=outputs, graph=self.graph, name=name)
+        name = f"{self.prefix}{op_type}_{next(self._numbers)}"
+        return ir.node(op_type, inputs, attributes, outputs=outputs, graph=self.graph, name=name)
 
     def add(
         self,
-        operation: str,
+        op_type: str,
         inputs: Sequence[ir.Value],
         shape: Sequence[int],
         dtype: DTypeLike | None = None,
@@ -84,7 +100,7 @@ class Builder:
     ) -> ir.Value:
         """The one output of a new node, by default of the first input's dtype."""
         output = self.value(shape, dtype_of(inputs[0]) if dtype is None else dtype)
-        self.node(operation, inputs, [output], **attributes)
+        self.node(op_type, inputs, [output], **attributes)
         return output
 
     def cast(self, value: ir.Value, dtype: DTypeLike) -> ir.Value:
@@ -97,13 +113,13 @@ class Builder:
         array = np.asarray(data)
         is_shared = name is None and array.nbytes < _SHARED_BYTES
         key = (array.dtype, array.shape, array.tobytes()) if is_shared else object()
-        if key not in self._known:
+        if key not in self._cache:
             value = self.value(array.shape, array.dtype)
             value.meta["leaf"] = name
             value.const_value = ir.Tensor(array, name=value.name)
             self.root.register_initializer(value)
-            self._known[key] = value
-        return self._known[key]
+            self._cache[key] = value
+        return self._cache[key]
 
     @contextmanager
     def within(self, graph: ir.Graph) -> Iterator[None]:
@@ -119,44 +135,139 @@ class Builder:
         return self.add("Shape", [value], (1,), np.int64, start=axis, end=axis + 1)
 
     def define(self, symbol: str, size: ir.Value) -> ir.Value:
-        """Give a symbol its value, unless it has one. That is returned."""
-        return self._known.setdefault(symbol, size)
+        """Give a symbol its size at run time, unless it has one. Return the size that it has."""
+        return self._cache.setdefault(symbol, size)
 
-    def _leaf(self, leaf: str | int) -> ir.Value:
-        return self._known[leaf] if isinstance(leaf, str) else self.sizes([leaf])
+    def _size_leaf(self, leaf: str | int) -> ir.Value:
+        return self._cache[leaf] if isinstance(leaf, str) else self.sizes([leaf])
 
-    def _combined(self, function: str, first: ir.Value, second: ir.Value) -> ir.Value:
+    def _size_operation(self, function: str, first: ir.Value, second: ir.Value) -> ir.Value:
         key = (function, first, second)
-        if key in self._known:
-            return self._known[key]
+        if key in self._cache:
+            return self._cache[key]
         if function == "floordiv":  # ONNX's Div rounds toward zero
-            whole = self._combined("sub", first, self._combined("mod", first, second))
-            self._known[key] = self.add("Div", [whole, second], (1,))
+            multiple = self._size_operation(
+                "sub", first, self._size_operation("mod", first, second)
+            )
+            self._cache[key] = self.add("Div", [multiple, second], (1,))
         else:
-            self._known[key] = self.add(_ON_SIZES[function], [first, second], (1,))
-        return self._known[key]
+            self._cache[key] = self.add(_SIZE_OPERATORS[function], [first, second], (1,))
+        return self._cache[key]
 
     def size(self, formula: object) -> ir.Value:
         """A size or its formula, as a vector of one."""
         with self.within(self.root):
-            return evaluate(str(formula), self._leaf, self._combined)
+            return evaluate(str(formula), self._size_leaf, self._size_operation)
 
     def sizes(self, sizes: Sequence[int]) -> ir.Value:
         """A vector of int64, worked out at run time where a size is symbolic."""
-        if is_fixed(*sizes):
+        if is_static(*sizes):
             return self.constant(np.array(sizes, np.int64))
         key = tuple(map(str, sizes))
-        if key not in self._known:
+        if key not in self._cache:
             parts = [self.size(size) for size in sizes]
             with self.within(self.root):
-                self._known[key] = self.add("Concat", parts, (len(parts),), axis=0)
-        return self._known[key]
+                self._cache[key] = self.add("Concat", parts, (len(parts),), axis=0)
+        return self._cache[key]
 
     def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
         if shape_of(value) == tuple(shape):
             return value
         wanted = list(shape)
-        symbolic = [axis for axis, size in enumerate(shape) if not is_fixed(size)]
+        symbolic = [axis for axis, size in enumerate(shape) if not is_static(size)]
         if len(symbolic) == 1 and 0 not in shape:
             wanted[symbolic[0]] = -1
         return self.add("Reshape", [value, self.sizes(wanted)], shape, allowzero=int(0 in shape))
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """An array of `shape`, of which axis `axes[i]` is axis `i` of `value`. The rest is broadcast."""
+
+    value: ir.Value
+    shape: Shape
+    axes: tuple[int, ...]
+
+    @staticmethod
+    def of(value: ir.Value, axes: Sequence[int] | None = None) -> "LazyTensor":
+        """A value with nothing broadcast, whose axes are in order or stand for `axes`."""
+        stored = shape_of(value)
+        axes = tuple(range(len(stored)) if axes is None else axes)
+        return LazyTensor(value, tuple(stored[axes.index(axis)] for axis in sorted(axes)), axes)
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.value)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The order of all its axes in which `materialize` needs no transpose."""
+        return self.axes if len(self.axes) == len(self.shape) else tuple(range(len(self.shape)))
+
+    @property
+    def scalar(self) -> float | None:
+        """Its value, if it is a single constant."""
+        held = self.value.const_value
+        return held.numpy().item() if held is not None and held.size == 1 else None
+
+    def moved(self, shape: Sequence[int], places: Sequence[int]) -> "LazyTensor":
+        """Broadcast to `shape`, with its axis `i` at `places[i]`."""
+        return LazyTensor(self.value, tuple(shape), tuple(places[axis] for axis in self.axes))
+
+
+def cast(builder: Builder, tensor: LazyTensor, dtype: DType) -> LazyTensor:
+    return replace(tensor, value=builder.cast(tensor.value, dtype))
+
+
+def _with_axes(builder: Builder, tensor: LazyTensor, order: Sequence[int]) -> ir.Value:
+    """A value with the axes of `order`, of size 1 where the tensor is broadcast."""
+    value = tensor.value
+    present = [axis for axis in order if axis in tensor.axes]
+    sizes = dict(zip(tensor.axes, shape_of(value), strict=True))
+    shape = [sizes.get(axis, 1) for axis in order]
+    if tuple(present) != tensor.axes:
+        permutation = [tensor.axes.index(axis) for axis in present]
+        value = builder.add(
+            "Transpose", [value], [sizes[axis] for axis in present], perm=permutation
+        )
+    if absent := [place for place, axis in enumerate(order) if axis not in tensor.axes]:
+        value = builder.add("Unsqueeze", [value, builder.sizes(absent)], shape)
+    return value
+
+
+def materialize(
+    builder: Builder, tensor: LazyTensor, order: Sequence[int] | None = None
+) -> ir.Value:
+    """Carry out the transpose and the broadcast. The axes are in their own order or in `order`."""
+    order = range(len(tensor.shape)) if order is None else order
+    shape = tuple(tensor.shape[axis] for axis in order)
+    if 0 in shape:  # ONNX Runtime mistakes an Expand to no elements for one that does nothing
+        empty = builder.add("ConstantOfShape", [builder.sizes(shape)], shape, np.float32)
+        return builder.cast(empty, tensor.dtype)
+    value = _with_axes(builder, tensor, order)
+    if shape_of(value) == shape:
+        return value
+    return builder.add("Expand", [value, builder.sizes(shape)], shape)
+
+
+def _stored_rank(tensor: LazyTensor) -> int:
+    return sum(size != 1 for size in shape_of(tensor.value))
+
+
+def add_elementwise(
+    builder: Builder, op_type: str, operands: Sequence[LazyTensor], shape: Shape, dtype: DType
+) -> LazyTensor:
+    """Add an elementwise node, in the layout of its largest operand."""
+    order = max(operands, key=_stored_rank).axes
+    present = {axis for operand in operands for axis in operand.axes}
+    if present != set(order):
+        order = tuple(sorted(present))
+    values = []
+    sizes = dict.fromkeys(order, 1)
+    for operand in operands:
+        # ONNX supplies leading axes itself.
+        first = min((order.index(axis) for axis in operand.axes), default=len(order))
+        values.append(_with_axes(builder, operand, order[first:]))
+        stored = zip(operand.axes, shape_of(operand.value), strict=True)
+        sizes |= {axis: size for axis, size in stored if size != 1}
+    return LazyTensor(builder.add(op_type, values, list(sizes.values()), dtype), shape, order)

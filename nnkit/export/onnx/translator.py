@@ -1,27 +1,50 @@
-"""Walks a jaxpr, and gives each equation to its rule."""
+"""Walks a jaxpr, and gives each equation to the rule for its primitive.
+
+A rule adds nodes through the builder, or is a `jax_rule`: a JAX function of simpler operations and
+of `onnx_node`, which stands for one ONNX operator. That function is traced and translated in turn.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+import numpy as np
+import onnx_ir as ir
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 from jax.typing import ArrayLike
 
 from nnkit.compiler.frames import Arguments, Call, Frame
 from nnkit.compiler.jaxprs import opened
 from nnkit.errors import BadValueError
-from nnkit.export.onnx.builder import Builder, DType, Shape, UnsupportedError, onnx_dtype
-from nnkit.export.onnx.tensors import Tensor, cast
+from nnkit.export.onnx.builder import (
+    Builder,
+    DType,
+    LazyTensor,
+    NoRuleError,
+    Shape,
+    cast,
+    compute_dtype,
+    dtype_of,
+    materialize,
+    onnx_dtype,
+)
 from nnkit.functional.arrays import lenient
 from nnkit.graph.analysis import Step
 
+# An array; or sizes, which become a vector of int64; or None, for an input that is left out.
+NodeInput = Array | Shape | None
+
 _SCOPE = "nnkit_step_"
+_TAKE_ANY_DTYPE = ("Gather", "GatherElements", "Slice", "Tile")
+_GIVE_INDICES = ("ArgMax", "ArgMin", "TopK")  # as their last output
 
 
-class Scopes:
-    """An observer that marks each traced equation with its layer."""
+class LayerScopes:
+    """An observer of the evaluator, which marks each traced equation with its layer's step."""
 
     def __init__(self) -> None:
         self._steps: list[Step] = []
@@ -36,17 +59,21 @@ class Scopes:
         return self._steps[int(numbers[-1])] if numbers else None
 
 
-class Result(NamedTuple):
+class ValueType(NamedTuple):
     shape: Shape
     dtype: DType
 
 
-class Operation(NamedTuple):
-    """An equation, as a rule sees it."""
+def value_type(atom: Any) -> ValueType:
+    return ValueType(atom.aval.shape, onnx_dtype(atom.aval.dtype))
 
-    operands: list[Tensor]
+
+class Operation(NamedTuple):
+    """A JAX equation as a rule sees it, with its operands translated."""
+
+    operands: list[LazyTensor]
     params: Mapping[str, Any]
-    results: list[Result]
+    results: list[ValueType]
 
     @property
     def shape(self) -> Shape:
@@ -58,11 +85,11 @@ class Operation(NamedTuple):
 
 
 # A rule may give its results in any dtype: they are cast to the equation's.
-Rule = Callable[["Translator", Operation], Tensor | Sequence[Tensor]]
+Rule = Callable[["Translator", Operation], LazyTensor | Sequence[LazyTensor]]
 
 
-def _needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    """The equations behind the outputs. That leaves out added losses, hooks and prints."""
+def _live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """The equations that the outputs depend on. That leaves out added losses, hooks and prints."""
     wanted = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
     equations = []
     for equation in reversed(jaxpr.eqns):
@@ -72,42 +99,42 @@ def _needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
     return equations[::-1]
 
 
-def result_of(atom: Any) -> Result:
-    return Result(atom.aval.shape, onnx_dtype(atom.aval.dtype))
-
-
 class Translator:
-    def __init__(self, builder: Builder, rules: Mapping[str, Rule], scopes: Scopes) -> None:
+    """Turns jaxprs into nodes of the builder's graph, which are named after their layers."""
+
+    def __init__(self, builder: Builder, rules: Mapping[str, Rule], scopes: LayerScopes) -> None:
         self.builder = builder
         self._rules = rules
         self._scopes = scopes
         self._step: Step | None = None
 
-    def constant(self, array: ArrayLike, dtype: DType, name: str | None = None) -> Tensor:
+    def constant(self, array: ArrayLike, dtype: DType, name: str | None = None) -> LazyTensor:
         """An array is stored in its own dtype, and a scalar in that in which it is used."""
         if name is None and not jax.numpy.shape(array):
             array = jax.device_get(array)
-            return Tensor.of(self.builder.constant(dtype.type(array)))
-        return cast(self.builder, Tensor.of(self.builder.constant(array, name)), dtype)
+            return LazyTensor.of(self.builder.constant(dtype.type(array)))
+        return cast(self.builder, LazyTensor.of(self.builder.constant(array, name)), dtype)
 
-    def _apply(self, equation: JaxprEqn, read: Callable[[Any], Tensor]) -> list[Tensor]:
+    def _apply(self, equation: JaxprEqn, read: Callable[[Any], LazyTensor]) -> list[LazyTensor]:
         name = equation.primitive.name
         if name not in self._rules:
-            raise UnsupportedError(f"the JAX operation {name!r}")
-        results = [result_of(var) for var in equation.outvars]
+            raise NoRuleError(f"the JAX operation {name!r}")
+        results = [value_type(var) for var in equation.outvars]
         operation = Operation([read(atom) for atom in equation.invars], equation.params, results)
         given = self._rules[name](self, operation)
-        tensors = [given] if isinstance(given, Tensor) else given
+        tensors = [given] if isinstance(given, LazyTensor) else given
         pairs = zip(tensors, results, strict=True)
         return [cast(self.builder, tensor, result.dtype) for tensor, result in pairs]
 
-    def _located(self, equation: JaxprEqn, read: Callable[[Any], Tensor]) -> list[Tensor]:
+    def _apply_in_layer(
+        self, equation: JaxprEqn, read: Callable[[Any], LazyTensor]
+    ) -> list[LazyTensor]:
         outer = self._step
         self._step = self._scopes.step_of(equation) or outer
         self.builder.prefix = f"{self._step.name}/" if self._step else ""
         try:
             return self._apply(equation, read)
-        except UnsupportedError as error:
+        except NoRuleError as error:
             culprit = f"Layer {self._step}" if self._step else "The model"
             raise BadValueError(
                 f"{culprit} uses {error}, which nnkit cannot write as ONNX. Compute it from other "
@@ -116,27 +143,84 @@ class Translator:
         finally:
             self._step = outer
 
-    def run(self, program: Jaxpr | ClosedJaxpr, operands: Sequence[Tensor]) -> list[Tensor]:
-        """Add the nodes of a program to the present graph."""
+    def run(self, program: Jaxpr | ClosedJaxpr, operands: Sequence[LazyTensor]) -> list[LazyTensor]:
+        """Add the nodes of a program to the builder's current graph."""
         jaxpr = opened(program)
         constants = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
-        tensors: dict[Var, Tensor] = dict(zip(jaxpr.invars, operands, strict=True))
+        tensors: dict[Var, LazyTensor] = dict(zip(jaxpr.invars, operands, strict=True))
 
-        def read(atom: Var | Literal) -> Tensor:
+        def read(atom: Var | Literal) -> LazyTensor:
             if isinstance(atom, Literal):
-                return self.constant(atom.val, result_of(atom).dtype)
+                return self.constant(atom.val, value_type(atom).dtype)
             if atom not in tensors:
-                tensors[atom] = self.constant(constants[atom], result_of(atom).dtype)
+                tensors[atom] = self.constant(constants[atom], value_type(atom).dtype)
             return tensors[atom]
 
-        for equation in _needed(jaxpr):
-            tensors.update(zip(equation.outvars, self._located(equation, read), strict=True))
+        for equation in _live_equations(jaxpr):
+            tensors.update(zip(equation.outvars, self._apply_in_layer(equation, read), strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def call(self, function: Callable[..., object], operands: Sequence[Tensor]) -> list[Tensor]:
+    def call(
+        self, function: Callable[..., object], operands: Sequence[LazyTensor]
+    ) -> list[LazyTensor]:
         """Add the nodes of a function that is written in JAX."""
         shapes = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in operands]
         is_wide = any(tensor.dtype.itemsize == 8 for tensor in operands)  # a layer may ask for it
         with lenient(), jax.enable_x64(True) if is_wide else nullcontext():
             program = jax.make_jaxpr(function)(*shapes)
         return self.run(program, operands)
+
+
+def jax_rule(function: Callable[..., object]) -> Rule:
+    """The rule that `function(*operands, **params)` computes."""
+    return lambda translator, operation: translator.call(
+        partial(function, **operation.params), operation.operands
+    )
+
+
+# An operation that carries its own rule. It exists only in traces that are translated.
+WITH_RULE = Primitive("with_onnx_rule")
+WITH_RULE.multiple_results = True
+WITH_RULE.def_abstract_eval(lambda *_, rule, types, impl: types)
+WITH_RULE.def_impl(lambda *operands, rule, types, impl: impl(*operands))
+
+
+def onnx_nodes(
+    op_type: str,
+    inputs: Sequence[NodeInput],
+    results: Sequence[jax.ShapeDtypeStruct],
+    **attributes: Any,
+) -> list[Array]:
+    """Within a `jax_rule`, the outputs of one ONNX node."""
+    static = {at: given for at, given in enumerate(inputs) if isinstance(given, tuple | None)}
+
+    def rule(translator: Translator, operation: Operation) -> list[LazyTensor]:
+        builder = translator.builder
+        values = [materialize(builder, operand) for operand in operation.operands]
+        if op_type not in _TAKE_ANY_DTYPE:
+            values = [builder.cast(value, compute_dtype(dtype_of(value))) for value in values]
+        dtypes = [dtype_of(values[0])] * len(results)
+        if op_type in _GIVE_INDICES:
+            dtypes[-1] = np.dtype(np.int64)
+        all_inputs: list[ir.Value | None] = list(values)
+        for at, sizes in static.items():
+            all_inputs.insert(at, None if sizes is None else builder.sizes(sizes))
+        outputs = list(map(builder.value, [result.shape for result in results], dtypes))
+        builder.node(op_type, all_inputs, outputs, **attributes)
+        return [LazyTensor.of(output) for output in outputs]
+
+    arrays = [given for at, given in enumerate(inputs) if at not in static]
+    types = tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in results)
+    return WITH_RULE.bind(*arrays, rule=rule, types=types, impl=None)
+
+
+def onnx_node(
+    op_type: str,
+    x: Array,
+    *others: NodeInput,
+    shape: Sequence[int] | None = None,
+    **attributes: Any,
+) -> Array:
+    """`onnx_nodes` for one output, with the dtype of `x` and by default its shape."""
+    like = jax.ShapeDtypeStruct(x.shape if shape is None else shape, x.dtype)
+    return onnx_nodes(op_type, [x, *others], [like], **attributes)[0]

@@ -1,1 +1,1 @@
-"""The tuned forms of the pure functions, each with the reason for it."""
+"""The tuned variants of the pure functions, each with the reason for it. See `variants.py`."""

@@ -1,49 +1,220 @@
-"""Convolutions that XLA's CPU backend runs slowly, as products and convolutions that it runs fast."""
+"""Convolutions that XLA's CPU backend runs slowly, rewritten as operations that it runs fast.
+
+First come the gradients of an ordinary convolution, then the depthwise convolution, then those
+that are matrix products or split into simpler convolutions.
+"""
 
 import math
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from nnkit.functional.correlation import Geometry
-from nnkit.functional.kernels.convolution_gradients import WITH_TUNED_GRADIENTS
-from nnkit.functional.kernels.dense import rows_times
-from nnkit.functional.kernels.depthwise import SHIFTED_PRODUCTS
-from nnkit.functional.kernels.forms import Form, fixed
-from nnkit.functional.windows import Window
+from nnkit.functional.arrays import is_static, wide
+from nnkit.functional.derivatives import saving_inputs, with_reverse_rule
+from nnkit.functional.kernels.matmul import flat_matmul
+from nnkit.functional.kernels.variants import Kernel, KernelVariant
+from nnkit.functional.windows import ConvOptions, Window, correlate, dilated_sizes
 
-_MOST_UNROLLED_GROUPS = 8
+Gradients = tuple[Array, Array]  # of the input and of the kernel
+
+CHUNK_VALUES = 1 << 18  # in a chunk of the batch, of the input and the cotangent together
+_MAX_UNROLLED_GROUPS = 8
+_MAX_DEPTHWISE_TERMS = 49  # each element of the window is a term of the compiled program
 
 
-def _simpler(geometry: Geometry, x: Array, kernel: Array) -> Array:
-    """A part of a convolution, in the form that suits that part."""
-    forms = (*ON_CPU, WITH_TUNED_GRADIENTS)
-    return next(form for form in forms if form.applies(geometry, x, kernel)).run(
-        geometry, x, kernel
+def _adjoint_kernel(kernel: Array, groups: int) -> Array:
+    """The kernel flipped in space, with each group's inputs and outputs exchanged."""
+    *size, group_in, out = kernel.shape
+    grouped = jnp.flip(kernel, range(len(size))).reshape(*size, group_in, groups, out // groups)
+    return grouped.swapaxes(-1, -3).reshape(*size, out // groups, groups * group_in)
+
+
+def _adjoint_options(options: ConvOptions, x: Array, kernel: Array, y: Array) -> ConvOptions:
+    """The convolution that leads from the output `y` back to the shape of `x`."""
+    axes = zip(
+        dilated_sizes(x.shape[1:-1], options.input_dilation),
+        dilated_sizes(kernel.shape[:-2], options.kernel_dilation),
+        dilated_sizes(y.shape[1:-1], options.strides),
+        options.padding,
+        strict=True,
+    )
+    padding = tuple(
+        (span - 1 - before, x_span - y_span + before) for x_span, span, y_span, (before, _) in axes
+    )
+    return options._replace(
+        strides=options.input_dilation, padding=padding, input_dilation=options.strides
     )
 
 
+def _kernel_gradient(options: ConvOptions, x: Array, kernel: Array, cotangent: Array) -> Array:
+    """The kernel's gradient, as a convolution of `x` with the cotangent that sums over the batch."""
+    group_in = kernel.shape[-2]
+    swapped = x.reshape(*x.shape[:-1], options.groups, group_in).swapaxes(0, -1)
+    swapped = swapped.reshape(group_in, *x.shape[1:-1], options.groups * x.shape[0])
+    adjoint = _adjoint_options(options, x, kernel, cotangent)
+    axes = zip(options.padding, options.window(kernel).spans, adjoint.padding, strict=True)
+    padding = tuple((before, span - 1 - after) for (before, _), span, (_, after) in axes)
+    across = options._replace(
+        strides=options.kernel_dilation, padding=padding, kernel_dilation=options.strides
+    )
+    return jnp.moveaxis(correlate(across, swapped, jnp.moveaxis(cotangent, 0, -2)), 0, -2)
+
+
+def _chunked_kernel_gradient(
+    options: ConvOptions, x: Array, kernel: Array, cotangent: Array
+) -> Array:
+    """`_kernel_gradient`, summed over chunks of the batch whose transposes stay in the cache."""
+    rows = x.shape[0]
+    values = x.size + cotangent.size
+    if not is_static(rows, values) or values <= 2 * CHUNK_VALUES:
+        return _kernel_gradient(options, x, kernel, cotangent)
+    # Each chunk adds to the whole gradient, so it must be larger than the kernel to pay.
+    size = min(rows, max(1, max(CHUNK_VALUES, 2 * kernel.size) * rows // values))
+
+    def add(total: Array, start: Array | int, size: int = size) -> tuple[Array, None]:
+        chunk, d_chunk = (jax.lax.dynamic_slice_in_dim(a, start, size) for a in (x, cotangent))
+        return total + wide(_kernel_gradient(options, chunk, kernel, d_chunk)), None
+
+    end = rows - rows % size
+    total, _ = jax.lax.scan(add, jnp.zeros_like(wide(kernel)), jnp.arange(0, end, size))
+    if end < rows:
+        total, _ = add(total, end, rows - end)
+    return total.astype(kernel.dtype)
+
+
+def _channels_last(options: ConvOptions, x: Array, kernel: Array, cotangent: Array) -> Gradients:
+    adjoint = _adjoint_options(options, x, kernel, cotangent)
+    d_x = correlate(adjoint, cotangent, _adjoint_kernel(kernel, options.groups))
+    return d_x, _chunked_kernel_gradient(options, x, kernel, cotangent)
+
+
+def _through_adjoint(options: ConvOptions, x: Array, kernel: Array, cotangent: Array) -> Gradients:
+    adjoint = _adjoint_options(options, x, kernel, cotangent)
+    flipped = _adjoint_kernel(kernel, options.groups)
+    d_flipped = _chunked_kernel_gradient(adjoint, cotangent, flipped, x)
+    return correlate(adjoint, cotangent, flipped), _adjoint_kernel(d_flipped, options.groups)
+
+
+def _output_is_larger(options: ConvOptions, x: Array, kernel: Array, cotangent: Array) -> bool:
+    before = math.prod(x.shape[1:-1])
+    after = math.prod(cotangent.shape[1:-1])
+    return is_static(before, after) and after > before
+
+
+def _autodiff(options: ConvOptions, x: Array, kernel: Array, cotangent: Array) -> Gradients:
+    return jax.vjp(partial(correlate, options), x, kernel)[1](cotangent)
+
+
+# XLA's CPU backend brings convolutions into its fast layout only outside loops, and JAX's own
+# gradient uses other layouts: in `lax.scan` it runs 15 to 30 times slower than channels last.
+CHANNELS_LAST = KernelVariant(_channels_last)
+
+# Given a kernel larger than the input, XLA swaps the two and reverses the window, which on CPU
+# runs as a plain loop. In the adjoint's kernel gradient, the larger array is the input already.
+THROUGH_ADJOINT = KernelVariant(_through_adjoint, _output_is_larger)
+
+# XLA hands JAX's gradient of a grouped, transposed convolution to cuDNN in a shape that it refuses.
+GROUPED_TRANSPOSE = KernelVariant(
+    _channels_last, lambda options, *_: options.groups > 1 and options.dilates_input
+)
+
+_GRADIENTS = Kernel(_autodiff, cpu=[THROUGH_ADJOINT, CHANNELS_LAST], default=[GROUPED_TRANSPOSE])
+
+
+def _backward(options: ConvOptions, inputs: tuple[Array, Array], cotangent: Array) -> Gradients:
+    return _GRADIENTS(options, *inputs, cotangent)
+
+
+TUNED_GRADIENTS = KernelVariant(with_reverse_rule(correlate, saving_inputs(correlate), _backward))
+
+
+def _shifted_products(window: Window, x: Array, kernel: Array) -> Array:
+    """A depthwise convolution, with a `kernel` of shape `(*window, 1, channels)`."""
+    rank = len(window.size)
+    factors = jnp.expand_dims(wide(kernel), range(rank, 2 * rank))
+    pairs = zip(window.slices(x), np.ndindex(window.size), strict=True)
+    return reduce(jnp.add, (wide(pixels) * factors[at] for pixels, at in pairs)).astype(x.dtype)
+
+
+def _depthwise_kernel_gradient(window: Window, x: Array, cotangent: Array) -> Array:
+    """A loop over the window. Unrolled, XLA would recompute the operands for each element."""
+    padded = window.pad(x)
+    strides = (1, *window.strides, 1)
+    reach = dilated_sizes(cotangent.shape, strides)
+
+    def at(start: Array) -> Array:
+        covered = jax.lax.dynamic_slice(padded, start, reach, allow_negative_indices=False)
+        pixels = jax.lax.slice(covered, (0,) * x.ndim, reach, strides)
+        return (wide(pixels) * cotangent).sum(range(x.ndim - 1))
+
+    offsets = np.array(list(np.ndindex(1, *window.size, 1)))
+    return jax.lax.map(at, (offsets * [(1, *window.dilation, 1)]).astype(np.int32))
+
+
+def _depthwise_backward(window: Window, inputs: tuple[Array, Array], cotangent: Array) -> Gradients:
+    x, kernel = inputs
+    d_kernel = _depthwise_kernel_gradient(window, x, wide(cotangent))
+    d_kernel = d_kernel.reshape(kernel.shape).astype(x.dtype)
+
+    # The input's gradient is the depthwise convolution of the dilated cotangent.
+    reaches = dilated_sizes(cotangent.shape[1:-1], window.strides)
+    axes = zip(x.shape[1:-1], reaches, window.spans, window.strides, window.padding, strict=True)
+    widths = [
+        (span - 1 - before, length + before - reach, stride - 1)
+        for length, reach, span, stride, (before, _) in axes
+    ]
+    rank = len(widths)
+    dilated = jax.lax.pad(cotangent, jnp.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
+    adjoint = Window(window.size, (1,) * rank, window.dilation, ((0, 0),) * rank)
+    return _shifted_products(adjoint, dilated, jnp.flip(kernel, range(rank))), d_kernel
+
+
+_depthwise_with_rule = with_reverse_rule(
+    _shifted_products, saving_inputs(_shifted_products), _depthwise_backward
+)
+
+
+def _is_depthwise(options: ConvOptions, x: Array, kernel: Array) -> bool:
+    small = math.prod(kernel.shape[:-2]) <= _MAX_DEPTHWISE_TERMS
+    return options.groups == x.shape[-1] > 1 and small and not options.dilates_input
+
+
+def _depthwise(options: ConvOptions, x: Array, kernel: Array) -> Array:
+    """A sum of shifted products. XLA's own depthwise convolution is up to 100 times slower."""
+    repeated = jnp.repeat(x, kernel.shape[-1] // options.groups, -1)
+    return _depthwise_with_rule(options.window(kernel), repeated, kernel)
+
+
+def _best_on_cpu(options: ConvOptions, x: Array, kernel: Array) -> Array:
+    """Run a part of a split convolution by the variant that suits that part."""
+    variants = (*CPU_VARIANTS, TUNED_GRADIENTS)
+    best = next(variant for variant in variants if variant.applies(options, x, kernel))
+    return best.run(options, x, kernel)
+
+
 def _dense(x: Array, matrix: Array) -> Array:
-    return rows_times(x, matrix).reshape(*x.shape[:-1], matrix.shape[1])
+    return flat_matmul(x, matrix).reshape(*x.shape[:-1], matrix.shape[1])
 
 
-def _has_patches(geometry: Geometry, x: Array, kernel: Array) -> bool:
+def _has_patches(options: ConvOptions, x: Array, kernel: Array) -> bool:
     """Whether no two windows share a pixel, and none has gaps."""
-    window = geometry.window(kernel)
+    window = options.window(kernel)
     axes = zip(window.size, window.spans, window.strides, strict=True)
     apart = all(size == 1 or size == span == stride for size, span, stride in axes)
-    known = fixed(*x.shape[1:]) or math.prod(window.size) == 1
-    return apart and known and geometry.groups == 1 and not geometry.dilates_input
+    known = is_static(*x.shape[1:]) or math.prod(window.size) == 1
+    return apart and known and options.groups == 1 and not options.dilates_input
 
 
-def _of_patches(geometry: Geometry, x: Array, kernel: Array) -> Array:
-    window = geometry.window(kernel)
+def _patch_matmul(options: ConvOptions, x: Array, kernel: Array) -> Array:
+    """Flatten each patch, and multiply it by the flattened kernel."""
+    window = options.window(kernel)
     rank = len(window.size)
     if math.prod(window.size) == 1:
-        ((_, tap),) = window.taps(x)
-        return _dense(tap, kernel.reshape(kernel.shape[-2:]))
+        (pixels,) = window.slices(x)
+        return _dense(pixels, kernel.reshape(kernel.shape[-2:]))
     outputs = window.output(x.shape[1:-1])
     cuts = (
         slice(None, None, stride) if size == 1 else slice(count * size)
@@ -55,28 +226,29 @@ def _of_patches(geometry: Geometry, x: Array, kernel: Array) -> Array:
     return _dense(jax.lax.collapse(patches, rank + 1), jax.lax.collapse(kernel, 0, rank + 1))
 
 
-def _has_tiles(geometry: Geometry, x: Array, kernel: Array) -> bool:
-    """Whether it is a transposed one in which each pixel becomes a tile of its own."""
+def _has_tiles(options: ConvOptions, x: Array, kernel: Array) -> bool:
+    """Whether this is a transposed convolution in which each pixel becomes a tile of its own."""
     size = kernel.shape[:-2]
-    whole = tuple((length - 1, length - 1) for length in size)
-    plain = Geometry((1,) * len(size), whole, size, (1,) * len(size), groups=1)
-    return geometry == plain
+    full = tuple((length - 1, length - 1) for length in size)
+    plain = ConvOptions((1,) * len(size), full, size, (1,) * len(size), groups=1)
+    return options == plain
 
 
-def _to_tiles(geometry: Geometry, x: Array, kernel: Array) -> Array:
+def _tile_matmul(options: ConvOptions, x: Array, kernel: Array) -> Array:
     *size, channels, features = kernel.shape
     rank = len(size)
     matrix = jnp.moveaxis(jnp.flip(kernel, range(rank)), -2, 0).reshape(channels, -1)
-    tiles = rows_times(x, matrix).reshape(*x.shape[:-1], *size, features)
+    tiles = flat_matmul(x, matrix).reshape(*x.shape[:-1], *size, features)
     tiles = jnp.moveaxis(tiles, range(rank + 1, 2 * rank + 1), range(2, 2 * rank + 1, 2))
     lengths = [length * times for length, times in zip(x.shape[1:-1], size, strict=True)]
     return tiles.reshape(x.shape[0], *lengths, features)
 
 
-def _by_group(geometry: Geometry, x: Array, kernel: Array) -> Array:
-    groups = geometry.groups
-    one = partial(_simpler, geometry._replace(groups=1))
-    if groups <= _MOST_UNROLLED_GROUPS:
+def _by_group(options: ConvOptions, x: Array, kernel: Array) -> Array:
+    """A grouped convolution as an ordinary one for each group."""
+    groups = options.groups
+    one = partial(_best_on_cpu, options._replace(groups=1))
+    if groups <= _MAX_UNROLLED_GROUPS:
         parts = map(one, jnp.split(x, groups, -1), jnp.split(kernel, groups, -1))
         return jnp.concatenate(list(parts), -1)
 
@@ -88,28 +260,29 @@ def _by_group(geometry: Geometry, x: Array, kernel: Array) -> Array:
     return jax.lax.collapse(jnp.moveaxis(y, 0, -2), x.ndim - 1)
 
 
-def _as_planes(geometry: Geometry, x: Array, kernel: Array) -> Array:
-    """One 2-D convolution, with the input's depth in the batch and the kernel's in the channels."""
+def _3d_as_2d(options: ConvOptions, x: Array, kernel: Array) -> Array:
+    """A 3-D convolution in 2-D: the input's depth joins the batch, and the kernel's the channels."""
     widths = [(0, 0, 0)] * x.ndim
-    widths[1] = (*geometry.padding[0], geometry.input_dilation[0] - 1)
+    widths[1] = (*options.padding[0], options.input_dilation[0] - 1)
     padded = jax.lax.pad(x, jnp.zeros((), x.dtype), widths)
-    window = Window(kernel.shape[:3], geometry.strides, geometry.kernel_dilation, ((0, 0),) * 3)
-    planes = jnp.concatenate([tap for _, tap in window.along(0).taps(padded)], axis=-1)
+    window = Window(kernel.shape[:3], options.strides, options.kernel_dilation, ((0, 0),) * 3)
+    planes = jnp.concatenate(list(window.along(0).slices(padded)), axis=-1)
     flat_kernel = jax.lax.collapse(jnp.moveaxis(kernel, 0, 2), 2, 4)
-    flat = Geometry(
-        geometry.strides[1:],
-        geometry.padding[1:],
-        geometry.input_dilation[1:],
-        geometry.kernel_dilation[1:],
+    flat = ConvOptions(
+        options.strides[1:],
+        options.padding[1:],
+        options.input_dilation[1:],
+        options.kernel_dilation[1:],
         groups=1,
     )
-    y = _simpler(flat, jax.lax.collapse(planes, 0, 2), flat_kernel)
+    y = _best_on_cpu(flat, jax.lax.collapse(planes, 0, 2), flat_kernel)
     return y.reshape(*planes.shape[:2], *y.shape[1:])
 
 
-AS_PRODUCT = Form(_of_patches, _has_patches)
-AS_TILES = Form(_to_tiles, _has_tiles)
-BY_GROUP = Form(_by_group, lambda geometry, *_: geometry.groups > 1)
-AS_PLANES = Form(_as_planes, lambda _, x, kernel: x.ndim == 5 and fixed(x.shape[1]))
+PATCH_MATMUL = KernelVariant(_patch_matmul, _has_patches)
+TILE_MATMUL = KernelVariant(_tile_matmul, _has_tiles)
+DEPTHWISE = KernelVariant(_depthwise, _is_depthwise)
+BY_GROUP = KernelVariant(_by_group, lambda options, *_: options.groups > 1)
+AS_2D = KernelVariant(_3d_as_2d, lambda _, x, kernel: x.ndim == 5 and is_static(x.shape[1]))
 
-ON_CPU = (AS_PRODUCT, AS_TILES, SHIFTED_PRODUCTS, BY_GROUP, AS_PLANES)
+CPU_VARIANTS = (PATCH_MATMUL, TILE_MATMUL, DEPTHWISE, BY_GROUP, AS_2D)

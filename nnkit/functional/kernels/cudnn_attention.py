@@ -1,7 +1,7 @@
 """cuDNN's fused attention, which is faster and never holds the weights.
 
-It raises on whatever it cannot do. It has no derivative but its first, in reverse mode, maps only
-over all its arrays at once, and wants them all sharded alike. Attention in blocks does the rest.
+cuDNN raises on whatever it cannot do. It has only a first derivative, in reverse mode; `vmap` must
+map all its arrays at once; and all must be sharded alike. Blockwise attention does the rest.
 """
 
 import math
@@ -14,11 +14,11 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from nnkit.functional.arrays import Arrays, is_static
 from nnkit.functional.derivatives import with_reverse_rule
-from nnkit.functional.kernels.blocked_attention import IN_BLOCKS, Hiding, Scoring
-from nnkit.functional.kernels.forms import Form, fixed
+from nnkit.functional.kernels.attention import BLOCKWISE, AttentionOptions, ScoreModifiers
+from nnkit.functional.kernels.variants import KernelVariant
 
-Arrays = tuple[Array, ...]
 Attend = Callable[[Array, Array, Array], Array]
 
 
@@ -44,48 +44,50 @@ def _shards_by_rows(query: Array, key: Array, value: Array) -> bool:
     return shards == 1 or not (query.shape[0] % shards or grouped or mesh.explicit_axes)
 
 
-def _applies(scoring: Scoring, query: Array, key: Array, value: Array, hiding: Hiding) -> bool:
+def _applies(
+    options: AttentionOptions, query: Array, key: Array, value: Array, mods: ScoreModifiers
+) -> bool:
     _, queries, _, size = query.shape
     keys = key.shape[1]
     return (
-        hiding.mask is None
-        and hiding.dropout_key is None
-        and hiding.bias is None
-        and scoring.window is None
-        and scoring.softcap is None
+        mods.mask is None
+        and mods.dropout_key is None
+        and mods.bias is None
+        and options.window is None
+        and options.softcap is None
         and query.dtype in (jnp.bfloat16, jnp.float16)
-        and fixed(*query.shape, keys)
+        and is_static(*query.shape, keys)
         and min(*query.shape, keys) > 0
         and size == value.shape[3] <= 128
         and size % 8 == 0
         and queries % 2 == keys % 2 == 0
-        and (queries == keys or not scoring.causal)
+        and (queries == keys or not options.causal)
         and has_device()
         and _shards_by_rows(query, key, value)
     )
 
 
-def _plain(scoring: Scoring, query: Array, key: Array, value: Array) -> Array:
-    return IN_BLOCKS.run(scoring, query, key, value, Hiding())
+def _blockwise(options: AttentionOptions, query: Array, key: Array, value: Array) -> Array:
+    return BLOCKWISE.run(options, query, key, value, ScoreModifiers())
 
 
-def _fused(scoring: Scoring, query: Array, key: Array, value: Array) -> Array:
+def _cudnn(options: AttentionOptions, query: Array, key: Array, value: Array) -> Array:
     mesh = _mesh(query, key, value)
     if mesh.auto_axes:
         by_rows = NamedSharding(mesh, PartitionSpec(mesh.auto_axes))
         query, key, value = jax.lax.with_sharding_constraint((query, key, value), by_rows)
     return jax.nn.dot_product_attention(
-        query, key, value, is_causal=scoring.causal, scale=scoring.scale, implementation="cudnn"
+        query, key, value, is_causal=options.causal, scale=options.scale, implementation="cudnn"
     )
 
 
-def _guarded(use: Callable[..., Arrays], scoring: Scoring, *arrays: Array) -> Arrays:
-    """`use(attend, *arrays)` with cuDNN's `attend`, or under a transform that it lacks, the plain one."""
-    plain = partial(use, partial(_plain, scoring))
+def _with_fallback(use: Callable[..., Arrays], options: AttentionOptions, *arrays: Array) -> Arrays:
+    """`use(attend, *arrays)`, where `attend` is cuDNN's or, under a transform that it lacks, ours."""
+    fallback = partial(use, partial(_blockwise, options))
 
     @custom_vmap
     def fused(*arrays: Array) -> Arrays:
-        return use(partial(_fused, scoring), *arrays)
+        return use(partial(_cudnn, options), *arrays)
 
     @fused.def_vmap
     def mapped(size: int, batched: Sequence[bool], *arrays: Array) -> tuple[Arrays, object]:
@@ -97,13 +99,12 @@ def _guarded(use: Callable[..., Arrays], scoring: Scoring, *arrays: Array) -> Ar
             merged = fused(*(jax.lax.collapse(stack, 0, 2) for stack in stacks))
             results = tuple(array.reshape(size, -1, *array.shape[1:]) for array in merged)
         else:
-            results = jax.vmap(plain, [0 if flag else None for flag in batched])(*arrays)
+            results = jax.vmap(fallback, [0 if flag else None for flag in batched])(*arrays)
         return results, (True,) * len(results)
 
-    guarded = jax.custom_jvp(lambda *arrays: fused(*arrays))
-    guarded.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    results: Arrays = guarded(*arrays)
-    return results
+    custom = jax.custom_jvp(lambda *arrays: fused(*arrays))
+    custom.defjvp(lambda primals, tangents: jax.jvp(fallback, primals, tangents))
+    return custom(*arrays)
 
 
 def _output(attend: Attend, *arrays: Array) -> Arrays:
@@ -111,7 +112,7 @@ def _output(attend: Attend, *arrays: Array) -> Arrays:
 
 
 def _output_in_training(attend: Attend, *arrays: Array) -> Arrays:
-    """The very call that `_gradients` spells again for its statistics, so that XLA runs it once."""
+    """The same forward call as in `_gradients`, so that XLA runs it once for both."""
     return (jax.vjp(attend, *arrays)[0],)
 
 
@@ -119,11 +120,12 @@ def _gradients(attend: Attend, query: Array, key: Array, value: Array, cotangent
     return tuple(jax.vjp(attend, query, key, value)[1](cotangent))
 
 
-_ruled = with_reverse_rule(
-    _plain,
-    lambda scoring, *arrays: (_guarded(_output_in_training, scoring, *arrays)[0], arrays),
-    lambda scoring, arrays, cotangent: _guarded(_gradients, scoring, *arrays, cotangent),
-    alone=lambda scoring, *arrays: _guarded(_output, scoring, *arrays)[0],
+_attend = with_reverse_rule(
+    _blockwise,
+    lambda options, *arrays: (_with_fallback(_output_in_training, options, *arrays)[0], arrays),
+    lambda options, arrays, cotangent: _with_fallback(_gradients, options, *arrays, cotangent),
+    alone=lambda options, *arrays: _with_fallback(_output, options, *arrays)[0],
 )
-
-CUDNN = Form(lambda scoring, query, key, value, _: _ruled(scoring, query, key, value), _applies)
+CUDNN = KernelVariant(
+    lambda options, query, key, value, _: _attend(options, query, key, value), _applies
+)

@@ -1,4 +1,4 @@
-"""Operations on each element alone."""
+"""Rules for elementwise operations, and formulas for those that ONNX lacks."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,12 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnkit.export.onnx.rules.nodes import in_jax, node, nodes
-from nnkit.export.onnx.tensors import Tensor, broadcast, cast, computable
-from nnkit.export.onnx.translator import Operation, Rule, Translator
+from nnkit.export.onnx.builder import (
+    LazyTensor,
+    NoRuleError,
+    add_elementwise,
+    cast,
+    compute_dtype,
+)
+from nnkit.export.onnx.translator import (
+    Operation,
+    Rule,
+    Translator,
+    jax_rule,
+    onnx_node,
+    onnx_nodes,
+)
 from nnkit.functional.arrays import wide
 
-_SAME_NAMES = """
+_SAME_NAME_IN_ONNX = """
     abs acos acosh add asin asinh atan atanh ceil cos cosh erf exp floor log mul neg pow sign sin
     sinh sqrt sub tan tanh
 """.split()
@@ -25,95 +37,93 @@ _COMPARISONS = {
     "le": "LessOrEqual",
     "lt": "Less",
 }
-_UNCHANGED = """
+_IDENTITIES = """
     copy device_put name optimization_barrier reshard sharding_constraint stage stop_gradient
 """.split()
 _ERFC_TERMS = 5  # for six digits from 2 on
 
 
 def _arithmetic(name: str) -> Rule:
-    def rule(translator: Translator, operation: Operation) -> Tensor:
+    def rule(translator: Translator, operation: Operation) -> LazyTensor:
         builder = translator.builder
-        dtype = computable(operation.dtype)
+        dtype = compute_dtype(operation.dtype)
         operands = [cast(builder, operand, dtype) for operand in operation.operands]
-        return broadcast(builder, name, operands, operation.shape, dtype)
+        return add_elementwise(builder, name, operands, operation.shape, dtype)
 
     return rule
 
 
 def _comparison(name: str) -> Rule:
-    def rule(translator: Translator, operation: Operation) -> Tensor:
+    def rule(translator: Translator, operation: Operation) -> LazyTensor:
         builder = translator.builder
-        operands = [cast(builder, each, computable(each.dtype)) for each in operation.operands]
-        return broadcast(builder, name, operands, operation.shape, operation.dtype)
+        operands = [cast(builder, each, compute_dtype(each.dtype)) for each in operation.operands]
+        return add_elementwise(builder, name, operands, operation.shape, operation.dtype)
 
     return rule
 
 
 def _logical(name: str) -> Rule:
-    def rule(translator: Translator, operation: Operation) -> Tensor:
+    def rule(translator: Translator, operation: Operation) -> LazyTensor:
         full = name if operation.dtype == bool else f"Bitwise{name}"
         builder = translator.builder
-        return broadcast(builder, full, operation.operands, operation.shape, operation.dtype)
+        return add_elementwise(builder, full, operation.operands, operation.shape, operation.dtype)
 
     return rule
 
 
-def _limit(name: str) -> Rule:
-    """Max or Min. With a constant it is Relu or Clip, which runtimes join to a convolution."""
+def _min_or_max(name: str) -> Rule:
+    """Max or Min. With a constant it is Relu or Clip, which runtimes fuse with a convolution."""
 
-    def rule(translator: Translator, operation: Operation) -> Tensor | Sequence[Tensor]:
+    def rule(translator: Translator, operation: Operation) -> LazyTensor | Sequence[LazyTensor]:
         x, limit = sorted(operation.operands, key=lambda operand: not operand.axes)
-        is_constant = not limit.axes and limit.number is not None and not math.isnan(limit.number)
+        is_constant = not limit.axes and limit.scalar is not None and not math.isnan(limit.scalar)
         if operation.dtype.kind != "f" or not is_constant:
             return _arithmetic(name)(translator, operation)
         builder = translator.builder
-        if name == "Max" and limit.number == 0:
-            return broadcast(builder, "Relu", [x], operation.shape, x.dtype)
+        if name == "Max" and limit.scalar == 0:
+            return add_elementwise(builder, "Relu", [x], operation.shape, x.dtype)
         other = translator.constant(math.inf if name == "Max" else -math.inf, x.dtype)
         limits = [limit, other] if name == "Max" else [other, limit]
-        return broadcast(builder, "Clip", [x, *limits], operation.shape, x.dtype)
+        return add_elementwise(builder, "Clip", [x, *limits], operation.shape, x.dtype)
 
     return rule
 
 
-def _select(translator: Translator, operation: Operation) -> Tensor | Sequence[Tensor]:
+def _select(translator: Translator, operation: Operation) -> LazyTensor | Sequence[LazyTensor]:
     which, *cases = operation.operands
     if which.dtype != bool or len(cases) != 2:
-        return translator.call(_select_by_number, operation.operands)
+        return translator.call(_select_by_index, operation.operands)
     builder = translator.builder
-    dtype = computable(operation.dtype)
+    dtype = compute_dtype(operation.dtype)
     if_false, if_true = (cast(builder, case, dtype) for case in cases)
-    return broadcast(builder, "Where", [which, if_true, if_false], operation.shape, dtype)
+    return add_elementwise(builder, "Where", [which, if_true, if_false], operation.shape, dtype)
 
 
-def _select_by_number(which: Array, chosen: Array, *others: Array) -> Array:
+def _select_by_index(which: Array, chosen: Array, *others: Array) -> Array:
     for number, case in enumerate(others, start=1):
         chosen = jnp.where(which >= number, case, chosen)
     return chosen
 
 
-def _divide(translator: Translator, operation: Operation) -> Tensor | Sequence[Tensor]:
+def _divide(translator: Translator, operation: Operation) -> LazyTensor | Sequence[LazyTensor]:
     if operation.dtype.kind == "f":
-        return broadcast(
-            translator.builder, "Div", operation.operands, operation.shape, operation.dtype
-        )
-    return translator.call(_whole_quotient, operation.operands)
+        return _arithmetic("Div")(translator, operation)
+    return translator.call(_integer_divide, operation.operands)
 
 
-def _whole_quotient(x: Array, y: Array) -> Array:
+def _integer_divide(x: Array, y: Array) -> Array:
     """As in XLA, a divisor of zero sets every bit. In a runtime it would end the run."""
     x, y = jnp.broadcast_arrays(x, y)
-    return jnp.where(y == 0, ~jnp.zeros((), x.dtype), node("Div", x, jnp.where(y == 0, 1, y)))
+    return jnp.where(y == 0, ~jnp.zeros((), x.dtype), onnx_node("Div", x, jnp.where(y == 0, 1, y)))
 
 
 def _remainder(x: Array, y: Array) -> Array:
     x, y = jnp.broadcast_arrays(x, y)
-    return node("Mod", x, y, fmod=1) if x.dtype.kind == "f" else x - y * lax.div(x, y)
+    return onnx_node("Mod", x, y, fmod=1) if x.dtype.kind == "f" else x - y * lax.div(x, y)
 
 
 def _round(x: Array, *, rounding_method: lax.RoundingMethod) -> Array:
-    nearest = node("Round", x)
+    nearest = onnx_node("Round", x)
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
         return nearest
     return jnp.where(jnp.abs(x - nearest) == 0.5, x + 0.5 * jnp.sign(x), nearest)
@@ -127,7 +137,7 @@ def _integer_power(x: Array, *, y: int) -> Array:
 
 
 def _log1p(x: Array) -> Array:
-    """The last factor makes up for what the sum rounds away."""
+    """`log(1 + x)`, times a factor that makes up for what the sum rounds away."""
     total = 1 + x
     is_plain = (total == 1) | (total == jnp.inf)
     return jnp.where(is_plain, x, jnp.log(total) * (x / (total - 1)))
@@ -143,19 +153,19 @@ def _erfc(x: Array) -> Array:
     return jnp.where(x > 2, tail, 1 - lax.erf(x))
 
 
-def _convert(translator: Translator, operation: Operation) -> Sequence[Tensor]:
+def _convert(translator: Translator, operation: Operation) -> Sequence[LazyTensor]:
     if operation.operands[0].dtype.kind != "f" or operation.dtype.kind not in "iu":
         return operation.operands
-    return translator.call(partial(_saturated, dtype=operation.dtype), operation.operands)
+    return translator.call(partial(_saturating_cast, dtype=operation.dtype), operation.operands)
 
 
-def _saturated(x: Array, dtype: np.dtype) -> Array:
+def _saturating_cast(x: Array, dtype: np.dtype) -> Array:
     """As in XLA, a float stops at the limits of an integer dtype, and NaN gives 0."""
     x = wide(x)
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     within = jnp.where(jnp.isnan(x), 0, jnp.maximum(x, float(low)))
-    (whole,) = nodes("Identity", [within], [jax.ShapeDtypeStruct(x.shape, dtype)])
-    return jnp.where(x >= float(high), dtype.type(high), whole)
+    (integers,) = onnx_nodes("Identity", [within], [jax.ShapeDtypeStruct(x.shape, dtype)])
+    return jnp.where(x >= float(high), dtype.type(high), integers)
 
 
 def _atan2(y: Array, x: Array) -> Array:
@@ -165,23 +175,64 @@ def _atan2(y: Array, x: Array) -> Array:
     return jnp.where(x < 0, jnp.where(is_below, -math.pi, math.pi) - angle, angle)
 
 
-def _shifted_right(x: Array, bits: Array) -> Array:
-    """Rounding down in two steps keeps each divisor within the dtype."""
+def _shift_right(x: Array, bits: Array) -> Array:
+    """An arithmetic shift as two floor divisions, so that each divisor fits the dtype."""
     bits = jnp.minimum(bits, np.iinfo(x.dtype).bits)
     half = bits // 2
-    return x // _two_to(half) // _two_to(bits - half)
+    return x // _power_of_two(half) // _power_of_two(bits - half)
 
 
-def _two_to(bits: Array) -> Array:
-    """Zero once the bit has left the dtype."""
+def _power_of_two(bits: Array) -> Array:
+    """`1 << bits`, which is zero once the bit has left the dtype."""
     powers = [1 << bit for bit in range(np.iinfo(bits.dtype).bits)]
     table = np.array([*powers, 0], np.uint64).astype(bits.dtype)
     return jnp.take(table, bits, mode="clip")
 
 
-def _shifted_right_with_zeros(x: Array, bits: Array) -> Array:
-    kept = _two_to(np.iinfo(x.dtype).bits - jnp.minimum(bits, np.iinfo(x.dtype).bits)) - 1
-    return _shifted_right(x, bits) & kept
+def _shift_right_logical(x: Array, bits: Array) -> Array:
+    kept = _power_of_two(np.iinfo(x.dtype).bits - jnp.minimum(bits, np.iinfo(x.dtype).bits)) - 1
+    return _shift_right(x, bits) & kept
+
+
+# Bit casts of 32 bits, in arithmetic: the opset has none, and JAX's special functions use them.
+_UNIT = 2**23  # the lowest bit of the exponent
+_INFINITY = 255 * _UNIT
+_NAN = _INFINITY + _UNIT // 2
+_SIGN = np.int32(-(2**31))
+# The power of two that each exponent stands for. Subnormal numbers have that of exponent 1.
+_POWERS = np.array([2.0**-126, *2.0 ** np.arange(-126, 128), np.inf], np.float32)
+
+
+def _exponent_value(exponent: Array) -> Array:
+    return jnp.take(_POWERS, exponent, mode="clip")
+
+
+def _to_bits(x: Array) -> Array:
+    magnitude = jnp.abs(x)
+    guess = jnp.clip(jnp.log2(magnitude) + 127, 1, 254).astype(np.int32)
+    exponent = jnp.maximum(
+        guess + (magnitude >= _exponent_value(guess + 1)) - (magnitude < _exponent_value(guess)), 1
+    )
+    bits = (exponent - 1) * _UNIT + (magnitude / _exponent_value(exponent) * _UNIT).astype(np.int32)
+    bits = jnp.where(jnp.isnan(x), _NAN, jnp.where(magnitude == np.inf, _INFINITY, bits))
+    return jnp.where((x < 0) | (1 / x < 0), bits | _SIGN, bits)
+
+
+def _from_bits(bits: Array) -> Array:
+    rest = bits & ~_SIGN
+    exponent = rest // _UNIT
+    mantissa = rest - jnp.maximum(exponent - 1, 0) * _UNIT
+    magnitude = jnp.where(
+        rest > _INFINITY, np.nan, mantissa.astype(np.float32) / _UNIT * _exponent_value(exponent)
+    )
+    return magnitude * jnp.where(bits < 0, np.float32(-1), np.float32(1))
+
+
+def _bit_cast(x: Array, *, new_dtype: np.dtype) -> Array:
+    if x.dtype.itemsize != 4 or new_dtype.itemsize != 4:
+        raise NoRuleError(f"a bit cast from {x.dtype} to {new_dtype}")
+    bits = _to_bits(x) if x.dtype == np.float32 else x.astype(np.int32)
+    return _from_bits(bits) if new_dtype == np.float32 else bits
 
 
 _FORMULAS: dict[str, Callable[..., Array]] = {
@@ -206,9 +257,9 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
     ),
     "rem": _remainder,
     "rsqrt": lambda x: 1 / jnp.sqrt(x),
-    "shift_left": lambda x, bits: x * _two_to(bits),
-    "shift_right_arithmetic": _shifted_right,
-    "shift_right_logical": _shifted_right_with_zeros,
+    "shift_left": lambda x, bits: x * _power_of_two(bits),
+    "shift_right_arithmetic": _shift_right,
+    "shift_right_logical": _shift_right_logical,
     "sinpi": lambda x: jnp.sin(math.pi * x),
     "square": lambda x: x * x,
 }
@@ -219,17 +270,18 @@ def _formula(function: Callable[..., Array]) -> Rule:
 
 
 RULES: dict[str, Rule] = {
-    **{name: _arithmetic(name.title()) for name in _SAME_NAMES},
-    **{name: _comparison(theirs) for name, theirs in _COMPARISONS.items()},
+    **{name: _arithmetic(name.title()) for name in _SAME_NAME_IN_ONNX},
+    **{name: _comparison(op_type) for name, op_type in _COMPARISONS.items()},
     **{name: _logical(name.title()) for name in ("and", "not", "or", "xor")},
     **{name: _formula(function) for name, function in _FORMULAS.items()},
-    **dict.fromkeys(_UNCHANGED, lambda _, operation: operation.operands),
+    **dict.fromkeys(_IDENTITIES, lambda _, operation: operation.operands),
     "add_any": _arithmetic("Add"),
+    "bitcast_convert_type": jax_rule(_bit_cast),
     "convert_element_type": _convert,
     "div": _divide,
-    "integer_pow": in_jax(_integer_power),
-    "max": _limit("Max"),
-    "min": _limit("Min"),
-    "round": in_jax(_round),
+    "integer_pow": jax_rule(_integer_power),
+    "max": _min_or_max("Max"),
+    "min": _min_or_max("Min"),
+    "round": jax_rule(_round),
     "select_n": _select,
 }

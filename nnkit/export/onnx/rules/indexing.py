@@ -1,7 +1,7 @@
-"""Reading and writing at places that values decide.
+"""Rules for gathers, scatters and dynamic slices.
 
-The axes that an index addresses are joined into one, so that every gather is a look-up of rows in
-a table, and every scatter an update of rows. Indices are clamped first, as they are in XLA.
+The indexed axes are joined into one, so that every gather looks up rows in a table, and every
+scatter updates rows. Indices are clamped first, as they are in XLA.
 """
 
 import math
@@ -14,36 +14,42 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from nnkit.export.onnx.builder import Shape, UnsupportedError
-from nnkit.export.onnx.rules.nodes import in_jax, node
-from nnkit.export.onnx.translator import Rule
+from nnkit.export.onnx.builder import (
+    NoRuleError,
+    Shape,
+)
+from nnkit.export.onnx.translator import (
+    Rule,
+    jax_rule,
+    onnx_node,
+)
 
 
 class _Slices(NamedTuple):
-    """Which slice of the operand each vector of indices stands for."""
+    """The slices that a gather reads or a scatter writes, one for each vector of indices."""
 
     sizes: Shape  # on each axis of the operand
     indexed: Sequence[int]  # the axes on which the vector gives the start
-    paired: dict[int, int]  # the axes that go in step with one of the indices'
-    dropped: Sequence[int]  # the indexed axes that a slice does not keep
+    batching: dict[int, int]  # the operand's batch axes, each with its axis of the indices
+    collapsed: Sequence[int]  # the indexed axes that a slice does not keep
 
     @property
     def addressed(self) -> list[int]:
-        return sorted([*self.indexed, *self.paired])
+        return sorted([*self.indexed, *self.batching])
 
     @property
     def windowed(self) -> list[int]:
-        return sorted(set(self.indexed) - set(self.dropped))
+        return sorted(set(self.indexed) - set(self.collapsed))
 
     @property
     def others(self) -> list[int]:
         return [axis for axis in range(len(self.sizes)) if axis not in self.addressed]
 
-    def places(self, window_places: Sequence[int], rank: int) -> list[int]:
-        """Where the axes of the indices, the windowed ones and the others lie among the slices'."""
+    def permutation(self, window_dims: Sequence[int], rank: int) -> list[int]:
+        """Where XLA's layout of the slices has the indices' axes, the windowed ones, and the others."""
         kept = sorted([*self.windowed, *self.others])
-        leading = [place for place in range(rank) if place not in window_places]
-        return leading + [window_places[kept.index(a)] for a in (*self.windowed, *self.others)]
+        leading = [index for index in range(rank) if index not in window_dims]
+        return leading + [window_dims[kept.index(a)] for a in (*self.windowed, *self.others)]
 
 
 def _signed(index: Array) -> Array:
@@ -61,22 +67,22 @@ def _rows(shape: Shape, indices: Array, slices: _Slices) -> tuple[Array, Array]:
     rows = None
     fits = None
     for axis in slices.addressed:
-        if axis in slices.paired:
-            place = lax.broadcasted_iota(indices.dtype, grid, slices.paired[axis])
+        if axis in slices.batching:
+            index = lax.broadcasted_iota(indices.dtype, grid, slices.batching[axis])
         else:
             start = lax.index_in_dim(indices, slices.indexed.index(axis), -1, keepdims=False)
-            place = jnp.clip(start, 0, shape[axis] - slices.sizes[axis]).astype(start.dtype)
-            fits = spread(place == start) if fits is None else fits & spread(place == start)
-            place = spread(place)
+            index = jnp.clip(start, 0, shape[axis] - slices.sizes[axis]).astype(start.dtype)
+            fits = spread(index == start) if fits is None else fits & spread(index == start)
+            index = spread(index)
         if axis in slices.windowed:
             along = len(leading) + slices.windowed.index(axis)
-            place += lax.broadcasted_iota(indices.dtype, grid, along)
-        rows = place if rows is None else rows * shape[axis] + place
+            index += lax.broadcasted_iota(indices.dtype, grid, along)
+        rows = index if rows is None else rows * shape[axis] + index
     rows = jnp.zeros(grid, np.int32) if rows is None else rows
     return rows, jnp.ones(grid, bool) if fits is None else fits
 
 
-def _table(x: Array, slices: _Slices) -> Array:
+def _as_table(x: Array, slices: _Slices) -> Array:
     count = math.prod(x.shape[axis] for axis in slices.addressed)
     rest = [x.shape[axis] for axis in slices.others]
     return x.transpose(*slices.addressed, *slices.others).reshape(count, *rest)
@@ -93,25 +99,25 @@ def _gather(
     **_: Any,
 ) -> Array:
     numbers = dimension_numbers
-    paired = dict(
+    batching = dict(
         zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     )
-    slices = _Slices(slice_sizes, numbers.start_index_map, paired, numbers.collapsed_slice_dims)
-    if not set(slices.dropped) <= set(slices.indexed):
-        raise UnsupportedError("a gather that drops an axis which it does not index")
+    slices = _Slices(slice_sizes, numbers.start_index_map, batching, numbers.collapsed_slice_dims)
+    if not set(slices.collapsed) <= set(slices.indexed):
+        raise NoRuleError("a gather that drops an axis which it does not index")
     ends = [slice_sizes[a] if a in slices.others else size for a, size in enumerate(x.shape)]
     x = lax.slice(x, [0] * x.ndim, ends)
     rows, fits = _rows(x.shape, indices, slices)
     # Along a single axis, the operand needs no transpose.
     axis = slices.addressed[0] if len(slices.addressed) == 1 else 0
-    table = x if len(slices.addressed) == 1 else _table(x, slices)
+    table = x if len(slices.addressed) == 1 else _as_table(x, slices)
     shape = (*table.shape[:axis], *rows.shape, *table.shape[axis + 1 :])
-    picked = node("Gather", table, rows, shape=shape, axis=axis)
+    picked = onnx_node("Gather", table, rows, shape=shape, axis=axis)
     picked = jnp.moveaxis(picked, range(axis, axis + rows.ndim), range(rows.ndim))
     if mode == lax.GatherScatterMode.FILL_OR_DROP:
         fits = lax.broadcast_in_dim(fits, picked.shape, range(fits.ndim))
         picked = jnp.where(fits, picked, jnp.asarray(fill_value, x.dtype))
-    return picked.transpose(np.argsort(slices.places(numbers.offset_dims, picked.ndim)))
+    return picked.transpose(np.argsort(slices.permutation(numbers.offset_dims, picked.ndim)))
 
 
 def _scatter(
@@ -126,36 +132,36 @@ def _scatter(
     **_: Any,
 ) -> Array:
     if reduction == "none" and update_jaxpr is not None and update_jaxpr.eqns:
-        raise UnsupportedError("a scatter that applies a function")
+        raise NoRuleError("a scatter that applies a function")
     numbers = dimension_numbers
     pairs = zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
-    paired = dict(pairs)
-    widths = iter(updates.shape[place] for place in numbers.update_window_dims)
-    flat = (*numbers.inserted_window_dims, *paired)
+    batching = dict(pairs)
+    widths = iter(updates.shape[index] for index in numbers.update_window_dims)
+    flat = (*numbers.inserted_window_dims, *batching)
     sizes = tuple(1 if axis in flat else next(widths) for axis in range(x.ndim))
     # An axis that is covered in part counts as indexed, with a start of zero.
     indexed = [*numbers.scatter_dims_to_operand_dims]
     partly = [a for a in range(x.ndim) if sizes[a] != x.shape[a] or a in flat]
-    partly = [axis for axis in partly if axis not in (*indexed, *paired)]
+    partly = [axis for axis in partly if axis not in (*indexed, *batching)]
     indices = jnp.pad(indices, [(0, 0)] * (indices.ndim - 1) + [(0, len(partly))])
-    slices = _Slices(sizes, indexed + partly, paired, numbers.inserted_window_dims)
+    slices = _Slices(sizes, indexed + partly, batching, numbers.inserted_window_dims)
 
     rows, fits = _rows(x.shape, indices, slices)
-    table = _table(x, slices)
+    table = _as_table(x, slices)
     count, *rest = table.shape
     if mode != lax.GatherScatterMode.CLIP:
         rows = jnp.where(fits, rows, count)  # a spare row takes what is dropped
     table = jnp.pad(table, [(0, 1)] + [(0, 0)] * len(rest))
-    updates = updates.transpose(slices.places(numbers.update_window_dims, updates.ndim))
+    updates = updates.transpose(slices.permutation(numbers.update_window_dims, updates.ndim))
     updates = updates.reshape(rows.size, *rest)
     rows = lax.broadcast_in_dim(rows.ravel(), updates.shape, [0])
-    table = node("ScatterElements", table, rows, updates, axis=0, reduction=reduction)
+    table = onnx_node("ScatterElements", table, rows, updates, axis=0, reduction=reduction)
     order = [*slices.addressed, *slices.others]
     updated = lax.slice_in_dim(table, 0, count).reshape([x.shape[axis] for axis in order])
     return updated.transpose(np.argsort(order))
 
 
-def _subtracted(x: Array, indices: Array, updates: Array, **params: Any) -> Array:
+def _scatter_sub(x: Array, indices: Array, updates: Array, **params: Any) -> Array:
     return _scatter("add", x, indices, -updates, **params)
 
 
@@ -169,7 +175,7 @@ def _dynamic_slice(x: Array, *starts: Array, slice_sizes: Shape) -> Array:
             first = _clamped(start, x.shape[axis], size)[None]
             shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
             end = (first + size).astype(np.int32)
-            x = node("Slice", x, first, end, jnp.array([axis], np.int32), shape=shape)
+            x = onnx_node("Slice", x, first, end, jnp.array([axis], np.int32), shape=shape)
     return x
 
 
@@ -178,20 +184,22 @@ def _dynamic_update(x: Array, update: Array, *starts: Array) -> Array:
     for axis, (start, size) in enumerate(zip(starts, update.shape, strict=True)):
         length = x.shape[axis]
         if size != length:
-            places = jnp.arange(length) - _clamped(start, length, size)
-            inside &= lax.broadcast_in_dim((places >= 0) & (places < size), x.shape, [axis])
-            update = jnp.take(update, places, axis, mode="clip")
+            permutation = jnp.arange(length) - _clamped(start, length, size)
+            inside &= lax.broadcast_in_dim(
+                (permutation >= 0) & (permutation < size), x.shape, [axis]
+            )
+            update = jnp.take(update, permutation, axis, mode="clip")
     return jnp.where(inside, update, x)
 
 
 RULES: dict[str, Rule] = {
-    "dynamic_slice": in_jax(_dynamic_slice),
-    "dynamic_update_slice": in_jax(_dynamic_update),
-    "gather": in_jax(_gather),
-    "scatter": in_jax(partial(_scatter, "none")),
-    "scatter-add": in_jax(partial(_scatter, "add")),
-    "scatter-max": in_jax(partial(_scatter, "max")),
-    "scatter-min": in_jax(partial(_scatter, "min")),
-    "scatter-mul": in_jax(partial(_scatter, "mul")),
-    "scatter-sub": in_jax(_subtracted),
+    "dynamic_slice": jax_rule(_dynamic_slice),
+    "dynamic_update_slice": jax_rule(_dynamic_update),
+    "gather": jax_rule(_gather),
+    "scatter": jax_rule(partial(_scatter, "none")),
+    "scatter-add": jax_rule(partial(_scatter, "add")),
+    "scatter-max": jax_rule(partial(_scatter, "max")),
+    "scatter-min": jax_rule(partial(_scatter, "min")),
+    "scatter-mul": jax_rule(partial(_scatter, "mul")),
+    "scatter-sub": jax_rule(_scatter_sub),
 }

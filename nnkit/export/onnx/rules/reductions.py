@@ -1,5 +1,6 @@
-"""Operations along whole axes: reductions, running totals and sorting."""
+"""Rules for operations along whole axes: matrix products, reductions, running totals and sorting."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,34 +11,96 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from nnkit.export.onnx.builder import UnsupportedError
-from nnkit.export.onnx.rules.nodes import in_jax, node, nodes
-from nnkit.export.onnx.tensors import Tensor, cast, computable, whole
-from nnkit.export.onnx.translator import Operation, Rule, Translator
+from nnkit.export.onnx.builder import (
+    LazyTensor,
+    NoRuleError,
+    cast,
+    compute_dtype,
+    materialize,
+    onnx_dtype,
+)
+from nnkit.export.onnx.translator import (
+    Operation,
+    Rule,
+    Translator,
+    jax_rule,
+    onnx_node,
+    onnx_nodes,
+)
+
+AxisPairs = tuple[Sequence[int], Sequence[int]]
 
 
-def _reduction(name: str, of_bools: bool = False) -> Callable[[Translator, Operation], Tensor]:
-    def rule(translator: Translator, operation: Operation) -> Tensor:
+def _as_matrices(
+    x: Array, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]
+) -> Array:
+    sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (rows, columns)]
+    return x.transpose(*batch, *rows, *columns).reshape(*(x.shape[axis] for axis in batch), *sizes)
+
+
+def _dot(
+    x: Array,
+    y: Array,
+    *,
+    dimension_numbers: tuple[AxisPairs, AxisPairs],
+    preferred_element_type: DTypeLike | None,
+    **_: Any,
+) -> Array:
+    (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
+    x_free = [axis for axis in range(x.ndim) if axis not in (*x_summed, *x_batch)]
+    y_free = [axis for axis in range(y.ndim) if axis not in (*y_summed, *y_batch)]
+    dtype = onnx_dtype(preferred_element_type or jnp.result_type(x, y))
+    left = _as_matrices(x, x_batch, x_free, x_summed).astype(dtype)
+    right = _as_matrices(y, y_batch, y_summed, y_free).astype(dtype)
+    product = onnx_node("MatMul", left, right, shape=(*left.shape[:-1], right.shape[-1]))
+    shape = [x.shape[axis] for axis in (*x_batch, *x_free)] + [y.shape[axis] for axis in y_free]
+    return product.reshape(shape)
+
+
+def _ragged_dot(
+    x: Array,
+    matrices: Array,
+    sizes: Array,
+    *,
+    ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
+    preferred_element_type: DTypeLike | None,
+    **_: Any,
+) -> Array:
+    """Multiply all rows by each group's matrix, and keep the rows of that group."""
+    numbers = ragged_dot_dimension_numbers
+    summed = [list(axes) for axes in numbers.dot_dimension_numbers[0]]
+    ragged = [list(numbers.lhs_ragged_dimensions), list(numbers.rhs_group_dimensions)]
+    if (x.ndim, summed, ragged) != (2, [[1], [1]], [[0], [0]]):
+        raise NoRuleError("a ragged product other than that of jax.lax.ragged_dot")
+    products = jnp.einsum("rk,gkc->grc", x, matrices, preferred_element_type=preferred_element_type)
+    ends = jnp.cumsum(sizes)[:, None]
+    rows = jnp.arange(x.shape[0])[None]
+    is_member = (ends - sizes[:, None] <= rows) & (rows < ends)
+    return jnp.where(is_member[..., None], products, 0).sum(0)
+
+
+def _reduction(name: str, of_bools: bool = False) -> Callable[[Translator, Operation], LazyTensor]:
+    def rule(translator: Translator, operation: Operation) -> LazyTensor:
         builder = translator.builder
         x = operation.operands[0]
         reduced = operation.params["axes"]
         if of_bools and x.dtype != bool:
-            raise UnsupportedError("a bitwise reduction of integers")
+            raise NoRuleError("a bitwise reduction of integers")
         if not reduced:
             return x
-        value = whole(builder, cast(builder, x, computable(x.dtype)), x.order)
-        places = builder.sizes([x.order.index(axis) for axis in reduced])
+        value = materialize(builder, cast(builder, x, compute_dtype(x.dtype)), x.order)
+        indices = builder.sizes([x.order.index(axis) for axis in reduced])
         kept = [axis for axis in x.order if axis not in reduced]
-        result = builder.add(name, [value, places], [x.shape[axis] for axis in kept], keepdims=0)
-        return Tensor.of(result, [sorted(kept).index(axis) for axis in kept])
+        result = builder.add(name, [value, indices], [x.shape[axis] for axis in kept], keepdims=0)
+        return LazyTensor.of(result, [sorted(kept).index(axis) for axis in kept])
 
     return rule
 
 
-def _extreme(name: str) -> Rule:
+def _min_or_max(name: str) -> Rule:
     """A runtime's maximum may skip a NaN, as of an id out of range. A sum of magnitudes keeps it."""
 
-    def rule(translator: Translator, operation: Operation) -> Tensor | Sequence[Tensor]:
+    def rule(translator: Translator, operation: Operation) -> LazyTensor | Sequence[LazyTensor]:
         extreme = _reduction(name)(translator, operation)
         if operation.dtype.kind != "f" or not operation.params["axes"]:
             return extreme
@@ -47,7 +110,7 @@ def _extreme(name: str) -> Rule:
     return rule
 
 
-def _sum(translator: Translator, operation: Operation) -> Tensor | Sequence[Tensor]:
+def _sum(translator: Translator, operation: Operation) -> LazyTensor | Sequence[LazyTensor]:
     """ONNX Runtime's ReduceSum rounds integers to float64, and its CumSum does not."""
     if operation.dtype not in (np.int64, np.uint64):
         return _reduction("ReduceSum")(translator, operation)
@@ -60,20 +123,20 @@ def _sum(translator: Translator, operation: Operation) -> Tensor | Sequence[Tens
     return translator.call(total, operation.operands)
 
 
-def _extreme_place(name: str, x: Array, *, axes: tuple[int], index_dtype: DTypeLike) -> Array:
-    """A NaN counts as infinite, so that it wins as in JAX."""
+def _arg_extreme(name: str, x: Array, *, axes: tuple[int], index_dtype: DTypeLike) -> Array:
+    """ArgMax or ArgMin. A NaN counts as infinite, so that it wins as in JAX."""
     (axis,) = axes
     if x.dtype.kind == "f":
         x = jnp.where(jnp.isnan(x), jnp.inf if name == "ArgMax" else -jnp.inf, x)
     like = jax.ShapeDtypeStruct(x.shape[:axis] + x.shape[axis + 1 :], index_dtype)
-    return nodes(name, [x], [like], axis=axis, keepdims=0)[0]
+    return onnx_nodes(name, [x], [like], axis=axis, keepdims=0)[0]
 
 
-def _running_sum(x: Array, *, axis: int, reverse: bool) -> Array:
-    return node("CumSum", x, jnp.int32(axis), reverse=int(reverse))
+def _cumsum(x: Array, *, axis: int, reverse: bool) -> Array:
+    return onnx_node("CumSum", x, jnp.int32(axis), reverse=int(reverse))
 
 
-def _running(
+def _cumulative(
     combine: Callable[[Array, Array], Array],
     start: Callable[[Array], Array],
     x: Array,
@@ -81,7 +144,7 @@ def _running(
     axis: int,
     reverse: bool,
 ) -> Array:
-    """`start` gives a neutral element from the first one."""
+    """A running total by a scan. `start` makes the initial total from the first element."""
 
     def step(before: Array, item: Array) -> tuple[Array, Array]:
         after = combine(before, item)
@@ -92,45 +155,49 @@ def _running(
     return jnp.moveaxis(totals, 0, axis)
 
 
-def _places_of_top(x: Array, count: int, axis: int, largest: bool) -> Array:
+def _top_indices(x: Array, count: int, axis: int, largest: bool) -> Array:
     """Ties keep their order. NaN, with which a runtime could not sort, counts as infinite."""
     if x.dtype.kind == "f":
         x = jnp.where(jnp.isnan(x), jnp.inf, x)
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in (x.dtype, np.int32)]
-    return nodes("TopK", [x, (count,)], results, axis=axis, largest=int(largest))[1]
+    return onnx_nodes("TopK", [x, (count,)], results, axis=axis, largest=int(largest))[1]
 
 
-def _picked(x: Array, places: Array, axis: int) -> Array:
-    return node("GatherElements", x, places, shape=places.shape, axis=axis)
+def _take_along(x: Array, indices: Array, axis: int) -> Array:
+    return onnx_node("GatherElements", x, indices, shape=indices.shape, axis=axis)
 
 
-def _top(x: Array, *, k: int, axis: int, **_: Any) -> tuple[Array, Array]:
-    places = _places_of_top(x, k, axis, largest=True)
-    return _picked(x, places, axis), places
+def _top_k(x: Array, *, k: int, axis: int, **_: Any) -> tuple[Array, Array]:
+    indices = _top_indices(x, k, axis, largest=True)
+    return _take_along(x, indices, axis), indices
 
 
 def _sort(*arrays: Array, dimension: int, num_keys: int, **_: Any) -> tuple[Array, ...]:
     for key in reversed(range(num_keys)):
-        places = _places_of_top(arrays[key], arrays[key].shape[dimension], dimension, largest=False)
-        arrays = tuple(_picked(array, places, dimension) for array in arrays)
+        indices = _top_indices(arrays[key], arrays[key].shape[dimension], dimension, largest=False)
+        arrays = tuple(_take_along(array, indices, dimension) for array in arrays)
     return arrays
 
 
 RULES: dict[str, Rule] = {
-    "argmax": in_jax(partial(_extreme_place, "ArgMax")),
-    "argmin": in_jax(partial(_extreme_place, "ArgMin")),
-    "cumlogsumexp": in_jax(partial(_running, jnp.logaddexp, lambda x: jnp.full_like(x, -jnp.inf))),
-    "cummax": in_jax(partial(_running, jnp.maximum, jnp.asarray)),
-    "cummin": in_jax(partial(_running, jnp.minimum, jnp.asarray)),
-    "cumprod": in_jax(partial(_running, jnp.multiply, jnp.ones_like)),
-    "cumsum": in_jax(_running_sum),
+    "argmax": jax_rule(partial(_arg_extreme, "ArgMax")),
+    "argmin": jax_rule(partial(_arg_extreme, "ArgMin")),
+    "cumlogsumexp": jax_rule(
+        partial(_cumulative, jnp.logaddexp, lambda x: jnp.full_like(x, -jnp.inf))
+    ),
+    "cummax": jax_rule(partial(_cumulative, jnp.maximum, jnp.asarray)),
+    "cummin": jax_rule(partial(_cumulative, jnp.minimum, jnp.asarray)),
+    "cumprod": jax_rule(partial(_cumulative, jnp.multiply, jnp.ones_like)),
+    "cumsum": jax_rule(_cumsum),
+    "dot_general": jax_rule(_dot),
+    "ragged_dot_general": jax_rule(_ragged_dot),
     "reduce_and": _reduction("ReduceMin", of_bools=True),
-    "reduce_max": _extreme("ReduceMax"),
-    "reduce_min": _extreme("ReduceMin"),
+    "reduce_max": _min_or_max("ReduceMax"),
+    "reduce_min": _min_or_max("ReduceMin"),
     "reduce_or": _reduction("ReduceMax", of_bools=True),
     "reduce_prod": _reduction("ReduceProd"),
     "reduce_sum": _sum,
-    "sort": in_jax(_sort),
-    "top_k": in_jax(_top),
+    "sort": jax_rule(_sort),
+    "top_k": jax_rule(_top_k),
 }

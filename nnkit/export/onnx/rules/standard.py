@@ -1,34 +1,35 @@
-"""The functions that declare themselves standard operations, each as ONNX's own.
+"""The functions of `nnkit.functional` that ONNX has as one operator, where JAX traces many.
 
-A form takes the arguments of its kernel. Where it does not apply, the definition is translated.
+They are recognized by their kernels, and not by their layers. So the softmax inside attention
+becomes ONNX's own too, and so does a norm inside a user's layer.
 """
 
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import custom_vmap
+from jax.extend.core import jaxpr_as_fun
 
-from nnkit.export.onnx.builder import is_fixed
-from nnkit.export.onnx.rules.nodes import node, nodes
-from nnkit.export.onnx.rules.windows import holds_padding, pooled, window_maxima
-from nnkit.export.onnx.tensors import Tensor
-from nnkit.export.onnx.translator import Operation, Rule, Translator
-from nnkit.functional.arrays import wide
-from nnkit.functional.kernels.forms import Form
-from nnkit.functional.kernels.recurrence import Arrays, Cell
-from nnkit.functional.kernels.standard import Mark, Standard
-from nnkit.functional.moments import Axes, Standardizing
-from nnkit.functional.recurrent import GRU_CELL, LSTM_CELL, RNN_CELLS
-from nnkit.functional.windows import Window
+from nnkit.export.onnx.builder import LazyTensor
+from nnkit.export.onnx.rules.convolution import pool_can_pad, pool_node
+from nnkit.export.onnx.translator import WITH_RULE, Operation, Translator, onnx_node, onnx_nodes
+from nnkit.functional.activations import EXACT_GELU, SOFTMAX, TANH_GELU
+from nnkit.functional.arrays import Arrays, Axes, is_static, wide
+from nnkit.functional.kernels.normalization import NormOptions
+from nnkit.functional.kernels.recurrent import RecurrentCell
+from nnkit.functional.kernels.variants import Kernel, KernelVariant
+from nnkit.functional.normalization import BATCH_NORM, GROUP_NORM, LAYER_NORM
+from nnkit.functional.pooling import WINDOW_MAXIMA, WINDOW_SUMS
+from nnkit.functional.recurrent import GRU_CELL, LSTM_CELL, RECURRENCE, RNN_CELLS
 
-Optionals = Sequence[Array | None]
-
-# For each cell: the operation, where it has each of its gates from, and its attributes.
-_CELLS: dict[Cell, tuple[str, list[int], dict[str, object]]] = {
+# For each cell: the operator, the index of each of its gates among ours, and its attributes.
+_CELLS: dict[RecurrentCell, tuple[str, list[int], dict[str, object]]] = {
     RNN_CELLS["tanh"]: ("RNN", [0], {}),
     RNN_CELLS["relu"]: ("RNN", [0], {"activations": ["Relu"]}),
     GRU_CELL: ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
@@ -37,22 +38,22 @@ _CELLS: dict[Cell, tuple[str, list[int], dict[str, object]]] = {
 
 
 def _softmax(axes: Axes, x: Array) -> Array:
-    """ONNX's gives NaN for a row with `+inf`, or with nothing but `-inf`."""
+    """Softmax with guards: ONNX's gives NaN for a row with `+inf`, or with nothing but `-inf`."""
     (axis,) = axes
     x = wide(x)
-    kept = [1 if place == axis % x.ndim else size for place, size in enumerate(x.shape)]
-    is_filled = node("ReduceMax", x, (axis,), shape=kept) != -jnp.inf
-    floor = jnp.where(is_filled, -jnp.inf, 0).astype(x.dtype)
-    tame = jnp.minimum(jnp.maximum(x, floor), np.finfo(x.dtype).max)
-    return node("Softmax", tame, axis=axis) * is_filled.astype(x.dtype)
+    kept = [1 if index == axis % x.ndim else size for index, size in enumerate(x.shape)]
+    has_logits = onnx_node("ReduceMax", x, (axis,), shape=kept) != -jnp.inf
+    floor = jnp.where(has_logits, -jnp.inf, 0).astype(x.dtype)
+    clipped = jnp.minimum(jnp.maximum(x, floor), np.finfo(x.dtype).max)
+    return onnx_node("Softmax", clipped, axis=axis) * has_logits.astype(x.dtype)
 
 
-def _layer_norm(options: Standardizing, x: Array, scale: Array, bias: Array) -> Array:
+def _layer_norm(options: NormOptions, x: Array, scale: Array, bias: Array) -> Array:
     last = range(x.ndim - len(options.axes), x.ndim)
     axes = sorted(options.axes)
     x, scale, bias = (jnp.moveaxis(array, axes, last) for array in (wide(x), scale, bias))
     scale, bias = (array.reshape(x.shape[last[0] :]) for array in (scale, bias))
-    y = node("LayerNormalization", x, scale, bias, axis=-len(axes), epsilon=options.epsilon)
+    y = onnx_node("LayerNormalization", x, scale, bias, axis=-len(axes), epsilon=options.epsilon)
     return jnp.moveaxis(y, last, axes)
 
 
@@ -60,11 +61,11 @@ def _group_norm(options: tuple[int, float], x: Array, scale: Array, bias: Array)
     groups, epsilon = options
     x = jnp.moveaxis(wide(x), -1, 1)
     if groups == x.shape[1] and x.ndim > 2:
-        y = node("InstanceNormalization", x, scale.ravel(), bias.ravel(), epsilon=epsilon)
+        y = onnx_node("InstanceNormalization", x, scale.ravel(), bias.ravel(), epsilon=epsilon)
         return jnp.moveaxis(y, 1, -1)
     grouped = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
     neutral = jnp.ones(groups, x.dtype), jnp.zeros(groups, x.dtype)
-    y = node("InstanceNormalization", grouped, *neutral, epsilon=epsilon)
+    y = onnx_node("InstanceNormalization", grouped, *neutral, epsilon=epsilon)
     return jnp.moveaxis(y.reshape(x.shape), 1, -1) * scale + bias
 
 
@@ -72,28 +73,27 @@ def _batch_norm(
     epsilon: float, x: Array, mean: Array, var: Array, scale: Array, bias: Array
 ) -> Array:
     vectors = [array.ravel() for array in (scale, bias, mean, var)]
-    y = node("BatchNormalization", jnp.moveaxis(wide(x), -1, 1), *vectors, epsilon=epsilon)
+    y = onnx_node("BatchNormalization", jnp.moveaxis(wide(x), -1, 1), *vectors, epsilon=epsilon)
     return jnp.moveaxis(y, 1, -1)
 
 
 def _recurrence(
-    options: tuple[Cell, int],
+    cell: RecurrentCell,
     x: Array,
-    input_weights: Optionals,
-    recurrent_weights: Optionals,
+    input_weights: Sequence[Array | None],
+    recurrent_weights: Sequence[Array | None],
     mask: None,
-    initial: Optionals,
+    initial: Sequence[Array | None],
 ) -> tuple[Array, Arrays]:
-    cell, gates = options
-    operation, order, attributes = _CELLS[cell]
+    op_type, order, attributes = _CELLS[cell]
     input_kernel, input_bias = [*input_weights, None][:2]
     recurrent_kernel, recurrent_bias = recurrent_weights
-    assert input_kernel is not None and recurrent_kernel is not None
+    assert recurrent_kernel is not None
     units = recurrent_kernel.shape[0]
 
     def by_gate(weight: Array | None) -> Array:
-        weight = jnp.zeros(gates * units) if weight is None else weight
-        parts = weight.T.reshape(gates, units, *weight.shape[:-1])
+        weight = jnp.zeros(cell.gates * units) if weight is None else weight
+        parts = weight.T.reshape(cell.gates, units, *weight.shape[:-1])
         return parts[np.array(order)].reshape(1, *weight.shape[::-1]).astype(x.dtype)
 
     biases = jnp.concatenate([by_gate(input_bias), by_gate(recurrent_bias)], axis=1)
@@ -102,61 +102,72 @@ def _recurrence(
     batch, steps, _ = x.shape
     shapes = [(steps, 1, batch, units)] + [(1, batch, units)] * len(states)
     results = [jax.ShapeDtypeStruct(shape, x.dtype) for shape in shapes]
-    outputs, *final = nodes(operation, inputs + states, results, hidden_size=units, **attributes)
+    outputs, *final = onnx_nodes(op_type, inputs + states, results, hidden_size=units, **attributes)
     return outputs.squeeze(1).swapaxes(0, 1), tuple(part.squeeze(0) for part in final)
 
 
-def _is_whole_recurrence(
-    options: tuple[Cell, int], x: Array, _: object, __: object, mask: object, initial: object
-) -> bool:
-    """ONNX's operations know lengths, but no masks."""
-    return options[0] in _CELLS and mask is None and x.dtype != np.float64
-
-
-def _mean_pool(options: tuple[Window, bool], x: Array) -> Array:
-    return pooled("AveragePool", x, options[0], 0, count_include_pad=0)
-
-
-def _gelu(approximation: str, _: None, x: Array) -> Array:
-    return node("Gelu", x, approximate=approximation)
-
-
-def _is_narrow(_: object, x: Array, *others: object) -> bool:
-    """Runtimes lack some operations in float64."""
+def _not_float64(_: object, x: Array, *others: object) -> bool:
+    """Runtimes lack some operators in float64."""
     return x.dtype != np.float64
 
 
-_FORMS: dict[Standard, Form[object]] = {
-    Standard.BATCH_NORM: Form(_batch_norm, lambda _, x, *rest: x.ndim > 1),
-    Standard.GELU: Form(partial(_gelu, "none")),
-    Standard.GROUP_NORM: Form(_group_norm, _is_narrow),
-    Standard.LAYER_NORM: Form(
-        _layer_norm,
-        lambda options, x, *rest: (
-            options.centered and _is_narrow(None, x) and is_fixed(*rest[0].shape)
-        ),
+def _is_layer_norm(options: NormOptions, x: Array, scale: Array, bias: Array) -> bool:
+    return options.centered and _not_float64(options, x) and is_static(*scale.shape)
+
+
+def _is_plain_recurrence(cell: RecurrentCell, x: Array, *others: object) -> bool:
+    """ONNX's recurrent operators know lengths, but no masks."""
+    _, _, mask, _ = others
+    return cell in _CELLS and mask is None and _not_float64(cell, x)
+
+
+_ONNX_VARIANTS: dict[Kernel[Any], KernelVariant[object]] = {
+    BATCH_NORM: KernelVariant(_batch_norm, lambda _, x, *others: x.ndim > 1),
+    EXACT_GELU: KernelVariant(lambda _, x: onnx_node("Gelu", x, approximate="none")),
+    GROUP_NORM: KernelVariant(_group_norm, _not_float64),
+    LAYER_NORM: KernelVariant(_layer_norm, _is_layer_norm),
+    RECURRENCE: KernelVariant(_recurrence, _is_plain_recurrence),
+    SOFTMAX: KernelVariant(_softmax, lambda axes, _: len(axes) == 1),
+    TANH_GELU: KernelVariant(lambda _, x: onnx_node("Gelu", x, approximate="tanh"), _not_float64),
+    WINDOW_MAXIMA: KernelVariant(
+        lambda window, x: pool_node("MaxPool", x, window, -math.inf), lambda _, x: x.ndim <= 5
     ),
-    Standard.MAX_POOL: Form(lambda window, x: window_maxima(x, window), lambda _, x: x.ndim <= 5),
-    Standard.RECURRENCE: Form(_recurrence, _is_whole_recurrence),
-    Standard.SOFTMAX: Form(_softmax, lambda axes, _: len(axes) == 1),
-    Standard.SUM_POOL: Form(
-        _mean_pool, lambda options, x: options[1] and holds_padding(options[0]) and x.ndim <= 5
+    WINDOW_SUMS: KernelVariant(  # whose options are the window, and whether to average
+        lambda options, x: pool_node("AveragePool", x, options[0], 0, count_include_pad=0),
+        lambda options, x: options[1] and pool_can_pad(options[0]) and x.ndim <= 5,
     ),
-    Standard.TANH_GELU: Form(partial(_gelu, "tanh"), _is_narrow),
 }
 
 
-def _standard(translator: Translator, operation: Operation) -> list[Tensor]:
-    mark: Mark = operation.params["mark"]
-    form = _FORMS[mark.standard]
+def trace_kernel(kernel: Kernel[Any], options: object, *arrays: object) -> object:
+    """Trace a kernel for ONNX: as one equation if a variant here applies, and else as its definition.
 
-    def run(*operands: Array) -> object:
-        arrays = jax.tree.unflatten(mark.structure, operands)
-        return form.run(mark.options, *arrays)
+    Under `vmap` or a derivative, the call is no longer what the operator computes, and so falls
+    back to its definition too.
+    """
+    reference = partial(kernel.reference, options)
+    variant = _ONNX_VARIANTS.get(kernel)
+    if variant is None or not variant.applies(options, *arrays):
+        return reference(*arrays)
+    jaxpr, shapes = jax.make_jaxpr(reference, return_shape=True)(*arrays)
+    definition = jaxpr_as_fun(jaxpr)
+    leaves, structure = jax.tree.flatten(arrays)
 
-    if form.applies(mark.options, *jax.tree.unflatten(mark.structure, mark.definition.in_avals)):
-        return translator.call(run, operation.operands)
-    return translator.run(mark.definition, operation.operands)
+    def as_operator(*leaves: Array) -> object:
+        return variant.run(options, *jax.tree.unflatten(structure, leaves))
 
+    def rule(translator: Translator, operation: Operation) -> list[LazyTensor]:
+        return translator.call(as_operator, operation.operands)
 
-RULES: dict[str, Rule] = {"standard_operation": _standard}
+    @custom_vmap
+    def marked(*leaves: Array) -> list[Array]:
+        return WITH_RULE.bind(*leaves, rule=rule, types=tuple(jaxpr.out_avals), impl=definition)
+
+    @marked.def_vmap
+    def mapped(_: int, batched: Sequence[bool], *leaves: Array) -> tuple[list[Array], list[bool]]:
+        results = jax.vmap(definition, [0 if flag else None for flag in batched])(*leaves)
+        return results, [True] * len(results)
+
+    call = jax.custom_jvp(lambda *leaves: marked(*leaves))
+    call.defjvp(partial(jax.jvp, definition))
+    return jax.tree.unflatten(jax.tree.structure(shapes), call(*leaves))

@@ -11,7 +11,7 @@ from scipy import special
 
 import nnkit as nk
 from nnkit import functional as F
-from nnkit.export import sizes
+from nnkit.export import free_sizes
 from nnkit.functional.arrays import lenient
 from tests.export.exports import agrees, exported
 from tests.support import normal, refused, same
@@ -194,6 +194,15 @@ CASES = {
         jax.jacfwd(lambda scale: F.layer_norm(x, scale))(jnp.ones(4)),
         jax.checkpoint(jax.jit(F.softmax))(x),
     ],
+    "nested transformations": lambda x: [
+        jax.vmap(jax.jit(partial(F.softmax, axis=0)), 2)(x),
+        jax.vmap(lambda scale: F.layer_norm(x, scale) + F.gelu(x))(KERNEL[0].T),
+        jax.vmap(jax.grad(jax.jit(lambda row: (F.gelu(row) * F.softmax(row)).sum())))(x),
+        jax.jvp(jax.vmap(F.gelu), (x,), (x,)),
+        jax.grad(lambda x: jax.grad(jax.jit(lambda y: (F.gelu(x) * F.gelu(y)).sum()))(x).sum())(x),
+        jax.grad(lambda h: lax.scan(lambda h, _: (h * F.gelu(x), 0), h, length=2)[0].sum())(x),
+        jax.jvp(lambda x: F.batch_norm(x, KERNEL[0, :, 0], KERNEL[1, :, 0] ** 2), (x,), (x,)),
+    ],
     "standard operations": lambda x: [
         F.softmax(jnp.log(jnp.round(x) ** 2)),
         F.softmax(1 / jnp.round(x), 1),
@@ -213,9 +222,9 @@ CASES = {
 
 
 @pytest.fixture(autouse=True)
-def _without_trial(monkeypatch):
+def _without_the_check_for_branches(monkeypatch):
     """It would compile each function four times more, and has tests of its own."""
-    monkeypatch.setattr(sizes, "failed_symbols", lambda *_: set())
+    monkeypatch.setattr(free_sizes, "_branched_on", lambda *_: set())
 
 
 def model_of(function):
@@ -243,6 +252,16 @@ def test_operations_agree_with_fixed_sizes(name, tmp_path):
     model = model_of(lambda x: CASES[name](x.reshape(2, 7, 4)))
     run = exported(tmp_path, model, nk.ModelState(), normal(2, 7, 4))
     agrees(run, model, nk.ModelState(), normal(2, 7, 4), normal(2, 7, 4, seed=1), nan=True)
+
+
+def test_a_standard_operation_of_constants_can_be_computed_while_tracing(tmp_path):
+    def function(x):
+        with jax.ensure_compile_time_eval():
+            factors = F.gelu(KERNEL[0, :, 0])
+        return x * factors
+
+    model = model_of(function)
+    agrees(exported(tmp_path, model, nk.ModelState()), model, nk.ModelState(), normal(3, 5, 4))
 
 
 TAILS = {
@@ -303,6 +322,6 @@ def test_an_extreme_keeps_a_nan(tmp_path):
 )
 def test_another_operation_is_refused_with_its_layer_and_line(function, named, tmp_path):
     model = model_of(function)[0] >> nk.dense(2)
-    with refused(rf"'custom_0' \(custom, .*test_onnx_operations.py:\d+.*{named}.*StableHLO"):
+    with refused(rf"'custom_0' \(custom, .*test_onnx_rules.py:\d+.*{named}.*StableHLO"):
         nk.export(tmp_path / "model.onnx", model, nk.build(model)[0](0))
     assert list(tmp_path.iterdir()) == []

@@ -1,4 +1,4 @@
-"""Sizes that depend on free sizes, in the text that JAX writes for them: `2*floordiv(n + 1, 2)`."""
+"""Formulas of symbolic sizes, in the text that JAX writes for them: `2*floordiv(n + 1, 2)`."""
 
 import ast
 import operator
@@ -10,20 +10,14 @@ from typing import NamedTuple, TypeVar
 T = TypeVar("T")
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
-_ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "floordiv": operator.floordiv,
-    "mod": operator.mod,
-    "max": max,
-    "min": min,
+_ON_INTEGERS = {"max": max, "min": min} | {
+    name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")
 }
 _UNDECIDED = re.compile(r"comparison '([^']+)' ([<>]=?) '([^']+)' is inconclusive")
 
 
 def evaluate(formula: str, leaf: Callable[[str | int], T], combine: Callable[[str, T, T], T]) -> T:
-    """A formula's value, from those of its symbols and numbers, and of functions of two values."""
+    """Fold a formula: `leaf` takes a symbol or a number, and `combine` a name such as "add"."""
 
     def value(node: ast.expr) -> T:
         match node:
@@ -42,7 +36,7 @@ def evaluate(formula: str, leaf: Callable[[str | int], T], combine: Callable[[st
     return value(ast.parse(formula.replace("^", "**"), mode="eval").body)
 
 
-def number(formula: str, sizes: Mapping[str, int]) -> int:
+def value_at(formula: str, sizes: Mapping[str, int]) -> int:
     """A formula's value at these sizes."""
     return evaluate(
         formula,
@@ -67,22 +61,22 @@ class Bound(NamedTuple):
         return f"{self.smaller} <= {self.larger}"
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
-        return number(self.smaller, sizes) <= number(self.larger, sizes)
+        return value_at(self.smaller, sizes) <= value_at(self.larger, sizes)
 
 
-def _below(smaller: str, larger: str) -> Bound:
+def _less_than(smaller: str, larger: str) -> Bound:
     if larger.isdigit():
         return Bound(smaller, str(int(larger) - 1))
     return Bound(str(int(smaller) + 1) if smaller.isdigit() else f"{smaller} + 1", larger)
 
 
-def outcomes(error: BaseException | None) -> tuple[Bound, ...]:
-    """The two ways to settle the comparison of free sizes that is behind an error, if one is."""
+def ways_to_decide(error: BaseException | None) -> tuple[Bound, ...]:
+    """If JAX raised on a comparison of symbols, the bound that makes it true and the opposite one."""
     while error is not None:
         if match := _UNDECIDED.search(str(error)):
             left, sign, right = match.groups()
             if sign in ("<=", ">"):
-                return Bound(left, right), _below(right, left)
-            return Bound(right, left), _below(left, right)
+                return Bound(left, right), _less_than(right, left)
+            return Bound(right, left), _less_than(left, right)
         error = error.__cause__ or error.__context__
     return ()
