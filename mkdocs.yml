@@ -42,6 +42,7 @@ nav:
       - pretrained.md
       - pipelines.md
       - generation.md
+      - streaming.md
       - pytorch.md
       - sklearn.md
       - debugging.md

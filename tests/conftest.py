@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+import random
 import signal
 
 import jax
@@ -37,6 +38,13 @@ def pytest_addoption(parser):
         help="also run the sweeps and the tests that download or are slow; needs the peers extra",
     )
     parser.addoption(
+        "--sweep-share",
+        type=float,
+        default=1.0,
+        help="run only this share of the sweeps, and none that downloads; --sweep-seed picks them",
+    )
+    parser.addoption("--sweep-seed", default="", help="any text, such as a commit's hash")
+    parser.addoption(
         "--optimized",
         action="store_true",
         help="generate machine code as users have it, which takes about twice as long",
@@ -59,8 +67,17 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def _is_in_share(item, config):
+    share = config.getoption("--sweep-share")
+    if share >= 1 or not item.get_closest_marker("sweep"):
+        return True
+    draw = random.Random(config.getoption("--sweep-seed") + item.nodeid).random()
+    return draw < share and not item.get_closest_marker("download")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if _is_in_share(item, config)]
     for item in items:
         if item.path.parent.name == "peers":
             item.add_marker(pytest.mark.extras)

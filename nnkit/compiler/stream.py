@@ -213,10 +213,9 @@ def _checked_chunk(
     on_host = {name: a for name, a in data.items() if isinstance(a, np.ndarray)}
     if counts is not None and is_at_hand(counts):
         is_real = np.arange(size[1]) < np.asarray(counts)[:, None]
-        on_host = {
-            n: np.where(np.expand_dims(is_real, [*range(2, a.ndim)]), a, a.dtype.type())
-            for n, a in on_host.items()
-        }
+        for name, array in on_host.items():  # so that the checks of values skip the padding
+            on_host[name] = np.zeros_like(array)
+            on_host[name][is_real] = array[is_real]
     if counts is None or is_at_hand(counts):
         specs.check_ids(on_host)
     return data | specs.narrowed(on_host), counts
