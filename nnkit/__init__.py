@@ -10,7 +10,7 @@ from nnkit.compiler.debug.inspection import activation_gradients, activations
 from nnkit.compiler.serving import compile
 from nnkit.compiler.state import ModelState
 from nnkit.compiler.stream import stream
-from nnkit.compiler.streaming import Cache
+from nnkit.compiler.stream_program import Cache
 from nnkit.display import notebook as _notebook  # noqa: F401
 from nnkit.display.diagrams import diagram
 from nnkit.display.plots import plot_confusion_matrix

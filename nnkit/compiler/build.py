@@ -1,5 +1,7 @@
 """`build`: from a model to its `(init, predict)` pair."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, Protocol
 
 from jax import Array
@@ -8,6 +10,7 @@ from nnkit import checks
 from nnkit.compiler.caching import shared_jit
 from nnkit.compiler.debug.probes import debugged
 from nnkit.compiler.frames import Observer
+from nnkit.compiler.host import platform_of
 from nnkit.compiler.initialization import initialize
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.programs import Program
@@ -61,13 +64,20 @@ def build(
     """
     training = checks.choice("mode", mode, ("inference", "train")) == "train"
     checks.flags(aux=aux, optimize=optimize, debug=debug)
-    program = Program(Graph(model), precision, optimize and not debug)
+    graph, rewrites = Graph(model), optimize and not debug
+    program = Program(graph, precision, rewrites, platform="cpu")
     prepare = program.inputs.prepare
 
     def init(key: Array | int, x: object = None, *, start: ModelState | None = None) -> ModelState:
         return initialize(program, leaf_specs(program, x), key, start)
 
-    def apply(state: ModelState, x: object, key: object, observer: Observer | None = None) -> Any:
+    def apply(
+        program: Program,
+        state: ModelState,
+        x: object,
+        key: object,
+        observer: Observer | None = None,
+    ) -> Any:
         outputs, new, losses, notes = program.apply(
             state, x, training, key=None if key is None else as_key(key), observer=observer
         )
@@ -79,17 +89,27 @@ def build(
         result = outputs, new.buffers if training else None, losses if aux else None
         return result if observer is None else (result, notes)
 
-    settings = (training, program.precision, aux, program.graph is program.written)
-    forward = (
-        debugged(program.graph, apply) if debug else shared_jit(program.written, settings, apply)
-    )
+    @cache
+    def compiled(platform: str) -> Callable[..., Any]:
+        chosen = (
+            program if platform == "cpu" else Program(graph, precision, rewrites, None, platform)
+        )
+        if debug:
+            return debugged(graph, partial(apply, chosen))
+        settings = (training, chosen.precision, aux, chosen.graph is graph)
+        return shared_jit(graph, settings, lambda *args: apply(chosen, *args))
+
+    # Only a rewrite for the CPU makes platforms differ here; kernels are chosen at lowering.
+    everywhere = compiled("cpu") if program.graph is graph else None
 
     def predict(state: ModelState, x: object = None, *, key: Array | int | None = None) -> Any:
         if type(state) is not ModelState:
             check_state(state)
         if key is not None and not isinstance(key, Array):
             key = as_key(key)
-        outputs, buffers, losses = forward(state, prepare(x), key)
+        data = prepare(x)
+        forward = everywhere or compiled(platform_of(data, state))
+        outputs, buffers, losses = forward(state, data, key)
         if training:
             state = state.replace(buffers=buffers)
             return (outputs, state, losses) if aux else (outputs, state)

@@ -85,6 +85,18 @@ class Write:
 
         return jax.tree.map(write, cache, self.value)
 
+    def onto_copy(self, cache: Any) -> Any:
+        """`onto` a cache that has to be copied anyway. XLA fuses a select into that copy."""
+        if self.slots is None or self.slots.shape[1] > 1:
+            return self.onto(cache)
+        slot = self.slots[:, 0]
+
+        def write(array: Array, entry: Array) -> Array:
+            places = jnp.indices(array.shape, slot.dtype, sparse=True)[self.axis]
+            return jnp.where(places == trailing(slot, array.ndim), entry, array)
+
+        return jax.tree.map(write, cache, self.value)
+
 
 @dataclass(frozen=True)
 class Chunk:

@@ -221,14 +221,15 @@ class LayerContext:
         if chunk is None or path not in chunk.stored:  # it may start narrower than it goes on
             old = jax.tree.map(lambda a, b: a.astype(_promoted(a, b)), old, write.value)
         write = replace(write, value=jax.tree.map(lambda a, b: b.astype(a.dtype), old, write.value))
-        new = self._caches[name] = write.onto(old)
+        in_loop = chunk is not None and chunk.iteration is not None  # `old` is cut from a stack
+        new = self._caches[name] = write.onto_copy(old) if in_loop else write.onto(old)
         if chunk is None:
             return new
         frame.usage.updated.add(path)
         if chunk.is_dry_run:
             initial = frame.usage.caches[path]
             write = Write(jax.tree.map(lambda a, b: a.astype(b.dtype), initial, new))
-        elif chunk.iteration is None or path in frame.writes:
+        elif not in_loop or path in frame.writes:
             write = Write(new)
         frame.writes[path] = write  # a loop writes the slots of all its iterations at its end
         return new

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.compiler.caching import shared_jit
+from nnkit.compiler.causality import CannotStreamError
 from nnkit.compiler.chunks import where_rows
 from nnkit.compiler.host import (
     AnyArray,
@@ -26,7 +27,7 @@ from nnkit.compiler.host import (
 from nnkit.compiler.inputs import Inputs
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState, check_state
-from nnkit.compiler.streaming import Cache, Data, Stream
+from nnkit.compiler.stream_program import Cache, Data, StreamProgram
 from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
 from nnkit.functional.arrays import describe, is_floating
 from nnkit.graph.analysis import Graph
@@ -82,16 +83,16 @@ def stream(model: Model, precision: str | None = None) -> tuple[InitCache, Exten
     >>> bool(np.allclose(y, predict(state, x)[:, 2:], atol=1e-6))
     True
     """
-    program = Program(Graph(model), precision)
-    specs = program.inputs
-    wiring = [(s.name, s.layer, [source.name for source in s.sources]) for s in program.graph.steps]
-    checksum = zlib.crc32(repr((wiring, program.precision)).encode())
+    whole = Program(Graph(model), precision)
+    specs = whole.inputs
+    wiring = [(s.name, s.layer, [source.name for source in s.sources]) for s in whole.graph.steps]
+    checksum = zlib.crc32(repr((wiring, whole.precision)).encode())
 
     @cache
     def compiled(origin: _Origin) -> tuple[Callable[..., Cache], Callable[..., tuple[Any, Cache]]]:
-        mode = Stream(program, origin.streamed, origin.given, origin.platform)
-        jit = partial(shared_jit, program.graph, (program.precision, *origin))
-        return jit(lambda *args: _init_cache(mode, *args)), jit(lambda *args: _extend(mode, *args))
+        program = StreamProgram(whole, origin.streamed, origin.given, origin.platform)
+        jit = partial(shared_jit, whole.graph, (whole.precision, *origin))
+        return jit(lambda *a: _init_cache(program, *a)), jit(lambda *a: _extend(program, *a))
 
     def init_cache(
         state: ModelState,
@@ -105,7 +106,15 @@ def stream(model: Model, precision: str | None = None) -> tuple[InitCache, Exten
         names = streamed_inputs(specs, given), tuple(sorted(given))
         origin = _Origin(checksum, *names, platform_of(check_state(state)))
         empty = Cache(jnp.zeros(rows, jnp.int32), max_length=limit, origin=origin)
-        return compiled(origin)[0](state, empty, input_rows(specs, given, rows))
+        try:
+            return compiled(origin)[0](state, empty, input_rows(specs, given, rows))
+        except CannotStreamError as error:
+            if len(origin.streamed) == 1:
+                raise
+            raise CannotStreamError(
+                f"{error.cause} The inputs {listing(origin.streamed)} all count as streams; give "
+                "those that are not in inputs=."
+            ) from None
 
     def extend(
         state: ModelState, cache: Cache, x: object, lengths: ArrayLike | None = None
@@ -130,50 +139,47 @@ def stream(model: Model, precision: str | None = None) -> tuple[InitCache, Exten
     return init_cache, extend
 
 
-def _init_cache(mode: Stream, state: ModelState, cache: Cache, inputs: Data) -> Cache:
-    store = mode.store(state)
-    cache = mode.begin(store, cache, inputs)
-    assert isinstance(cache.origin, _Origin)
+def _init_cache(program: StreamProgram, state: ModelState, cache: Cache, inputs: Data) -> Cache:
+    store = program.store(state)
+    cache = program.begin(store, cache, inputs)
     x = {}
-    for name in cache.origin.streamed:
-        spec = mode.program.inputs.specs[name]
+    for name, spec in program.streamed.items():
         features = spec.shape[2:] if spec.shape else () if spec.feeds.tables else (None,)
         if None in features:
             return cache  # only the first chunk will show the shapes of the layers' caches
-        like = spec.stand_in([len(cache.position), 1, *features])  # type: ignore[list-item]
-        x[name] = jnp.zeros_like(like)
-    cache = mode.extend(store, cache, x, is_dry_run=True)[1]
+        x[name] = jnp.zeros_like(
+            spec.stand_in([len(cache.position), 1, *(size or 0 for size in features)])
+        )
+    cache = program.extend(store, cache, x, is_dry_run=True)[1]
     store.check_all_read()
     return cache
 
 
 def _extend(
-    mode: Stream, state: ModelState, cache: Cache, x: Data, lengths: Array | None
+    program: StreamProgram, state: ModelState, cache: Cache, x: Data, lengths: Array | None
 ) -> tuple[Any, Cache]:
     rows, length = next(iter(x.values())).shape[:2]
     if not length:
         x = {name: jnp.zeros_like(a, shape=(rows, 1, *a.shape[2:])) for name, a in x.items()}
-        y, cache = _extend(mode, state, cache, x, jnp.zeros(rows, jnp.int32))
+        y, cache = _extend(program, state, cache, x, jnp.zeros(rows, jnp.int32))
         return jax.tree.map(lambda a: a[:, :0], y), cache
     times = jnp.arange(length, dtype=jnp.int32)[None]
-    positions = cache.position[:, None] + times
-    is_valid = jnp.ones((rows, length), bool)
+    counts = jnp.full((rows, 1), length, jnp.int32) if lengths is None else lengths[:, None]
+    is_real = times < counts
     if lengths is not None:
-        is_real = times < lengths[:, None]
-        is_valid &= ((lengths >= 0) & (lengths <= length))[:, None]
         x = where_rows(is_real, x, dict.fromkeys(x, 0))  # padding may hold anything
-    y, cache = mode.extend(mode.store(state), cache, x, lengths)
-    if cache.limit:
-        is_valid &= positions < cache.limit
+    y, after = program.extend(program.store(state), cache, x, lengths)
+
+    # What raises outside `jit` gives NaN inside it.
+    is_wrong = (counts < 0) | (counts > length)
+    if after.limit:
+        is_wrong |= is_real & (cache.position[:, None] + times >= after.limit)
 
     def finished(array: Array) -> Array:
-        if lengths is not None:
-            array = where_rows(is_real, array, 0)
-        return where_rows(is_valid, array, jnp.nan) if is_floating(array.dtype) else array
+        array = where_rows(is_real, array, 0)
+        return where_rows(~is_wrong, array, jnp.nan) if is_floating(array.dtype) else array
 
-    if lengths is not None:
-        is_valid |= ~is_real & (lengths >= 0)[:, None]
-    return jax.tree.map(finished, y), cache
+    return jax.tree.map(finished, y), after
 
 
 def _check_limit(cache: Cache) -> None:

@@ -1,2 +1,2 @@
-from nnkit.functional.positions import bias_between as bias_between  # noqa  # MOVED
-from nnkit.functional.positions import bucket_table as bucket_table  # noqa  # MOVED
+from nnkit.functional.positions import bias_between as bias_between  # MOVED
+from nnkit.functional.positions import bucket_table as bucket_table  # MOVED

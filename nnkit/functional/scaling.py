@@ -1,1 +1,1 @@
-from nnkit.functional.normalization import l2_normalize as l2_normalize  # noqa  # MOVED
+from nnkit.functional.normalization import l2_normalize as l2_normalize  # MOVED

@@ -19,7 +19,7 @@ from nnkit.compiler.initialization import device_memory
 from nnkit.compiler.passes.logits import ending
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState
-from nnkit.compiler.streaming import Cache, Encoded, Stream
+from nnkit.compiler.stream_program import Cache, Encoded, StreamProgram
 from nnkit.errors import BadValueError, NNKitError, OutOfMemoryError, listing, warn
 from nnkit.functional.arrays import describe, wide
 from nnkit.generation.beams import BeamSearch
@@ -94,12 +94,12 @@ def _extended(search: Search, logits: AnyArray, params: SamplingParams) -> Searc
 
 
 class Decoder:
-    """The compiled programs that continue the input `ids` of one model, as a client of `Stream`."""
+    """The compiled programs that continue the input `ids` of one model, as a client of `StreamProgram`."""
 
     def __init__(self, graph: Graph, ids: str, given: Collection[str], platform: str) -> None:
         self._program = Program(graph)
         self._ids = ids
-        self._stream = stream = Stream(self._program, [ids], given, platform, packs=True)
+        self._stream = stream = StreamProgram(self._program, [ids], given, platform, packs=True)
         self._traced: dict[Hashable, _Traced] = {}
         self._sizes_that_fit: set[Hashable] = set()
         self._is_warm = False

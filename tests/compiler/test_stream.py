@@ -143,6 +143,8 @@ def test_an_encoder_runs_in_init_cache_and_rows_can_be_picked_forked_and_joined(
     state = random_state(model)
     expected = predicted(model, state, {"ids": IDS, **inputs})
     init_cache, extend = nk.stream(model)
+    with refused("encoder.*give those that are not in inputs="):
+        init_cache(state, 3, 9)
     _, early = extend(state, init_cache(state, 3, 9, inputs), IDS[:, :2])
     _, late = extend(state, early, IDS[:, 2:4])
     assert {len(leaf) for leaf in jax.tree.leaves(late)} == {3}

@@ -70,7 +70,7 @@ def _opened(body: Plan, first: set[Step], second: set[Step]) -> Iterator[Step | 
             yield unit
 
 
-class Stream:
+class StreamProgram:
     """A program whose `streamed` inputs come in chunks, and whose `given` ones come at the start.
 
     Its methods are meant to be traced. With `packs`, no gradient passes through a bfloat16 cache.
@@ -85,6 +85,7 @@ class Stream:
         packs: bool = False,
     ) -> None:
         self.program = program
+        self.streamed = {name: program.inputs.specs[name] for name in streamed}
         self._platform = platform
         self._packs = packs
         self._plans: dict[Hashable, StreamPlan] = {}
