@@ -1,4 +1,4 @@
-"""Checks of options and of host data. Each returns the value in its plain form, or raises."""
+"""Checks of options and of host data. Each raises, or returns the value as a plain Python type."""
 
 import math
 import numbers
@@ -37,7 +37,7 @@ def integer(name: str, value: object, minimum: int | None = 1) -> int:
 
 
 def layer_count(name: str, value: object, minimum: int = 1) -> int:
-    """A number of layers to make. Far more than any model has would only hang the caller."""
+    """Check a number of layers to make. It has a limit, since a huge one would hang the caller."""
     if (count := integer(name, value, minimum)) > MAX_LAYERS:
         raise BadValueError(f"{name} makes {count} layers; the limit is {MAX_LAYERS}.")
     return count
@@ -108,7 +108,7 @@ def axes(axis: Axis, ndim: int) -> tuple[int, ...]:
 
 
 def on_host(value: object) -> bool:
-    """Whether the values can be read without waiting for a device."""
+    """Whether a tree holds no JAX array, so that it can be read without waiting for a device."""
     return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
 
 

@@ -44,7 +44,7 @@ class DamagedFileError(BadFileError):
 
 
 class ForeignFileError(BadFileError):
-    """A file is sound, but of another library, or holds what nnkit does not read."""
+    """A file is intact, but another library wrote it, or it holds what nnkit does not read."""
 
 
 class FileError(NNKitError, OSError):
@@ -57,6 +57,10 @@ class MissingFileError(FileError, FileNotFoundError):
 
 class NoPermissionError(FileError, PermissionError):
     """A file may not be read or written."""
+
+
+class UnknownNameError(NNKitError, AttributeError):
+    """A module or a model has no such attribute."""
 
 
 class MissingExtraError(NNKitError, ImportError):
@@ -100,7 +104,7 @@ def listing(items: Iterable[object], limit: int = 12) -> str:
 
 
 def suggestion(given: object, known: Iterable[object]) -> str:
-    """Name the likely intended choice, then all of them."""
+    """The end of an error message: the choice that is closest to `given`, then all of them."""
     choices = list(known)
     close = difflib.get_close_matches(str(given), [str(choice) for choice in choices], n=1)
     guess = f"Did you mean {close[0]!r}? " if close else ""

@@ -45,7 +45,7 @@ InitializerLike = Initializer | str
 
 @dataclass(frozen=True, repr=False)
 class Recipe:
-    """A call of one of this module's functions, as data."""
+    """A built-in initializer as data, which can be compared and saved: its function and arguments."""
 
     kind: str
     arguments: tuple[float | str, ...]
@@ -55,62 +55,41 @@ class Recipe:
             raise BadValueError(f"{self} needs at least two axes, got shape {tuple(shape)}.")
         if self.kind == "full" or not math.prod(shape):
             return jnp.full(shape, float(self.arguments[0]), dtype)
-        sample = _SAMPLERS[self.kind](key, tuple(shape), wide_dtype(dtype), *self.arguments)
-        return sample.astype(dtype)
+        return self._sample(key, tuple(shape), wide_dtype(dtype)).astype(dtype)
+
+    def _sample(self, key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        arguments: tuple[Any, ...] = self.arguments
+        match self.kind, *arguments:
+            case "uniform", low, high:
+                return jax.random.uniform(key, _few_axes(shape), dtype, low, high).reshape(shape)
+            case "normal", std, mean:
+                return mean + std * jax.random.normal(key, _few_axes(shape), dtype).reshape(shape)
+            case "truncated_normal", std, mean:
+                draw = jax.random.truncated_normal(key, -2, 2, _few_axes(shape), dtype)
+                return mean + std * draw.reshape(shape)
+            case "variance_scaling", scale, mode, distribution:
+                *field, inputs, outputs = shape if len(shape) > 1 else (1, math.prod(shape))
+                fans = {"fan_in": inputs, "fan_out": outputs, "fan_avg": (inputs + outputs) / 2}
+                variance = scale / (math.prod(field) * fans[mode])
+                drawn = _few_axes((*field, inputs, outputs))  # whose fan-in JAX divides by
+                sample = jax_initializers.variance_scaling(
+                    variance * drawn[0], "fan_in", distribution
+                )
+                return sample(key, drawn, dtype).reshape(shape)
+            case "identity", gain:
+                center = tuple(size // 2 for size in shape[:-2])
+                eye = jnp.eye(shape[-2], shape[-1], dtype=dtype)
+                return jnp.zeros(shape, dtype).at[center].set(gain * eye)
+        (gain,) = arguments
+        return jax_initializers.orthogonal(gain)(key, shape, dtype)
 
     def __repr__(self) -> str:
         return f"{self.kind}({', '.join(map(repr, self.arguments))})"
 
 
-def _drawn(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A draw has the same values in any shape, and XLA compiles it far sooner with few axes."""
+def _few_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape to draw in. The values are the same in any, and few axes compile far sooner."""
     return shape if len(shape) < 3 else (1, math.prod(shape))
-
-
-def _uniform(
-    key: Array, shape: tuple[int, ...], dtype: DTypeLike, low: float, high: float
-) -> Array:
-    return jax.random.uniform(key, _drawn(shape), dtype, low, high).reshape(shape)
-
-
-def _normal(key: Array, shape: tuple[int, ...], dtype: DTypeLike, std: float, mean: float) -> Array:
-    return mean + std * jax.random.normal(key, _drawn(shape), dtype).reshape(shape)
-
-
-def _truncated_normal(
-    key: Array, shape: tuple[int, ...], dtype: DTypeLike, std: float, mean: float
-) -> Array:
-    return mean + std * jax.random.truncated_normal(key, -2, 2, _drawn(shape), dtype).reshape(shape)
-
-
-def _variance_scaling(
-    key: Array, shape: tuple[int, ...], dtype: DTypeLike, scale: float, mode: str, distribution: Any
-) -> Array:
-    *field, inputs, outputs = shape if len(shape) > 1 else (1, math.prod(shape))
-    fans = {"fan_in": inputs, "fan_out": outputs, "fan_avg": (inputs + outputs) / 2}
-    variance = scale / (math.prod(field) * fans[mode])
-    drawn = _drawn((*field, inputs, outputs))
-    draw = jax_initializers.variance_scaling(variance * drawn[0], "fan_in", distribution)
-    return draw(key, drawn, dtype).reshape(shape)
-
-
-def _identity(_: Array, shape: tuple[int, ...], dtype: DTypeLike, gain: float) -> Array:
-    center = tuple(size // 2 for size in shape[:-2])
-    return jnp.zeros(shape, dtype).at[center].set(gain * jnp.eye(shape[-2], shape[-1], dtype=dtype))
-
-
-def _orthogonal(key: Array, shape: tuple[int, ...], dtype: DTypeLike, gain: float) -> Array:
-    return jax_initializers.orthogonal(gain)(key, shape, dtype)
-
-
-_SAMPLERS: dict[str, Callable[..., Array]] = {
-    "uniform": _uniform,
-    "normal": _normal,
-    "truncated_normal": _truncated_normal,
-    "variance_scaling": _variance_scaling,
-    "identity": _identity,
-    "orthogonal": _orthogonal,
-}
 
 
 def full(value: float) -> Initializer:
@@ -203,6 +182,8 @@ FACTORIES: dict[str, Callable[..., Initializer]] = {name: globals()[name] for na
 
 @dataclass(frozen=True)
 class _ByGroup:
+    """Draws each group of a kernel's outputs on its own."""
+
     recipe: Recipe
     groups: int
 
@@ -213,7 +194,7 @@ class _ByGroup:
 
 
 def by_group(initializer: Initializer, groups: int) -> Initializer:
-    """For a kernel whose outputs come in groups. A user's function gets the whole shape."""
+    """An initializer whose fan-out is that of one of a kernel's `groups`. A user's stays as it is."""
     if groups == 1 or not isinstance(initializer, Recipe):
         return initializer
     counts_outputs = initializer.kind in ("identity", "orthogonal") or any(

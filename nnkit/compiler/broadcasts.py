@@ -1,7 +1,7 @@
-"""Telling when broadcasting lines a batch axis up with another axis.
+"""Detecting a layer that broadcasts the batch axis against another axis, as in `(n,) + (n, 1)`.
 
-That fails at most batch sizes, and mixes examples in silence at the one that happens to fit. An
-axis of that size may also be no batch axis at all, so a second trace at another size decides.
+That mixes examples in silence, or fails at all but one batch size. An axis may also have the
+batch's size by chance, so a suspect layer is only blamed after a second trace, at `PROBE_ROWS`.
 """
 
 from collections.abc import Iterator
@@ -9,19 +9,17 @@ from collections.abc import Iterator
 import jax
 
 from nnkit.compiler.frames import Arguments, Call, Frame
-from nnkit.graph.analysis import Step
+from nnkit.graph.graph import Step
 
 PROBE_ROWS = 1013  # a prime, which other axes seldom hold
-
-Shape = tuple[int, ...]
 
 
 class MisalignedError(Exception):
     """Ends the second trace."""
 
 
-def _suspects(step: Step, arguments: Arguments, rows: int) -> Iterator[tuple[Shape, Shape]]:
-    """The pairs of operands in which one starts with `rows`, and the other has more axes."""
+def _suspects(step: Step, arguments: Arguments, rows: int) -> Iterator[tuple[tuple[int, ...], ...]]:
+    """The shapes of pairs of operands in which one starts with `rows`, and the other has more axes."""
     if step.traits.broadcasts is None:
         return
     shapes = [array.shape for array in jax.tree.leaves(arguments)]
@@ -37,9 +35,10 @@ def is_suspect(step: Step, arguments: Arguments, rows: int) -> bool:
 def refuse_misaligned(
     declared: bool, frame: Frame, step: Step, arguments: Arguments, call: Call
 ) -> object:
-    """An observer of a trace on `PROBE_ROWS` rows.
+    """The observer of the second trace, which raises `MisalignedError`.
 
-    Unless the inputs' shapes are `declared`, a first axis may be no batch, and a constant may meet it.
+    If the inputs' shapes are not `declared`, their first axis may be no batch axis, so it is free
+    to meet a constant's.
     """
     for short, long in _suspects(step, arguments, PROBE_ROWS):
         met = long[-len(short)]

@@ -1,97 +1,99 @@
-"""Reusing compiled programs. A key is what was traced, or values that cannot change.
+"""The cache of compiled programs, through which an equal model compiles nothing anew.
 
-A user's function may read anything, such as a field of a config, so it is traced again for each
-new `build` or `fit`. What comes out decides whether anything has to be compiled.
+An entry is found in one of two ways:
+
+- By its jaxpr, in `jit`. A user's function may read anything, such as a field of a config, so it
+  is traced again for each `build` or `fit`. The trace decides whether anything is compiled.
+- By its graph and settings, in `cached` and `shared_jit`. That saves the trace too, and is done
+  only where those are constant: where they hold none of the user's code.
 """
 
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar
 
 import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.tree_util import PyTreeDef
 
-from nnkit.compiler import constants
-from nnkit.compiler.jaxprs import program_key
+from nnkit.compiler.jaxprs import program_key, refresh_constants
 from nnkit.compiler.metadata import positional_heads
 from nnkit.functional.derivatives import in_forward_mode
-from nnkit.graph.analysis import Graph
 from nnkit.graph.fingerprints import fingerprint, is_constant
+from nnkit.graph.graph import Graph
 
 T = TypeVar("T")
-Function = Callable[..., Any]
+
+# Each kind of key has its own limit, so that neither pushes the other out. That of graphs is
+# lower, since such an entry holds a program for every shape that it has been called with.
+_LIMITS = {"jaxpr": 128, "graph": 32}
+_cache: dict[str, OrderedDict[Hashable, Any]] = {by: OrderedDict() for by in _LIMITS}
+_lock = threading.Lock()
 
 
-class _Recent:
-    """Keeps the values that were asked for last."""
+def _get(by: Literal["jaxpr", "graph"], key: Hashable, make: Callable[[], T]) -> T:
+    """The entry for a key, from `make()` if there is none. The least recently used one leaves.
 
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._values: OrderedDict[Hashable, object] = OrderedDict()
-        self._lock = threading.RLock()
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        with self._lock:
-            value = self._values.pop(key, None) or make()
-            self._values[key] = value
-            if len(self._values) > self._size:
-                self._values.popitem(last=False)
-        return cast(T, value)
-
-    def clear(self) -> None:
-        self._values.clear()
-
-
-_programs = _Recent(160)
+    `make` runs outside the lock, so it holds up no other thread and may use the cache itself.
+    Threads that miss one key at once each call it, and all get the result that came first.
+    """
+    entries = _cache[by]
+    with _lock:
+        if (value := entries.pop(key, None)) is not None:  # keys are large, so compare only once
+            entries[key] = value
+            return value
+    made = make()
+    with _lock:
+        value = entries.setdefault(key, made)
+        if len(entries) > _LIMITS[by]:
+            entries.popitem(last=False)
+    return value
 
 
 def clear() -> None:
-    _programs.clear()
+    with _lock:
+        for entries in _cache.values():
+            entries.clear()
 
 
-class _Compiled(NamedTuple):
-    run: Function  # from the leaves of the arguments to those of the result
-    result: jax.tree_util.PyTreeDef
-
-
-def _compile(program: ClosedJaxpr, donated: tuple[int, ...]) -> Function:
-    def run(*leaves: jax.Array) -> list[jax.Array]:
-        return jaxpr_as_fun(program)(*leaves)
-
-    return jax.jit(run, donate_argnums=donated)
-
-
-class Jitted(Generic[T]):
-    """`jax.jit`, except that functions which trace to one program compile it once."""
+class jit(Generic[T]):
+    """`jax.jit` for positional arguments, except that functions with one jaxpr compile it once."""
 
     def __init__(
-        self, function: Callable[..., T], static: tuple[int, ...], donated: tuple[int, ...]
+        self,
+        function: Callable[..., T],
+        *,
+        static: tuple[int, ...] = (),
+        donate: tuple[int, ...] = (),
     ) -> None:
         self._static = static
-        self._donated = donated
+        self._donate = donate
         # JAX finds earlier traces by the function's identity, so it gets a new function.
         self._plain = jax.jit(lambda *args: function(*args), static_argnums=static)
-        self._compiled: dict[Hashable, _Compiled] = {}
-
-    def eval_shape(self, *args: object) -> T:
-        return self._plain.eval_shape(*args)
-
-    def lower(self, *args: object) -> jax.stages.Lowered:
-        """Compiling the result, in any thread, spares the first call with such arguments."""
-        compiled, leaves = self._program(args)
-        return cast(jax.stages.Wrapped, compiled.run).lower(*leaves)
+        # For each signature: a function from leaves to leaves, and the structure of the result.
+        self._programs: dict[Hashable, tuple[jax.stages.Wrapped, PyTreeDef]] = {}
 
     def __call__(self, *args: object) -> T:
         # Under a transformation, derivative rules matter too, and they cannot be compared.
         eager = jax.config.jax_disable_jit  # type: ignore[attr-defined]
         if eager or any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(args)):
             return self._plain(*args)
-        compiled, leaves = self._program(args)
-        return compiled.result.unflatten(compiled.run(*leaves))
+        run, structure, leaves = self._program(args)
+        return structure.unflatten(run(*leaves))
 
-    def _program(self, args: tuple[object, ...]) -> tuple[_Compiled, list[object]]:
+    def eval_shape(self, *args: object) -> T:
+        return self._plain.eval_shape(*args)
+
+    def lower(self, *args: object) -> jax.stages.Lowered:
+        """Lower for these arguments. Compiling the result, in any thread, spares their first call."""
+        run, _, leaves = self._program(args)
+        return run.lower(*leaves)
+
+    def _program(
+        self, args: tuple[object, ...]
+    ) -> tuple[jax.stages.Wrapped, PyTreeDef, list[object]]:
+        """The program for such arguments, the structure of its result, and the leaves to give it."""
         arrays = [None if i in self._static else arg for i, arg in enumerate(args)]
         leaves, structure = jax.tree.flatten(arrays)
         signature = (
@@ -103,28 +105,32 @@ class Jitted(Generic[T]):
             jax.default_device.value,
             in_forward_mode(),
         )
-        if (compiled := self._compiled.get(signature)) is None:
-            compiled = self._compiled[signature] = self._find(args, arrays)
-        return compiled, leaves
-
-    def _find(self, args: tuple[object, ...], arrays: list[object]) -> _Compiled:
-        trace = jax.make_jaxpr(self._plain, static_argnums=self._static, return_shape=True)
-        program, shapes = trace(*args)
-        constants.refresh(program)
-        gives = [i in self._donated for i, arg in enumerate(arrays) for _ in jax.tree.leaves(arg)]
-        donated = tuple(place for place, given in enumerate(gives) if given)
-        run = _programs.get((program_key(program), donated), partial(_compile, program, donated))
-        return _Compiled(run, jax.tree.structure(shapes))
+        if (program := self._programs.get(signature)) is None:
+            trace = jax.make_jaxpr(self._plain, static_argnums=self._static, return_shape=True)
+            jaxpr, shapes = trace(*args)
+            argnums = [i for i, arg in enumerate(arrays) for _ in jax.tree.leaves(arg)]
+            donated = tuple(place for place, i in enumerate(argnums) if i in self._donate)
+            program = self._programs[signature] = (
+                _compiled(jaxpr, donated),
+                jax.tree.structure(shapes),
+            )
+        return *program, leaves
 
 
-def jit(
-    function: Callable[..., T], *, static: tuple[int, ...] = (), donate: tuple[int, ...] = ()
-) -> Jitted[T]:
-    """Compile a function of positional arguments, unless an equal program has been compiled."""
-    return Jitted(function, static, donate)
+def _compiled(jaxpr: ClosedJaxpr, donated: tuple[int, ...]) -> jax.stages.Wrapped:
+    """The one jitted function for all jaxprs that equal this one."""
+
+    def run(*leaves: jax.Array) -> list[jax.Array]:
+        return jaxpr_as_fun(jaxpr)(*leaves)
+
+    refresh_constants(jaxpr)
+    return _get(
+        "jaxpr", (program_key(jaxpr), donated), lambda: jax.jit(run, donate_argnums=donated)
+    )
 
 
-def _value_key(graph: Graph, settings: tuple[object, ...]) -> Hashable | None:
+def _graph_key(graph: Graph, settings: tuple[object, ...]) -> Hashable | None:
+    """A key for a graph with its settings, or None if they are not constant."""
     if is_constant([step.layer for step in graph.steps]) and is_constant(settings):
         return graph.signature, tuple(positional_heads(graph).items()), fingerprint(settings)
     return None
@@ -133,12 +139,13 @@ def _value_key(graph: Graph, settings: tuple[object, ...]) -> Hashable | None:
 def cached(graph: Graph, settings: tuple[object, ...], make: Callable[[], T]) -> T:
     """`make()`, or its earlier result if the graph and the settings are constant and the same.
 
-    That saves tracing again. `make` must copy what it keeps of the lists and dicts in `settings`.
+    `make` must copy what it keeps of the lists and dicts in `settings`.
     """
-    if (key := _value_key(graph, settings)) is None:
+    if (key := _graph_key(graph, settings)) is None:
         return make()
-    lines = tuple((step.layer.origin, step.node.origin) for step in graph.steps)  # for errors
-    return _programs.get((key, lines), make)
+    # An object's errors name the lines that made its model, so those must be the same too.
+    lines = tuple((step.layer.origin, step.node.origin) for step in graph.steps)
+    return _get("graph", (key, lines), make)
 
 
 def shared_jit(
@@ -148,14 +155,14 @@ def shared_jit(
     *,
     donate: tuple[int, ...] = (),
 ) -> Callable[..., T]:
-    """`jit` of a function that the graph and the settings determine, for calls in a tight loop.
+    """`jit` for a function that the graph and the settings determine, with less work in each call.
 
     Where they are constant, equal models share one `jax.jit`, and so its traces too.
     """
-    if (key := _value_key(graph, settings)) is None:
+    if (key := _graph_key(graph, settings)) is None:
         return jit(function, donate=donate)
     own = jax.jit(lambda *args: function(*args), donate_argnums=donate)
-    shared = _programs.get((key, function.__code__, donate), lambda: own)
+    shared = _get("graph", (key, function.__code__, donate), lambda: own)
     if shared is own:
         return own
 
@@ -164,7 +171,7 @@ def shared_jit(
             return shared(*args)
         except Exception as error:  # it names the lines of the model that came first
             failure = error
-        own.trace(*args)
+        own.trace(*args)  # which raises the same with this model's lines
         raise failure
 
     return call

@@ -1,4 +1,4 @@
-"""Data as users hold it, turned into arrays without changing a value."""
+"""From a user's data (lists, NumPy, pandas, PyTorch) to arrays on a device, with no value changed."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -16,15 +16,15 @@ AnyArray = np.ndarray | jax.Array
 T = TypeVar("T")
 
 
-def is_at_hand(value: object) -> bool:
-    """Whether it is an array whose values this process can read."""
+def is_readable(value: object) -> bool:
+    """Whether a value is an array whose values this process can read."""
     if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
         return not value.is_deleted() and value.is_fully_addressable
     return isinstance(value, np.ndarray)
 
 
-def with_columns(label: str, value: Any, columns: Sequence[str | int] | None) -> object:
-    """These columns of a data frame, in this order. Other data has no names to pick by."""
+def select_columns(label: str, value: Any, columns: Sequence[str | int] | None) -> object:
+    """These columns of a data frame, in this order. Any other data passes unchanged."""
     if columns is None or not hasattr(value, "columns"):
         return value
     held = list(value.columns)
@@ -68,21 +68,16 @@ def as_array(label: str, value: Any) -> Any:
         raise BadValueError(f"{label} has rows of different lengths: pad them. ({error})") from None
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         items = np.asarray(value, object).flat
-        odd = next(
-            (item for item in items if not isinstance(item, int | float | np.number | np.bool_)),
-            array.dtype,
-        )
-        hint = (
-            "Encode text as integer ids"
-            if isinstance(odd, str | bytes)
-            else "Convert, fill in or drop it"
-        )
+        numbers = int | float | np.number | np.bool_
+        odd = next((item for item in items if not isinstance(item, numbers)), array.dtype)
+        is_text = isinstance(odd, str | bytes)
+        hint = "Encode text as integer ids" if is_text else "Convert, fill in or drop it"
         raise BadTypeError(f"{label} must hold real numbers, but it holds {odd!r}. {hint}.")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def narrowed(label: str, array: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
-    """`array` in the dtype that JAX has for `dtype` or its own. Integers must come through whole."""
+def cast_exactly(label: str, array: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
+    """Cast to JAX's version of `dtype`, or of the array's own. Raise if an integer would change."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype if dtype is None else dtype)
     if array.dtype == dtype:
         return array
@@ -110,8 +105,8 @@ def platform_of(*trees: object) -> str:
     return getattr(device, "platform", device)
 
 
-def put(tree: T, sharding: jax.sharding.Sharding | None) -> T:
-    """Send to the devices host arrays that every process holds whole."""
+def to_devices(tree: T, sharding: jax.sharding.Sharding | None) -> T:
+    """`jax.device_put` for host arrays that every process holds whole, also across processes."""
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(tree, sharding)
 
@@ -121,3 +116,9 @@ def put(tree: T, sharding: jax.sharding.Sharding | None) -> T:
         return jax.make_array_from_callback(leaf.shape, sharding, np.asarray(leaf).__getitem__)
 
     return jax.tree.map(share, tree)
+
+
+is_at_hand = is_readable  # MOVED
+with_columns = select_columns  # MOVED
+narrowed = cast_exactly  # MOVED
+put = to_devices  # MOVED

@@ -1,8 +1,13 @@
-"""A model's inputs: matching data to them, checking it, and giving it its dtype."""
+"""A model's inputs: matching data to them by name, checking it, and giving it its dtype.
+
+What an input needs follows from the layers that it reaches. One that an embedding reads holds
+integer ids within that table, and one that is a `mask=` holds bools.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol, cast
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,24 +16,31 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnkit import checks
-from nnkit.compiler.feeds import Feeds, feeds_of, is_picked, picked_values
+from nnkit.compiler.caching import jit
+from nnkit.compiler.evaluation import run_graph, run_plan
+from nnkit.compiler.frames import Arguments, Frame
 from nnkit.compiler.host import (
     AnyArray,
     as_array,
+    cast_exactly,
     check_row_order,
-    narrowed,
-    with_columns,
+    is_readable,
+    select_columns,
 )
-from nnkit.compiler.padding import Padding
-from nnkit.errors import BadIndexError, BadTypeError, BadValueError, listing, suggestion
-from nnkit.functional.arrays import is_floating, wide_dtype
-from nnkit.graph.analysis import Graph, Step
+from nnkit.compiler.planning import plan
+from nnkit.compiler.state import ModelState
+from nnkit.compiler.stores import Reader
+from nnkit.errors import BadIndexError, BadTypeError, BadValueError, NNKitError, listing, suggestion
+from nnkit.functional.arrays import is_floating, trailing, wide_dtype
+from nnkit.graph.graph import Graph, Step
+from nnkit.graph.traits import Role, Values
+from nnkit.graph.traversal import postorder
 
 Shapes = dict[str, jax.ShapeDtypeStruct]
 
 
 class Shaped(Protocol):
-    """An array, or what stands for one."""
+    """An array or a `jax.ShapeDtypeStruct`."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -36,30 +48,62 @@ class Shaped(Protocol):
     def dtype(self) -> np.dtype[np.generic]: ...
 
 
-@dataclass(frozen=True)
+@dataclass
+class InputUses:
+    """What layers do with an input's values, where those reach them unchanged."""
+
+    tables: list[Step] = field(default_factory=list)  # the layers that take them as ids
+    wide: bool = False  # a layer needs them in at least float32
+    mask: bool = False  # a layer declares that it takes them as a mask
+    named_mask: bool = False  # that, or a layer takes them as `mask=` or `where=`
+
+
+def _origins(step: Step) -> list[Step]:
+    """A step, and the steps whose values may come out of it unchanged."""
+    return postorder([step], lambda s: s.sources if s.traits.values >= Values.PICKED else ())
+
+
+def _input_uses(graph: Graph) -> dict[Step, InputUses]:
+    uses = {step: InputUses() for step in graph.inputs.values()}
+
+    def behind(argument: object) -> list[InputUses]:
+        steps = [step for source in jax.tree.leaves(argument) for step in _origins(source)]
+        return [uses[step] for step in steps if step.is_input]
+
+    for step in graph.steps:
+        traits = step.traits
+        for use in behind(step.sources[0]) if traits.ids is not None else ():
+            use.tables.append(step)
+        for use in behind(step.sources[0]) if traits.wide else ():
+            use.wide = True
+        for name, argument in step.arguments[1].items():
+            for use in behind(argument) if name in ("mask", "where", *traits.masks) else ():
+                use.named_mask = True
+                use.mask |= name in traits.masks
+    return uses
+
+
+def _evaluate(graph: Graph, data: Mapping[str, AnyArray]) -> Array | None:
+    """The output of a part of a model that has no weights."""
+    frame = Frame(Reader(graph, ModelState()), run_plan, np.float32, training=False)
+    return run_graph(frame, graph, plan(graph), data)
+
+
 class Input:
-    step: Step
-    shape: tuple[int | None, ...] | None
-    dtype: np.dtype[np.generic] | None  # None where it follows the compute dtype
-    optional: bool
-    columns: tuple[str | int, ...] | None
-    feeds: Feeds
+    """One `nk.input` of a model."""
 
-    @staticmethod
-    def of(step: Step, feeds: Feeds) -> "Input":
+    def __init__(self, step: Step, uses: InputUses) -> None:
         options = step.layer.options
-        name = options["dtype"] or ("int32" if feeds.tables else "bool" if feeds.mask else None)
-        dtype = None if name is None else np.dtype(name)
-        return Input(step, options["shape"], dtype, options["optional"], options["columns"], feeds)
-
-    @property
-    def label(self) -> str:
-        return f"Input {self.step.name!r}"
-
-    @property
-    def may_be_bool(self) -> bool:
-        """Whether it is a mask of a user's layer, which gets bools as bools and floats as floats."""
-        return self.dtype is None and self.feeds.named_mask
+        dtype = options["dtype"] or ("int32" if uses.tables else "bool" if uses.mask else None)
+        self.step = step
+        self.label = f"Input {step.name!r}"
+        self.feeds = uses
+        self.shape: tuple[int | None, ...] | None = options["shape"]
+        self.optional: bool = options["optional"]
+        self.columns: tuple[str | int, ...] | None = options["columns"]
+        self.dtype = None if dtype is None else np.dtype(dtype)  # None follows the compute dtype
+        # A mask of a user's layer gets bools as bools, and floats as floats.
+        self.may_be_bool = dtype is None and uses.named_mask
 
     def has_free_batch(self, array: Shaped) -> bool:
         return bool(array.shape) and (self.shape or (None,))[0] is None
@@ -69,18 +113,12 @@ class Input:
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
-        if self.shape is None:
-            return
-        pairs = zip(self.shape, shape, strict=False)
-        if len(shape) == len(self.shape) and all(size in (None, got) for size, got in pairs):
+        if self.shape is None or _fits(shape, self.shape):
             return
         hint = "Check the data, or declare a free size as None."
         if len(shape) == len(self.shape) - 1:
-            alone = all(
-                size in (None, got) for size, got in zip(self.shape[1:], shape, strict=True)
-            )
             hint = "An axis is missing."
-            if alone:
+            if _fits(shape, self.shape[1:]):
                 hint = "For one example, add the batch axis: x[None]."
             elif self.shape[-1] == 1:
                 hint = "For one channel, add the last axis: x[..., None]."
@@ -98,7 +136,7 @@ class Input:
         return jax.dtypes.canonicalize_dtype(given if self.dtype is None else self.dtype)
 
     def cast(self, x: Array, compute: DTypeLike, forced: bool) -> Array:
-        """`x` in its dtype. `compute` overrides a declared floating dtype only where `forced`."""
+        """`x` as the layers get it. `compute` overrides a declared floating dtype only if `forced`."""
         self.check_shape(x.shape)
         if self.may_be_bool and x.dtype == bool:
             return x
@@ -115,14 +153,26 @@ class Input:
         return x.astype(dtype)
 
 
+def _fits(shape: tuple[int, ...], declared: tuple[int | None, ...]) -> bool:
+    pairs = zip(declared, shape, strict=False)
+    return len(shape) == len(declared) and all(size in (None, got) for size, got in pairs)
+
+
 class Inputs:
-    """All the inputs of a graph."""
+    """All the inputs of a graph. `prepare` takes data through the other methods, in their order."""
 
     def __init__(self, graph: Graph) -> None:
-        feeds = feeds_of(graph)
-        self.specs = {name: Input.of(step, feeds[step]) for name, step in graph.inputs.items()}
+        self.specs = {step.name: Input(step, uses) for step, uses in _input_uses(graph).items()}
         self.required = [name for name, spec in self.specs.items() if not spec.optional]
-        self.padding = Padding(graph)
+        self.padding = LeftPaddingCheck(graph)
+
+    def prepare(self, x: object) -> Array | dict[str, AnyArray]:
+        """Convert and check data on the host, as `predict` does before it enters compiled code."""
+        if isinstance(x, Array):
+            return x
+        data = self.arrays(x)
+        self.check_ids(data)
+        return self.narrowed(data)
 
     def named(self, x: object) -> dict[str, AnyArray]:
         """The data by input name, without the optional inputs that are absent."""
@@ -146,19 +196,44 @@ class Inputs:
         """The data by input name, as arrays in their own dtypes."""
         data = self.named(x)
         check_row_order(data)
-        arrays = {}
         for name, value in data.items():
             spec = self.specs[name]
-            arrays[name] = as_array(spec.label, with_columns(spec.label, value, spec.columns))
-        return arrays
+            data[name] = as_array(spec.label, select_columns(spec.label, value, spec.columns))
+        return data
+
+    def check_ids(self, data: Mapping[str, AnyArray]) -> None:
+        """Raise on a host id that an embedding has no row for, and on left padding."""
+        self.padding.check(data)
+        for name, value in data.items():
+            for table in self.specs[name].feeds.tables if isinstance(value, np.ndarray) else ():
+                try:
+                    self._check_table(table, value, data)
+                except BadIndexError as error:
+                    raise BadIndexError(f"Input {name!r}, for layer {table}: {error}") from None
+
+    def _check_table(self, table: Step, ids: np.ndarray, data: Mapping[str, AnyArray]) -> None:
+        count, source = table.traits.ids or 0, table.sources[0]
+        try:
+            checks.ids_in_range("id", ids, count)
+        except BadIndexError:
+            # The table may get only some of the values, as with `x[:, 0]`. Then check those, if
+            # they can be had without running other layers or entering a loop.
+            steps = [step for step in _origins(source) if not step.is_input]
+            if not any(step.traits.values is Values.PICKED for step in steps):
+                raise
+            if all(s.traits.role is Role.LAYER and s.traits.values >= Values.PICKED for s in steps):
+                with jax.ensure_compile_time_eval():
+                    picked = _evaluate(Graph(source.node), self.narrowed(data))
+                if picked is not None:  # as it is without an optional input
+                    checks.ids_in_range("id", picked, count)
 
     def narrowed(self, data: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
-        """Host arrays in dtypes that reach the device unchanged."""
+        """The data with its host arrays in dtypes that reach the device unchanged."""
         result = dict(data)
         for name, value in data.items():
             if isinstance(value, np.ndarray):
                 spec = self.specs[name]
-                result[name] = narrowed(spec.label, value, spec.host_dtype(value))
+                result[name] = cast_exactly(spec.label, value, spec.host_dtype(value))
         return result
 
     def stand_ins(self, data: Mapping[str, Shaped], rows: int | None = None) -> Shapes:
@@ -171,31 +246,78 @@ class Inputs:
             shapes[name] = jax.ShapeDtypeStruct(shape, dtype)
         return shapes
 
-    def _check_table(self, name: str, table: Step, data: Mapping[str, AnyArray]) -> None:
-        count, source = table.traits.ids or 0, table.sources[0]
+
+def _left_padded_rows(mask: Any) -> Any:
+    """Which rows of a `(batch, time)` mask start with padding. None do in a mask with gaps."""
+    keep = mask.astype(bool)
+    starts = keep[:, :1].any(1)
+    resumes = (keep[:, 1:] & ~keep[:, :-1]).sum(1)
+    has_gaps = (resumes > 1) | ((resumes > 0) & starts)
+    return (resumes > 0) & ~has_gaps.any()
+
+
+class LeftPaddingCheck:
+    """Refuses padding at the start of a row, where a position embedding would count it.
+
+    The padding mask is the first mask that a layer takes after such an embedding. A later one, as
+    of a pooling, may leave out real tokens.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._masked: set[str] = set()  # the layers that take a padding mask
+        self._embeddings: dict[Step, Step] = {}  # for each padding mask, the embedding before it
+        unmasked: dict[Step, Step] = {}  # the same for each step since which no mask has come
+        for step in graph.steps:
+            earlier = (unmasked[source] for source in step.sources if source in unmasked)
+            embedding = next(earlier, step if step.traits.counts_positions else None)
+            if embedding is None:
+                continue
+            mask = step.arguments[1].get("mask") if step.traits.masks else None
+            if isinstance(mask, Step):
+                self._masked.add(step.name)
+                self._embeddings[mask] = embedding
+                unmasked = {other: by for other, by in unmasked.items() if by is not embedding}
+            else:
+                unmasked[step] = embedding
+        self._graphs = {mask: Graph(mask.node) for mask in self._embeddings if not mask.is_input}
+        self._programs = {
+            mask: jit(partial(_evaluate, part)) for mask, part in self._graphs.items()
+        }
+
+    def _mask_values(self, mask: Step, data: Mapping[str, AnyArray]) -> Any:
+        """The mask, if it is an input or is made of inputs alone, as `ids != 0` is. Else None."""
+        if (program := self._programs.get(mask)) is None:
+            return data.get(mask.name)
+        given = {name: data.get(name) for name in self._graphs[mask].inputs}
         try:
-            checks.ids_in_range("id", data[name], count)
-        except BadIndexError:
-            if not is_picked(source):
-                raise
-            if (ids := picked_values(source, self.narrowed(data))) is not None:
-                checks.ids_in_range("id", ids, count)
+            return program(given) if all(map(is_readable, given.values())) else None
+        except NNKitError:  # it needs weights or a key, or the model's own run will raise
+            self._programs.pop(mask, None)
+            return None
 
-    def check_ids(self, data: Mapping[str, AnyArray]) -> None:
-        """Raise on a host id that a table has no row for, and on padding in a wrong place."""
-        self.padding.check(data)
-        for name, value in data.items():
-            spec = self.specs[name]
-            for table in spec.feeds.tables if isinstance(value, np.ndarray) else ():
-                try:
-                    self._check_table(name, table, data)
-                except BadIndexError as error:
-                    raise BadIndexError(f"Input {name!r}, for layer {table}: {error}") from None
+    def check(self, data: Mapping[str, AnyArray]) -> None:
+        """Raise on left padding, where the mask can be known before the model runs."""
+        for mask, embedding in self._embeddings.items():
+            values = self._mask_values(mask, data)
+            if not is_readable(values) or values.ndim != 2:
+                continue
+            if (rows := np.flatnonzero(_left_padded_rows(np.asarray(values)))).size:
+                raise BadValueError(
+                    f"The mask {mask.name!r} shows padding at the start of row {rows[0]}, which "
+                    f"layer {embedding} would count as positions. Pad at the end, as a tokenizer "
+                    'does with padding_side="right". If those steps are meant to count, give '
+                    "attention the mask as mask[:, None, None]."
+                )
 
-    def prepare(self, x: object) -> Array | dict[str, AnyArray]:
-        """What `predict` does before it enters compiled code."""
-        if isinstance(x, Array):
-            return x
-        data = self.arrays(x)
-        self.check_ids(data)
-        return self.narrowed(data)
+    def poisoned(self, step: Step, arguments: Arguments, y: object) -> object:
+        """A layer's value `y` with NaN in left-padded rows, since compiled code cannot raise."""
+        mask = arguments.named.get("mask") if step.name in self._masked else None
+        if not (isinstance(mask, Array) and mask.ndim == 2):
+            return y
+
+        def poison(leaf: Array) -> Array:
+            if not (is_floating(leaf.dtype) and leaf.shape[:1] == mask.shape[:1]):
+                return leaf
+            return jnp.where(trailing(_left_padded_rows(mask), leaf.ndim), jnp.nan, leaf)
+
+        return jax.tree.map(poison, y)

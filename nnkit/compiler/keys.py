@@ -1,4 +1,4 @@
-"""The key scheme: the caller's key, folded with stable hashes of what tells two draws apart."""
+"""Random keys: each draw folds stable hashes of its layer and its purpose into the caller's key."""
 
 import hashlib
 
@@ -21,12 +21,16 @@ def as_key(key: object) -> Array:
     return typed_key(key)
 
 
-def tag(*parts: str | int) -> np.uint32:
+def stable_hash(*parts: str | int) -> np.uint32:
     """A hash that is the same in every process and version."""
     text = "\0".join(map(str, parts)).encode("utf-8", "surrogatepass")
     return np.uint32(int.from_bytes(hashlib.sha256(text).digest()[:4], "little"))
 
 
-def folded(key: Array, layer: ArrayLike, draw: ArrayLike) -> Array:
-    """Both tags hash the layer's name, so that two draws collide once in 2 ** 64."""
+def derive_key(key: Array, layer: ArrayLike, draw: ArrayLike) -> Array:
+    """The key of one draw. Both hashes cover the layer's name, so two draws collide once in 2 ** 64."""
     return jax.random.fold_in(jax.random.fold_in(key, layer), draw)
+
+
+tag = stable_hash  # MOVED
+folded = derive_key  # MOVED

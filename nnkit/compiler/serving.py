@@ -11,19 +11,19 @@ from nnkit import checks
 from nnkit.compiler import passes
 from nnkit.compiler.caching import shared_jit
 from nnkit.compiler.host import AnyArray
-from nnkit.compiler.independence.rows import Rows, survey
+from nnkit.compiler.independence.rows import Rows, analyze_rows
 from nnkit.compiler.initialization import check_fit
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.programs import Program, named
 from nnkit.compiler.shapes import example_shapes
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
 
 
 class Server:
-    """What `compile` returns. Its caches only ever gain entries, so threads need no lock."""
+    """The function that `compile` returns. Its caches only ever gain entries, so threads need no lock."""
 
     def __init__(self, program: Program, state: ModelState, sizes: Sequence[int]) -> None:
         self._program = program
@@ -32,9 +32,9 @@ class Server:
         own = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, state)
         self._state = jax.device_put(own)
         self._leaves, structure = jax.tree.flatten(self._state)
-        self._apart: dict[Hashable, bool] = {}
-        # Arrays like these need no check and no padding.
-        self._direct: set[tuple[object, ...]] = set()
+        self._can_pad: dict[Hashable, bool] = {}  # by the inputs' dtypes and shapes, less the batch
+        # The type, shape and dtype of each array that has proved to need no check and no padding.
+        self._fast_path: set[tuple[object, ...]] = set()
 
         def forward(leaves: list[Array], x: object, key: Array | None = None) -> object:
             return program.apply(jax.tree.unflatten(structure, leaves), x, False, key=key).outputs
@@ -44,7 +44,7 @@ class Server:
     def __call__(self, x: Any = None, *, key: Array | int | None = None) -> Any:
         """The model's output, for data as `predict` takes it."""
         try:
-            if (type(x), x.shape, x.dtype) in self._direct and key is None:
+            if (type(x), x.shape, x.dtype) in self._fast_path and key is None:
                 return self._forward(self._leaves, x)
         except (AttributeError, TypeError):  # not an array
             pass
@@ -56,35 +56,40 @@ class Server:
             inputs.specs[name].check_shape(array.shape)
         if key is not None:
             return self._forward(self._leaves, data, as_key(key))
-        rows = self._rows(data)
+        rows = self._paddable_rows(data)
         if rows and rows not in self._sizes:
-            return self._in_pieces(data, rows)
+            return self._run_in_pieces(data, rows)
         result = self._run(data)
         unchecked = not any(spec.feeds.tables for spec in inputs.specs.values())
         if unchecked and [array is x for array in data.values()] == [True]:
-            self._direct.add((type(x), x.shape, x.dtype))
+            self._fast_path.add((type(x), x.shape, x.dtype))
         return result
 
     def _run(self, data: Mapping[str, AnyArray]) -> object:
-        # One array goes bare, as in a direct call, so that both use one compiled program.
+        # One array goes bare, as on the fast path, so that both use one compiled program.
         bare = list(data) == self._program.inputs.required and len(data) == 1
         return self._forward(self._leaves, next(iter(data.values())) if bare else data)
 
-    def _rows(self, data: Mapping[str, AnyArray]) -> int:
+    def _paddable_rows(self, data: Mapping[str, AnyArray]) -> int:
         """The batch size, or 0 where the batch can be neither padded nor split."""
         lengths = {a.shape[:1] for a in data.values()}
         traced = any(isinstance(a, jax.core.Tracer) for a in data.values())
         if len(lengths) != 1 or () in lengths or traced:
             return 0
-        form = tuple((name, a.shape[1:], a.dtype) for name, a in data.items())
-        if form not in self._apart:
-            rows, shapes, _ = survey(self._program, self._state, data, False, with_losses=False)
+        signature = tuple((name, a.shape[1:], a.dtype) for name, a in data.items())
+        if signature not in self._can_pad:
+            rows, shapes, _ = analyze_rows(
+                self._program, self._state, data, False, with_losses=False
+            )
             batched = all(step in shapes for step in self._program.graph.outputs)
-            self._apart[form] = rows == Rows.APART and batched
-        return lengths.pop()[0] if self._apart[form] else 0
+            self._can_pad[signature] = rows == Rows.APART and batched
+        return lengths.pop()[0] if self._can_pad[signature] else 0
 
-    def _in_pieces(self, data: Mapping[str, AnyArray], rows: int) -> object:
-        """Padding and cutting happen on the host: on the device, each new size would compile."""
+    def _run_in_pieces(self, data: Mapping[str, AnyArray], rows: int) -> object:
+        """Run a batch in pieces of the compiled sizes, with the last row repeated as padding.
+
+        Cutting and padding happen on the host: on the device, each new size would compile.
+        """
         host = jax.tree.map(np.asarray, data)
         most = self._sizes[-1]
         outputs = []
@@ -108,7 +113,7 @@ class Server:
 def inference_program(
     model: Model, state: ModelState, precision: object, x: object = None
 ) -> tuple[Program, ModelState]:
-    """A program and its state, after the passes for inference. It takes the model's inputs."""
+    """A model's program and state after the passes for inference, such as folding batch norms."""
     written = Graph(model)
     check_fit(Program(written), state, x)
     graph, state = passes.for_inference(written, state, named(precision))

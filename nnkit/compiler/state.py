@@ -1,19 +1,21 @@
-"""The weights and statistics of a model."""
+"""`ModelState`: a model's weights and statistics, and choosing among them by path."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
+from optax import MaskedNode
 
-from nnkit.compiler.host import is_at_hand
-from nnkit.compiler.metadata import NO_METADATA, Metadata, check_made_for, graph_metadata
+from nnkit.compiler.host import is_readable
+from nnkit.compiler.metadata import NO_METADATA, StateMetadata, check_weights_match, metadata_for
 from nnkit.errors import BadTypeError, BadValueError, listing
 from nnkit.functional.arrays import common_dtype, describe, is_half
-from nnkit.graph.analysis import Graph
-from nnkit.graph.naming import matching
+from nnkit.graph.graph import Graph
+from nnkit.graph.naming import matches, matching
 from nnkit.graph.scopes import check_name
 
 Leaves = dict[str, dict[str, Array]]
@@ -25,10 +27,7 @@ STATISTICS = ("mean", "std", "min", "max")
 
 def flat(leaves: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
     """`{layer: {leaf: value}}` as `{"layer/leaf": value}`."""
-    paths = {}
-    for layer, values in leaves.items():
-        paths.update({f"{layer}/{leaf}": value for leaf, value in values.items()})
-    return paths
+    return {f"{layer}/{leaf}": v for layer, values in leaves.items() for leaf, v in values.items()}
 
 
 def nested(paths: Iterable[tuple[str, T]]) -> dict[str, dict[str, T]]:
@@ -53,7 +52,7 @@ class ModelState:
     frozen: Leaves = field(default_factory=dict)
     buffers: Leaves = field(default_factory=dict)
     frozen_buffers: tuple[str, ...] = field(default=(), metadata={"static": True})
-    _metadata: Metadata = field(default=NO_METADATA, metadata={"static": True}, kw_only=True)
+    _metadata: StateMetadata = field(default=NO_METADATA, metadata={"static": True}, kw_only=True)
 
     def replace(
         self,
@@ -81,13 +80,13 @@ class ModelState:
         >>> list(init(0).freeze("dense_0/*").params)
         ['dense_1']
         """
-        return self._marked(globs, statistics, freeze=True)
+        return self._set_frozen(globs, statistics, freeze=True)
 
     def unfreeze(self, *globs: str, statistics: bool = True) -> "ModelState":
         """Undo `freeze` for the leaves that a glob matches."""
-        return self._marked(globs, statistics, freeze=False)
+        return self._set_frozen(globs, statistics, freeze=False)
 
-    def _marked(self, globs: tuple[str, ...], statistics: bool, freeze: bool) -> "ModelState":
+    def _set_frozen(self, globs: tuple[str, ...], statistics: bool, freeze: bool) -> "ModelState":
         if not globs:
             raise BadValueError('Give at least one glob; "*" matches every leaf.')
         weights = flat(self.params) | flat(self.frozen)
@@ -131,39 +130,29 @@ class ModelState:
 
     def __repr__(self) -> str:
         rows, more = leaf_rows(self)
-        lines = [
-            f"  {group} {path}: {shape}"
-            + "".join(f"  {name} {value}" for name, value in figures.items())
-            for path, group, shape, figures in rows
-        ]
+        lines = []
+        for path, group, shape, *figures in rows:
+            statistics = [f"  {name} {v}" for name, v in zip(STATISTICS, figures, strict=True) if v]
+            lines.append(f"  {group} {path}: {shape}{''.join(statistics)}")
         lines += [f"  ... {more} more"] if more else []
         return "\n".join(["ModelState(", *lines, ")"]) if lines else "ModelState()"
 
 
-class LeafRow(NamedTuple):
-    path: str
-    group: str
-    shape: str
-    statistics: dict[str, str]
-
-
-def _statistics(leaf: object) -> dict[str, str]:
-    if not is_at_hand(leaf):
-        return {}
+def _statistics(leaf: Array) -> list[str]:
+    if not (is_readable(leaf) and leaf.size):
+        return [""] * len(STATISTICS)
     values = np.asarray(leaf).astype(np.float32, copy=False)
     with np.errstate(all="ignore"):
-        return {name: f"{getattr(values, name)():.3g}" for name in STATISTICS if values.size}
+        return [f"{getattr(values, name)():.3g}" for name in STATISTICS]
 
 
-def leaf_rows(state: ModelState) -> tuple[list[LeafRow], int]:
-    """The path, group, shape and statistics of the first leaves, and how many more there are."""
+def leaf_rows(state: ModelState) -> tuple[list[list[str]], int]:
+    """The path, group, shape and `STATISTICS` of the first leaves, and how many more there are."""
     leaves = [
-        (path, group, leaf)
-        for group in GROUPS
-        for path, leaf in flat(getattr(state, group)).items()
+        (path, group, a) for group in GROUPS for path, a in flat(getattr(state, group)).items()
     ]
     shown = leaves if len(leaves) <= 40 else leaves[:30]
-    rows = [LeafRow(path, group, describe(leaf), _statistics(leaf)) for path, group, leaf in shown]
+    rows = [[path, group, describe(leaf), *_statistics(leaf)] for path, group, leaf in shown]
     return rows, len(leaves) - len(shown)
 
 
@@ -192,7 +181,7 @@ def all_leaves(state: ModelState) -> dict[str, Leaf]:
 
 
 def from_leaves(
-    leaves: Mapping[str, Leaf], frozen_buffers: Iterable[str], metadata: Metadata = NO_METADATA
+    leaves: Mapping[str, Leaf], frozen_buffers: Iterable[str], metadata: StateMetadata = NO_METADATA
 ) -> ModelState:
     """The inverse of `all_leaves`."""
     params, frozen, buffers = (
@@ -205,8 +194,8 @@ def from_leaves(
 
 
 def with_metadata(state: ModelState, graph: Graph) -> ModelState:
-    """The state as one of this model's."""
-    metadata = state._metadata | graph_metadata(graph, layers_of(state))
+    """The state, with the metadata of this model added to its own."""
+    metadata = state._metadata | metadata_for(graph, layers_of(state))
     return from_leaves(all_leaves(state), state.frozen_buffers, metadata)
 
 
@@ -216,14 +205,15 @@ def layers_of(state: ModelState) -> set[str]:
 
 def check_metadata(state: ModelState, graph: Graph) -> None:
     """Raise if weights would reach other layers, or adapters another alpha, than they were made for."""
-    check_made_for(state._metadata, graph, layers_of(state))
+    check_weights_match(state._metadata, graph, layers_of(state))
 
 
 def compute_dtype(state: ModelState) -> np.dtype[np.generic] | None:
     """The dtype in which a state computes by default, or None if it has no weights.
 
-    Beside frozen weights in half precision, the trainable ones are float32 only to keep their updates.
-    Beside matrices in half precision, vectors such as a norm's scale are so only to keep their digits.
+    Two kinds of float32 leaf do not make a half-precision model compute in float32: trainable
+    weights beside frozen ones in half precision, which are wide so that small updates add up; and
+    vectors such as a norm's scale beside half-precision matrices, which are wide to keep their digits.
     """
     groups = [flat(state.params).values(), flat(state.frozen).values()]
     arrays = [[leaf for leaf in group if hasattr(leaf, "dtype")] for group in groups]
@@ -233,3 +223,49 @@ def compute_dtype(state: ModelState) -> np.dtype[np.generic] | None:
     if frozen and is_half(base := common_dtype(frozen)) and common_dtype(params) == np.float32:
         return base
     return common_dtype(params + frozen) if params or frozen else None
+
+
+def _values_by_path(rules: tuple[tuple[str, object], ...], params: object) -> Any:
+    """What `by_path` returns, once it has its `rules`."""
+    name = partial(jax.tree_util.keystr, simple=True, separator="/")
+    paths = [name(path) for path, _ in jax.tree.leaves_with_path(params)]
+    if paths == [""]:
+        raise BadTypeError(
+            "by_path's function takes params, and got one array. optax.inject_hyperparams takes "
+            'any function for a schedule: give it static_args="mask".'
+        )
+    values: dict[str | None, object] = dict(rules)
+    # Within `optax.partition` or `masked`, a glob may be meant for a parameter that is hidden.
+    every = jax.tree.leaves_with_path(params, is_leaf=lambda node: type(node) is MaskedNode)
+    first_match = {
+        path: next((glob for glob, _ in rules if matches(glob, path)), None)
+        for path in (name(keys) for keys, _ in every)
+    }
+    if unmatched := [path for path in paths if first_match[path] is None]:
+        raise BadValueError(
+            f'No glob of by_path matches {listing(unmatched)}. End with "*" for all the rest.'
+        )
+    used = {"*", *first_match.values()}
+    if paths and (unused := [glob for glob in values if glob not in used]):
+        raise BadValueError(
+            f"In by_path, {listing(unused)} decides for no parameter. A glob must match a whole path, "
+            f"and the first match wins. Mend it or leave it out; the paths are {listing(paths)}."
+        )
+    return jax.tree.structure(params).unflatten([values[first_match[path]] for path in paths])
+
+
+def by_path(values: Mapping[str, object]) -> Callable[[Any], Any]:
+    """A function from params to a tree of values, for optax's `mask=` and `partition`.
+
+    Each `layer/leaf` path gets the value of the first glob that matches it; `*` crosses slashes.
+    A path that none matches raises, and so does a glob that decides for no path.
+
+    >>> decayed = nk.by_path({"*/bias": False, "*": True})
+    >>> init, _ = nk.build(nk.input("x", (None, 2)) >> nk.dense(1))
+    >>> decayed(init(0).params)
+    {'dense_0': {'bias': False, 'kernel': True}}
+    >>> optimizer = optax.adamw(1e-3, weight_decay=0.05, mask=decayed)
+    """
+    if not isinstance(values, Mapping) or not all(isinstance(glob, str) for glob in values):
+        raise BadTypeError(f"by_path takes a dict from globs to values, got {values!r}.")
+    return partial(_values_by_path, tuple(values.items()))

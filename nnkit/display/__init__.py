@@ -1,1 +1,1 @@
-"""What people see."""
+"""Summaries and diagrams of models, plots, and the progress of a run."""

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from rich.console import Console
 
 from nnkit import checks
-from nnkit.display.progress import Cell
+from nnkit.display.notebook import CellOutput
 from nnkit.display.tables import printable
 from nnkit.errors import BadValueError, import_extra, suggestion
 from nnkit.storage.container import atomically
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 History = Mapping[str, Sequence[float | np.ndarray]]
 _COLUMNS = 3
-_MOST_NUMBERED = 20  # classes
+_MOST_NUMBERED = 20  # a confusion matrix of more classes shows no counts
 
 
 def _pyplot() -> ModuleType:
@@ -35,7 +35,7 @@ def _figure() -> "Figure":
 
     def show() -> None:
         del figure._ipython_display_
-        Cell().show(figure)
+        CellOutput().show(figure)
         _pyplot().close(figure)
 
     figure._ipython_display_ = show
@@ -43,12 +43,13 @@ def _figure() -> "Figure":
 
 
 def scalars(history: History) -> dict[str, Sequence[float]]:
-    """The logs that are one number an epoch."""
+    """The columns of a history that hold one number for each epoch."""
     kept = {name: values for name, values in history.items() if values and not np.ndim(values[0])}
     return cast(dict[str, Sequence[float]], kept)
 
 
 def curves(history: History, names: Sequence[str], figure: "Figure | None" = None) -> "Figure":
+    """Draw a panel for each of `names`, by default all, with its training and validation curves."""
     logs = scalars(history)
     names = names or [name for name in logs if not (name.startswith("val_") and name[4:] in logs)]
     if not names:
@@ -65,12 +66,8 @@ def curves(history: History, names: Sequence[str], figure: "Figure | None" = Non
         axes = figure.add_subplot(rows, columns, place)
         for label, values in (("training", logs[name]), ("validation", logs.get(f"val_{name}"))):
             if values:
-                axes.plot(
-                    range(1, len(values) + 1),
-                    values,
-                    ".-" if len(values) < 40 else "-",
-                    label=label,
-                )
+                style = ".-" if len(values) < 40 else "-"
+                axes.plot(range(1, len(values) + 1), values, style, label=label)
         if len(axes.lines) > 1:
             axes.legend(frameon=False)
         axes.set_title(printable(name), parse_math=False)
@@ -81,17 +78,17 @@ def curves(history: History, names: Sequence[str], figure: "Figure | None" = Non
 
 
 class LiveCurves:
-    """Curves that are drawn again and again, for at most a fifth of the run's time."""
+    """Curves that are redrawn during a run, in a file, a cell or a window, in at most a fifth of its time."""
 
     def __init__(self, path: Path | None) -> None:
-        _pyplot()
+        _pyplot()  # raises now if the extra is missing
         self._path = path
         self._format = (path and path.suffix[1:].lower()) or "png"
 
     def start(self) -> None:
         """Begin a new figure, or raise if it could not be shown."""
         self._figure: Figure = _pyplot().figure(layout="constrained")
-        self._cell = Cell() if self._path is None and Console().is_jupyter else None
+        self._cell = CellOutput() if self._path is None and Console().is_jupyter else None
         self._due = 0.0
         canvas = self._figure.canvas
         wants_window = self._path is None and self._cell is None
@@ -147,7 +144,6 @@ def plot_confusion_matrix(matrix: ArrayLike, labels: Sequence[object] | None = N
         axes.set_yticks(range(classes), texts, parse_math=False)
     for row, column in np.argwhere(counts) if classes <= _MOST_NUMBERED else ():
         color = "white" if shares[row, column] > 0.5 else "black"
-        axes.text(
-            column, row, f"{counts[row, column]:g}", ha="center", va="center", color=color, size=9
-        )
+        count = f"{counts[row, column]:g}"
+        axes.text(column, row, count, ha="center", va="center", color=color, size=9)
     return figure

@@ -1,8 +1,7 @@
 """The progress of a run: a live bar in a terminal or notebook, and one line an epoch everywhere."""
 
-import importlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from rich.console import Console, Group, RenderableType
@@ -11,13 +10,14 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from nnkit.display.notebook import CellOutput
 from nnkit.display.tables import printable
 
 _REFRESH_SECONDS = 0.1
 
 
 def _figures(logs: Mapping[str, float]) -> str:
-    """The scalar logs."""
+    """The scalar logs as one line."""
     parts = []
     for name, value in logs.items():
         if np.ndim(value) == 0:
@@ -26,33 +26,15 @@ def _figures(logs: Mapping[str, float]) -> str:
     return "  ".join(parts)
 
 
-class Cell:
-    """One output of a notebook, updated in place. It needs no widgets, and is kept when saved."""
-
-    def __init__(self) -> None:
-        self._update: Callable[[object], None] | None = None
-
-    @property
-    def is_shown(self) -> bool:
-        return self._update is not None
-
-    def show(self, view: object) -> None:
-        if self._update is None:
-            handle = importlib.import_module("IPython.display").display(view, display_id=True)
-            self._update = handle and handle.update
-        else:
-            self._update(view)
-
-
 class Progress:
-    """Shows nothing unless `visible`."""
+    """The lines and the bar of one run. It shows nothing unless `visible`."""
 
     def __init__(self, epochs: int, steps: int | None, visible: bool) -> None:
         self._epochs = epochs
         self._steps = steps
         self._console = Console(highlight=False, markup=False, emoji=False) if visible else None
         self._live: Live | None = None
-        self._cell = Cell()
+        self._cell = CellOutput()
         self._lines: list[Text] = []
         self._began = time.perf_counter()
         self._drawn = 0.0
@@ -80,11 +62,8 @@ class Progress:
         bar = Table.grid(padding=(0, 2))
         count = f"{step}/{self._steps}" if self._steps else f"step {step}"
         figures = Text(f"{count}  {_figures(logs)}", no_wrap=True, overflow="ellipsis")
-        bar.add_row(
-            Text(self._label(epoch), no_wrap=True),
-            ProgressBar(self._steps, step, width=20),
-            figures,
-        )
+        label = Text(self._label(epoch), no_wrap=True)
+        bar.add_row(label, ProgressBar(self._steps, step, width=20), figures)
         if self._console.is_jupyter:
             self._show_in_cell(bar)
             return
@@ -94,12 +73,14 @@ class Progress:
         self._live.update(bar, refresh=True)
 
     def epoch(self, epoch: int, steps: int, logs: Mapping[str, float]) -> None:
+        """Print an epoch's line. Its number of `steps` is the length of the next bar."""
         now = time.perf_counter()
         self.say(f"{self._label(epoch)}  {now - self._began:5.1f}s  {_figures(logs)}")
         self._began = now
         self._steps = steps
 
     def say(self, line: str) -> None:
+        """Print a line that stays, above the bar."""
         if self._console is None:
             return
         if not self._console.is_jupyter:

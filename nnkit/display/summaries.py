@@ -1,59 +1,139 @@
-"""`summary`: a table of a model's layers."""
+"""`summary` and `diagram`: a model's layers as a table, or as a Mermaid flowchart.
 
+Both show its *outline*: the tree of its blocks and layers, folded to a size that can be read.
+"""
+
+import itertools
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from jax.typing import DTypeLike
 from rich.filesize import decimal
 
+from nnkit import checks
 from nnkit.compiler.initialization import check_fit
+from nnkit.compiler.inputs import Shaped
 from nnkit.compiler.programs import Program
-from nnkit.compiler.shapes import leaf_specs
+from nnkit.compiler.shapes import leaf_specs, value_shapes
 from nnkit.compiler.state import ModelState, all_leaves
-from nnkit.display.outline import Part, is_traceable, outline, shape_texts
-from nnkit.display.tables import Row, Table
-from nnkit.graph.analysis import Graph, Step
+from nnkit.display.tables import Row, Table, printable
+from nnkit.graph.fingerprints import fingerprint
+from nnkit.graph.graph import Graph, Step
 from nnkit.graph.nodes import Model
+from nnkit.graph.scopes import Construct, Scope, lineage
+from nnkit.weights.leaves import Spec
 
+_MOST_PARTS = 40  # in an outline for which no depth is asked
 _HEADINGS = ("layer", "kind", "output shape", "parameters", "bytes", "")
+_SETTINGS = '%%{init: {"flowchart": {"rankSpacing": RANKS, "nodeSpacing": 24, "padding": 8}}}%%'
 
 
-class _Leaf(NamedTuple):
-    group: str
-    shape: tuple[int, ...]
-    dtype: DTypeLike | None
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """A layer or a block in an outline. A folded block has steps, but no parts."""
+
+    name: str
+    kind: str
+    steps: list[Step] = field(default_factory=list)
+    parts: list["_Part"] = field(default_factory=list)
+    construct: Construct | None = None  # None for a layer
+
+    def walk(self, level: int = 0) -> Iterator[tuple[int, "_Part"]]:
+        for part in self.parts:
+            yield level, part
+            yield from part.walk(level + 1)
 
 
-def _leaves(program: Program, state: ModelState | None, x: object) -> dict[str, _Leaf]:
-    """The leaves of the state, or without one those that `init` would make."""
-    leaves = {}
+def _block_tree(graph: Graph) -> _Part:
+    blocks: dict[Scope | None, _Part] = {None: _Part("", "")}
+    for step in sorted(graph.steps, key=lambda step: not step.is_input):
+        parent = blocks[None]
+        for scope in lineage(step.node.scope):
+            if not scope.construct.is_named:
+                continue
+            if scope not in blocks:
+                kind = scope.construct.value
+                name = graph.scope_names.get(scope) or scope.name or kind
+                path = f"{parent.name}/{name}" if parent.name else name
+                blocks[scope] = _Part(path, kind, construct=scope.construct)
+                parent.parts.append(blocks[scope])
+            parent = blocks[scope]
+            parent.steps.append(step)
+        parent.parts.append(_Part(step.name, step.layer.short_kind, [step]))
+    return blocks[None]
+
+
+def _folded(part: _Part, depth: int, shapes: Mapping[Step, str]) -> _Part:
+    """`part` with `depth` levels open. Of a repeat's iterations that are alike, only the first opens."""
+
+    def signature(iteration: _Part) -> Hashable:
+        return tuple((fingerprint(step.layer), shapes.get(step)) for step in iteration.steps)
+
+    # A bidirectional layer is one layer to its user, whatever it is made of.
+    shown = part.parts if depth >= 0 and part.construct is not Construct.BIDIRECTIONAL else []
+    if part.construct is not Construct.REPEAT or not all(inner.construct for inner in part.parts):
+        return replace(part, parts=[_folded(inner, depth - 1, shapes) for inner in shown])
+    parts = []
+    for _, (first, *rest) in itertools.groupby(shown, signature):
+        parts.append(_folded(first, depth, shapes))
+        if rest:
+            name = rest[0].name + (f" to {rest[-1].name.rpartition('/')[2]}" if rest[1:] else "")
+            steps = [step for iteration in rest for step in iteration.steps]
+            parts.append(_Part(name, f"{len(rest)} more alike", steps, construct=first.construct))
+    return replace(part, kind=f"repeat of {len(part.parts)}", parts=parts)
+
+
+def _outline(graph: Graph, shapes: Mapping[Step, str], depth: int | None) -> _Part:
+    """The root of a model's outline. Without a `depth`, blocks open as far as the whole stays short."""
+    tree = _block_tree(graph)
+    if depth is not None:
+        return _folded(tree, checks.integer("depth", depth, minimum=0), shapes)
+    best = _folded(tree, 0, shapes)
+    for level in range(1, 1 + max(level for level, _ in tree.walk())):
+        deeper = _folded(tree, level, shapes)
+        if len([*deeper.walk()]) > _MOST_PARTS:
+            break
+        best = deeper
+    return best
+
+
+def _has_shapes(program: Program, x: object) -> bool:
+    inputs = program.inputs
+    return x is not None or all(inputs.specs[name].shape is not None for name in inputs.required)
+
+
+def shape_texts(program: Program, x: object) -> dict[Step, str]:
+    """Each step's output shape as text, if the inputs' shapes are declared or `x` gives them."""
+    shapes = value_shapes(program, x) if _has_shapes(program, x) else {}
+    return {step: repr(shape) for step, shape in shapes.items() if shape is not None}
+
+
+def _sizes(program: Program, state: ModelState | None, x: object) -> dict[Step, Counter[str]]:
+    """For each step, the values in each group and the "bytes" of the leaves that it is first to use.
+
+    The leaves are the state's, or those that `init` would make. The counts "shared" and "tied" are 1
+    for a step that uses the leaves of another.
+    """
+    graph = program.graph
+    leaves: Mapping[str, tuple[str, Shaped | Spec]] = {}
     if state is not None:
         check_fit(program, state, x)
-        for path, (group, array) in all_leaves(state).items():
-            leaves[path] = _Leaf(group, array.shape, array.dtype)
-    elif is_traceable(program, x):
-        for path, spec in leaf_specs(program, x).items():
-            leaves[path] = _Leaf("buffers" if spec.is_buffer else "params", spec.shape, spec.dtype)
-    return leaves
-
-
-def _sizes(graph: Graph, leaves: Mapping[str, _Leaf]) -> dict[Step, Counter[str]]:
-    """For each step, the values in each group and the bytes of the leaves that it is first to use.
-
-    The counts "shared" and "tied" are 1 for a step that uses the leaves of another.
-    """
+        leaves = all_leaves(state)
+    elif _has_shapes(program, x):
+        specs = leaf_specs(program, x).items()
+        leaves = {path: ("buffers" if spec.is_buffer else "params", spec) for path, spec in specs}
     first_use: dict[str | None, Step] = {step.owner: step for step in reversed(graph.steps)}
     viewers = {tie.target: graph.owner_of(view) for view, tie in graph.ties.items()}
     sizes: dict[Step, Counter[str]] = defaultdict(Counter)
-    for path, leaf in leaves.items():
+    for path, (group, leaf) in leaves.items():
         owner = graph.owner_of(path.rpartition("/")[0])
         if step := first_use.get(owner) or first_use.get(viewers.get(path)):
-            is_int8_weight = leaf.group == "buffers" and path in graph.forms
+            is_int8_weight = group == "buffers" and path in graph.forms
             count = math.prod(leaf.shape)
-            sizes[step]["frozen" if is_int8_weight else leaf.group] += count
+            sizes[step]["frozen" if is_int8_weight else group] += count
             sizes[step]["bytes"] += count * np.dtype(leaf.dtype).itemsize
     for step in graph.steps:
         first = first_use[step.owner]
@@ -65,7 +145,7 @@ def _sizes(graph: Graph, leaves: Mapping[str, _Leaf]) -> dict[Step, Counter[str]
     return sizes
 
 
-def _cells(part: Part, shape: str, size: Counter[str]) -> list[str]:
+def _cells(part: _Part, shape: str, size: Counter[str]) -> list[str]:
     count = size["params"] + size["frozen"]
     marks = []
     if size["frozen"]:
@@ -107,19 +187,84 @@ def summary(
     """
     graph = Graph(model)
     program = Program(graph)
-    sizes = _sizes(graph, _leaves(program, state, x))
+    sizes = _sizes(program, state, x)
     shapes = shape_texts(program, x)
 
     def total(steps: list[Step]) -> Counter[str]:
         return sum((sizes[step] for step in steps), Counter())
 
     rows = []
-    for level, part in outline(graph, shapes, depth).walk():
+    for level, part in _outline(graph, shapes, depth).walk():
         cells = _cells(part, shapes.get(part.steps[-1], ""), total(part.steps))
-        rows.append(Row(cells, level, part.is_block))
+        rows.append(Row(cells, level, strong=part.construct is not None))
 
     footer = _totals(total(graph.steps))
-    if not is_traceable(program, x):
+    if not _has_shapes(program, x):
         footer = "" if state is None else f"{footer}. "
         footer += "An input has no declared shape: for shapes and sizes, pass an example as x=."
     return Table(_HEADINGS, _HEADINGS[3:5], rows, footer)
+
+
+class Diagram(str):
+    """Mermaid source, which a notebook draws."""
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return {"text/vnd.mermaid": str(self), "text/plain": str(self)}
+
+
+def _escaped(text: str) -> str:
+    """Text with entity codes for all that Mermaid, Markdown or HTML could act on."""
+    special = r"[^\w ,()/]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(special, lambda match: f"#{ord(match[0])};", printable(text))
+
+
+def flowchart(graph: Graph, shapes: Mapping[Step, str], depth: int | None) -> Diagram:
+    """The outline in Mermaid: a frame for each open block, and a box for each other part."""
+    root = _outline(graph, shapes, depth)
+    ids = {part: f"n{number}" for number, (_, part) in enumerate(root.walk())}
+    boxes = {step: ids[part] for part in ids if not part.parts for step in part.steps}
+
+    def lines(parent: _Part, indent: str) -> Iterator[str]:
+        for part in parent.parts:
+            title = part.name.removeprefix(f"{parent.name}/")
+            if not re.fullmatch(rf"{re.escape(part.kind)}_\d+", title):
+                title += f" ({part.kind})"
+            if part.parts:
+                yield f'{indent}subgraph {ids[part]} ["{_escaped(title)}"]'
+                yield from lines(part, indent + "  ")
+                yield f"{indent}end"
+            else:
+                label = "<br>".join(
+                    map(_escaped, filter(None, (title, shapes.get(part.steps[-1]))))
+                )
+                box = "[[{}]]" if part.construct else "([{}])" if part.steps[0].is_input else "[{}]"
+                yield indent + ids[part] + box.format(f'"{label}"')
+
+    arrows: dict[tuple[str, str], str] = {}
+    for step in graph.steps:
+        args, named = step.arguments
+        for source in step.sources:
+            names = [name for name in named if named[name] is source and source not in args]
+            arrow = f'-. "{_escaped(names[0])}" .->' if names else "-->"
+            start, end = boxes[source], boxes[step]
+            if start != end:
+                arrows.setdefault((start, end), f"  {start} {arrow} {end}")
+    # A frame's title needs room between two ranks.
+    settings = _SETTINGS.replace("RANKS", "50" if any(part.parts for part in ids) else "24")
+    return Diagram("\n".join([settings, "flowchart TD", *lines(root, "  "), *arrows.values()]))
+
+
+def diagram(model: Model, x: object = None, *, depth: int | None = None) -> str:
+    """The model's graph as Mermaid source, which JupyterLab and GitHub draw.
+
+    Blocks are frames, and named arguments such as `mask=` are dotted arrows. `x` and `depth` are
+    as in `summary`.
+
+    >>> print(nk.diagram(nk.input("x", (None, 4)) >> nk.dense(2)).partition("\\n")[2])
+    flowchart TD
+      n0(["x (input)<br>(None, 4)"])
+      n1["dense_0<br>(None, 2)"]
+      n0 --> n1
+    """
+    graph = Graph(model)
+    return flowchart(graph, shape_texts(Program(graph), x), depth)

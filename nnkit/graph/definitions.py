@@ -1,4 +1,4 @@
-"""The `@layer` decorator, and the kinds of layer that it has seen."""
+"""The `@layer` decorator, and the registry of all kinds of layer."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from nnkit.graph.scopes import check_name
 
 P = ParamSpec("P")
 
-DEFINITIONS: dict[str, Definition] = {}
+DEFINITIONS: dict[str, Definition] = {}  # by kind, which is how a file names a layer
 
 
 def complete_layer(
@@ -55,7 +55,7 @@ def _define(
 
 
 def register(definition: Definition) -> Callable[..., Layer]:
-    """Let files name this kind of layer, and give the function that makes one from options."""
+    """Add a definition to `DEFINITIONS`, and return the function that makes its layers."""
     DEFINITIONS[definition.kind] = definition
     parameters = definition.signature.parameters
 

@@ -1,4 +1,4 @@
-"""A kind of layer: the function that makes its forward function from options."""
+"""`Definition`: a kind of layer, with the function that makes its forward function from options."""
 
 import inspect
 import sys
@@ -17,7 +17,7 @@ def is_ours(function: Callable[..., object]) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    """What `@layer` was given."""
+    """A function under `@layer`, with the arguments of that decorator."""
 
     kind: str
     function: Callable[..., Forward]

@@ -1,23 +1,51 @@
-"""What surrounds a node when it is made: scopes, and fragments that share their weights.
+"""Scopes and weight slots: where in a model a node was made, and whose weights it uses.
 
-A model is one flat graph. Blocks, loops and branches are marks on the nodes made inside them,
-so naming, surgery and saving treat all of them alike.
+A model is one flat graph. A block, loop or branch is a `Scope` that the nodes made inside it point
+to, so naming, surgery and saving treat all of them alike.
+
+Layers are named by counting them in graph order. Surgery and loading *pin* those names, so that
+weights still find their layers after the graph has changed.
 """
 
 import itertools
 import uuid
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from nnkit.errors import BadTypeError, BadValueError
-from nnkit.graph.pins import Pins
 
 T = TypeVar("T")
+
+
+class Tie(NamedTuple):
+    """The parameter that a tied parameter is a view of."""
+
+    target: str
+    transpose: bool
+
+
+class Form(NamedTuple):
+    """How a weight is stored: as int8 or under a norm, and with a LoRA adapter unless `rank` is 0."""
+
+    rank: int = 0
+    alpha: float = 0.0
+    int8: bool = False
+    activations: bool = False  # the inputs of an int8 matrix are rounded too
+    turned: bool = False  # an int8 matrix and its steps are stored as their transposes
+    norm: str = ""  # or "weight", or "spectral"
+
+
+class GraphMetadata(NamedTuple):
+    """What a model with pinned names records beside its nodes."""
+
+    names: tuple[str, ...] = ()  # of its present and former layers, which no new layer may take
+    ties: tuple[tuple[str, Tie], ...] = ()  # by the path of the view
+    forms: tuple[tuple[str, Form], ...] = ()  # by path, for the weights that are not plain arrays
 
 
 class Construct(Enum):
@@ -43,25 +71,23 @@ class Construct(Enum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scope:
+    """One application of a block, loop or branch."""
+
     parent: "Scope | None"
     construct: Construct
     name: str | None = None
-    pins: Pins = field(default_factory=Pins)
+    metadata: GraphMetadata = field(default_factory=GraphMetadata)  # of a `PINNED` scope
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Slot:
-    """One set of weights: nodes with the same slot share them.
+    """The identity of a layer's weights: nodes with the same slot share them."""
 
-    A pinned slot has a `name` that is final within its `home`, and may be a copy of an `original`.
-    One that `as_fragment` made knows its `former` name, in the model on its own.
-    """
-
-    name: str | None = None
-    home: Scope | None = None
-    original: "Slot | None" = None
-    former: str | None = None
-    serial: int = field(default_factory=itertools.count().__next__)  # in the order of their making
+    name: str | None = None  # a pinned name, relative to `home`
+    home: Scope | None = None  # the `PINNED` scope, which has the model's metadata
+    original: "Slot | None" = None  # the slot that surgery copied it from
+    former: str | None = None  # its name before `as_fragment` put its model into another
+    serial: int = field(default_factory=itertools.count().__next__)  # the order of creation
 
 
 def lineage(scope: Scope | None) -> list[Scope]:
@@ -74,7 +100,7 @@ def lineage(scope: Scope | None) -> list[Scope]:
 
 
 def stays_in_inference(scope: Scope | None) -> bool:
-    """Whether it lies within a block of `training=False`."""
+    """Whether a scope lies within an `nk.block(..., training=False)`."""
     return any(outer.construct is Construct.INFERENCE for outer in lineage(scope))
 
 
@@ -85,19 +111,22 @@ def check_name(name: object) -> None:
         raise BadValueError("name must not be empty.")
 
 
-class Shares:
-    """The slots of a shared fragment, by each node's kind and its number among that kind."""
+class SharedSlots:
+    """The slots of an `nk.shared` fragment, by each node's kind and its number among that kind."""
 
     def __init__(self) -> None:
         self.slots: dict[tuple[str, int], Slot] = {}
-        self._token = uuid.uuid4().bytes
+        self._token = uuid.uuid4().bytes  # unlike an id, it survives pickling
 
     def _identity(self) -> bytes:
         return self._token
 
 
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
-_sharing: ContextVar[tuple[tuple[Shares, Counter[str]], ...]] = ContextVar("sharing", default=())
+# The shared fragments that are being applied, each with how many nodes of each kind it has made.
+_sharing: ContextVar[tuple[tuple[SharedSlots, Counter[str]], ...]] = ContextVar(
+    "sharing", default=()
+)
 
 
 def current_scope() -> Scope | None:
@@ -113,34 +142,35 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
         variable.reset(token)
 
 
-@contextmanager
-def opened(construct: Construct, name: str | None = None) -> Iterator[None]:
-    """Put the nodes made meanwhile in a new scope, within the current one."""
-    with setting(_scope, Scope(current_scope(), construct, name)):
-        yield
+def new_scope(construct: Construct, name: str | None = None) -> AbstractContextManager[None]:
+    """A context whose nodes go into a new scope, within the current one."""
+    return setting(_scope, Scope(current_scope(), construct, name))
 
 
 @contextmanager
-def only_within(scope: Scope | None) -> Iterator[None]:
-    """Put the nodes made meanwhile in `scope`, whatever is being built around the call."""
+def in_scope(scope: Scope | None) -> Iterator[None]:
+    """A context whose nodes go into `scope`, whatever is being built or shared around it."""
     with setting(_scope, scope), setting(_sharing, ()):
         yield
 
 
-@contextmanager
-def sharing(shares: Shares) -> Iterator[None]:
-    """Give the n-th node of each kind made meanwhile the slot that it had the last time."""
-    with setting(_sharing, (*_sharing.get(), (shares, Counter()))):
-        yield
+def sharing(shared: SharedSlots) -> AbstractContextManager[None]:
+    """A context whose n-th node of each kind gets the slot that it got in the first such context."""
+    return setting(_sharing, (*_sharing.get(), (shared, Counter())))
 
 
 def shared_slot(kind: str, fresh: Slot) -> Slot:
     """The slot for a new node: `fresh`, unless a shared fragment has made this node before."""
     places = []
-    for shares, counts in _sharing.get():
-        places.append((shares.slots, (kind, counts[kind])))
+    for shared, counts in _sharing.get():
+        places.append((shared.slots, (kind, counts[kind])))
         counts[kind] += 1
     slot = next((slots[key] for slots, key in places if key in slots), fresh)
     for slots, key in places:
         slots.setdefault(key, slot)
     return slot
+
+
+Shares = SharedSlots  # MOVED
+opened = new_scope  # MOVED
+only_within = in_scope  # MOVED

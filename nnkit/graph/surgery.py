@@ -1,20 +1,157 @@
-"""Cutting and rewiring. Each function returns a new model whose layers keep their names."""
+"""Copying, cutting and rewiring models. A model never changes: each function makes a new one.
 
+Copies keep their layers' names, so the state of the original serves them too.
+"""
+
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace as changed
+from functools import partial
 
 import jax
 
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
-from nnkit.graph.analysis import Graph, Step
-from nnkit.graph.copying import pinned, pinned_nodes
-from nnkit.graph.nodes import FragmentLike, Model, Node, apply, check_fragment
-from nnkit.graph.pins import Tie
+from nnkit.graph.graph import Graph, Step
+from nnkit.graph.nodes import Combinator, Fragment, FragmentLike, Model, Node, apply, check_fragment
 from nnkit.graph.primitives import input
-from nnkit.graph.scopes import Scope, Shares, only_within, sharing
-from nnkit.graph.selection import Selector, Span, find, select
+from nnkit.graph.scopes import (
+    Construct,
+    Form,
+    GraphMetadata,
+    Scope,
+    SharedSlots,
+    Slot,
+    Tie,
+    current_scope,
+    in_scope,
+    lineage,
+    shared_slot,
+    sharing,
+)
+from nnkit.graph.selection import Selector, find, select
+
+Edit = Callable[[Step, Node], Node]  # from a step and its copy to the node that is to stand for it
+
+
+def _copy_scope(
+    scope: Scope | None,
+    copies: dict[Scope | None, Scope | None],
+    names: Mapping[Scope, str],
+    constructs: Mapping[Scope, Construct],
+) -> Scope | None:
+    """A scope's entry in `copies`. New entries take the name and the construct given for them."""
+    for old in lineage(scope):
+        if old not in copies:
+            construct, name = constructs.get(old, old.construct), names.get(old, old.name)
+            copies[old] = Scope(copies[old.parent], construct, name, old.metadata)
+    return copies[scope]
+
+
+def copy_nodes(
+    graph: Graph,
+    edit: Edit = lambda _, node: node,
+    ties: Mapping[str, Tie] | None = None,
+    forms: Mapping[str, Form] | None = None,
+    constructs: Mapping[Scope, Construct] | None = None,
+) -> dict[Step, Node]:
+    """A copy of each node with its name pinned, so that it keeps that name in any later graph.
+
+    `edit` sees each copy in graph order. `ties` and `forms` replace the graph's, and `constructs`
+    changes what some scopes stand for.
+    """
+    names = (graph.owners - graph.inputs.keys()) | graph.retired
+    ties = graph.ties if ties is None else ties
+    forms = graph.forms if forms is None else forms
+    not_plain = tuple((path, form) for path, form in forms.items() if any(form))
+    metadata = GraphMetadata(tuple(sorted(names)), tuple(sorted(ties.items())), not_plain)
+    home = Scope(None, Construct.PINNED, metadata=metadata)
+    slots = {
+        step.owner: Slot(step.owner, home, step.node.slot.original or step.node.slot)
+        for step in graph.steps
+    }
+    scopes: dict[Scope | None, Scope | None] = {None: None}
+    copies: dict[Step, Node] = {}
+    for step in graph.steps:
+        node = step.node
+        if not step.is_input:
+            node = dataclasses.replace(
+                node,
+                sources=tuple(copies[source] for source in step.sources),
+                scope=_copy_scope(node.scope, scopes, graph.scope_names, constructs or {}),
+                slot=slots[step.owner],
+                use=step.use,
+            )
+        copies[step] = edit(step, node)
+    return copies
+
+
+def copy_model(
+    graph: Graph,
+    edit: Edit = lambda _, node: node,
+    ties: Mapping[str, Tie] | None = None,
+    forms: Mapping[str, Form] | None = None,
+    constructs: Mapping[Scope, Construct] | None = None,
+) -> Model:
+    """The model that ends in the outputs of `copy_nodes`."""
+    copies = copy_nodes(graph, edit, ties, forms, constructs)
+    return jax.tree.unflatten(graph.structure, [copies[step] for step in graph.outputs])
+
+
+def _bind_inputs(
+    graph: Graph, args: tuple[object, ...], named: dict[str, object]
+) -> dict[str, Node]:
+    """The nodes that a model is applied to, by the name of the input that each stands for."""
+    required = [name for name, step in graph.inputs.items() if not step.layer.options["optional"]]
+    if len(args) == 1 and isinstance(args[0], Mapping):
+        named = {**args[0], **named}
+    elif len(args) == 1 and len(free := [name for name in required if name not in named]) == 1:
+        named = {free[0]: args[0], **named}
+    elif args:
+        raise BadTypeError(f"Give this model's inputs by name: {listing(graph.inputs)}.")
+    named = {name: node for name, node in named.items() if node is not None}
+    if not set(required) <= named.keys() <= graph.inputs.keys():
+        raise BadValueError(f"Expected the inputs {listing(graph.inputs)}, got {listing(named)}.")
+    nodes = {name: node for name, node in named.items() if isinstance(node, Node)}
+    if len(nodes) < len(named):
+        raise BadTypeError(f"Each input must be one node, got {named!r}.")
+    return nodes
+
+
+def _apply_model(model: Model, around: list[Scope], /, *args: object, **named: object) -> Model:
+    """A copy of a model on new inputs, with fresh weights, in the current scope.
+
+    `around` are the scopes that `as_fragment` was called in, which are not copied.
+    """
+    graph = Graph(model)
+    given = _bind_inputs(graph, args, named)
+    scopes = dict.fromkeys([None, *around], current_scope())
+    slots: dict[Slot, Slot] = {}
+    copies: dict[Step, Node] = {}
+    for step in graph.steps:
+        if step.is_input:
+            copies[step] = given.get(step.name, step.node)
+            continue
+        old = step.node.slot
+        home = old.home and _copy_scope(old.home, scopes, {}, {})
+        fresh = slots.setdefault(old, Slot(old.name, home, former=step.owner))
+        copies[step] = dataclasses.replace(
+            step.node,
+            sources=tuple(copies[source] for source in step.sources),
+            scope=_copy_scope(step.node.scope, scopes, {}, {}),
+            slot=shared_slot(step.kind, fresh),
+        )
+    return jax.tree.unflatten(graph.structure, [copies[step] for step in graph.outputs])
+
+
+def as_fragment(model: Model) -> Fragment:
+    """A fragment that applies a whole model to new nodes, with fresh weights each time.
+
+    Give it a node for the one required input, or nodes by input name. An optional input that is
+    left out stays an input. Names that are pinned are kept, within the current block.
+    """
+    Graph(model)  # refuses a bad model now
+    return Combinator("as_fragment", partial(_apply_model, model, lineage(current_scope())))
 
 
 def extract(
@@ -44,7 +181,7 @@ def extract(
             return node
         return input(cuts[step], **step.layer.options) if step.is_input else input(cuts[step])
 
-    copies = pinned_nodes(graph, cut)
+    copies = copy_nodes(graph, cut)
     part = jax.tree.map(
         lambda target: copies[find(graph, target)], model if outputs is None else outputs
     )
@@ -53,33 +190,34 @@ def extract(
     return part
 
 
-def _around(scope: Scope | None, depth: int) -> Scope | None:
+def _outer_scope(scope: Scope | None, depth: int) -> Scope | None:
+    """The scope that lies `depth` named scopes further out."""
     while depth and scope is not None:
         depth -= scope.construct.is_named
         scope = scope.parent
     return scope
 
 
-def operate(model: Model, where: Selector, change: Callable[[Node, Node, str], object]) -> Model:
-    """Put `change(last node, first node, name)` in place of each match."""
+def substitute(model: Model, where: Selector, change: Callable[[Node, Node, str], object]) -> Model:
+    """Put `change(last node, first node, name)` in place of each layer or block that matches."""
     graph = Graph(model)
-    spans: dict[Step, Span] = {span.last: span for span in select(graph, where)}
+    matches = {match.last: match for match in select(graph, where)}
     copies: dict[Step, Node] = {}
-    shares: dict[str, Shares] = defaultdict(Shares)
+    shared: dict[str, SharedSlots] = defaultdict(SharedSlots)
 
     def edit(step: Step, node: Node) -> Node:
         copies[step] = node
-        if step not in spans:
+        if (match := matches.get(step)) is None:
             return node
-        if step.is_control and not spans[step].depth:
+        if step.is_control and not match.depth:
             raise BadValueError(f"{step} is part of a loop or branch: name the block around it.")
-        with only_within(_around(node.scope, spans[step].depth)), sharing(shares[step.owner]):
-            result = change(node, copies[spans[step].first], spans[step].name)
+        with in_scope(_outer_scope(node.scope, match.depth)), sharing(shared[step.owner]):
+            result = change(node, copies[match.first], match.name)
         if not isinstance(result, Node):
             raise BadTypeError(f"What takes the place of {step} must be one node, got {result!r}.")
         return result
 
-    return pinned(Graph(pinned(graph, edit)))
+    return copy_model(Graph(copy_model(graph, edit)))  # the second copy pins the new layers' names
 
 
 def _arguments(node: Node) -> tuple[tuple[Model, ...], dict[str, Model]]:
@@ -106,12 +244,12 @@ def replace(model: Model, where: Selector, fragment: FragmentLike) -> Model:
         args, named = _arguments(first)
         return apply(fragment, *args, **named) if first is last else apply(fragment, args[0])
 
-    return operate(model, where, change)
+    return substitute(model, where, change)
 
 
 def remove(model: Model, where: Selector) -> Model:
     """Drop what `where` matches, as in `replace`, and pass each one's first input on."""
-    return operate(model, where, lambda _, first, __: _arguments(first)[0][0])
+    return substitute(model, where, lambda _, first, __: _arguments(first)[0][0])
 
 
 def insert(
@@ -124,7 +262,7 @@ def insert(
     """Apply `fragment` to the result of each match of `after`, or the input of each of `before`."""
     check_fragment(fragment)
     if after is not None and before is None:
-        return operate(model, after, lambda last, *_: apply(fragment, last))
+        return substitute(model, after, lambda last, *_: apply(fragment, last))
     if before is None or after is not None:
         raise BadTypeError("insert takes exactly one of after= and before=.")
 
@@ -135,9 +273,9 @@ def insert(
             )
         args, named = _arguments(last)
         sources, wiring = jax.tree.flatten(((apply(fragment, args[0]), *args[1:]), named))
-        return changed(last, sources=tuple(sources), wiring=wiring)
+        return dataclasses.replace(last, sources=tuple(sources), wiring=wiring)
 
-    return operate(model, before, change)
+    return substitute(model, before, change)
 
 
 def tie(model: Model, view: str, target: str, *, transpose: bool = False) -> Model:
@@ -149,18 +287,20 @@ def tie(model: Model, view: str, target: str, *, transpose: bool = False) -> Mod
     checks.flags(transpose=transpose)
     for path in (view, target):
         if not isinstance(path, str) or graph.owner_of(path.rpartition("/")[0]) not in graph.owners:
-            layer = str(path).rpartition("/")[0] or path
-            raise BadValueError(
-                f"{path!r} is not the layer/leaf path of a weight. {suggestion(layer, sorted(graph.owners))}"
-            )
+            hint = suggestion(str(path).rpartition("/")[0] or path, sorted(graph.owners))
+            raise BadValueError(f"{path!r} is not the layer/leaf path of a weight. {hint}")
     if view in graph.ties:
         raise BadValueError(f"{view!r} is already tied to {graph.ties[view].target!r}.")
-    final = graph.ties.get(target, Tie(target, False))
-    if final.target == view:
+    # Ties form no chains: each view points at the parameter that the state holds.
+    stored = graph.ties.get(target, Tie(target, False))
+    if stored.target == view:
         raise BadValueError(f"{view!r} cannot be a view of itself.")
-    link = Tie(final.target, final.transpose != transpose)
+    new = Tie(stored.target, stored.transpose != transpose)
     ties = {
-        other: Tie(link.target, old.transpose != link.transpose) if old.target == view else old
+        other: Tie(new.target, old.transpose != new.transpose) if old.target == view else old
         for other, old in graph.ties.items()
     }
-    return pinned(graph, ties={**ties, view: link})
+    return copy_model(graph, ties={**ties, view: new})
+
+
+operate = substitute  # MOVED

@@ -1,4 +1,4 @@
-"""Saving and loading models and weights."""
+"""`save` and `load` for whole models; `save_weights` and `load_weights` for states and pytrees."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,21 +7,34 @@ from typing import Any, overload
 import jax
 
 from nnkit.compiler.initialization import check_fit, require_fit
-from nnkit.compiler.metadata import Metadata, check_made_for, outputs_fed
+from nnkit.compiler.metadata import StateMetadata, check_weights_match, order_dependent_layers
 from nnkit.compiler.programs import Program
-from nnkit.compiler.state import ModelState, check_metadata, check_state, layers_of, with_metadata
+from nnkit.compiler.state import ModelState, check_state, layers_of, with_metadata
 from nnkit.errors import BadFileError, BadValueError, NNKitError
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model, Node
 from nnkit.paths import StrPath
-from nnkit.storage import container, graphs, migrations, trees
-from nnkit.storage.states import state_from, state_parts
-from nnkit.storage.values import Decoder, Encoder
+from nnkit.storage import container, migrations
+from nnkit.storage.graphs import (
+    ValueDecoder,
+    ValueEncoder,
+    decode_graph,
+    encode_graph,
+    saved_outputs,
+)
+from nnkit.storage.trees import (
+    check_leaves,
+    decode_state,
+    decode_tree,
+    encode_state,
+    encode_tree,
+    mismatches,
+)
 
 
 @contextmanager
-def decoding(path: StrPath) -> Iterator[None]:
-    """Blame the file for whatever goes wrong while its description is read."""
+def description_errors(path: StrPath) -> Iterator[None]:
+    """Turn whatever goes wrong while a file's description is decoded into a `BadFileError`."""
     try:
         yield
     except NNKitError as error:
@@ -42,9 +55,9 @@ def save(path: StrPath, model: Model, state: ModelState) -> None:
     True
     """
     graph = Graph(model)
-    encoder = Encoder()
-    tensors, record = state_parts(with_metadata(check_state(state), graph))
-    description = {"state": record, "graph": graphs.encode(graph, encoder)}
+    encoder = ValueEncoder()
+    tensors, record = encode_state(with_metadata(check_state(state), graph))
+    description = {"state": record, "graph": encode_graph(graph, encoder)}
     check_fit(Program(graph), state)
     container.write(path, tensors | encoder.tensors, description)
 
@@ -54,24 +67,24 @@ def load(path: StrPath) -> tuple[Model, ModelState]:
     tensors, description = container.read(path)
     if "graph" not in description:
         raise BadFileError(f"{path} holds only weights. Build the model, and use nk.load_weights.")
-    with decoding(path):
-        model = graphs.decode(description["graph"], Decoder(tensors))
-        return model, with_metadata(state_from(tensors, description["state"]), Graph(model))
+    with description_errors(path):
+        model = decode_graph(description["graph"], ValueDecoder(tensors))
+        return model, with_metadata(decode_state(tensors, description["state"]), Graph(model))
 
 
 def save_weights(path: StrPath, state: object) -> None:
     """Write a model's state, or any pytree of arrays and keys, to one safetensors file, atomically."""
-    container.write(path, *trees.parts(state))
+    container.write(path, *encode_tree(state))
 
 
 def _read_tree(path: StrPath, example: object) -> object:
-    trees.check_leaves(example)
+    check_leaves(example)
     tensors, description = container.read(path)
-    with decoding(path):
-        problems = trees.mismatches(tensors, description, example)
+    with description_errors(path):
+        problems = mismatches(tensors, description, example)
     if problems:
         raise BadValueError(f"{path} does not fit this example:\n  " + "\n  ".join(problems))
-    return trees.tree_from(tensors, description, example)
+    return decode_tree(tensors, description, example)
 
 
 @overload
@@ -92,24 +105,25 @@ def load_weights(path: StrPath, model: Any, *, x: Any = None) -> Any:
     """
     if not any(isinstance(leaf, Node) for leaf in jax.tree.leaves(model)):
         return _read_tree(path, model)
-    program = Program(Graph(model))
+    graph = Graph(model)
+    program = Program(graph)
     state, description = read_state(path)
-    state = migrations.weights(state, program.graph)
+    state = migrations.weights(state, graph)
     require_fit(program, state, x, path)
+    metadata, layers = state._metadata, layers_of(state)
     if "graph" in description:
-        with decoding(path):
-            fed = graphs.saved_outputs(description["graph"])
-        doubtful = outputs_fed(program.graph, layers_of(state)).keys() & fed.keys()
-        known = Metadata.of(outputs={layer: fed[layer] for layer in doubtful})
-        check_made_for(state._metadata | known, program.graph, layers_of(state))
-    else:
-        check_metadata(state, program.graph)
-    return with_metadata(state, program.graph)
+        # A name may depend on the order of the outputs in this model, and not in the saved one.
+        with description_errors(path):
+            served = saved_outputs(description["graph"])
+        doubtful = order_dependent_layers(graph, layers).keys() & served.keys()
+        metadata |= StateMetadata.of(outputs={layer: served[layer] for layer in doubtful})
+    check_weights_match(metadata, graph, layers)
+    return with_metadata(state, graph)
 
 
 def write_state(path: StrPath, state: ModelState, **entries: object) -> None:
     """Write a state, with further `entries` of plain JSON in the file's description."""
-    tensors, record = state_parts(state)
+    tensors, record = encode_state(state)
     container.write(path, tensors, {**entries, "state": record})
 
 
@@ -120,5 +134,8 @@ def read_state(path: StrPath) -> tuple[ModelState, dict[str, Any]]:
         raise BadFileError(
             f"{path} holds a pytree, not a model's state. Give load_weights an example of that tree."
         )
-    with decoding(path):
-        return state_from(tensors, description["state"]), description
+    with description_errors(path):
+        return decode_state(tensors, description["state"]), description
+
+
+decoding = description_errors  # MOVED

@@ -1,4 +1,8 @@
-"""Any pytree of arrays and keys as a file's tensors. An example gives its structure back."""
+"""A `ModelState`, or any pytree of arrays and keys, as a file's tensors and description.
+
+Each leaf is a tensor, named by its path. The description has a "state" entry with the groups of a
+`ModelState`, or a "tree" entry that marks the keys. A tree gets its structure from an example.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,16 +13,49 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnkit.compiler.state import ModelState, all_leaves
+from nnkit.compiler.host import AnyArray
+from nnkit.compiler.metadata import StateMetadata
+from nnkit.compiler.state import GROUPS, ModelState, all_leaves, check_state, from_leaves
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.arrays import is_half
-from nnkit.storage.states import on_device, state_from, state_parts
-from nnkit.storage.tensor_files import DTYPES
-from nnkit.storage.values import EXTRA
+from nnkit.storage.container import EXTRA, check_dtype
 
-Tensors = Mapping[str, Array | np.ndarray]
+Tensors = Mapping[str, AnyArray]
 Description = Mapping[str, Any]
 _ARRAYS = (Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+def on_device(array: AnyArray) -> AnyArray:
+    """A loaded tensor as a JAX array. A 64-bit one stays with NumPy unless JAX is set to hold it."""
+    if isinstance(array, np.ndarray) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        return jax.device_put(array, may_alias=True)
+    return array
+
+
+def encode_state(state: ModelState) -> tuple[dict[str, Array], dict[str, Any]]:
+    """A state's tensors by path, and its "state" entry."""
+    leaves = all_leaves(check_state(state))
+    if reserved := [path for path in leaves if path.startswith(EXTRA)]:
+        raise BadValueError(
+            f"Cannot save {reserved[0]!r}: names that start with {EXTRA} are reserved."
+        )
+    groups = {group: [path for path in leaves if leaves[path][0] == group] for group in GROUPS}
+    metadata = {name: values for name, values in state._metadata.dicts().items() if values}
+    record = {**groups, "frozen_buffers": list(state.frozen_buffers), **metadata}
+    return {path: leaf for path, (_, leaf) in leaves.items()}, record
+
+
+def decode_state(tensors: Tensors, record: Description) -> ModelState:
+    """The inverse of `encode_state`."""
+    leaves: dict[str, Any] = {
+        path: (group, on_device(tensors[path])) for group in GROUPS for path in record[group]
+    }
+    metadata = StateMetadata.of(
+        outputs={layer: tuple(map(str, keys)) for layer, keys in record.get("outputs", {}).items()},
+        alphas={path: float(alpha) for path, alpha in record.get("alphas", {}).items()},
+        heads={layer: tuple(map(int, head)) for layer, head in record.get("heads", {}).items()},
+    )
+    return from_leaves(leaves, record["frozen_buffers"], metadata)
 
 
 def _is_key(leaf: object) -> bool:
@@ -39,8 +76,10 @@ def check_leaves(tree: object) -> None:
             )
 
 
-def _named(tree: object) -> dict[str, Any]:
-    """The leaves by their names in a file, in the order of the tree."""
+def _named_leaves(tree: object) -> dict[str, Any]:
+    """A tree's leaves in their order, by the names that they have in a file."""
+    if isinstance(tree, ModelState):
+        return {name: leaf for name, (_, leaf) in all_leaves(tree).items()}
     check_leaves(tree)
     leaves = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
@@ -51,38 +90,35 @@ def _named(tree: object) -> dict[str, Any]:
     return leaves
 
 
-def parts(tree: object) -> tuple[dict[str, Array], dict[str, object]]:
-    """The tensors of a model's state or of any other pytree, and its entry in a description."""
+def encode_tree(tree: object) -> tuple[dict[str, Array], dict[str, object]]:
+    """The tensors and the description of a `ModelState` or of any other pytree."""
     if isinstance(tree, ModelState):
-        leaves, record = state_parts(tree)
+        leaves, record = encode_state(tree)
         return leaves, {"state": record}
     tensors: dict[str, Any] = {}
-    key_kinds: dict[str, str | None] = {}
-    for name, leaf in _named(tree).items():
-        key_kinds[name] = str(jax.random.key_impl(leaf)) if _is_key(leaf) else None
+    key_impls: dict[str, str | None] = {}
+    for name, leaf in _named_leaves(tree).items():
+        key_impls[name] = str(jax.random.key_impl(leaf)) if _is_key(leaf) else None
         if _is_key(leaf):
             leaf = jax.random.key_data(leaf)
         tensors[name] = leaf if isinstance(leaf, _ARRAYS) else jnp.asarray(leaf)
-        if tensors[name].dtype not in DTYPES.values():
-            raise BadTypeError(f"Cannot save {name!r}: files do not hold the dtype {leaf.dtype}.")
-    return tensors, {"tree": key_kinds}
+        check_dtype(name, tensors[name].dtype)
+    return tensors, {"tree": key_impls}
 
 
-def _leaves(tensors: Tensors, description: Description) -> dict[str, Any]:
-    """The leaves of a file by name, wherever they are."""
+def _stored_leaves(tensors: Tensors, description: Description) -> dict[str, Any]:
+    """The leaves in a file by name, with keys as keys."""
     if "tree" not in description:
-        stored = all_leaves(state_from(tensors, description.get("state", {})))
-        return {name: leaf for name, (_, leaf) in stored.items()}
-    return {
-        name: tensors[name]
-        if kind is None
-        else jax.random.wrap_key_data(jnp.asarray(tensors[name]), impl=kind)
-        for name, kind in description["tree"].items()
-    }
+        return _named_leaves(decode_state(tensors, description.get("state", {})))
+    leaves = {name: tensors[name] for name in description["tree"]}
+    for name, impl in description["tree"].items():
+        if impl is not None:
+            leaves[name] = jax.random.wrap_key_data(jnp.asarray(leaves[name]), impl=impl)
+    return leaves
 
 
 def _widens(stored: Any, example: Any) -> bool:
-    """Half precision becomes float32 without loss, as trainable weights do."""
+    """Whether a half-precision leaf is to be read as the example's float32, which loses nothing."""
     is_wide = not _is_key(example) and getattr(example, "dtype", None) == np.float32
     return is_wide and not _is_key(stored) and is_half(stored.dtype)
 
@@ -99,19 +135,13 @@ def _mismatch(stored: Any, example: Any) -> str | None:
     return None if agree else f"has dtype {stored.dtype}, expected {dtype}"
 
 
-def _wanted(example: object) -> dict[str, Any]:
-    if isinstance(example, ModelState):
-        return {name: leaf for name, (_, leaf) in all_leaves(example).items()}
-    return _named(example)
-
-
 def mismatches(tensors: Tensors, description: Description, example: object) -> list[str]:
     """All the ways in which a file is not of a tree like `example`."""
     if isinstance(example, ModelState) == ("tree" in description):
         held = "a pytree that is no ModelState" if "tree" in description else "one ModelState"
         return [f"it holds {held}"]
-    wanted = _wanted(example)
-    stored = _leaves(tensors, description)
+    wanted = _named_leaves(example)
+    stored = _stored_leaves(tensors, description)
     problems = [f"{name!r} is missing" for name in wanted if name not in stored]
     for name, leaf in stored.items():
         if name not in wanted:
@@ -121,14 +151,18 @@ def mismatches(tensors: Tensors, description: Description, example: object) -> l
     return problems
 
 
-def tree_from(tensors: Tensors, description: Description, example: object) -> Any:
-    """The inverse of `parts`, for a file that has no `mismatches`."""
-    stored = _leaves(tensors, description)
-    for name, leaf in _wanted(example).items():
+def decode_tree(tensors: Tensors, description: Description, example: object) -> Any:
+    """The inverse of `encode_tree`, for a file that has no `mismatches`."""
+    stored = _stored_leaves(tensors, description)
+    for name, leaf in _named_leaves(example).items():
         if _widens(stored[name], leaf):
             stored[name] = stored[name].astype(np.float32)
     if isinstance(example, ModelState):
-        state = state_from(stored, description["state"])
+        state = decode_state(stored, description["state"])
         return replace(state, _metadata=example._metadata | state._metadata)
-    leaves = [on_device(stored[name]) for name in _named(example)]
+    leaves = [on_device(stored[name]) for name in _named_leaves(example)]
     return jax.tree.unflatten(jax.tree.structure(example), leaves)
+
+
+parts = encode_tree  # MOVED
+tree_from = decode_tree  # MOVED

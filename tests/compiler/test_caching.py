@@ -1,5 +1,8 @@
 """An equal model compiles nothing anew, and a changed one never gets an old program."""
 
+import threading
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 
@@ -10,6 +13,8 @@ import optax
 import pytest
 
 import nnkit as nk
+from nnkit.compiler import caching
+from nnkit.graph.graph import Graph
 from tests.support import close, no_compilation, refused, same
 
 X = np.ones((2, 1), np.float32)
@@ -159,3 +164,66 @@ def test_an_array_that_is_changed_in_place_has_its_new_values_in_the_next_progra
         close(run.history["loss"][0], value)
         run = nk.loop(lambda total, x, key: (scaled(x).mean(), {}), 0.0, x, progress=False)
         close(run.state, value)
+
+
+def test_threads_that_build_and_call_equal_and_different_models():
+    threads = 12
+    together = threading.Barrier(threads, timeout=60)
+
+    def work(number):
+        factor = 2.0 + number % 3
+        with_code = nk.fn(lambda x: x * factor)
+        constant = nk.standardize(0.0, 1 / factor)
+        model = linear(with_code if number % 2 else constant)
+        state = nk.ModelState({"dense_0": {"kernel": np.float32([[number]])}})
+        together.wait()
+        for _ in range(3):
+            close(nk.build(model)[1](state, X), number * factor * X)
+            close(nk.compile(model, state)(X), number * factor * X)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, range(threads)))
+        with no_compilation():
+            list(pool.map(work, range(threads)))
+
+
+def test_each_threads_error_names_the_line_of_its_own_model():
+    first = nk.input("x") >> nk.reshape((5,))
+    second = nk.input("x") >> nk.reshape((5,))
+
+    def work(model):
+        with refused(model.layer.origin):
+            nk.build(model)[1](nk.ModelState(), X)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, [first, second] * 16))
+
+
+def test_a_slow_entry_holds_up_no_other_and_all_threads_get_one_object():
+    graph, name = Graph(linear()), "slow entry"
+    started, finish = threading.Event(), threading.Event()
+
+    def slowly():
+        started.set()
+        assert finish.wait(60)
+        return object()
+
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(caching.cached, graph, (name,), slowly)
+        assert started.wait(60)
+        other = caching.cached(graph, (name, "other"), object)
+        equal = caching.cached(graph, (name,), object)
+        finish.set()
+        assert slow.result() is equal is not other
+
+
+def test_jaxprs_and_graphs_push_out_only_their_own_kind_and_the_oldest_first(monkeypatch):
+    monkeypatch.setattr(caching, "_cache", {"jaxpr": OrderedDict(), "graph": OrderedDict()})
+    graphs = [caching._get("graph", key, object) for key in range(32)]
+    jaxprs = [caching._get("jaxpr", key, object) for key in range(129)]
+    assert caching._get("graph", 0, object) is graphs[0]
+    caching._get("graph", 32, object)
+    assert [caching._get("jaxpr", key, object) for key in range(1, 129)] == jaxprs[1:]
+    assert [caching._get("graph", key, object) for key in (0, 2)] == [graphs[0], graphs[2]]
+    assert caching._get("jaxpr", 0, object) is not jaxprs[0]
+    assert caching._get("graph", 1, object) is not graphs[1]

@@ -8,10 +8,10 @@ import pytest
 
 import nnkit as nk
 from nnkit import functional as F
-from nnkit.compiler.independence.proof import treats_apart
-from nnkit.compiler.independence.rows import Rows, survey
+from nnkit.compiler.independence.proof import is_independent
+from nnkit.compiler.independence.rows import Rows, analyze_rows
 from nnkit.compiler.programs import Program
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from tests.layers.table import TABLE, case
 from tests.support import close, normal, random_state
 
@@ -69,11 +69,11 @@ FUNCTIONS = {
 def test_what_is_proved_of_a_function(name):
     function, axes = FUNCTIONS[name]
     x = [jax.ShapeDtypeStruct((3, 5, 4), np.float32)]
-    assert {axis for axis in (0, 1) if treats_apart(function, x, axis)} == axes
+    assert {axis for axis in (0, 1) if is_independent(function, x, axis)} == axes
 
 
 def rows_of(model, x, training=True):
-    return survey(Program(Graph(model)), random_state(model, x), x, training).rows
+    return analyze_rows(Program(Graph(model)), random_state(model, x), x, training).rows
 
 
 # The rows of the layer table that do not keep a batch's rows apart in training.

@@ -9,7 +9,7 @@ import joblib
 import pytest
 
 import nnkit as nk
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from tests.layers.table import TABLE, case
 from tests.support import close, names, normal, python, run
 

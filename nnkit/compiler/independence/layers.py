@@ -1,4 +1,4 @@
-"""Whether one layer keeps the indices of an axis apart: by its declaration, or by a proof."""
+"""Proving that one layer treats the indices of an axis independently, during a trace of its model."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -7,16 +7,16 @@ import jax
 from jax import Array
 
 from nnkit.compiler.frames import Arguments, Call, Frame, Usage
-from nnkit.compiler.independence.proof import treats_apart
+from nnkit.compiler.independence.proof import is_independent
 from nnkit.functional.arrays import describe, is_floating
 from nnkit.functional.derivatives import forward_mode
-from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.fingerprints import fingerprint
+from nnkit.graph.graph import Graph, Step
 from nnkit.graph.scopes import stays_in_inference
 from nnkit.weights.weight import Deferred
 
-# The size that the axis has in a survey's trace: a prime, which other axes seldom hold.
-SIZE = 1009
+# The size of the axis in that trace: a prime, which other axes seldom hold.
+PROBE_SIZE = 1009
 
 
 def dependents(graph: Graph, inputs: set[str], by_row: bool = False) -> set[Step]:
@@ -28,11 +28,11 @@ def dependents(graph: Graph, inputs: set[str], by_row: bool = False) -> set[Step
     return steps
 
 
-def has_axis(array: object, axis: int) -> bool:
-    """Whether an array has the surveyed axis in this place, and nowhere else."""
+def has_probe_axis(array: object, axis: int) -> bool:
+    """Whether an array has the axis of `PROBE_SIZE` at this position, and nowhere else."""
     shape = getattr(array, "shape", ())
-    places = [place for place, size in enumerate(shape) if size and size % SIZE == 0]
-    return places == [axis] and shape[axis] == SIZE
+    places = [place for place, size in enumerate(shape) if size and size % PROBE_SIZE == 0]
+    return places == [axis] and shape[axis] == PROBE_SIZE
 
 
 def arrays_of(value: object) -> list[Array]:
@@ -40,20 +40,20 @@ def arrays_of(value: object) -> list[Array]:
     return jax.tree.leaves(value.x if isinstance(value, Deferred) else value)
 
 
-def sealed(frame: Frame) -> Frame:
-    """A frame from which to read what one layer asks for and writes."""
+def isolated(frame: Frame) -> Frame:
+    """A copy of a frame, from which to read what one layer asks for and writes."""
     return replace(
         frame, buffers=dict(frame.buffers), losses={}, is_nested=False, usage=Usage(losses=[])
     )
 
 
 def added_losses(frame: Frame) -> list[Array]:
-    """Those of a `sealed` frame: as they were given, or their means if they came out of a loop."""
+    """The losses in an `isolated` frame: as they were given, or their means if they left a loop."""
     return [*(frame.usage.losses or ()), *frame.losses.values()]
 
 
 def with_tangents(function: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
-    """The function of arrays, with the derivatives of its results after them."""
+    """A function of arrays that gives the results of `function`, and then their derivatives."""
 
     def both(*arrays: Array) -> list[Array]:
         floats = {place: a for place, a in enumerate(arrays) if is_floating(a.dtype)}
@@ -69,8 +69,8 @@ def with_tangents(function: Callable[..., list[Array]]) -> Callable[..., list[Ar
     return both
 
 
-class Prover:
-    """Proves that layers keep an axis apart, each layer once for each set of shapes."""
+class LayerProver:
+    """Proves layers independent along one axis. Equal layers with equal shapes share a proof."""
 
     def __init__(self, axis: int) -> None:
         self._axis = axis
@@ -86,16 +86,16 @@ class Prover:
         value: bool,
         losses: bool,
     ) -> bool:
-        """Whether the layer's `value` does, and its `losses`. In training, so must its derivative."""
+        """Whether a layer's `value`, its `losses` or both are independent, in training with derivatives."""
         mode = stays_in_inference(step.node.scope)
         key = (fingerprint(step.layer), mode, describe(arguments), value, losses)
         if key in self._proved:
             return self._proved[key]
         leaves, structure = jax.tree.flatten(arguments)
-        places = [place for place, leaf in enumerate(leaves) if has_axis(leaf, self._axis)]
+        places = [place for place, leaf in enumerate(leaves) if has_probe_axis(leaf, self._axis)]
 
         def results(*arrays: Array) -> list[Array]:
-            inner = replace(sealed(frame), example_mask=None)
+            inner = replace(isolated(frame), example_mask=None)
             changed = dict(zip(places, arrays, strict=True))
             given = [changed.get(place, leaf) for place, leaf in enumerate(leaves)]
             output = call(inner, jax.tree.unflatten(structure, given))
@@ -104,5 +104,11 @@ class Prover:
         traced = with_tangents(results) if frame.training else results
         shapes = [jax.ShapeDtypeStruct(leaves[at].shape, leaves[at].dtype) for at in places]
         with forward_mode():  # nnkit's reverse rules are true derivatives, so they can be left out
-            self._proved[key] = treats_apart(traced, shapes, self._axis, frame.training)
+            self._proved[key] = is_independent(traced, shapes, self._axis, frame.training)
         return self._proved[key]
+
+
+SIZE = PROBE_SIZE  # MOVED
+has_axis = has_probe_axis  # MOVED
+Prover = LayerProver  # MOVED
+sealed = isolated  # MOVED

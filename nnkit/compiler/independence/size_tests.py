@@ -1,8 +1,8 @@
-"""Finding where users' code tests a symbolic size.
+"""Finding where a user's code branches on a symbolic size.
 
 A comparison such as `size < 32` raises on a symbol. But a symbol equals no number and is always
 true, so `size == 32` and `if size % 2` take one path for every size, and leave no sign in the traced
-program. Python's trace function sees them, and changes nothing in JAX.
+program. A trace function (`sys.settrace`) sees them, without any change to JAX.
 """
 
 import math
@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 
-# They compare sizes only to check them, or to choose among forms with one result.
+# These compare sizes only to check them, or to choose among forms with one result.
 _TRUSTED = {"jax", "jaxlib", "nnkit", "opt_einsum"}
 _HELPERS = {"numpy", *sys.stdlib_module_names}  # what they do counts as their caller's
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
@@ -48,7 +48,7 @@ class SizeTests:
 
 
 class _Watcher:
-    """The trace function. Python traces nothing that it calls."""
+    """The function for `sys.settrace`. It looks at each call of a symbolic size's operators."""
 
     def __init__(self) -> None:
         self.tests = SizeTests()
@@ -90,7 +90,7 @@ class _Watcher:
 
 @contextmanager
 def size_tests() -> Iterator[SizeTests]:
-    """Gather the tests that this thread makes meanwhile. A debugger pauses for as long."""
+    """Collect this thread's tests of symbolic sizes. A debugger is suspended within the block."""
     watcher, before = _Watcher(), sys.gettrace()
     sys.settrace(watcher)
     try:
