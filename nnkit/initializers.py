@@ -58,8 +58,8 @@ class Recipe:
         return self._sample(key, tuple(shape), wide_dtype(dtype)).astype(dtype)
 
     def _sample(self, key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        arguments: tuple[Any, ...] = self.arguments
-        match self.kind, *arguments:
+        call: list[Any] = [self.kind, *self.arguments]
+        match call:
             case "uniform", low, high:
                 return jax.random.uniform(key, _few_axes(shape), dtype, low, high).reshape(shape)
             case "normal", std, mean:
@@ -80,7 +80,7 @@ class Recipe:
                 center = tuple(size // 2 for size in shape[:-2])
                 eye = jnp.eye(shape[-2], shape[-1], dtype=dtype)
                 return jnp.zeros(shape, dtype).at[center].set(gain * eye)
-        (gain,) = arguments
+        _, gain = call
         return jax_initializers.orthogonal(gain)(key, shape, dtype)
 
     def __repr__(self) -> str:

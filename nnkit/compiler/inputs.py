@@ -211,7 +211,7 @@ class Inputs:
                 except BadIndexError as error:
                     raise BadIndexError(f"Input {name!r}, for layer {table}: {error}") from None
 
-    def _check_table(self, table: Step, ids: np.ndarray, data: Mapping[str, AnyArray]) -> None:
+    def _check_table(self, table: Step, ids: AnyArray, data: Mapping[str, AnyArray]) -> None:
         count, source = table.traits.ids or 0, table.sources[0]
         try:
             checks.ids_in_range("id", ids, count)

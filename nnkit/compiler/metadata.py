@@ -51,11 +51,13 @@ class StateMetadata(NamedTuple):
 
     def under(self, scope: str) -> "StateMetadata":
         """The same for a model inside the block `scope`."""
-        return self._make(tuple((f"{scope}/{key}", v) for key, v in pairs) for pairs in self)
+        fields = self.dicts().items()
+        return self.of(**{name: {f"{scope}/{k}": v for k, v in d.items()} for name, d in fields})
 
     def about(self, names: Collection[str]) -> "StateMetadata":
         """The part that concerns these layers and leaves."""
-        return self._make(tuple(pair for pair in pairs if pair[0] in names) for pairs in self)
+        fields = self.dicts().items()
+        return self.of(**{name: {k: v for k, v in d.items() if k in names} for name, d in fields})
 
 
 NO_METADATA = StateMetadata()

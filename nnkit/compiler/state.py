@@ -251,7 +251,7 @@ def _values_by_path(rules: tuple[tuple[str, object], ...], params: object) -> An
             f"In by_path, {listing(unused)} decides for no parameter. A glob must match a whole path, "
             f"and the first match wins. Mend it or leave it out; the paths are {listing(paths)}."
         )
-    return jax.tree.structure(params).unflatten([values[first_match[path]] for path in paths])
+    return jax.tree.map_with_path(lambda keys, _: values[first_match[name(keys)]], params)
 
 
 def by_path(values: Mapping[str, object]) -> Callable[[Any], Any]:

@@ -125,7 +125,7 @@ def _apply_model(model: Model, around: list[Scope], /, *args: object, **named: o
     """
     graph = Graph(model)
     given = _bind_inputs(graph, args, named)
-    scopes = dict.fromkeys([None, *around], current_scope())
+    scopes: dict[Scope | None, Scope | None] = dict.fromkeys([None, *around], current_scope())
     slots: dict[Slot, Slot] = {}
     copies: dict[Step, Node] = {}
     for step in graph.steps:

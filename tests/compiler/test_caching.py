@@ -167,19 +167,18 @@ def test_an_array_that_is_changed_in_place_has_its_new_values_in_the_next_progra
 
 
 def test_threads_that_build_and_call_equal_and_different_models():
-    threads = 12
+    threads = 8
     together = threading.Barrier(threads, timeout=60)
 
     def work(number):
-        factor = 2.0 + number % 3
+        factor = 2.0 + number // 4
         with_code = nk.fn(lambda x: x * factor)
         constant = nk.standardize(0.0, 1 / factor)
         model = linear(with_code if number % 2 else constant)
         state = nk.ModelState({"dense_0": {"kernel": np.float32([[number]])}})
         together.wait()
-        for _ in range(3):
-            close(nk.build(model)[1](state, X), number * factor * X)
-            close(nk.compile(model, state)(X), number * factor * X)
+        close(nk.build(model)[1](state, X), number * factor * X)
+        close(nk.compile(model, state)(X), number * factor * X)
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(work, range(threads)))

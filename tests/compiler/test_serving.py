@@ -63,6 +63,7 @@ def test_every_ready_model_serves_exports_and_saves(name, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_export_runs_without_nnkit(tmp_path):
     assert exported(tmp_path, MODEL, STATE).platforms == ("cpu", "cuda", "tpu")
     code = (

@@ -197,6 +197,7 @@ def test_picking_from_tuples_and_dicts():
         run(parts["lo"], x)
 
 
+@pytest.mark.slow
 def test_importing_touches_no_device_or_setting():
     python(
         "-c",

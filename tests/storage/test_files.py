@@ -130,12 +130,14 @@ except nk.NNKitError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_save_that_runs_out_of_space_leaves_the_old_file(path):
     assert python("-c", SAVE_LARGE, path, "full").startswith("True Cannot write")
     assert_original(path)
     assert os.listdir(path.parent) == [path.name]
 
 
+@pytest.mark.slow
 def test_a_killed_save_leaves_the_old_file(path):
     with subprocess.Popen([sys.executable, "-c", SAVE_LARGE, path, "kill"], cwd=ROOT) as child:
         while child.poll() is None and not any(path.parent.glob(".*/*")):
