@@ -89,21 +89,32 @@ def _evaluate(graph: Graph, data: Mapping[str, AnyArray]) -> Array | None:
     return run_graph(frame, graph, plan(graph), data)
 
 
+@dataclass(frozen=True)
 class Input:
     """One `nk.input` of a model."""
 
-    def __init__(self, step: Step, uses: InputUses) -> None:
+    step: Step
+    feeds: InputUses
+    shape: tuple[int | None, ...] | None
+    dtype: np.dtype[np.generic] | None  # None where it follows the compute dtype
+    optional: bool
+    columns: tuple[str | int, ...] | None
+
+    @staticmethod
+    def of(step: Step, uses: InputUses) -> "Input":
         options = step.layer.options
-        dtype = options["dtype"] or ("int32" if uses.tables else "bool" if uses.mask else None)
-        self.step = step
-        self.label = f"Input {step.name!r}"
-        self.feeds = uses
-        self.shape: tuple[int | None, ...] | None = options["shape"]
-        self.optional: bool = options["optional"]
-        self.columns: tuple[str | int, ...] | None = options["columns"]
-        self.dtype = None if dtype is None else np.dtype(dtype)  # None follows the compute dtype
-        # A mask of a user's layer gets bools as bools, and floats as floats.
-        self.may_be_bool = dtype is None and uses.named_mask
+        name = options["dtype"] or ("int32" if uses.tables else "bool" if uses.mask else None)
+        dtype = None if name is None else np.dtype(name)
+        return Input(step, uses, options["shape"], dtype, options["optional"], options["columns"])
+
+    @property
+    def label(self) -> str:
+        return f"Input {self.step.name!r}"
+
+    @property
+    def may_be_bool(self) -> bool:
+        """Whether it is a mask of a user's layer, which gets bools as bools and floats as floats."""
+        return self.dtype is None and self.feeds.named_mask
 
     def has_free_batch(self, array: Shaped) -> bool:
         return bool(array.shape) and (self.shape or (None,))[0] is None
@@ -162,7 +173,7 @@ class Inputs:
     """All the inputs of a graph. `prepare` takes data through the other methods, in their order."""
 
     def __init__(self, graph: Graph) -> None:
-        self.specs = {step.name: Input(step, uses) for step, uses in _input_uses(graph).items()}
+        self.specs = {step.name: Input.of(step, uses) for step, uses in _input_uses(graph).items()}
         self.required = [name for name, spec in self.specs.items() if not spec.optional]
         self.padding = LeftPaddingCheck(graph)
 
