@@ -36,12 +36,16 @@ from nnkit.layers.activations import (
     hard_silu,
     hard_tanh,
     leaky_relu,
+    log_sigmoid,
+    log_softmax,
     mish,
     prelu,
     relu,
     relu6,
     selu,
+    sigmoid,
     silu,
+    softmax,
     softplus,
     softsign,
     tanh,
@@ -82,11 +86,19 @@ from nnkit.layers.linear import (
     bilinear,
     dense,
     embedding,
+    parameter,
     scale,
     swiglu,
 )
-from nnkit.layers.normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
-from nnkit.layers.parameters import parameter
+from nnkit.layers.normalization import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    l2_normalize,
+    layer_norm,
+    rms_norm,
+    standardize,
+)
 from nnkit.layers.pooling import (
     adaptive_avg_pool,
     adaptive_lp_pool,
@@ -99,10 +111,14 @@ from nnkit.layers.pooling import (
     lp_pool,
     max_pool,
 )
-from nnkit.layers.positions import learned_positions, relative_position_bias, sinusoidal_positions
+from nnkit.layers.positions import (
+    learned_positions,
+    relative_position_bias,
+    sinusoidal_embedding,
+    sinusoidal_positions,
+)
 from nnkit.layers.recurrent import conv_lstm, gru, lstm, rnn
 from nnkit.layers.reductions import max, mean, std, sum
-from nnkit.layers.scaling import l2_normalize, standardize
 from nnkit.layers.shapes import (
     broadcast_to,
     flatten,
@@ -116,8 +132,6 @@ from nnkit.layers.shapes import (
     tile,
     transpose,
 )
-from nnkit.layers.softmax import log_sigmoid, log_softmax, sigmoid, softmax
-from nnkit.layers.waves import sinusoidal_embedding
 from nnkit.storage.files import load, load_weights, save, save_weights
 from nnkit.training.evaluate import evaluate
 from nnkit.training.fit import fit

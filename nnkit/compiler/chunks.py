@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from nnkit.functional.arrays import trailing
+from nnkit.functional.arrays import append_axes
 from nnkit.graph.scopes import Scope
 
 Caches = dict[str, Any]  # a pytree of arrays with the batch first, by "layer/name"
@@ -93,7 +93,7 @@ class Write:
 
         def write(array: Array, entry: Array) -> Array:
             places = jnp.indices(array.shape, slot.dtype, sparse=True)[self.axis]
-            return jnp.where(places == trailing(slot, array.ndim), entry, array)
+            return jnp.where(places == append_axes(slot, array.ndim), entry, array)
 
         return jax.tree.map(write, cache, self.value)
 
@@ -133,5 +133,5 @@ class Chunk:
 def where_rows(keep: Array, tree: Any, other: Any) -> Any:
     """`tree` where `keep`, which has the leading axes of each array, and `other` elsewhere."""
     return jax.tree.map(
-        lambda a, b: jnp.where(trailing(keep, a.ndim), a, jnp.asarray(b, a.dtype)), tree, other
+        lambda a, b: jnp.where(append_axes(keep, a.ndim), a, jnp.asarray(b, a.dtype)), tree, other
     )

@@ -18,8 +18,15 @@ from nnkit.compiler.frames import Arguments, Call, Frame, Results
 from nnkit.compiler.keys import folded, tag
 from nnkit.compiler.planning import plan
 from nnkit.errors import BadIndexError, BadTypeError, BadValueError, NNKitError
-from nnkit.functional.arrays import describe, is_floating, ratio, trailing, wide, wide_dtype
-from nnkit.functional.kernels.random_masks import skip_rows
+from nnkit.functional.arrays import (
+    append_axes,
+    describe,
+    is_floating,
+    safe_divide,
+    wide,
+    wide_dtype,
+)
+from nnkit.functional.random import skip_rows
 from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.context import Weight
 from nnkit.graph.nodes import Layer, apply
@@ -270,8 +277,8 @@ class LayerContext:
                 raise BadValueError(
                     f"The loss {name!r} must be a scalar or have the batch first, got {value.shape}."
                 )
-            keep = jnp.broadcast_to(trailing(mask, value.ndim), value.shape)
-            value = ratio(jnp.where(keep, value, 0).sum(), keep.sum(dtype=value.dtype))
+            keep = jnp.broadcast_to(append_axes(mask, value.ndim), value.shape)
+            value = safe_divide(jnp.where(keep, value, 0).sum(), keep.sum(dtype=value.dtype))
         frame.add_losses({name: value.mean()})
 
     def call(

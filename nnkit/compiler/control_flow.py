@@ -15,7 +15,7 @@ from nnkit.compiler.context import LayerContext, blamed, call_step, forward, giv
 from nnkit.compiler.frames import Arguments, Effects, Frame, Results
 from nnkit.compiler.planning import Region
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import describe, leading_mask, ratio
+from nnkit.functional.arrays import describe, leading_mask, safe_divide
 from nnkit.graph.traits import Role
 
 Buffers = dict[str, Array]
@@ -128,7 +128,7 @@ def run_scan(frame: Frame, region: Region, results: Results) -> None:
         losses = inner.losses
         if keep is not None:
             new, y = where_rows(keep, new, state), _zeroed(keep, y)
-            share = ratio((real & keep).sum(dtype=jnp.float32), real.sum(dtype=jnp.float32))
+            share = safe_divide((real & keep).sum(dtype=jnp.float32), real.sum(dtype=jnp.float32))
             losses = {name: loss * share.astype(loss.dtype) for name, loss in losses.items()}
         return (new, inner.buffers), (y, losses, inner.notes)
 

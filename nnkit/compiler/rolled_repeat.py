@@ -23,7 +23,7 @@ from nnkit.compiler.state import from_leaves
 from nnkit.compiler.stores import Reader
 from nnkit.functional.arrays import describe
 from nnkit.functional.derivatives import with_reverse_rule
-from nnkit.functional.matrices import OneOf, picked
+from nnkit.functional.kernels.matmul import OneOf, select_tree
 from nnkit.graph.analysis import Step
 from nnkit.graph.context import Weight
 from nnkit.weights.int8 import STEP
@@ -99,7 +99,7 @@ def _in_place(store: Reader, lists: Lists, count: int) -> tuple[Stacks, Callable
 
     def iteration(number: Array, _: Stacks) -> _Iteration:
         chosen = {path: OneOf(arrays, number) for path, arrays in matrices.items()}
-        return _Iteration(store, picked(number, small), chosen)
+        return _Iteration(store, select_tree(number, small), chosen)
 
     return {}, iteration
 

@@ -1,4 +1,4 @@
-"""Layers that join nodes, and one that parts them.
+"""Arithmetic on nodes, `concatenate`, `split` and `fallback`.
 
 In `add`, `subtract` and `multiply`, operands broadcast to the shape of one of them. Shapes that
 would both have to grow, such as `(n, 1)` and `(n,)`, raise: say so with `broadcast_to`.

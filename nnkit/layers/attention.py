@@ -10,8 +10,8 @@ from jax import Array
 from nnkit import checks, initializers
 from nnkit import functional as F
 from nnkit.errors import BadTypeError, BadValueError
-from nnkit.functional.positions import sequence
-from nnkit.functional.rotary import checked_scaling, turned_channels
+from nnkit.functional.arrays import as_sequence
+from nnkit.functional.positions import checked_scaling, rotary_channels
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Traits
@@ -42,7 +42,7 @@ def _scaling(rope: object, head_size: int | None) -> dict[str, Any] | None:
         if head_size is not None and head_size % 2:
             raise BadValueError(f"rope needs an even head_size, got {head_size}.")
     scaling = checked_scaling(rope)
-    turned_channels(head_size or 0, scaling)
+    rotary_channels(head_size or 0, scaling)
     return scaling
 
 
@@ -130,7 +130,7 @@ def attention(
     def split_heads(ctx: Context, x: Array, size: int, *parts: str) -> list[Array]:
         """These projections of `x` as `(batch, time, heads, size)`, before any rotation."""
         counts = {part: heads if part == "query" else groups for part in parts}
-        projected = project(ctx, sequence(x), **{part: n * size for part, n in counts.items()})
+        projected = project(ctx, as_sequence(x), **{part: n * size for part, n in counts.items()})
         results = []
         for (part, count), array in zip(counts.items(), projected, strict=True):
             array = array.reshape(*array.shape[:2], count, size)

@@ -8,8 +8,13 @@ from jax import Array
 from nnkit import checks
 from nnkit import functional as F
 from nnkit.checks import Ints
-from nnkit.functional.augmentation import central_crop, checked_area, flipped_axes
-from nnkit.functional.warping import check_images, check_ranges
+from nnkit.functional.augmentation import (
+    central_crop,
+    check_affine_ranges,
+    check_images,
+    checked_area,
+    flipped_axes,
+)
 from nnkit.functional.windows import Padding, check_options, explicit_padding, spatial_rank
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
@@ -72,7 +77,7 @@ def random_affine(
     The angle is uniform within `degrees` either way, the magnification within `zoom` of 1, and the
     shift on each axis within that share of its length. Values are bilinear, and zero outside.
     """
-    check_ranges(degrees, shift, zoom)
+    check_affine_ranges(degrees, shift, zoom)
     warp = partial(F.random_affine, degrees=degrees, shift=shift, zoom=zoom)
     return _in_training(warp, Values.BLENDED, check_images, active=any((degrees, shift, zoom)))
 

@@ -1,11 +1,11 @@
-"""What most layers with weights have in common."""
+"""Shorthands for `ctx.param` and `ctx.weight` that check an initializer when the layer is made."""
 
 from collections.abc import Callable, Sequence
 
 from jax import Array
 
 from nnkit import checks, initializers
-from nnkit.functional.arrays import at_least
+from nnkit.functional.arrays import with_min_rank
 from nnkit.graph.context import Context, Weight
 from nnkit.initializers import InitializerLike
 
@@ -14,21 +14,21 @@ OptionalParameter = Callable[[Context, Sequence[int]], Array | None]
 Matrix = Callable[[Context, Sequence[int]], Weight]
 
 
-def parameter(leaf: str, init: InitializerLike) -> Parameter:
+def param(leaf: str, init: InitializerLike) -> Parameter:
     """Check an initializer now, and ask for the parameter once its shape is known."""
     resolved = initializers.resolve(init)
     return lambda ctx, shape: ctx.param(leaf, shape, resolved)
 
 
 def optional(leaf: str, init: InitializerLike, used: bool) -> OptionalParameter:
-    """A `parameter` that the option `use_<leaf>` can switch off."""
+    """A `param` that the option `use_<leaf>` can switch off."""
     checks.flags(**{f"use_{leaf.rpartition('_')[2]}": used})
-    get = parameter(leaf, init)
+    get = param(leaf, init)
     return get if used else lambda ctx, shape: None
 
 
 def matrix(leaf: str, init: InitializerLike, stacked: bool = False) -> Matrix:
-    """As `parameter`, for `ctx.weight`."""
+    """As `param`, for `ctx.weight`."""
     resolved = initializers.resolve(init)
     return lambda ctx, shape: ctx.weight(leaf, shape, resolved, stacked=stacked)
 
@@ -37,4 +37,4 @@ def channels(x: Array) -> int:
     """The size of the last axis."""
     if not hasattr(x, "shape"):
         raise TypeError("Expected one array. Pick a part of a tuple or dict with node[key].")
-    return at_least(x, 1, "(..., channels)").shape[-1]
+    return with_min_rank(x, 1, "(..., channels)").shape[-1]

@@ -11,7 +11,7 @@ from jax import Array
 from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadTypeError, BadValueError
-from nnkit.functional.arrays import at_least, common_dtype, describe
+from nnkit.functional.arrays import common_dtype, describe, with_min_rank
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.nodes import (
@@ -39,7 +39,7 @@ def _parts(node: Node, like: object) -> Model:
 
 
 def _swap_batch_and_time(tree: object) -> object:
-    return jax.tree.map(lambda x: at_least(x, 2, "(batch, time, ...)").swapaxes(0, 1), tree)
+    return jax.tree.map(lambda x: with_min_rank(x, 2, "(batch, time, ...)").swapaxes(0, 1), tree)
 
 
 @layer(rowwise=True)
@@ -196,7 +196,7 @@ def cond(
 @layer(rowwise=True)
 def _reverse_time(*, name: str | None = None) -> Forward:
     def forward(ctx: Context, xs: object) -> object:
-        return jax.tree.map(lambda x: at_least(x, 2, "(batch, time, ...)")[:, ::-1], xs)
+        return jax.tree.map(lambda x: with_min_rank(x, 2, "(batch, time, ...)")[:, ::-1], xs)
 
     return Declared(forward, Traits(values=Values.MOVED))
 

@@ -19,7 +19,7 @@ from nnkit import functional as F
 from nnkit.checks import Ints
 from nnkit.compiler.independence.proof import treats_apart
 from nnkit.errors import BadValueError
-from nnkit.functional.windows import Padding, check_options, per_axis, spans_of, spatial_rank
+from nnkit.functional.windows import Padding, check_options, dilated_sizes, per_axis, spatial_rank
 from nnkit.graph.context import Context, Forward, Weight
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared
@@ -50,7 +50,7 @@ def _causal_padding(
     """`(before, after)` for each axis, if each output sees only its own step and earlier ones."""
     rank = spatial_rank(x, kernel_size)
     sizes = per_axis("kernel_size", kernel_size, rank)
-    spans = spans_of(sizes, per_axis("dilation", window["dilation"], rank))
+    spans = dilated_sizes(sizes, per_axis("dilation", window["dilation"], rank))
     is_pointwise = set(spans) == {1} and isinstance(window["padding"], str)
     if set(checks.integers("strides", window["strides"])) == {1}:
         return (

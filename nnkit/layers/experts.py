@@ -10,13 +10,13 @@ from jax.typing import DTypeLike
 
 from nnkit import checks, initializers
 from nnkit import functional as F
-from nnkit.functional.arrays import floating, leading_mask, trailing
-from nnkit.functional.experts import checked_top_k, imbalance, mixture, route
+from nnkit.functional.arrays import append_axes, floating, leading_mask
+from nnkit.functional.experts import checked_top_k, load_balancing_loss, mixture, route
 from nnkit.graph.context import Context, Forward, Weight
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Traits
 from nnkit.initializers import Initializer, InitializerLike
-from nnkit.layers.common import channels, matrix, parameter
+from nnkit.layers.common import channels, matrix, param
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def _real_tokens(ctx: Context, x: Array, mask: Array | None) -> Array:
     if mask is not None:
         keep &= mask
     if (rows := ctx.example_mask) is not None and rows.shape == x.shape[:-1][:1]:
-        keep &= trailing(rows, x.ndim)
+        keep &= append_axes(rows, x.ndim)
     return keep.ravel()
 
 
@@ -69,7 +69,7 @@ def moe(
     checked_top_k(top_k, checks.integer("experts", experts))
     checks.integer("hidden", hidden)
     factor = checks.number("balance", balance, 0, ends="[)")
-    router = parameter("router_kernel", kernel_init)
+    router = param("router_kernel", kernel_init)
     each_expert = _EachExpert(initializers.resolve(kernel_init))
     gate, up, down = (
         matrix(f"{part}_kernel", each_expert, stacked=True) for part in ("gate", "up", "down")
@@ -81,7 +81,9 @@ def moe(
         routing = route(tokens, router(ctx, (width, experts)), top_k)
         keep = None if mask is None else leading_mask(mask, x, x.ndim - 1)
         if factor:
-            ctx.add_loss("balance", factor * imbalance(routing, _real_tokens(ctx, x, keep)))
+            ctx.add_loss(
+                "balance", factor * load_balancing_loss(routing, _real_tokens(ctx, x, keep))
+            )
         stacks = (
             gate(ctx, (experts, width, hidden)),
             up(ctx, (experts, width, hidden)),

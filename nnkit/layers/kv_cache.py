@@ -11,7 +11,7 @@ from nnkit import functional as F
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import boolean, wide
 from nnkit.functional.attention import checked_bias, checked_mask
-from nnkit.functional.kernels.blocked_attention import capped
+from nnkit.functional.kernels.attention import soft_cap
 from nnkit.graph.context import Context
 
 # A long chunk reads only the filled half, quarter or eighth of a cache, until it has this few scores.
@@ -54,7 +54,7 @@ def _attend(
     _, groups, slots, _ = cache.keys.shape
     by_group = query.swapaxes(1, 2).reshape(batch, groups, -1, size)
     scores = wide(jnp.einsum("bgqd,bgkd->bgqk", by_group, cache.keys))
-    scores = capped(scores * options.scale, options.softcap)
+    scores = soft_cap(scores * options.scale, options.softcap)
 
     def spread(array: Array) -> Array:
         return jnp.broadcast_to(array, (batch, heads, queries, slots)).reshape(scores.shape)

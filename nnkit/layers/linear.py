@@ -1,4 +1,4 @@
-"""Linear layers and embeddings."""
+"""Linear layers, embeddings, and a learned array as a node."""
 
 from dataclasses import replace
 
@@ -6,13 +6,15 @@ from jax import Array
 
 from nnkit import checks, initializers
 from nnkit import functional as F
-from nnkit.functional.padding_rows import ZeroRow, checked_padding_id, with_fixed_padding
+from nnkit.checks import Ints
+from nnkit.functional.linear import ZeroRow, checked_padding_id, freeze_padding
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
+from nnkit.graph.nodes import Node
 from nnkit.graph.traits import Declared, Projection, Traits
 from nnkit.initializers import InitializerLike
 from nnkit.layers.activations import Activation, activator
-from nnkit.layers.common import channels, matrix, optional, parameter
+from nnkit.layers.common import channels, matrix, optional, param
 from nnkit.weights.weight import Deferred
 
 _SMALL_NORMAL = initializers.normal(0.02)
@@ -61,7 +63,7 @@ def bilinear(
     Parameters: `kernel` `(x features, y features, units)`, `bias` `(units,)`.
     """
     checks.integer("units", units)
-    kernel = parameter("kernel", kernel_init)
+    kernel = param("kernel", kernel_init)
     bias = optional("bias", bias_init, use_bias)
     activate, traits = activator(activation)
 
@@ -94,7 +96,7 @@ def embedding(
     table = matrix("table", table_init)
 
     def forward(ctx: Context, ids: Array) -> Array:
-        return with_fixed_padding(table(ctx, shape).rows(ids), ids, padding_id)
+        return freeze_padding(table(ctx, shape).rows(ids), ids, padding_id)
 
     return Declared(forward, Traits(ids=vocab_size))
 
@@ -102,14 +104,14 @@ def embedding(
 @layer(rowwise=True)
 def bias(*, bias_init: InitializerLike = "zeros", name: str | None = None) -> Forward:
     """Add a learned value to each channel. Parameters: `bias` `(channels,)`."""
-    offset = parameter("bias", bias_init)
+    offset = param("bias", bias_init)
     return lambda ctx, x: F.bias(x, offset(ctx, (channels(x),)))
 
 
 @layer(rowwise=True)
 def scale(*, scale_init: InitializerLike = "ones", name: str | None = None) -> Forward:
     """Multiply each channel by a learned value. Parameters: `scale` `(channels,)`."""
-    factor = parameter("scale", scale_init)
+    factor = param("scale", scale_init)
     return lambda ctx, x: F.scale(x, factor(ctx, (channels(x),)))
 
 
@@ -130,3 +132,26 @@ def swiglu(
         return down(ctx, shape[::-1]).matmul(gated)
 
     return forward
+
+
+@layer(rowwise=True)
+def _parameter(shape: Ints, init: InitializerLike = "zeros", *, name: str | None = None) -> Forward:
+    sizes = checks.integers("A size in shape", shape)
+    value = param("value", init)
+    return lambda ctx: value(ctx, sizes)
+
+
+def parameter(shape: Ints, init: InitializerLike = "zeros", *, name: str | None = None) -> Node:
+    """A node whose value is learned: a temperature of shape `()`, or a class token.
+
+    `shape` is the whole shape. A first axis of size 1 serves every example in `add`, `multiply`
+    and `concatenate`.
+
+    Parameters: `value`, of that shape.
+
+    >>> token = nk.parameter((1, 1, 8), nk.initializers.normal(0.02))
+    >>> init, predict = nk.build(nk.concatenate(token, nk.input("x", (None, 4, 8)), axis=1))
+    >>> predict(init(0), np.zeros((3, 4, 8))).shape
+    (3, 5, 8)
+    """
+    return _parameter(shape, init, name=name)()

@@ -1,18 +1,22 @@
-"""Normalization layers. `scale` starts as ones, and `bias` as zeros."""
+"""Normalization layers, and fixed scalings. `scale` starts as ones, and `bias` as zeros."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit import functional as F
+from nnkit.compiler.host import as_array
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import boolean, leading_mask, trailing, wide
+from nnkit.functional.arrays import append_axes, boolean, leading_mask, wide
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
+from nnkit.graph.nodes import Layer
 from nnkit.graph.traits import Affine, Declared, Traits
 from nnkit.layers.common import channels, optional
 
@@ -101,7 +105,7 @@ def _counted(x: Array, rows: Array | None, mask: Array | None) -> Array | None:
             )
         return mask
     rows = jnp.broadcast_to(rows, x.shape[:1])
-    return rows if mask is None else boolean(mask) & trailing(rows, mask.ndim)
+    return rows if mask is None else boolean(mask) & append_axes(rows, mask.ndim)
 
 
 @layer(rowwise=True)
@@ -153,3 +157,47 @@ def batch_norm(
         return Affine(held["mean"], gain, held.get("bias", jnp.zeros_like(gain)))
 
     return Declared(forward, Traits(masks=("mask",), affine=in_inference))
+
+
+@layer
+def l2_normalize(axis: checks.Axis = -1, *, name: str | None = None) -> Forward:
+    """Give each vector along `axis` the length 1. A vector of zeros stays so."""
+    checks.axis_option(axis)
+    return lambda ctx, x: F.l2_normalize(x, axis)
+
+
+@layer(rowwise=True)
+def _standardize(mean: np.ndarray, scale: np.ndarray, *, name: str | None = None) -> Forward:
+    if not (np.isfinite(mean).all() and np.isfinite(scale).all()):
+        raise BadValueError("mean and scale must be finite. Does the data hold a NaN?")
+    if not np.all(scale > 0):
+        raise BadValueError(
+            f"scale must be above 0, got {np.min(scale):g}. A constant column has a deviation of "
+            "0: give it a scale of 1, as with np.where(std > 0, std, 1)."
+        )
+    return Declared(
+        lambda ctx, x: F.standardize(wide(x), mean, scale).astype(ctx.dtype), Traits(wide=True)
+    )
+
+
+def standardize(
+    mean: ArrayLike | Sequence[float],
+    scale: ArrayLike | Sequence[float],
+    *,
+    name: str | None = None,
+) -> Layer:
+    """`(x - mean) / scale`, with fixed values that are part of the model and are saved with it.
+
+    Each is a number, or an array for the last axes of an example, such as one value a channel.
+    An input that feeds this layer reaches it in float32, whatever the precision.
+
+    >>> _, predict = nk.build(nk.input("x") >> nk.standardize([10, 0], [2, 4]))
+    >>> predict(nk.ModelState(), [[14, 2]]).tolist()
+    [[2.0, 0.5]]
+    """
+    means = np.asarray(as_array("mean", mean), np.float64)
+    scales = np.asarray(as_array("scale", scale), np.float64)
+    return _standardize(means, scales, name=name)
+
+
+vars(standardize)["definition"] = vars(_standardize)["definition"]  # as any maker of layers has

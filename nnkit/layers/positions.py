@@ -1,18 +1,17 @@
-"""Layers that tell each step of a sequence where it is."""
+"""Position encodings: layers that tell each step of a sequence where it is."""
 
 from jax import Array
 
 from nnkit import checks, initializers
 from nnkit import functional as F
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import wide_dtype
-from nnkit.functional.positions import sequence
-from nnkit.functional.relative_positions import bias_between, bucket_table
+from nnkit.functional.arrays import as_sequence, wide, wide_dtype
+from nnkit.functional.positions import bias_between, bucket_table
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Traits
 from nnkit.initializers import InitializerLike
-from nnkit.layers.common import channels, parameter
+from nnkit.layers.common import channels, param
 
 _SMALL_NORMAL = initializers.normal(0.02)
 
@@ -29,13 +28,13 @@ def learned_positions(
     Parameters: `table` `(max_length, features)`.
     """
     checks.integer("max_length", max_length)
-    table = parameter("table", table_init)
+    table = param("table", table_init)
 
     def forward(ctx: Context, x: Array) -> Array:
         vectors = table(ctx, (max_length, channels(x)))
         if not ctx.streaming:
             return F.learned_positions(x, vectors)
-        x = sequence(x)
+        x = as_sequence(x)
         return x + vectors.at[ctx.positions].get(mode="clip").astype(x.dtype)
 
     return Declared(forward, Traits(counts_positions=True, max_length=max_length))
@@ -49,7 +48,7 @@ def sinusoidal_positions(*, base: float = 10_000.0, name: str | None = None) -> 
     def forward(ctx: Context, x: Array) -> Array:
         if not ctx.streaming:
             return F.sinusoidal_positions(x, base=base)
-        x = sequence(x)
+        x = as_sequence(x)
         steps = ctx.positions.astype(wide_dtype(x.dtype))
         return x + F.sinusoidal_embedding(steps, channels(x), base=base).astype(x.dtype)
 
@@ -79,7 +78,7 @@ def relative_position_bias(
     """
     shape = (buckets, checks.integer("heads", heads))
     bucket_table(buckets, max_distance, causal)  # which checks them
-    table = parameter("table", table_init)
+    table = param("table", table_init)
 
     def forward(ctx: Context, x: Array) -> Array:
         biases = table(ctx, shape)
@@ -90,3 +89,21 @@ def relative_position_bias(
         return bias_between(biases, ctx.positions, ctx.max_length, max_distance, causal)
 
     return Declared(forward, Traits(batch_free=True))
+
+
+@layer(rowwise=True)
+def sinusoidal_embedding(
+    features: int, *, base: float = 10_000.0, name: str | None = None
+) -> Forward:
+    """Waves of each number, such as a time step: `(batch,)` gives `(batch, features)`.
+
+    Sines are on the even channels and cosines on the odd, with wavelengths from 2π to nearly
+    `base` times that. So scale times in `[0, 1]` up, say by 1,000. An input that feeds this layer
+    reaches it in float32, whatever the precision.
+    """
+    checks.integer("features", features)
+    checks.positive("base", base)
+    return Declared(
+        lambda ctx, x: F.sinusoidal_embedding(wide(x), features, base=base).astype(ctx.dtype),
+        Traits(wide=True),
+    )

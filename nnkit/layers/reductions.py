@@ -9,7 +9,7 @@ from jax import Array
 from nnkit import checks
 from nnkit.checks import Axis
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import floating, root, wide
+from nnkit.functional.arrays import floating, safe_root, wide
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Traits, Values
@@ -56,6 +56,6 @@ def std(
     def deviation(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
         if (count := math.prod(x.shape[place] for place in axes)) <= ddof:
             raise BadValueError(f"ddof={ddof} needs more values than the {count} on axis {axis}.")
-        return root(x.var(axes, ddof=ddof, keepdims=keepdims), 2)
+        return safe_root(x.var(axes, ddof=ddof, keepdims=keepdims), 2)
 
     return _reduction(deviation, axis, keepdims)

@@ -17,7 +17,7 @@ from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.nodes import Fragment
 from nnkit.graph.traits import Declared, Traits, Values
-from nnkit.layers.softmax import squash_of
+from nnkit.layers.activations import squash_of
 
 
 def _moving(forward: Forward) -> Forward:

@@ -11,9 +11,8 @@ from jax.typing import DTypeLike
 
 from nnkit import functional as F
 from nnkit.functional.arrays import floating, wide, wide_dtype
-from nnkit.functional.int8 import int8_product, rounded_product
-from nnkit.functional.linear import add_bias
-from nnkit.functional.matrices import Matrix, copied
+from nnkit.functional.kernels.matmul import Matrix, as_array
+from nnkit.functional.linear import add_bias, int8_product, rounded_product
 
 STEP = "_step"  # ends the name of the leaf that holds the step sizes
 
@@ -64,7 +63,7 @@ class Int8:
         return add_bias(y, bias).astype(x.dtype).reshape(*x.shape[:-1], self.shape[1])
 
     def rows(self, ids: Array) -> Array:
-        levels = self._turned(copied(self.levels))
+        levels = self._turned(as_array(self.levels))
         steps = wide(self._turned(self.steps))
         # `F.embedding` checks the ids, and gives NaN for those out of range.
         if len(steps) == 1:
@@ -76,7 +75,7 @@ class Int8:
 
     def dense(self) -> Array:
         steps = wide(self.steps)
-        return self._turned((copied(self.levels).astype(steps.dtype) * steps).astype(self.dtype))
+        return self._turned((as_array(self.levels).astype(steps.dtype) * steps).astype(self.dtype))
 
     def transposed(self) -> "Int8":
         return replace(self, is_transposed=not self.is_transposed)

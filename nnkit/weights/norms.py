@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nnkit.functional.arrays import ratio, root, wide
+from nnkit.functional.arrays import safe_divide, safe_root, wide
 
 WEIGHT, SPECTRAL = "weight", "spectral"
 GAIN, VECTOR = "_gain", "_vector"  # end the names of the leaves that they add
@@ -16,13 +16,13 @@ def _matrix(kernel: Array) -> Array:
 
 
 def _length(columns: Array) -> Array:
-    return root(jnp.square(columns).sum(0), 2)
+    return safe_root(jnp.square(columns).sum(0), 2)
 
 
 def weight_normed(direction: Array, gain: Array) -> Array:
     """The kernel whose columns have these directions, and `gain` for their lengths."""
     matrix = _matrix(direction)
-    factors = ratio(wide(gain).astype(matrix.dtype), _length(matrix))
+    factors = safe_divide(wide(gain).astype(matrix.dtype), _length(matrix))
     return (matrix * factors[None]).reshape(direction.shape).astype(direction.dtype)
 
 
@@ -39,10 +39,10 @@ def spectral_normed(kernel: Array, vector: Array) -> tuple[Array, Array]:
     matrix = _matrix(kernel)
     left = wide(vector).astype(matrix.dtype)
     right = jax.lax.stop_gradient(left @ matrix)
-    image = matrix @ ratio(right, _length(right))
+    image = matrix @ safe_divide(right, _length(right))
     largest = _length(image)
-    left = jnp.where(largest == 0, left, ratio(image, largest))
-    normed = ratio(matrix, largest).reshape(kernel.shape)
+    left = jnp.where(largest == 0, left, safe_divide(image, largest))
+    normed = safe_divide(matrix, largest).reshape(kernel.shape)
     return normed.astype(kernel.dtype), jax.lax.stop_gradient(left).astype(vector.dtype)
 
 

@@ -7,8 +7,8 @@ import jax
 from jax import Array
 from jax.typing import DTypeLike
 
-from nnkit.functional.matrices import OneOf, copied
-from nnkit.functional.products import thin_dense
+from nnkit.functional.kernels.matmul import OneOf, as_array
+from nnkit.functional.linear import thin_dense
 from nnkit.graph.context import Weight
 from nnkit.weights.int8 import Int8
 from nnkit.weights.low_rank import LowRank
@@ -29,7 +29,7 @@ class InTurn:
 
     def _plain(self) -> Plain:
         self.on_copy()
-        return Plain(copied(self.matrix))
+        return Plain(as_array(self.matrix))
 
     def matmul(self, x: Array, bias: Array | None = None) -> Array:
         if x.dtype != self.matrix.dtype:

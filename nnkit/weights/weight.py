@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from nnkit import functional as F
 from nnkit.functional.arrays import floating, is_floating
-from nnkit.functional.products import is_thin, thin_dense
+from nnkit.functional.linear import is_thin, thin_dense
 from nnkit.graph.context import Weight
 
 

@@ -13,10 +13,10 @@ from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.nodes import Fragment, Layer
 from nnkit.graph.traits import Declared, Traits
-from nnkit.layers.common import channels, parameter
-from nnkit.models.families.blocks import SMALL_NORMAL
+from nnkit.layers.common import channels, param
+from nnkit.models.families.parts import SMALL_NORMAL
 
-_TABLE = parameter("table", SMALL_NORMAL)
+_TABLE = param("table", SMALL_NORMAL)
 
 
 @layer(rowwise=True, positionwise=True)
