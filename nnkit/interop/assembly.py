@@ -1,12 +1,15 @@
-"""The finished model: names and blocks after the module's own, shared weights, and the state.
+"""Giving the translated nodes their names, blocks and weights, after the module's own.
 
-A module that came to one layer gives it its name, and any other becomes a block.
+While a program is translated, each node's scope is an `Origin`: the module and the parameters that
+it came from. `assemble` then turns a module that became one layer into that layer's name, and any
+other module into a block.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
-from typing import cast
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,38 +21,83 @@ from nnkit.graph.analysis import Graph
 from nnkit.graph.copying import pinned
 from nnkit.graph.nodes import Model, Node
 from nnkit.graph.pins import Tie
-from nnkit.graph.scopes import Construct, Scope, Slot, only_within
+from nnkit.graph.scopes import Construct, Scope, Slot, current_scope, only_within
 from nnkit.graph.traversal import postorder
-from nnkit.interop.marks import Leaf, Mark, Parameter, Path
+from nnkit.interop.fx_nodes import Path
 from nnkit.layers.parameters import parameter
 from nnkit.layers.shapes import transpose
 
-
-def _mark(node: Node) -> Mark:
-    return cast(Mark, node.scope)
+Layout = tuple[int, ...] | str  # an order of a parameter's axes, or the name of another arrangement
 
 
-def _single_layers(nodes: Sequence[Node]) -> set[Path]:
+@dataclass(frozen=True, eq=False)
+class TorchParameter:
+    paths: tuple[Path, ...]  # several, where modules share it
+    value: np.ndarray
+    trainable: bool
+
+    def leaf(self, axes: Sequence[int]) -> "Leaf":
+        group = "params" if self.trainable else "frozen"
+        return Leaf(self.value.transpose(axes), self, tuple(axes), group)
+
+
+class Leaf(NamedTuple):
+    """A leaf of the model's state, and the tensor that it is made from."""
+
+    value: np.ndarray
+    source: Hashable  # a `TorchParameter`, or what identifies a buffer
+    layout: Layout
+    group: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Origin(Scope):
+    """Where a node came from. It is the node's scope until `assemble`."""
+
+    parent: Scope | None = None
+    construct: Construct = Construct.BLOCK
+    path: Path = ()
+    call: str = ""  # tells apart the calls of one module
+    is_auxiliary: bool = False  # it only prepares a value for a layer, or picks from its results
+    is_parameter: bool = False  # it is a parameter on its own, outside any layer
+    in_inference: bool = False  # it stays in eval mode when the model trains
+    leaves: Mapping[str, Leaf] = field(default_factory=dict)
+
+
+def current_origin() -> Origin:
+    return cast(Origin, current_scope())
+
+
+def origin(**changes: Any) -> AbstractContextManager[None]:
+    """Change the origin of the nodes that are made meanwhile."""
+    return only_within(replace(current_origin(), **changes))
+
+
+def auxiliary() -> AbstractContextManager[None]:
+    """The nodes made meanwhile do not count as layers of their module, and never take its name."""
+    return origin(is_auxiliary=True, leaves={})
+
+
+def _single_layer_modules(origins: Sequence[Origin]) -> set[Path]:
     """The modules that have no module within, and made one layer in each call."""
-    marks = [_mark(node) for node in nodes]
-    outer = {mark.path[:end] for mark in marks for end in range(len(mark.path))}
-    outer |= {mark.path for mark in marks if mark.is_bare}
-    counts = Counter((mark.path, mark.call) for mark in marks if not mark.is_helper)
+    outer = {each.path[:end] for each in origins for end in range(len(each.path))}
+    outer |= {each.path for each in origins if each.is_parameter}
+    counts = Counter((each.path, each.call) for each in origins if not each.is_auxiliary)
     several = {path for (path, _), count in counts.items() if count > 1}
     return {path for path, _ in counts} - several - outer - {()}
 
 
-class _Assembly:
-    def __init__(self, nodes: Sequence[Node], inputs: Sequence[str]) -> None:
-        self._single = _single_layers(nodes)
+class _Namer:
+    """Copies nodes into their final scopes, under unique names."""
+
+    def __init__(self, origins: Sequence[Origin], inputs: set[str]) -> None:
+        self._single_layers = _single_layer_modules(origins)
         self._scopes: dict[Path, Scope | None] = {(): None}
-        self._names: dict[Path, set[str]] = defaultdict(set, {(): set(inputs)})
-        self._firsts: dict[Hashable, Node] = {}  # the first node with each set of weights
-        self._layouts: dict[Hashable, Leaf] = {}  # how a layer holds each parameter
-        for node in nodes:
-            for leaf in () if _mark(node).is_bare else _mark(node).leaves.values():
-                self._layouts.setdefault(leaf.source, leaf)
-        self.holders: list[tuple[Node, Mark]] = []
+        self._names: dict[Path, set[str]] = defaultdict(set, {(): inputs})
+        self._held: dict[Hashable, Leaf] = {}  # each parameter as the first layer holds it
+        for leaf in (x for each in origins if not each.is_parameter for x in each.leaves.values()):
+            self._held.setdefault(leaf.source, leaf)
+        self.holders: dict[Hashable, tuple[Node, Origin]] = {}  # by a layer and its weights
 
     def _scope(self, path: Path) -> Scope | None:
         if path not in self._scopes:
@@ -63,76 +111,67 @@ class _Assembly:
         taken.add(name)
         return name
 
-    def _placed(self, node: Node, mark: Mark) -> Node:
-        path = mark.path
-        name = node.layer.name
-        if path in self._single:
-            name = name if mark.is_helper else path[-1]
-            path = path[:-1]
+    def _named(self, node: Node, origin: Origin) -> Node:
+        path, name = origin.path, node.layer.name
+        if path in self._single_layers:
+            path, name = path[:-1], name if origin.is_auxiliary else path[-1]
         scope = self._scope(path)
-        if mark.in_inference:
+        if origin.in_inference:
             scope = Scope(scope, Construct.INFERENCE)
-        weights = tuple((key, leaf.source, leaf.form) for key, leaf in mark.leaves.items())
+        weights = tuple((key, leaf.source, leaf.layout) for key, leaf in origin.leaves.items())
         identity = replace(node.layer, name=None), weights
-        if first := self._firsts.get(identity):
+        if identity in self.holders:  # the module is called again, and shares its weights
+            first, _ = self.holders[identity]
             return replace(node, layer=first.layer, scope=scope, slot=first.slot)
         layer = replace(node.layer, name=name and self._unique(path, name))
         node = replace(node, layer=layer, scope=scope, slot=Slot())
         if weights:
-            self._firsts[identity] = node
-            self.holders.append((node, mark))
+            self.holders[identity] = node, origin
         return node
 
-    def _bare(self, node: Node, mark: Mark) -> Node:
-        """A parameter that a layer holds too is a view of that layer's."""
-        source = mark.leaves["value"].source
-        held = self._layouts.get(source)
+    def copy(self, node: Node) -> Node:
+        """A parameter that is used on its own, and that a layer holds too, is tied to that layer's."""
+        origin = cast(Origin, node.scope)
+        held = self._held.get(origin.leaves["value"].source) if origin.is_parameter else None
         if held is None:
-            return self._placed(node, mark)
-        if isinstance(held.form, str):
+            return self._named(node, origin)
+        if isinstance(held.layout, str):
+            name = ".".join(cast(TorchParameter, held.source).paths[0])
             raise BadValueError(
-                f"The parameter {'.'.join(cast(Parameter, source).paths[0])!r} is used both by its "
-                "layer, which holds it in another form, and on its own. Import the layer alone."
+                f"The parameter {name!r} is used both by its layer, which holds it in another form, "
+                "and on its own. Import the layer alone."
             )
         view = parameter(held.value.shape, name=node.layer.name)
-        view = self._placed(view, replace(mark, leaves={"value": held}))
-        if held.form == tuple(sorted(held.form)):
+        view = self._named(view, replace(origin, leaves={"value": held}))
+        if held.layout == tuple(sorted(held.layout)):
             return view
         with only_within(view.scope):
-            return transpose(tuple(np.argsort(held.form).tolist()))(view)
-
-    def copy(self, node: Node, sources: tuple[Node, ...]) -> Node:
-        mark = _mark(node)
-        node = replace(node, sources=sources)
-        return self._bare(node, mark) if mark.is_bare else self._placed(node, mark)
+            return transpose(tuple(np.argsort(held.layout).tolist()))(view)
 
 
-def _weights(graph: Graph, holders: Sequence[tuple[Node, Mark]]) -> tuple[Model, ModelState]:
-    """The first layer that has a parameter holds it, and the others are tied to that one."""
+def assemble(outputs: Model) -> tuple[Model, ModelState]:
+    """The model and its state. The first layer with a parameter holds it; the others are tied."""
+    nodes = postorder(jax.tree.leaves(outputs), lambda node: node.sources)
+    copies = {id(node): node for node in nodes if node.scope is None}  # the inputs
+    nodes = [node for node in nodes if node.scope is not None]
+    inputs = {str(node.layer.name) for node in copies.values()}
+    namer = _Namer([cast(Origin, node.scope) for node in nodes], inputs)
+    for node in nodes:
+        sources = tuple(copies[id(source)] for source in node.sources)
+        copies[id(node)] = namer.copy(replace(node, sources=sources))
+    graph = Graph(jax.tree.map(lambda node: copies[id(node)], outputs))
+
     leaves: dict[str, tuple[str, jax.Array]] = {}
     ties: dict[str, Tie] = {}
     paths: dict[Hashable, str] = {}
-    for node, mark in sorted(holders, key=lambda holder: holder[1].is_bare):
-        for name, leaf in mark.leaves.items():
+    for node, origin in sorted(namer.holders.values(), key=lambda holder: holder[1].is_parameter):
+        for name, (value, source, layout, group) in origin.leaves.items():
             path = f"{graph.step(node).owner}/{name}"
-            if (leaf.source, leaf.form) in paths:
-                ties[path] = Tie(paths[leaf.source, leaf.form], False)
-            elif (leaf.source, leaf.form[::-1]) in paths:
-                ties[path] = Tie(paths[leaf.source, leaf.form[::-1]], True)
+            if (source, layout) in paths:
+                ties[path] = Tie(paths[source, layout], False)
+            elif (source, layout[::-1]) in paths:
+                ties[path] = Tie(paths[source, layout[::-1]], True)
             else:
-                paths[leaf.source, leaf.form] = path
-                leaves[path] = leaf.group, jnp.asarray(np.asarray(leaf.value, order="C"))
+                paths[source, layout] = path
+                leaves[path] = group, jnp.asarray(np.asarray(value, order="C"))
     return pinned(graph, ties=ties) if ties else graph.model, from_leaves(leaves, ())
-
-
-def assembled(outputs: Model) -> tuple[Model, ModelState]:
-    """The model and state of nodes that bear marks."""
-    nodes = postorder(jax.tree.leaves(outputs), lambda node: node.sources)
-    copies = {id(node): node for node in nodes if node.scope is None}
-    inputs = [node.layer.name for node in copies.values()]
-    nodes = [node for node in nodes if node.scope is not None]
-    assembly = _Assembly(nodes, inputs)
-    for node in nodes:
-        copies[id(node)] = assembly.copy(node, tuple(copies[id(source)] for source in node.sources))
-    model = jax.tree.map(lambda node: copies[id(node)], outputs)
-    return _weights(Graph(model), assembly.holders)

@@ -1,4 +1,8 @@
-"""`from_torch`: a PyTorch module as a model and its state."""
+"""`from_torch`: a PyTorch module as a model and its state.
+
+It traces the module in both modes (`tracing`, `training_mode`), runs the trace on proxies to build
+nodes (`interpreter`, `rules/`), names them (`assembly`), and checks the result (`comparison`).
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,58 +16,62 @@ from nnkit.graph.nodes import Model, Node
 from nnkit.graph.primitives import input
 from nnkit.graph.scopes import only_within
 from nnkit.graph.traversal import postorder
-from nnkit.interop.assembly import assembled
-from nnkit.interop.comparison import compare, reference_outputs
-from nnkit.interop.dataflow import operator_name
-from nnkit.interop.examples import BATCH_FIRST, Example
-from nnkit.interop.gradients import hook_factors
-from nnkit.interop.integers import TOO_WIDE, may_overflow
+from nnkit.interop.assembly import Origin, TorchParameter, assemble
+from nnkit.interop.comparison import compare
+from nnkit.interop.custom_ops import hook_factors
+from nnkit.interop.example import BATCH_FIRST, Example
+from nnkit.interop.fx_nodes import BATCH, Path, operator_name, path_of
 from nnkit.interop.interpreter import Failure, Interpreter, guarded
-from nnkit.interop.marks import Leaf, Mark, Parameter, Path
-from nnkit.interop.modes import Guard, Training, hook_guard, in_training
+from nnkit.interop.isolation import IMPORT_LOCK, private_attributes
 from nnkit.interop.operations import FLOAT
-from nnkit.interop.rules.calls import Shared
-from nnkit.interop.tensors import BATCH, Tensor, as_tensor, computed, dtype_name, to_numpy
-from nnkit.interop.torch_api import ExportedProgram, FxNode, TorchTensor, torch
-from nnkit.interop.tracing import path_of, trace
+from nnkit.interop.proxies import Proxy, as_proxy, dtype_of, op, to_numpy
+from nnkit.interop.rules.call import Translation
+from nnkit.interop.rules.integers import TOO_WIDE, may_overflow
+from nnkit.interop.torch_api import (
+    ExportedProgram,
+    FxNode,
+    TorchTensor,
+    parameter_hooks,
+    torch,
+    uncompiled,
+)
+from nnkit.interop.tracing import Trace, trace
+from nnkit.interop.training_mode import TrainingGuard, TrainingMode, hook_guard, training_mode
 from nnkit.layers.parameters import parameter
 
-_NEED_PARAMETERS = ("bilinear", "multi_head_attention", "recurrent")  # and take no computed weight
+_NEED_PARAMETERS = ("bilinear", "multi_head_attention", "recurrent")  # they take no computed weight
 
 
-def _input(name: str, example: TorchTensor) -> Tensor:
-    dtype = dtype_name(example.dtype)
+def _input(name: str, example: TorchTensor) -> Proxy:
+    dtype = dtype_of(example)
     node = input(name, (None, *example.shape[1:]), None if dtype == FLOAT else dtype)
-    return Tensor(node, tuple(range(example.ndim)), (BATCH, *example.shape[1:]), dtype)
+    return Proxy(node, tuple(range(example.ndim)), (BATCH, *example.shape[1:]), dtype)
 
 
-def _parameter(tensor: TorchTensor, paths: list[Path]) -> Tensor:
-    source = Parameter(tuple(paths), to_numpy(tensor), tensor.requires_grad)
-    with only_within(Mark(path=paths[0][:-1], is_bare=True, leaves={"value": Leaf.of(source)})):
-        node = parameter(source.value.shape, name=paths[0][-1])
-    return Tensor(node, tuple(range(tensor.ndim)), source.value.shape, FLOAT, source)
-
-
-def _hooked(
-    x: Tensor, original: TorchTensor, uses: Mapping[Path, FxNode], training: Training
-) -> Tensor:
-    """A parameter with its hooks. Those that scale or mask its gradient are followed."""
-    factors = hook_factors(
-        list((original._backward_hooks or {}).values()), torch.ones_like(original)
-    )
-    factors = None if original._post_accumulate_grad_hooks else factors
+def _parameter(tensor: TorchTensor, uses: Mapping[Path, FxNode], training: TrainingMode) -> Proxy:
+    """A parameter. A hook that scales or masks its gradient is followed; any other gets a guard."""
+    source = TorchParameter(tuple(uses), to_numpy(tensor), tensor.requires_grad)
+    path, order = source.paths[0], tuple(range(tensor.ndim))
+    with only_within(
+        Origin(path=path[:-1], is_parameter=True, leaves={"value": source.leaf(order)})
+    ):
+        node = parameter(source.value.shape, name=path[-1])
+    x = Proxy(node, order, source.value.shape, FLOAT, source)
+    hooks, has_late_hooks = parameter_hooks(tensor)
+    if not (hooks or has_late_hooks):
+        return x
+    factors = None if has_late_hooks else hook_factors(hooks, torch.ones_like(tensor))
     if factors is not None and (factors == 1).all():
         return x
-    path = next(iter(uses))
     readers = [reader for use in uses.values() for reader in use.users]
     if factors is None or any(operator_name(reader) in _NEED_PARAMETERS for reader in readers):
-        training.guards |= dict.fromkeys(readers, hook_guard(repr(".".join(path))))
+        training.guards.update(dict.fromkeys(readers, hook_guard(repr(".".join(path)))))
         return x
-    with only_within(Mark(path=path[:-1], is_helper=True)):
-        return x.holding(computed("scale_gradient", x.node, as_tensor(factors).node))
+    with only_within(Origin(path=path[:-1], is_auxiliary=True)):
+        return x.with_node(op("scale_gradient", x.node, as_proxy(factors).node))
 
 
-def _held(program: ExportedProgram, training: Training) -> list[object]:
+def _state_arguments(program: ExportedProgram, training: TrainingMode) -> list[object]:
     """The parameters, buffers and constants that the program takes before its inputs."""
     tensors: Mapping[str, TorchTensor] = {**program.state_dict, **program.constants}
     names = [spec.target for spec in program.graph_signature.input_specs if spec.target]
@@ -71,20 +79,19 @@ def _held(program: ExportedProgram, training: Training) -> list[object]:
     for name, node in zip(names, program.graph.nodes, strict=False):
         uses[id(tensors[name])][path_of(name)] = node
     values: dict[int, object] = {}
-    for key, tensor in {id(tensors[name]): tensors[name] for name in names}.items():
-        values[key] = tensor.detach()
-        if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and tensor.numel():
-            values[key] = x = _parameter(tensor, list(uses[key]))
-            if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
-                values[key] = _hooked(x, tensor, uses[key], training)
+    for key, x in {id(tensors[name]): tensors[name] for name in names}.items():
+        is_weight = isinstance(x, torch.nn.Parameter) and x.is_floating_point() and x.numel()
+        values[key] = _parameter(x, uses[key], training) if is_weight else x.detach()
     return [values[id(tensors[name])] for name in names]
 
 
-def _with_every_guard(results: list[Any], training: Training) -> list[Any]:
+def _with_every_guard(results: list[Any], training: TrainingMode) -> list[Any]:
     """The outputs get each guard that no layer on the way to them has."""
-    ends = [x.node for x in results if isinstance(x, Tensor)]
+    ends = [x.node for x in results if isinstance(x, Proxy)]
     options = [node.layer.options for node in postorder(ends, lambda node: node.sources)]
-    placed = {Guard(**given) for given in options if given.keys() == set(Guard._fields)}
+    placed = {
+        TrainingGuard(**each) for each in options if each.keys() == set(TrainingGuard._fields)
+    }
     for guard in dict.fromkeys(training.guards.values()):
         results = results if guard in placed else guarded(results, guard)
     return results
@@ -93,7 +100,7 @@ def _with_every_guard(results: list[Any], training: Training) -> list[Any]:
 def _output(path: tuple[object, ...], value: Any) -> Node:
     if isinstance(value, Failure):
         raise value.error() from value.reason
-    if not isinstance(value, Tensor) or value.shape[:1] != (BATCH,):
+    if not isinstance(value, Proxy) or value.shape[:1] != (BATCH,):
         sizes = [str(size) if size % BATCH else f"{size // BATCH} * batch" for size in value.shape]
         shape = ", ".join(sizes).replace("1 * batch", "batch")
         raise BadValueError(
@@ -102,7 +109,19 @@ def _output(path: tuple[object, ...], value: Any) -> Node:
         )
     if may_overflow(value):
         raise BadValueError(f"The module's output{jax.tree_util.keystr(path)} is {TOO_WIDE}.")
-    return value.plain()
+    return value.to_node()
+
+
+def _translate(example: Example, traced: Trace, training: TrainingMode) -> Model:
+    inputs = [_input(name, tensor) for name, tensor in example.tensors.items()]
+    state = _state_arguments(traced.program, training)
+    translation = Translation(
+        inputs[0].node, {id(x) for x in state if torch.is_tensor(x)}, training
+    )
+    with only_within(Origin()):
+        results = Interpreter(translation).run(traced.program.graph_module, state + inputs)
+        results = _with_every_guard(results, training)
+        return jax.tree.map_with_path(_output, jax.tree.unflatten(traced.outputs, results))
 
 
 def from_torch(module: object, example: object) -> tuple[Model, ModelState]:
@@ -118,26 +137,24 @@ def from_torch(module: object, example: object) -> tuple[Model, ModelState]:
     module trains in a way that the model cannot follow, inference works and training raises.
     """
     import_extra("torch", "torch")
-    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise BadTypeError(
-            f"from_torch takes a torch.nn.Module that is not scripted, got {type(module).__name__}. "
-            "For a state dict, make the module and call its load_state_dict first."
-        )
-    if any(weight.is_meta for weight in module.parameters()):
+    parts = list(module.modules()) if isinstance(module, torch.nn.Module) else [module]
+    for part in parts:
+        if not isinstance(part, torch.nn.Module) or isinstance(part, torch.jit.ScriptModule):
+            raise BadTypeError(
+                f"from_torch takes a torch.nn.Module that is not scripted, got {type(part).__name__}. "
+                "For a state dict, make the module and call its load_state_dict first."
+            )
+    given = Example(uncompiled(module), example)
+    if any(weight.is_meta for weight in given.module.parameters()):
         raise BadValueError("The module's weights are on the meta device. Load them first.")
-    module = getattr(module, "_orig_mod", module)  # inside what `torch.compile` gives
-    arguments = Example(module, example)
-    expected = reference_outputs(module, arguments, arguments.tensors)
-    traced = trace(module, arguments, training=False)
-    training = in_training(module, arguments, traced)
-
-    inputs = [_input(name, tensor) for name, tensor in arguments.tensors.items()]
-    held = _held(traced.program, training)
-    shared = Shared(inputs[0].node, {id(value) for value in held if torch.is_tensor(value)})
-    with only_within(Mark()):
-        results = Interpreter(shared, training).run(traced.program.graph_module, held + inputs)
-        results = _with_every_guard(results, training)
-        outputs = jax.tree.map_with_path(_output, jax.tree.unflatten(traced.outputs, results))
-    model, state = assembled(outputs)
-    compare(model, state, module, arguments, expected, traced)
+    with IMPORT_LOCK:
+        if any(
+            map(torch.nn.parameter.is_lazy, [*given.module.parameters(), *given.module.buffers()])
+        ):
+            given.outputs(given.tensors)  # a lazy module makes its weights in its first call
+        with private_attributes(given.module) as copies:
+            expected = given.outputs(given.tensors)
+            traced = trace(given, copies, training=False)
+            model, state = assemble(_translate(given, traced, training_mode(given, copies, traced)))
+            compare(model, state, given, expected, traced)
     return model, state

@@ -1,35 +1,42 @@
-"""Running a traced program on nodes.
+"""Running a traced graph on proxies, which builds the model's nodes.
 
-What depends on no input and no parameter is left to PyTorch to compute. An operation without a rule
-is taken apart by PyTorch's own decomposition. One that still fails matters only if an output needs it.
+PyTorch itself computes what depends on no input and no parameter. Every other operation goes to its
+rule, or else through PyTorch's decomposition. One that still fails matters only if an output needs it.
 """
 
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
 
 from nnkit.errors import BadValueError
 from nnkit.graph.scopes import only_within
-from nnkit.interop.aliases import Aliases, is_in_place
-from nnkit.interop.dataflow import Settings, named_arguments, operator_name
-from nnkit.interop.examples import BATCH_FIRST
-from nnkit.interop.integers import in_64_bits
-from nnkit.interop.marks import Mark, UnsupportedError, helping
-from nnkit.interop.modes import Guard, Training
-from nnkit.interop.rules import RULES, unviewed
-from nnkit.interop.rules.calls import BatchAxisError, Call, Shared, sizes_of
-from nnkit.interop.tensors import Tensor, computed, is_batched
-from nnkit.interop.torch_api import FxGraphModule, FxNode, torch
-from nnkit.interop.tracing import Caller, caller_of, is_users, silenced
-from nnkit.interop.training_layers import training_guard
+from nnkit.interop import fx_nodes
+from nnkit.interop.assembly import Origin, auxiliary
+from nnkit.interop.example import BATCH_FIRST
+from nnkit.interop.fx_nodes import (
+    BatchAxisError,
+    TranslationError,
+    is_batched,
+    is_in_place,
+    operator_name,
+)
+from nnkit.interop.isolation import silenced
+from nnkit.interop.operations import training_guard
+from nnkit.interop.proxies import Proxy, op
+from nnkit.interop.rules.call import RULES, Call, Translation
+from nnkit.interop.rules.integers import translate_in_64_bits
+from nnkit.interop.rules.shapes import write_back
+from nnkit.interop.torch_api import FxGraphModule, FxNode, schema, torch, trace_decomposed
+from nnkit.interop.training_mode import TrainingGuard
 from nnkit.layers.shapes import stop_gradient
 
-_DEEPEST = 8  # decompositions within each other
+_MAX_DEPTH = 8  # of decompositions within each other
+_MAY_RETURN_SELF = ("contiguous", "to", "type_as")
 
 
 @dataclass(frozen=True)
@@ -40,13 +47,13 @@ class Failure:
     node: FxNode
 
     def error(self) -> BadValueError:
-        lines = re.findall(r'File "(.*?)", line (\d+)', self.node.meta.get("stack_trace") or "")
-        lines = [(file, number) for file, number in lines if is_users(file)]
-        place = f"{caller_of(self.node)}" + (f", at {':'.join(lines[-1])}" if lines else "")
+        frames = re.findall(r'File "(.*?)", line (\d+)', self.node.meta.get("stack_trace") or "")
+        lines = [f", at {file}:{number}" for file, number in frames if fx_nodes.is_user_file(file)]
+        place = f"{fx_nodes.caller_of(self.node)}{lines[-1] if lines else ''}"
         if isinstance(self.reason, BatchAxisError):
             return BadValueError(f"In {place}, {self.reason}. {BATCH_FIRST}")
-        detail = f" {self.reason}" if str(self.reason) else ""
-        if not isinstance(self.reason, UnsupportedError):
+        detail = f" {self.reason}".rstrip()
+        if not isinstance(self.reason, TranslationError):
             detail = f" ({type(self.reason).__name__}: {self.reason})"
         return BadValueError(
             f"Cannot import the operation {operator_name(self.node)!r}{detail}, in {place}. Write "
@@ -54,220 +61,216 @@ class Failure:
         )
 
 
-def _leaves(value: object) -> list[Any]:
-    return jax.tree.leaves(value)
-
-
-def _is_fixed(value: object) -> bool:
-    return not any(isinstance(leaf, Tensor) or is_batched(leaf) for leaf in _leaves(value))
+def _failure_in(values: object) -> Failure | None:
+    return next((leaf for leaf in jax.tree.leaves(values) if isinstance(leaf, Failure)), None)
 
 
 def _is_random(node: FxNode) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def _substituted(value: Any, values: Mapping[FxNode, object]) -> Any:
+def _storages(node: FxNode) -> set[Hashable]:
+    tensors = filter(torch.is_tensor, jax.tree.leaves(node.meta.get("val")))
+    return {torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage()) for x in tensors}
+
+
+def _substitute(value: Any, values: Mapping[FxNode, object]) -> Any:
     """Arguments in plain containers, with a value in place of each node."""
     if isinstance(value, Mapping):
-        return {key: _substituted(part, values) for key, part in value.items()}
+        return {key: _substitute(part, values) for key, part in value.items()}
     if isinstance(value, tuple | list):
-        return [_substituted(part, values) for part in value]
+        return [_substitute(part, values) for part in value]
     return values[value] if isinstance(value, torch.fx.Node) else value
 
 
-def _stand_in(traced: Any) -> object:
-    """A traced value with `BATCH` for the batch size, which a decomposition would otherwise fix."""
-    if not torch.is_tensor(traced):
-        return sizes_of(traced)
-    return torch.empty(sizes_of(traced.shape), dtype=traced.dtype)
+def _decompose(node: FxNode) -> FxGraphModule | None:
+    """The operation as a graph of simpler ones that takes the node's inputs, if PyTorch has one."""
+
+    def fake(source: FxNode) -> object:
+        """With `BATCH` for the batch size, which a decomposition would otherwise fix."""
+        if torch.is_tensor(traced := source.meta["val"]):
+            return torch.empty(fx_nodes.sizes_of(traced.shape), dtype=traced.dtype)
+        return fx_nodes.sizes_of(traced)
+
+    def run(*arguments: object) -> object:
+        values = dict(zip(node.all_input_nodes, arguments, strict=True))
+        return node.target(*_substitute(node.args, values), **_substitute(node.kwargs, values))
+
+    with suppress(Exception), silenced():  # a decomposition may refuse in any way
+        parts = trace_decomposed(node.target, run, lambda: [*map(fake, node.all_input_nodes)])
+        return None if any(part.target is node.target for part in parts.graph.nodes) else parts
+    return None
 
 
-def _decomposed(node: FxNode) -> FxGraphModule:
-    """The operation as a graph of simpler ones, which takes the node's inputs."""
-    sources = node.all_input_nodes
-
-    def apply(*arguments: object) -> object:
-        values = dict(zip(sources, arguments, strict=True))
-        return node.target(*_substituted(node.args, values), **_substituted(node.kwargs, values))
-
-    table = torch._decomp.decomposition_table
-    known = {node.target: table[node.target]} if node.target in table else {}
-    try:
-        with silenced(), torch._subclasses.FakeTensorMode(), torch.no_grad():
-            fakes = [_stand_in(source.meta["val"]) for source in sources]
-            parts = torch.fx.experimental.proxy_tensor.make_fx(apply, known)(*fakes)
-    except Exception as error:  # a decomposition may refuse in any way
-        raise UnsupportedError from error
-    if any(part.target is node.target for part in parts.graph.nodes):
-        raise UnsupportedError
-    return parts
-
-
-def guarded(value: Any, guard: Guard | None) -> Any:
-    """A value, with a guard after each of its tensors that no layer is yet to hold as a weight."""
+def guarded(value: Any, guard: TrainingGuard | None) -> Any:
+    """A value with a `training_guard` after each proxy, but for parameters: layers hold those."""
 
     def one(x: object) -> object:
-        if guard is None or not isinstance(x, Tensor) or x.parameter:
+        if guard is None or not isinstance(x, Proxy) or x.parameter:
             return x
-        with helping():
+        with auxiliary():
             layer = training_guard(**guard._asdict(), name="training_guard")
-            return replace(x.holding(layer(x.node)), exact=x.exact)
+            return replace(x.with_node(layer(x.node)), int64=x.int64)
 
     return jax.tree.map(one, value) if guard else value
 
 
-def _straight_through(x: object, original: object) -> object:
-    """`x`, whose gradient goes to `original`, or nowhere."""
-    if not isinstance(x, Tensor):
+def _with_gradient_to(original: object, x: object) -> object:
+    """`x`, whose gradient goes to `original` if that is a proxy, and otherwise nowhere."""
+    if not isinstance(x, Proxy):
         return x
-    if isinstance(original, Tensor):
-        return x.holding(computed("straight_through", x.node, original.ordered(x.order)))
-    return replace(x.holding(stop_gradient()(x.node)), exact=x.exact)
+    if isinstance(original, Proxy):
+        return x.with_node(op("straight_through", x.node, original.to_node(x.order)))
+    return replace(x.with_node(stop_gradient()(x.node)), int64=x.int64)
 
 
 class Interpreter:
     """Runs one graph: the program, a block within it, or the decomposition of an operation."""
 
-    def __init__(
-        self,
-        shared: Shared,
-        training: Training,
-        within: Caller | None = None,
-        depth: int = 0,
-    ) -> None:
-        self._shared = shared
-        self._training = training
-        self._within = within
-        self._depth = depth
-        self._values: dict[FxNode, Any] = {}
-        self._aliases = Aliases(self._values, self._value, self._unviewed)
+    def __init__(self, translation: Translation, decomposed: Sequence[FxNode] = ()) -> None:
+        self._translation = translation
+        self._decomposed = (
+            decomposed  # the operations that this graph is a part of, outermost first
+        )
+        self.values: dict[FxNode, Any] = {}
+        self._bases: dict[FxNode, FxNode] = {}  # from a view to the tensor whose memory it shares
+        self._views: dict[FxNode, list[FxNode]] = {}  # from the owner of memory to all its views
 
     def run(self, graph_module: FxGraphModule, arguments: Sequence[object]) -> Any:
         *nodes, output = graph_module.graph.nodes
-        placeholders = [node for node in nodes if node.op == "placeholder"]
-        self._values.update(
-            zip(placeholders, map(self._guarded, placeholders, arguments), strict=True)
-        )
+        inputs = iter(arguments)
         for node in nodes:
             if node.op == "get_attr":
-                self._values[node] = getattr(graph_module, node.target)
-            elif node.op == "call_function":
-                self._aliases.note(node)
-                self._values[node] = self._guarded(node, self._value(node))
+                self.values[node] = getattr(graph_module, node.target)
+                continue
+            self._note_view(node)
+            value = next(inputs) if node.op == "placeholder" else self._value(node)
+            with self._origin(node):
+                self.values[node] = guarded(value, self._translation.training.guards.get(node))
                 if is_in_place(node):
                     self._write(node)
-        return _substituted(output.args[0], self._values)
+        return _substitute(output.args[0], self.values)
 
-    def _guarded(self, node: FxNode, value: object) -> object:
-        with self._marked(node):
-            return guarded(value, self._training.guards.get(node))
+    def _origin(self, node: FxNode) -> AbstractContextManager[None]:
+        caller = fx_nodes.caller_of([*self._decomposed, node][0])
+        return only_within(Origin(path=caller.path, call=caller.call))
 
-    def _write(self, node: FxNode) -> None:
-        owner = self._aliases.lineage(node)[-1]
-        value = self._values[owner]
-        is_held = id(value) in self._shared.buffers or getattr(value, "parameter", None)
-        if is_held and owner.op == "placeholder":
-            reason = UnsupportedError("that changes a parameter or a buffer in eval mode")
-            raise Failure(reason, node).error()
-        if node.kwargs.get("out") is not None:
-            raise Failure(UnsupportedError("with out="), node).error()
-        if not torch.is_tensor(self._values[node]):  # PyTorch has written a fixed tensor itself
-            with self._marked(node):
-                self._aliases.spread(node)
-
-    def _marked(self, node: FxNode) -> Any:
-        caller = self._within or caller_of(node)
-        return only_within(Mark(path=caller.path, call=caller.call))
-
-    def _failure(self, sources: Sequence[FxNode]) -> Failure | None:
-        values = _leaves([self._values[source] for source in sources])
-        return next((value for value in values if isinstance(value, Failure)), None)
-
-    def _value(self, node: FxNode) -> object:
-        if failure := self._failure(node.all_input_nodes):
-            return failure
+    def _attempt(
+        self, node: FxNode, sources: list[FxNode], compute: Callable[[], object]
+    ) -> object:
         try:
-            with self._marked(node):
-                return self._translated(node)
+            return _failure_in([self.values[source] for source in sources]) or compute()
         except Exception as reason:  # a rule may also meet arguments that it was not written for
             return Failure(reason, node)
 
-    def _unviewed(self, node: FxNode) -> object:
-        if failure := self._failure([node, node.args[0]]):
-            return failure
-        try:
-            return unviewed(node, self._values[node], *_substituted(node.args, self._values))
-        except UnsupportedError as reason:
-            return Failure(reason, node)
+    def _value(self, node: FxNode) -> object:
+        with self._origin(node):
+            return self._attempt(node, node.all_input_nodes, lambda: self._translate(node))
 
-    def _translated(self, node: FxNode) -> object:
-        args = _substituted(node.args, self._values)
-        traced = node.meta.get("val")
+    def _translate(self, node: FxNode) -> object:
+        args, named = _substitute((node.args, node.kwargs), self.values)
         if node.target is operator.getitem:
             if args[0][args[1]] is None:  # a result that its rule found no need for
-                raise UnsupportedError
+                raise TranslationError
             return args[0][args[1]]
         if operator_name(node).startswith("wrap_with_"):
-            return self._block(node, args)
-        if not any(map(torch.is_tensor, _leaves(traced))):
-            return sizes_of(traced)
-        if not hasattr(node.target, "_schema"):
-            raise UnsupportedError("(control flow)")
-        named = _substituted(node.kwargs, self._values)
-        if _is_fixed([args, named]) and not _is_random(node) and node.target.namespace == "aten":
+            return self._run_block(node, args)
+        if not any(map(torch.is_tensor, jax.tree.leaves(node.meta.get("val")))):
+            return fx_nodes.sizes_of(node.meta.get("val"))
+        if not schema(node):
+            raise TranslationError("(control flow)")
+        varies = any(isinstance(x, Proxy) or is_batched(x) for x in jax.tree.leaves([args, named]))
+        if not varies and not _is_random(node) and node.target.namespace == "aten":
             return node.target(*args, **named)
-        name = operator_name(node).strip("_")
-        if name not in RULES and _is_random(node):
-            raise UnsupportedError("that draws random numbers in eval mode")
-        arguments = _substituted(named_arguments(node), self._values)
-        call = Call(node, self._values, self._training.settings.get(node), self._shared)
-        return in_64_bits(call, arguments, partial(self._by_rule, call))
+        if operator_name(node) not in RULES and _is_random(node):
+            raise TranslationError("that draws random numbers in eval mode")
+        arguments = _substitute(fx_nodes.named_arguments(node), self.values)
+        call = Call(node, arguments, self.values, self._translation)
+        return translate_in_64_bits(call, self._by_rule)
 
-    def _by_rule(self, call: Call, arguments: Settings) -> object:
-        node, name = call.node, call.name
+    def _by_rule(self, call: Call) -> object:
+        """The result of the call's rule, or else that of its decomposition."""
+        node = call.node
         try:
-            if name not in RULES:
-                raise UnsupportedError
-            return RULES[name](call, arguments)
+            if call.name not in RULES:
+                raise TranslationError
+            return RULES[call.name](call)
         except BatchAxisError:
             raise
-        except UnsupportedError as reason:
-            # A decomposition would take the batch's stand-in for a plain number.
-            if (
-                self._depth == _DEEPEST
-                or _is_random(node)
-                or any(map(is_batched, arguments.values()))
-            ):
+        except TranslationError:
+            # A decomposition would take `BATCH` for a plain number.
+            is_unfit = _is_random(node) or any(map(is_batched, call.arguments.values()))
+            if is_unfit or len(self._decomposed) == _MAX_DEPTH or not (parts := _decompose(node)):
                 raise
-            try:
-                parts = _decomposed(node)
-            except UnsupportedError:
-                raise reason from None
-            inner = Interpreter(
-                self._shared, Training(), self._within or caller_of(node), self._depth + 1
-            )
-            result = inner.run(parts, [self._values[source] for source in node.all_input_nodes])
-            if any(isinstance(leaf, Failure) for leaf in _leaves(result)):
+            inner = Interpreter(self._translation, [*self._decomposed, node])
+            result = inner.run(parts, [self.values[source] for source in node.all_input_nodes])
+            if _failure_in(result):
                 raise
             return result
 
-    def _block(self, node: FxNode, args: list[Any]) -> object:
-        """What ran under `torch.no_grad` or `torch.autocast`."""
+    def _run_block(self, node: FxNode, args: list[Any]) -> object:
+        """Run the subgraph of a `torch.no_grad` or `torch.autocast` block."""
         start = next(at for at, part in enumerate(args) if isinstance(part, torch.nn.Module))
-        inner = Interpreter(self._shared, self._training, self._within, self._depth)
-        graph = args[start].graph
-        results = inner.run(args[start], args[start + 1 :])
-        is_stopped = operator_name(node) == "wrap_with_set_grad_enabled" and not args[0]
-        sources = dict(zip(graph.nodes, node.args[start + 1 :], strict=False))
+        block, inner = args[start], Interpreter(self._translation, self._decomposed)
+        results = inner.run(block, args[start + 1 :])
+        is_no_grad = operator_name(node) == "wrap_with_set_grad_enabled" and not args[0]
+        sources = dict(zip(block.graph.nodes, node.args[start + 1 :], strict=False))
         for given, source in sources.items():
-            old, new = self._values[source], inner._values[given]
+            old, new = self.values[source], inner.values[given]
             if new is not old:  # it was written to, and keeps its gradient
-                self._values[source] = _straight_through(new, old) if is_stopped else new
-                self._aliases.spread(source)
+                self.values[source] = _with_gradient_to(old, new) if is_no_grad else new
+                self._update_aliases(source)
 
         def result(end: FxNode, x: object) -> object:
-            if (given := inner._aliases.original(end)) in sources:
-                return self._values[sources[given]]
-            return _straight_through(x, None) if is_stopped else x
+            chain = inner.base_chain(end)
+            tensors = (
+                n for n in chain if not (is_in_place(n) or operator_name(n) in _MAY_RETURN_SELF)
+            )
+            if (given := next(tensors, chain[-1])) in sources:  # it is one of the block's inputs
+                return self.values[sources[given]]
+            return _with_gradient_to(None, x) if is_no_grad else x
 
-        return list(map(result, graph.output_node().args[0] or (), results or ()))
+        return list(map(result, block.graph.output_node().args[0] or (), results or ()))
+
+    def base_chain(self, node: FxNode) -> list[FxNode]:
+        """The node, its base, and so on to the one that owns the memory."""
+        chain = [node]
+        while chain[-1] in self._bases:
+            chain.append(self._bases[chain[-1]])
+        return chain
+
+    def _note_view(self, node: FxNode) -> None:
+        base = node.args[0] if node.args else None
+        is_copy = operator_name(node) == "lift_fresh_copy"  # though its trace shares memory
+        if isinstance(base, torch.fx.Node) and not is_copy and _storages(node) & _storages(base):
+            self._bases[node] = base
+            self._views.setdefault(self.base_chain(node)[-1], []).append(node)
+
+    def _write(self, node: FxNode) -> None:
+        """Follow an operation in place."""
+        owner = self.base_chain(node)[-1]
+        value = self.values[owner]
+        is_state = id(value) in self._translation.buffers or getattr(value, "parameter", None)
+        if is_state and owner.op == "placeholder":
+            reason = TranslationError("that changes a parameter or a buffer in eval mode")
+            raise Failure(reason, node).error()
+        if node.kwargs.get("out") is not None:
+            raise Failure(TranslationError("with out="), node).error()
+        if not torch.is_tensor(self.values[node]):  # PyTorch has written to a constant itself
+            self._update_aliases(node)
+
+    def _update_aliases(self, written: FxNode) -> None:
+        """A write to a view changes its base, and so every other view of that."""
+        chain = self.base_chain(written)
+        for view in chain[:-1]:
+            self.values[self._bases[view]] = self._new_base(view)
+        for view in self._views.get(chain[-1], ()):
+            if view not in chain:
+                base = self.values[self._bases[view]]
+                self.values[view] = base if is_in_place(view) else self._value(view)
+
+    def _new_base(self, view: FxNode) -> object:
+        if is_in_place(view):
+            return self.values[view]
+        args = [view, self.values[view], *_substitute(view.args, self.values)]
+        return self._attempt(view, [view, view.args[0]], lambda: write_back(*args))

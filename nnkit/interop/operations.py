@@ -1,10 +1,11 @@
-"""The layers of an imported model that no public layer stands for.
+"""The layers that only imported models have. They need no PyTorch.
 
 A file names an operation by its key in `OPERATIONS`, so no key may go or change its meaning.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,11 @@ from jax import Array
 from nnkit import checks
 from nnkit import functional as F
 from nnkit.compiler.context import LayerContext
+from nnkit.errors import BadValueError
 from nnkit.functional.arrays import lenient, root, wide
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Traits, Values
-from nnkit.interop import training_layers
 
 FLOAT = "float"  # stands for the model's compute dtype
 
@@ -40,19 +41,11 @@ def _expand(x: Array, batch: Array, shape: Sequence[int]) -> Array:
     return jnp.broadcast_to(x, [size if size >= 0 else -size * batch.shape[0] for size in shape])
 
 
-def _row_numbers(batch: Array, times: int) -> Array:
-    return jnp.arange(times * batch.shape[0], dtype=jnp.int32)
-
-
 def _take(x: Array, *indices: Array, axes: Sequence[int]) -> Array:
     """NumPy's indexing, with one array for each of `axes`. A float that is out of range is NaN."""
     by_axis = dict(zip(axes, indices, strict=True))
     key = tuple(by_axis.get(axis, slice(None)) for axis in range(x.ndim))
     return x.at[key].get(mode="fill")
-
-
-def _put(x: Array, part: Array, key: tuple[slice, ...]) -> Array:
-    return x.at[key].set(part)
 
 
 def _norm(x: Array, order: float, axis: Sequence[int], keepdims: bool) -> Array:
@@ -66,12 +59,40 @@ def _exact_divide(x: Array, y: Array) -> Array:
 
 
 def _in_int64(*inputs: Array, steps: Sequence[Sequence[Any]], dtype: Any) -> Array:
-    """The last of `steps`, each `(function, the numbers of earlier values, options)`."""
+    """Run `steps` in 64 bits. Each is `(function, indices of inputs or earlier steps, options)`."""
     with jax.enable_x64(True), lenient():
         values = [x.astype(np.int64) for x in inputs]
         for function, operands, options in steps:
             values.append(INT64_STEPS[function](*(values[at] for at in operands), **options))
         return values[-1].astype(dtype)
+
+
+@jax.custom_jvp
+def _scale_gradient(x: Array, factors: Array) -> Array:
+    return x
+
+
+@jax.custom_jvp
+def _straight_through(value: Array, original: Array) -> Array:
+    """`value`, whose gradient goes to `original`."""
+    return value
+
+
+_scale_gradient.defjvps(lambda tangent, _, x, factors: tangent * factors.astype(x.dtype), None)
+_straight_through.defjvps(None, lambda tangent, value, *_: tangent.astype(value.dtype))
+
+
+def _scale_gradient_by_frequency(rows: Array, ids: Array, size: int) -> Array:
+    """An embedding's rows, each with its gradient divided by how often the batch has its id."""
+
+    def scaled(given: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+        rows, ids = given
+        counts = jnp.bincount(ids.ravel(), length=size)[ids]
+        return rows, tangents[0] / counts[..., None].astype(rows.dtype)
+
+    function = jax.custom_jvp(lambda rows, _: rows)  # so that in inference no row reads another
+    function.defjvp(scaled)
+    return function(rows, ids)
 
 
 _INT64_FROM_NUMPY = """
@@ -100,14 +121,14 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "integer_power": lambda x, exponent: x**exponent,
     "logsumexp": jax.nn.logsumexp,
     "norm": _norm,
-    "put": _put,
+    "put": lambda x, part, key: x.at[key].set(part),
     "reshape": _reshape,
     "roll": jnp.roll,
-    "row_numbers": _row_numbers,
+    "row_numbers": lambda batch, times: jnp.arange(times * batch.shape[0], dtype=jnp.int32),
     "rsqrt": jax.lax.rsqrt,
-    "scale_gradient": training_layers.scale_gradient,
-    "scale_gradient_by_frequency": training_layers.scale_gradient_by_frequency,
-    "straight_through": training_layers.straight_through,
+    "scale_gradient": _scale_gradient,
+    "scale_gradient_by_frequency": _scale_gradient_by_frequency,
+    "straight_through": _straight_through,
     "take": _take,
 }
 
@@ -139,19 +160,62 @@ def dot_product_attention(
     """`functional.attention`, called as `layer(query, key, value, mask=m, bias=b)`."""
     checks.flags(causal=causal)
     checks.rate(dropout, "dropout")
+    attend = partial(F.attention, causal=causal, scale=scale)
 
-    def forward(ctx: Context, query: Array, key: Array, value: Array, **hiding: Any) -> Array:
+    def forward(ctx: Context, query: Array, key: Array, value: Array, **masks: Any) -> Array:
         rate = dropout if ctx.training else 0.0
         dropout_key = ctx.key() if rate else None
-        return F.attention(
-            query,
-            key,
-            value,
-            causal=causal,
-            scale=scale,
-            dropout=rate,
-            dropout_key=dropout_key,
-            **hiding,
-        )
+        return attend(query, key, value, dropout=rate, dropout_key=dropout_key, **masks)
 
     return Declared(forward, Traits(masks=("mask",), positionwise=False, draws_by_row=True))
+
+
+@layer(rowwise=True, positionwise=True)
+def training_guard(reason: str, *, of_gradient: bool = False, name: str | None = None) -> Forward:
+    """Pass the first input on, and raise in training mode.
+
+    With `of_gradient` it raises instead where any of its inputs is differentiated, in either mode.
+    """
+    checks.flags(of_gradient=of_gradient)
+
+    def refuse(*_: object) -> NoReturn:
+        raise BadValueError(
+            f"The imported model cannot be trained as its PyTorch module is: {reason} To train it "
+            'differently on purpose, use nk.remove(model, "*training_guard*").'
+        )
+
+    first = jax.custom_jvp(lambda x, *_: x)
+    first.defjvp(refuse)
+
+    def forward(ctx: Context, x: Array, *others: Array) -> Array:
+        if of_gradient:
+            return first(x, *others)
+        return refuse() if ctx.training else x
+
+    return Declared(forward, Traits(values=Values.CHANGED if of_gradient else Values.UNTOUCHED))
+
+
+@layer
+def singular_value(iterations: int, epsilon: float, *, name: str | None = None) -> Forward:
+    """A matrix's largest singular value as PyTorch's spectral norm finds it: `left @ matrix @ right`.
+
+    Buffers: `left` `(rows,)` and `right` `(columns,)`, which power iteration improves in training.
+    """
+    checks.integer("iterations", iterations, minimum=0)
+
+    def unit(vector: Array) -> Array:
+        return jax.lax.stop_gradient(vector / jnp.maximum(jnp.linalg.norm(vector), epsilon))
+
+    def forward(ctx: Context, matrix: Array) -> Array:
+        exact = wide(matrix)
+        left = ctx.buffer("left", matrix.shape[:1], "ones").astype(exact.dtype)
+        right = ctx.buffer("right", matrix.shape[1:], "ones").astype(exact.dtype)
+        if ctx.training and not ctx.frozen:
+            for _ in range(iterations):
+                left = unit(exact @ right)
+                right = unit(left @ exact)
+            ctx.update("left", left)
+            ctx.update("right", right)
+        return (left @ exact @ right).astype(matrix.dtype)
+
+    return forward

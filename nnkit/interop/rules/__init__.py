@@ -1,15 +1,5 @@
-"""How each of PyTorch's operations is written with layers. Importing a file enters its rules."""
+"""The rules that translate PyTorch's operators into layers. Importing a file registers its rules."""
 
-from nnkit.interop.rules import (  # noqa: F401
-    arithmetic,
-    attention,
-    linear,
-    normalization,
-    recurrent,
-    reductions,
-    spatial,
-)
-from nnkit.interop.rules.calls import RULES
-from nnkit.interop.rules.shapes import unviewed
+from nnkit.interop.rules import arithmetic, attention, linear, normalization, recurrent, spatial
 
-__all__ = ["RULES", "unviewed"]
+__all__ = ["arithmetic", "attention", "linear", "normalization", "recurrent", "spatial"]

@@ -263,6 +263,12 @@ def test_a_branch_for_one_row_shows_on_an_example_of_zeros():
         nk.from_torch(Written(lambda m, x: x if x.shape[0] == 1 else x * 2), torch.zeros(2, 4))
 
 
+def test_a_branch_shows_in_code_that_has_no_file():
+    forward = eval("lambda m, x: x if x.shape[0] == 1 else x * 2")
+    with refused("differs .* for a batch of 1 "):
+        nk.from_torch(Written(forward), VECTORS)
+
+
 def test_a_branch_or_a_squeeze_that_changes_no_value_is_imported():
     def forward(m, x):
         y = m.linear(x[:1] if x.shape[0] == 1 else x)
@@ -330,6 +336,8 @@ def test_bad_arguments():
         nk.from_torch(module, (3, 4))
     with refused(r"does not fit Linear.forward", TypeError):
         nk.from_torch(module, (VECTORS, VECTORS))
+    with refused("not scripted", TypeError):
+        nk.from_torch(nn.Sequential(torch.jit.script(module)), VECTORS)
     with refused("meta device"):
         nk.from_torch(nn.Linear(4, 2, device="meta"), VECTORS)
     with refused("share no batch size"):

@@ -7,7 +7,7 @@ import torch
 import nnkit as nk
 from tests.export.exports import exported
 from tests.interop.peers.imports import arrays, shaken
-from tests.interop.peers.test_torch_operations import CASES
+from tests.interop.peers.test_rules import CASES
 from tests.support import close, normal, swept
 
 

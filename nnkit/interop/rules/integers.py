@@ -13,12 +13,13 @@ import jax
 import numpy as np
 
 from nnkit.graph.traversal import postorder
-from nnkit.interop.dataflow import Settings, named_arguments
-from nnkit.interop.marks import UnsupportedError, helping
+from nnkit.interop.assembly import auxiliary
+from nnkit.interop.fx_nodes import TranslationError, is_batched, named_arguments
 from nnkit.interop.operations import FLOAT
-from nnkit.interop.rules.calls import RULES, Call, Value
+from nnkit.interop.proxies import Int64, Proxy, Shape, Value, op
+from nnkit.interop.rules.arithmetic import PREDICATES
+from nnkit.interop.rules.call import RULES, Call
 from nnkit.interop.rules.shapes import MOVES, RESHAPES
-from nnkit.interop.tensors import Int64, Shape, Tensor, computed, is_batched
 from nnkit.interop.torch_api import torch
 
 TOO_WIDE = (
@@ -26,8 +27,10 @@ TOO_WIDE = (
     "joined or returned"
 )
 _USUAL_IDS = 2**16
-_SAFE_GAIN = 2**31 // _USUAL_IDS
+_SAFE_GROWTH = 2**31 // _USUAL_IDS
 
+# From the names of PyTorch's operators to those of `INT64_STEPS`. For the first kind, the low 32 bits
+# of the operands give those of the result. The second kind reads all 64.
 _GROWING = {
     **dict.fromkeys(["bitwise_left_shift", "lshift", "ilshift"], "left_shift"),
     **dict.fromkeys(["bitwise_or", "or", "ior"], "bitwise_or"),
@@ -39,32 +42,33 @@ _READING = {
     **dict.fromkeys(["bitwise_right_shift", "rshift", "irshift"], "right_shift"),
     **dict.fromkeys(["bitwise_and", "and", "iand"], "bitwise_and"),
     **{name: name for name in "abs floor_divide fmod maximum minimum remainder".split()},
-    **{"eq": "equal", "ne": "not_equal", "ge": "greater_equal", "gt": "greater"},
-    **{"le": "less_equal", "lt": "less", "floor": "floor_divide", "trunc": "trunc_divide"},
+    **{name: PREDICATES[name] for name in "eq ge gt le lt ne".split()},
+    **{"floor": "floor_divide", "trunc": "trunc_divide"},  # the rounding modes of `div`
 }
 _OPERANDS = ("self", "other", "exponent")
 _INDICES = ("index", "indices")  # PyTorch raises unless these are small
 
 
 def may_overflow(value: object) -> bool:
-    return isinstance(value, Tensor) and value.exact is not None and value.exact.gain > _SAFE_GAIN
+    return (
+        isinstance(value, Proxy) and value.int64 is not None and value.int64.growth > _SAFE_GROWTH
+    )
 
 
 def _operand(value: Value) -> Int64:
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Proxy):
         array = np.asarray(value.cpu() if torch.is_tensor(value) else value, np.int64)
-        return Int64(
-            np.abs(array.astype(float)).max(initial=0), "constant", (), {"value": array.tolist()}
-        )
-    if value.exact and value.exact.function:
-        return value.exact
-    return Int64(value.exact.gain if value.exact else 1, node=value.plain())
+        size = np.abs(array.astype(float)).max(initial=0)
+        return Int64(size, "constant", (), {"value": array.tolist()})
+    if value.int64 and value.int64.function:
+        return value.int64
+    return Int64(value.int64.growth if value.int64 else 1, node=value.to_node())
 
 
-def _gain(function: str, operands: Sequence[Int64]) -> float:
-    first, last = operands[0].gain, operands[-1].gain
-    first = min(first, 2.0**64)
-    gains = {
+def _growth(function: str, operands: Sequence[Int64]) -> float:
+    """An estimate of `Int64.growth` for a step."""
+    first, last = min(operands[0].growth, 2.0**64), operands[-1].growth
+    growths = {
         **dict.fromkeys(["remainder", "fmod", "bitwise_and"], last / _USUAL_IDS),
         "multiply": first * last,
         "power": first ** min(last, 8),
@@ -72,12 +76,15 @@ def _gain(function: str, operands: Sequence[Int64]) -> float:
         "right_shift": first / 2 ** min(last, 64),
         **dict.fromkeys(["floor_divide", "trunc_divide"], first / max(last, 1)),
     }
-    scaled = [part.gain for part in operands if part.function != "constant" or part.gain >= 2**31]
-    return max(gains.get(function, max(scaled)), 1)
+    scaled = [
+        part.growth for part in operands if part.function != "constant" or part.growth >= 2**31
+    ]
+    return max(growths.get(function, max(scaled)), 1)
 
 
-def _formula(call: Call, arguments: Settings) -> Int64 | None:
+def _formula(call: Call) -> Int64 | None:
     """The call as a step of arithmetic in 64 bits, if it is one."""
+    arguments = call.arguments
     name = arguments.get("rounding_mode") if call.name == "div" else call.name
     function = (_GROWING | _READING).get(name or "")
     values = [arguments[key] for key in _OPERANDS if key in arguments]
@@ -96,67 +103,60 @@ def _formula(call: Call, arguments: Settings) -> Int64 | None:
         axis = arguments.get("dim")
         options = {"axis": axis if isinstance(axis, int) else tuple(axis or ()) or None}
         options |= {"keepdims": arguments.get("keepdim", False)} if function == "sum" else {}
-    return Int64(_gain(function, operands), function, operands, options)
+    return Int64(_growth(function, operands), function, operands, options)
 
 
-def _computed(formula: Int64, shape: Shape, dtype: str) -> Tensor:
+def _evaluate(formula: Int64, shape: Shape, dtype: str) -> Proxy:
+    """One layer that runs all the steps of a formula in 64 bits."""
     parts = postorder([formula], lambda part: part.operands)
     inputs = [part for part in parts if part.node is not None]
-    if any(part.gain > _SAFE_GAIN for part in inputs):
-        raise UnsupportedError(f"on {TOO_WIDE}")
+    if any(part.growth > _SAFE_GROWTH for part in inputs):
+        raise TranslationError(f"on {TOO_WIDE}")
     steps = [part for part in parts if part.node is None]
     numbers = {part: number for number, part in enumerate(inputs + steps)}
     listed = [(s.function, [numbers[part] for part in s.operands], s.options) for s in steps]
     nodes: list[Any] = [part.node for part in inputs]
-    return Tensor(
-        computed("int64", *nodes, steps=listed, dtype=dtype), tuple(range(len(shape))), shape, dtype
-    )
+    node = op("int64", *nodes, steps=listed, dtype=dtype)
+    return Proxy(node, tuple(range(len(shape))), shape, dtype)
 
 
 def _as_float(value: Value) -> Value:
-    if not isinstance(value, Tensor) or value.exact is None:
+    if not isinstance(value, Proxy) or value.int64 is None:
         return value
-    with helping():
-        return _computed(_operand(value), value.shape, FLOAT)
+    with auxiliary():
+        return _evaluate(_operand(value), value.shape, FLOAT)
 
 
-def _by_formula(
-    call: Call, formula: Int64, translated: Callable[[], Any], is_grown: bool
-) -> Tensor:
-    """The usual layer, where 32 bits of the operands give those of the result."""
-    grows = formula.function in _GROWING.values()
-    fits = all(part.gain < 2**31 for part in formula.operands if part.function == "constant")
-    if call.name in RULES and fits and (grows or not is_grown):
-        return replace(translated(), exact=formula if grows else None)
-    result = _computed(formula, call.shape, call.dtype)
-    return result if call.dtype == "bool" else replace(result, exact=formula)
-
-
-def _moved(call: Call, grown: Sequence[Tensor], y: object) -> object:
-    """A reshape is one more step. Of other moves, the result only knows that it may be too large."""
-    if not isinstance(y, Tensor):
+def _after_move(call: Call, grown: Sequence[Proxy], y: object) -> object:
+    """A reshape is one more step. After other moves, a value only knows that it may be too large."""
+    if not isinstance(y, Proxy):
         return y
     if jax.tree.leaves(call.node.meta["val"])[0].dtype != torch.int64:
-        return replace(y, exact=None)
+        return replace(y, int64=None)
     if y is grown[0]:
         return y
-    gain = max(x.exact.gain for x in grown if x.exact)
+    growth = max(x.int64.growth for x in grown if x.int64)
     if call.name in RESHAPES.split() and not call.name.endswith("_as"):
         shape = [-1 if is_batched(size) else size for size in y.shape]
-        return replace(y, exact=Int64(gain, "reshape", (_operand(grown[0]),), {"shape": shape}))
-    return replace(y, exact=Int64(gain) if gain > _SAFE_GAIN else None)
+        return replace(y, int64=Int64(growth, "reshape", (_operand(grown[0]),), {"shape": shape}))
+    return replace(y, int64=Int64(growth) if growth > _SAFE_GROWTH else None)
 
 
-def in_64_bits(call: Call, arguments: Settings, translate: Callable[[Settings], Any]) -> object:
-    """`translate(arguments)`, with what it takes to give PyTorch's result on int64."""
-    data = {name: value for name, value in arguments.items() if name not in _INDICES}
-    grown = [x for x in jax.tree.leaves(data) if isinstance(x, Tensor) and x.exact]
-    if (formula := _formula(call, arguments)) is not None:
-        return _by_formula(call, formula, partial(translate, arguments), bool(grown))
+def translate_in_64_bits(call: Call, translate: Callable[[Call], Any]) -> object:
+    """`translate(call)`, with what it takes to give PyTorch's result on int64."""
+    data = {name: value for name, value in call.arguments.items() if name not in _INDICES}
+    grown = [x for x in jax.tree.leaves(data) if isinstance(x, Proxy) and x.int64]
+    if formula := _formula(call):
+        grows = formula.function in _GROWING.values()
+        fits = all(part.growth < 2**31 for part in formula.operands if part.function == "constant")
+        if call.name in RULES and fits and (grows or not grown):  # the usual layer will do
+            return replace(translate(call), int64=formula if grows else None)
+        result = _evaluate(formula, call.shape, call.dtype)
+        return result if call.dtype == "bool" else replace(result, int64=formula)
     if not grown:
-        return translate(arguments)
+        return translate(call)
     if call.dtype == FLOAT:
-        return translate(arguments | jax.tree.map(_as_float, data))
+        return translate(replace(call, arguments=call.arguments | jax.tree.map(_as_float, data)))
     if call.name not in MOVES and any(map(may_overflow, grown)):
-        raise UnsupportedError(f"on {TOO_WIDE}")
-    return jax.tree.map(partial(_moved, call, grown), translate(arguments))
+        raise TranslationError(f"on {TOO_WIDE}")
+    return jax.tree.map(partial(_after_move, call, grown), translate(call))

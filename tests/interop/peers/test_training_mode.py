@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import nnkit as nk
 from tests.interop.peers.imports import Written, arrays, check_training, shaken, without_dropout
 from tests.interop.peers.test_from_torch import FAMILIES, SIZES, options
-from tests.interop.peers.test_torch_operations import CASES
+from tests.interop.peers.test_rules import CASES
 from tests.support import close, labels, normal, refused, swept
 
 VECTORS = 2 * normal(5, 4) + 1
@@ -99,7 +99,14 @@ def gated_in_inference_mode(m, x):
     return x * gate.clone()
 
 
+def with_parameters_out_of_sight():
+    linear = nn.Linear(4, 4)
+    bias = linear.bias
+    return Written(lambda m, x: m.linear(x) * bias @ m.kept[0], linear=linear, kept=[linear.weight])
+
+
 FOLLOWED = {
+    "parameters in a closure and a list": with_parameters_out_of_sight,
     "write under no_grad": lambda: clamped_without_gradient,
     "inference mode": lambda: gated_in_inference_mode,
     "plain average": cumulative_norm,
@@ -121,10 +128,11 @@ FOLLOWED = {
 }
 
 
+KEPT = "plain average, spectral norm, mask in place, checkpoint, parameters in a closure and a list"
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@pytest.mark.parametrize(
-    "name", swept(FOLLOWED, ["plain average", "spectral norm", "mask in place", "checkpoint"])
-)
+@pytest.mark.parametrize("name", swept(FOLLOWED, KEPT.split(", ")))
 def test_what_a_module_adds_in_training_is_followed(name):
     check_training(around(FOLLOWED[name]()), {"input": VECTORS}, 0.1)
 
