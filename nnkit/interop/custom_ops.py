@@ -176,8 +176,13 @@ def _enter_as_no_grad(context: Any) -> None:
     context.no_grad = torch.set_grad_enabled(not context.mode and torch.is_grad_enabled())
 
 
+def _trust_causal_hint(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+    """Without a hint, `nn.Transformer` would read the mask's values. It passes the mask on anyway."""
+    return bool(is_causal)
+
+
 class Interceptor:
-    """Puts the custom operators into one trace."""
+    """Puts the custom operators into one trace, in place of the module's calls of PyTorch."""
 
     def __init__(self) -> None:
         self.hooks: list[Hook] = []  # the operator `hook` gives an index into this
@@ -198,29 +203,20 @@ class Interceptor:
             new["forward"] = lambda x: torch.ops.nnkit.drop_path(x, float(rate), module.training)
         if torch_api.is_spectral_norm(module):
             new["forward"] = partial(_spectral_norm, module)
-        new[torch_api.FORWARD_PRE_HOOKS] = pre_hooks = vars(module)[
-            torch_api.FORWARD_PRE_HOOKS
-        ].copy()
-        for key, hook in pre_hooks.items():
+        if torch_api.has_cumulative_statistics(module):
+            new["momentum"] = -1.0 - int(module.num_batches_tracked)  # which the rule reads back
+        tables = [vars(module)[name].copy() for name in torch_api.HOOK_DICTS]
+        before_forward, after_forward, *backward_tables = tables
+        for key, hook in before_forward.items():
             if type(hook).__module__ == "torch.nn.utils.spectral_norm":
-                pre_hooks[key] = partial(_older_spectral_norm, hook)
-        if (
-            torch_api.is_batch_norm(module)
-            and module.momentum is None
-            and module.track_running_stats
-        ):
-            # A cumulative average. The rule reads the number of batches so far from this.
-            new["momentum"] = -1.0 - int(module.num_batches_tracked)
+                before_forward[key] = partial(_older_spectral_norm, hook)
         hooks = []
-        for count, table in ((1, torch_api.BACKWARD_PRE_HOOKS), (2, torch_api.BACKWARD_HOOKS)):
-            hooks += [
-                partial(_as_tensor_hook, module, h, count) for h in vars(module)[table].values()
-            ]
-            new[table] = {}
+        for count, table in enumerate(backward_tables, 1):
+            hooks += [partial(_as_tensor_hook, module, hook, count) for hook in table.values()]
+            table.clear()
         if hooks:
-            mark = partial(self._mark_outputs, partial(_run_hooks, hooks))
-            new[torch_api.FORWARD_HOOKS] = {**vars(module)[torch_api.FORWARD_HOOKS], "mark": mark}
-        return new
+            after_forward["mark"] = partial(self._mark_outputs, partial(_run_hooks, hooks))
+        return new | dict(zip(torch_api.HOOK_DICTS, tables, strict=True))
 
     def _call(self, function: Callable[..., Any], args: Sequence[Any], named: Any) -> object:
         """Call one of PyTorch's functions, or what stands for it."""
@@ -274,11 +270,6 @@ class Interceptor:
             patched(torch.autograd.Function.__base__, "apply", classmethod(_apply_function)),
             patched(torch.inference_mode, "__enter__", _enter_as_no_grad),
             patched(torch.inference_mode, "__exit__", lambda c, *error: c.no_grad.__exit__(*error)),
-            # It would read the mask's values, for a hint that is passed beside the mask.
-            patched(
-                torch.nn.modules.transformer,
-                torch_api.DETECT_CAUSAL_MASK,
-                lambda mask, is_causal=None, size=None: bool(is_causal),
-            ),
+            patched(torch.nn.modules.transformer, torch_api.DETECT_CAUSAL_MASK, _trust_causal_hint),
         ):
             yield

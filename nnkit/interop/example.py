@@ -113,13 +113,11 @@ class Example:
     @contextmanager
     def in_mode(self, training: bool) -> Iterator[None]:
         """Switch the module's mode. One that is training already keeps its parts in eval mode."""
-        # Attention's fast path gives zeros at padded positions.
-        with (
-            patched(torch.backends.mha, "get_fastpath_enabled", lambda: False),
-            ExitStack() as undo,
-        ):
+        with ExitStack() as stack:
+            # Attention's fast path gives zeros at padded positions.
+            stack.enter_context(patched(torch.backends.mha, "get_fastpath_enabled", lambda: False))
             for part in self.module.modules():
-                undo.callback(setattr, part, "training", part.training)
+                stack.callback(setattr, part, "training", part.training)
             if not (training and self.module.training):
                 self.module.train(training)
             yield

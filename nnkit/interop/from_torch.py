@@ -16,6 +16,7 @@ from nnkit.graph.nodes import Model, Node
 from nnkit.graph.primitives import input
 from nnkit.graph.scopes import only_within
 from nnkit.graph.traversal import postorder
+from nnkit.interop import torch_api
 from nnkit.interop.assembly import Origin, TorchParameter, assemble
 from nnkit.interop.comparison import compare
 from nnkit.interop.custom_ops import hook_factors
@@ -27,14 +28,7 @@ from nnkit.interop.operations import FLOAT
 from nnkit.interop.proxies import Proxy, as_proxy, dtype_of, op, to_numpy
 from nnkit.interop.rules.call import Translation
 from nnkit.interop.rules.integers import TOO_WIDE, may_overflow
-from nnkit.interop.torch_api import (
-    ExportedProgram,
-    FxNode,
-    TorchTensor,
-    parameter_hooks,
-    torch,
-    uncompiled,
-)
+from nnkit.interop.torch_api import ExportedProgram, FxNode, TorchTensor, torch
 from nnkit.interop.tracing import Trace, trace
 from nnkit.interop.training_mode import TrainingGuard, TrainingMode, hook_guard, training_mode
 from nnkit.layers.parameters import parameter
@@ -52,12 +46,11 @@ def _parameter(tensor: TorchTensor, uses: Mapping[Path, FxNode], training: Train
     """A parameter. A hook that scales or masks its gradient is followed; any other gets a guard."""
     source = TorchParameter(tuple(uses), to_numpy(tensor), tensor.requires_grad)
     path, order = source.paths[0], tuple(range(tensor.ndim))
-    with only_within(
-        Origin(path=path[:-1], is_parameter=True, leaves={"value": source.leaf(order)})
-    ):
+    leaves = {"value": source.leaf(order)}
+    with only_within(Origin(path=path[:-1], is_parameter=True, leaves=leaves)):
         node = parameter(source.value.shape, name=path[-1])
     x = Proxy(node, order, source.value.shape, FLOAT, source)
-    hooks, has_late_hooks = parameter_hooks(tensor)
+    hooks, has_late_hooks = torch_api.parameter_hooks(tensor)
     if not (hooks or has_late_hooks):
         return x
     factors = None if has_late_hooks else hook_factors(hooks, torch.ones_like(tensor))
@@ -115,11 +108,10 @@ def _output(path: tuple[object, ...], value: Any) -> Node:
 def _translate(example: Example, traced: Trace, training: TrainingMode) -> Model:
     inputs = [_input(name, tensor) for name, tensor in example.tensors.items()]
     state = _state_arguments(traced.program, training)
-    translation = Translation(
-        inputs[0].node, {id(x) for x in state if torch.is_tensor(x)}, training
-    )
+    buffers = {id(x) for x in state if torch.is_tensor(x)}
+    interpreter = Interpreter(Translation(inputs[0].node, buffers, training))
     with only_within(Origin()):
-        results = Interpreter(translation).run(traced.program.graph_module, state + inputs)
+        results = interpreter.run(traced.program.graph_module, state + inputs)
         results = _with_every_guard(results, training)
         return jax.tree.map_with_path(_output, jax.tree.unflatten(traced.outputs, results))
 
@@ -135,26 +127,26 @@ def from_torch(module: object, example: object) -> tuple[Model, ModelState]:
     does in eval mode, and in training has its dropout and batch statistics. It is compared with the
     module on the example. An unknown operation, or control flow that depends on data, raises. If the
     module trains in a way that the model cannot follow, inference works and training raises.
+    The module is left as it is, and other threads may run it meanwhile.
     """
     import_extra("torch", "torch")
-    parts = list(module.modules()) if isinstance(module, torch.nn.Module) else [module]
-    for part in parts:
+    for part in module.modules() if isinstance(module, torch.nn.Module) else [module]:
         if not isinstance(part, torch.nn.Module) or isinstance(part, torch.jit.ScriptModule):
             raise BadTypeError(
                 f"from_torch takes a torch.nn.Module that is not scripted, got {type(part).__name__}. "
                 "For a state dict, make the module and call its load_state_dict first."
             )
-    given = Example(uncompiled(module), example)
+    given = Example(torch_api.uncompiled(module), example)
     if any(weight.is_meta for weight in given.module.parameters()):
         raise BadValueError("The module's weights are on the meta device. Load them first.")
+    tensors = [*given.module.parameters(), *given.module.buffers()]
     with IMPORT_LOCK:
-        if any(
-            map(torch.nn.parameter.is_lazy, [*given.module.parameters(), *given.module.buffers()])
-        ):
+        if any(map(torch.nn.parameter.is_lazy, tensors)):
             given.outputs(given.tensors)  # a lazy module makes its weights in its first call
         with private_attributes(given.module) as copies:
             expected = given.outputs(given.tensors)
             traced = trace(given, copies, training=False)
-            model, state = assemble(_translate(given, traced, training_mode(given, copies, traced)))
+            training = training_mode(given, copies, traced)
+            model, state = assemble(_translate(given, traced, training))
             compare(model, state, given, expected, traced)
     return model, state

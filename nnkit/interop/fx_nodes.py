@@ -1,6 +1,7 @@
-"""Questions about the nodes of a traced `torch.fx` graph."""
+"""Reading the nodes of a traced `torch.fx` graph: their operators, arguments, sizes and modules."""
 
 import os
+import sys
 from typing import Any, NamedTuple
 
 from nnkit.interop.torch_api import FxNode, schema, sympy_expression, torch
@@ -14,10 +15,6 @@ BATCH = 10_000_019  # stands for the batch size: a prime, so it shows in any siz
 
 class TranslationError(Exception):
     """An operation has no translation. A message continues "Cannot import the operation 'x' ..."."""
-
-
-class BatchAxisError(TranslationError):
-    """A layer is given the batch on an axis that it takes for time or for channels."""
 
 
 class Caller(NamedTuple):
@@ -46,8 +43,8 @@ def caller_of(node: FxNode) -> Caller:
 
 def is_user_file(file: str) -> bool:
     """Whether a source file is neither PyTorch's, nor this package's, nor generated."""
-    libraries = (torch.nn.__path__[0].removesuffix("nn"), os.path.dirname(__file__) + os.sep)
-    return not file.startswith((*libraries, "<"))
+    libraries = sys.modules["torch"].__path__[0], os.path.dirname(__file__)
+    return not file.startswith((*(folder + os.sep for folder in libraries), "<"))
 
 
 def operator_name(node: FxNode) -> str:

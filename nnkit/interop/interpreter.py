@@ -6,7 +6,7 @@ rule, or else through PyTorch's decomposition. One that still fails matters only
 
 import operator
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,17 +18,11 @@ from nnkit.graph.scopes import only_within
 from nnkit.interop import fx_nodes
 from nnkit.interop.assembly import Origin, auxiliary
 from nnkit.interop.example import BATCH_FIRST
-from nnkit.interop.fx_nodes import (
-    BatchAxisError,
-    TranslationError,
-    is_batched,
-    is_in_place,
-    operator_name,
-)
+from nnkit.interop.fx_nodes import TranslationError, is_batched, is_in_place, operator_name
 from nnkit.interop.isolation import silenced
 from nnkit.interop.operations import training_guard
 from nnkit.interop.proxies import Proxy, op
-from nnkit.interop.rules.call import RULES, Call, Translation
+from nnkit.interop.rules.call import RULES, BatchAxisError, Call, Translation
 from nnkit.interop.rules.integers import translate_in_64_bits
 from nnkit.interop.rules.shapes import write_back
 from nnkit.interop.torch_api import FxGraphModule, FxNode, schema, torch, trace_decomposed
@@ -110,7 +104,7 @@ def guarded(value: Any, guard: TrainingGuard | None) -> Any:
             return x
         with auxiliary():
             layer = training_guard(**guard._asdict(), name="training_guard")
-            return replace(x.with_node(layer(x.node)), int64=x.int64)
+            return replace(x.map(layer), int64=x.int64)
 
     return jax.tree.map(one, value) if guard else value
 
@@ -121,7 +115,7 @@ def _with_gradient_to(original: object, x: object) -> object:
         return x
     if isinstance(original, Proxy):
         return x.with_node(op("straight_through", x.node, original.to_node(x.order)))
-    return replace(x.with_node(stop_gradient()(x.node)), int64=x.int64)
+    return replace(x.map(stop_gradient()), int64=x.int64)
 
 
 class Interpreter:
@@ -129,9 +123,7 @@ class Interpreter:
 
     def __init__(self, translation: Translation, decomposed: Sequence[FxNode] = ()) -> None:
         self._translation = translation
-        self._decomposed = (
-            decomposed  # the operations that this graph is a part of, outermost first
-        )
+        self._decomposed = decomposed  # the operations that this graph is part of, outermost first
         self.values: dict[FxNode, Any] = {}
         self._bases: dict[FxNode, FxNode] = {}  # from a view to the tensor whose memory it shares
         self._views: dict[FxNode, list[FxNode]] = {}  # from the owner of memory to all its views
@@ -155,17 +147,14 @@ class Interpreter:
         caller = fx_nodes.caller_of([*self._decomposed, node][0])
         return only_within(Origin(path=caller.path, call=caller.call))
 
-    def _attempt(
-        self, node: FxNode, sources: list[FxNode], compute: Callable[[], object]
-    ) -> object:
+    def _value(self, node: FxNode) -> object:
+        if failure := _failure_in([self.values[source] for source in node.all_input_nodes]):
+            return failure
         try:
-            return _failure_in([self.values[source] for source in sources]) or compute()
+            with self._origin(node):
+                return self._translate(node)
         except Exception as reason:  # a rule may also meet arguments that it was not written for
             return Failure(reason, node)
-
-    def _value(self, node: FxNode) -> object:
-        with self._origin(node):
-            return self._attempt(node, node.all_input_nodes, lambda: self._translate(node))
 
     def _translate(self, node: FxNode) -> object:
         args, named = _substitute((node.args, node.kwargs), self.values)
@@ -222,12 +211,11 @@ class Interpreter:
                 self._update_aliases(source)
 
         def result(end: FxNode, x: object) -> object:
-            chain = inner.base_chain(end)
-            tensors = (
-                n for n in chain if not (is_in_place(n) or operator_name(n) in _MAY_RETURN_SELF)
-            )
-            if (given := next(tensors, chain[-1])) in sources:  # it is one of the block's inputs
-                return self.values[sources[given]]
+            for link in inner.base_chain(end):  # back to the first name of the same tensor
+                if not is_in_place(link) and operator_name(link) not in _MAY_RETURN_SELF:
+                    break
+            if link in sources:
+                return self.values[sources[link]]
             return _with_gradient_to(None, x) if is_no_grad else x
 
         return list(map(result, block.graph.output_node().args[0] or (), results or ()))
@@ -270,7 +258,10 @@ class Interpreter:
                 self.values[view] = base if is_in_place(view) else self._value(view)
 
     def _new_base(self, view: FxNode) -> object:
+        value, args = self.values[view], _substitute(view.args, self.values)
         if is_in_place(view):
-            return self.values[view]
-        args = [view, self.values[view], *_substitute(view.args, self.values)]
-        return self._attempt(view, [view, view.args[0]], lambda: write_back(*args))
+            return value
+        try:
+            return _failure_in([value, args[0]]) or write_back(view, value, *args)
+        except TranslationError as reason:
+            return Failure(reason, view)

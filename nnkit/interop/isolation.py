@@ -17,8 +17,6 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import jax
-
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.interop import torch_api
 from nnkit.interop.torch_api import Module, torch
@@ -90,15 +88,14 @@ class Copies:
 
     def __init__(self) -> None:
         self.by_id: dict[int, Any] = {}  # each under the id of its original
-        self._originals: list[object] = []
+        self._originals: list[Any] = []
 
     def of(self, value: Any) -> Any:
         is_tensor = torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
         if id(value) not in self.by_id and (is_tensor or type(value) in _CONTAINERS):
             self._originals.append(value)
-            self.by_id[id(value)] = copied = (
-                torch_api.clone(value) if is_tensor else copy.copy(value)
-            )
+            copied = torch_api.clone(value) if is_tensor else copy.copy(value)
+            self.by_id[id(value)] = copied
             if isinstance(copied, dict | list):
                 for key in list(copied) if isinstance(copied, dict) else range(len(copied)):
                     copied[key] = self.of(copied[key])
@@ -106,14 +103,13 @@ class Copies:
 
     def check_originals(self) -> None:
         """Raise if a trace wrote to an original container, since the module read the copy."""
-        for original in self._originals:
-            if type(original) in _CONTAINERS:
-                held = list(original.values() if isinstance(original, dict) else original)
-                if any(isinstance(x, torch_api.fake_tensor_class()) for x in jax.tree.leaves(held)):
-                    raise BadValueError(
-                        f"A hook or closure writes to a {type(original).__name__} that is also an "
-                        "attribute of the module. Let it go through the module, as self.features."
-                    )
+        for original in (x for x in self._originals if type(x) in _CONTAINERS):
+            items = list(original.values() if isinstance(original, dict) else original)
+            if torch_api.holds_fake_tensor(items):
+                raise BadValueError(
+                    f"A hook or closure writes to a {type(original).__name__} that is also an "
+                    "attribute of the module. Let it go through the module, as in self.features."
+                )
 
 
 @contextmanager

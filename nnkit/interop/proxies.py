@@ -5,7 +5,7 @@ node is transposed only where a layer needs another order. That keeps channels l
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,7 @@ Ints = Sequence[int]
 Value = Any  # a `Proxy`, or a constant: a number, an array or a tensor of PyTorch's
 
 _LAYERS = {"add": add, "multiply": multiply, "subtract": subtract}
+_PREDICATES = "equal greater greater_equal isinf isnan less less_equal not_equal".split()
 
 
 def dtype_of(value: Value) -> str:
@@ -37,10 +38,6 @@ def dtype_of(value: Value) -> str:
     if "complex" in name:
         raise TranslationError("on complex numbers")
     return FLOAT if "float" in name else name.replace("64", "32")
-
-
-def shape_of(value: Value) -> Shape:
-    return tuple(getattr(value, "shape", ()))
 
 
 def to_numpy(tensor: TorchTensor) -> np.ndarray:
@@ -100,6 +97,13 @@ class Proxy:
         """A proxy of this shape, order and dtype, with other values."""
         return Proxy(node, self.order, self.shape, self.dtype)
 
+    def map(self, layer: Callable[[Node], Node]) -> "Proxy":
+        """Apply a layer that keeps the shape and the dtype."""
+        return self.with_node(layer(self.node))
+
+    def channels_last(self) -> Order:
+        return (0, *range(2, self.ndim), 1)
+
     def ending_in(self, *axes: int) -> Order:
         """The node's order, but with these axes last."""
         last = [axis % self.ndim for axis in axes]
@@ -126,6 +130,14 @@ class Proxy:
     def auxiliary_reshape(self, shape: Ints) -> "Proxy":
         with auxiliary():
             return self.reshape(shape)
+
+    def affine(self, scale: Value = None, shift: Value = None, trailing: int = 0) -> "Proxy":
+        """`self * scale + shift`, where each of the two lacks this many last axes."""
+        x = self
+        for function, value in (("multiply", scale), ("add", shift)):
+            if value is not None:
+                x = elementwise(function, x, value.reshape((*value.shape, *[1] * trailing)))
+        return x
 
 
 def _axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
@@ -183,7 +195,7 @@ def as_array(value: Value, dtype: str | None = None) -> np.ndarray:
 
 def as_proxy(value: Value, dtype: str | None = None, order: Order | None = None) -> Proxy:
     """With an `order`, the value gains axes in front to have as many; a constant takes that order."""
-    shape = (1,) * (len(order or ()) - len(shape_of(value))) + shape_of(value)
+    shape = (1,) * (len(order or ()) - np.ndim(value)) + tuple(np.shape(value))
     with auxiliary():
         if isinstance(value, Proxy):
             return value.cast(dtype or value.dtype).reshape(shape)
@@ -197,10 +209,6 @@ def as_leaf(value: Value, axes: Ints | None = None) -> Leaf | None:
     if not isinstance(value, Proxy) or value.parameter is None:
         return None
     return value.parameter.leaf([value.node_axis(axis) for axis in axes or range(value.ndim)])
-
-
-def channels_last(ndim: int) -> Order:
-    return (0, *range(2, ndim), 1)
 
 
 def common_order(values: Sequence[Value], ndim: int) -> Order:
@@ -218,7 +226,7 @@ def elementwise(function: str, *values: Value, dtype: str | None = None) -> Prox
     if dtype is None:
         given = {dtype_of(value) for value in values[len(conditions) :]}
         dtype = FLOAT if FLOAT in given else "int32" if len(given) > 1 else given.pop()
-    order = common_order(values, max(len(shape_of(value)) for value in values))
+    order = common_order(values, max(map(np.ndim, values)))
     dtypes = conditions + [dtype] * len(values)
     operands = [as_proxy(value, kind, order) for value, kind in zip(values, dtypes, strict=False)]
     if function in ("add", "multiply"):  # surgery takes a layer's first input for the main one
@@ -226,24 +234,6 @@ def elementwise(function: str, *values: Value, dtype: str | None = None) -> Prox
     shapes = [x.shape for x in operands]
     shape = tuple(min(sizes) and max(sizes) for sizes in zip(*shapes, strict=True))
     nodes = [x.to_node(order) for x in operands]
-    is_layer = function in _LAYERS and shape in shapes
-    return Proxy(
-        _LAYERS[function](*nodes) if is_layer else op(function, *nodes), order, shape, dtype
-    )
-
-
-def predicate(function: str, *values: Value) -> Proxy:
-    """`elementwise` for a function that gives booleans."""
-    return replace(elementwise(function, *values), dtype="bool")
-
-
-def scaled(x: Value, factor: float) -> Value:
-    return x if factor == 1 else elementwise("multiply", x, factor)
-
-
-def affine(x: Proxy, scale: Value, shift: Value, trailing: int = 0) -> Proxy:
-    """`x * scale + shift`, where either may be None, and each lacks this many last axes."""
-    for function, value in (("multiply", scale), ("add", shift)):
-        if value is not None:
-            x = elementwise(function, x, value.reshape((*value.shape, *[1] * trailing)))
-    return x
+    if function in _LAYERS and shape in shapes:
+        return Proxy(_LAYERS[function](*nodes), order, shape, dtype)
+    return Proxy(op(function, *nodes), order, shape, "bool" if function in _PREDICATES else dtype)

@@ -20,9 +20,7 @@ Hook: TypeAlias = Callable[..., Any]
 
 PACK_SEQUENCE = "_pack_padded_sequence"  # a function of `torch`
 DETECT_CAUSAL_MASK = "_detect_is_causal_mask"  # a function of `torch.nn.modules.transformer`
-# A module's dicts of hooks.
-FORWARD_PRE_HOOKS, FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
-BACKWARD_PRE_HOOKS, BACKWARD_HOOKS = "_backward_pre_hooks", "_backward_hooks"
+HOOK_DICTS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class _LazyTorch:
@@ -47,15 +45,16 @@ def all_attributes(module: Module) -> dict[str, object]:
     return vars(module) | module._buffers | module._parameters
 
 
-def is_batch_norm(module: Module) -> bool:
-    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+def has_cumulative_statistics(module: Module) -> bool:
+    """Whether it is a batch norm whose running statistics are a plain average."""
+    is_batch_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+    return is_batch_norm and module.momentum is None and module.track_running_stats
 
 
 def is_spectral_norm(module: Module) -> bool:
     """Whether it is the parametrization of `spectral_norm`, for a weight of several axes."""
-    return isinstance(module, torch.nn.utils.parametrizations._SpectralNorm) and hasattr(
-        module, "_u"
-    )
+    parametrization = torch.nn.utils.parametrizations._SpectralNorm
+    return isinstance(module, parametrization) and hasattr(module, "_u")
 
 
 def spectral_norm_operands(norm: Module, weight: TorchTensor) -> Sequence[TorchTensor]:
@@ -83,6 +82,10 @@ def clone(tensor: TorchTensor) -> TorchTensor:
 def fake_tensor_class() -> type:
     """The class of the tensors in a trace, which have no values."""
     return torch._subclasses.FakeTensor
+
+
+def holds_fake_tensor(tree: object) -> bool:
+    return torch.utils._pytree.tree_any(lambda x: isinstance(x, fake_tensor_class()), tree)
 
 
 def export_tracer_class() -> Any:

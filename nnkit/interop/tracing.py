@@ -41,7 +41,7 @@ class Trace(NamedTuple):
 
 
 @contextmanager
-def _explaining_errors(example: Example) -> Iterator[None]:
+def _explained(example: Example) -> Iterator[None]:
     try:
         yield
     except NNKitError:
@@ -119,9 +119,9 @@ def _symbolic_batch_size() -> Iterator[set[int]]:
 
     def symbolic_length(x: Any, /) -> Any:  # called too often to go through `patched`
         is_traced = type(x) is fake_tensor and threading.get_ident() == thread
-        return (
-            x.shape[0] if is_traced and x.dim() and _is_user_code(sys._getframe(1)) else length(x)
-        )
+        if is_traced and x.dim() and _is_user_code(sys._getframe(1)):
+            return x.shape[0]
+        return length(x)
 
     with (
         patched(torch.SymBool, "__bool__", noted),
@@ -147,6 +147,7 @@ def trace(example: Example, copies: Copies, training: bool) -> Trace:
     """Trace the module in one mode. It must have `private_attributes`, which made `copies`."""
     declare_operators()
     interceptor = Interceptor()
+    # The name of each parameter, by the id of its copy and by that of the original.
     names = {id(x): name for name, x in example.module.named_parameters()}
     names |= {key: names[id(x)] for key, x in copies.by_id.items() if id(x) in names}
     new_attributes = [(part, interceptor.attributes(part)) for part in example.module.modules()]
@@ -155,17 +156,16 @@ def trace(example: Example, copies: Copies, training: bool) -> Trace:
     class Holder(torch.nn.Module):  # type: ignore[misc]
         def forward(self, tensors: list[TorchTensor]) -> list[TorchTensor]:
             fakes = dict(example.module.named_parameters(remove_duplicate=False))
-            # PyTorch prints the whole graph if it is the one to catch an error.
-            with _explaining_errors(example), ExitStack() as stack:
+            # PyTorch would print the whole graph for an error that it caught itself.
+            with _explained(example), ExitStack() as stack:
                 for part, attributes in new_attributes:
                     stack.enter_context(mock.patch.dict(vars(part), attributes))
                 before, states = _attributes(example.module), _random_states()
-                parameters = {key: fakes[name] for key, name in names.items()}
-                with interceptor.active(parameters), _symbolic_batch_size() as sizes:
-                    outputs, structure = jax.tree.flatten(
-                        example.call(getattr(self, ROOT), tensors)
-                    )
+                stack.enter_context(interceptor.active({key: fakes[names[key]] for key in names}))
+                with _symbolic_batch_size() as sizes:
+                    result = example.call(getattr(self, ROOT), tensors)
                 after = _attributes(example.module)
+            outputs, structure = jax.tree.flatten(result)
             changed = {key: x for key, x in before.items() if _differs(x, after.get(key, x))}
             notes.append((structure, changed, states != _random_states(), sizes))
             return outputs
@@ -175,9 +175,9 @@ def trace(example: Example, copies: Copies, training: bool) -> Trace:
     # PyTorch takes a size of 1 as fixed.
     tensors = [torch.cat([x] * (1 if len(x) > 1 else 2)) for x in example.tensors.values()]
     free = [{0: torch.export.Dim.DYNAMIC} for _ in tensors]
-    with _explaining_errors(example), example.in_mode(training), torch.enable_grad():  # noqa: SIM117
-        with export_in_this_thread(), silenced():
-            program = torch.export.export(holder, (tensors,), dynamic_shapes=(free,), strict=False)
+    mode = example.in_mode(training)
+    with _explained(example), mode, torch.enable_grad(), export_in_this_thread(), silenced():
+        program = torch.export.export(holder, (tensors,), dynamic_shapes=(free,), strict=False)
     copies.check_originals()
     batch_size = program.graph.find_nodes(op="placeholder")[-1].meta["val"].shape[0]
     limits = program.range_constraints.get(torch_api.sympy_expression(batch_size))

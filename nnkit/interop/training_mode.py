@@ -12,25 +12,12 @@ from typing import NamedTuple
 
 from nnkit.errors import BadValueError
 from nnkit.graph.traversal import postorder
+from nnkit.interop import fx_nodes, torch_api
 from nnkit.interop.example import Example
-from nnkit.interop.fx_nodes import (
-    BATCH,
-    Arguments,
-    Caller,
-    caller_of,
-    is_in_place,
-    named_arguments,
-    operator_name,
-)
+from nnkit.interop.fx_nodes import Arguments, Caller, is_in_place, named_arguments, operator_name
 from nnkit.interop.isolation import Copies
-from nnkit.interop.torch_api import (
-    ExportedProgram,
-    FxGraphModule,
-    FxNode,
-    schema,
-    sympy_expression,
-    torch,
-)
+from nnkit.interop.proxies import to_numpy
+from nnkit.interop.torch_api import ExportedProgram, FxGraphModule, FxNode, torch
 from nnkit.interop.tracing import Trace, trace
 
 _MAY_DIFFER = ("train", "training", "dropout_p", "momentum")  # the rules follow these arguments
@@ -74,10 +61,11 @@ def _gives_tensors(node: FxNode) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
 
 
-def _increments_counter(node: FxNode) -> bool:
-    """Whether an operation in place adds to one integer, such as `num_batches_tracked`."""
-    x = node.meta["val"]
-    return operator_name(node) == "add" and not (x.ndim or x.is_floating_point())
+def _is_write(node: FxNode) -> bool:
+    """Whether it works in place, other than by adding to a counter like `num_batches_tracked`."""
+    if not is_in_place(node) or operator_name(node) != "add":
+        return is_in_place(node)
+    return bool(node.meta["val"].ndim) or node.meta["val"].is_floating_point()
 
 
 def _operands(node: FxNode) -> list[FxNode]:
@@ -107,22 +95,19 @@ class Dataflow:
         self._inputs: dict[str, Hashable] = {spec.arg.name: spec.target for spec in specs}
         for spec in specs:
             if "lifted_tensor" in (spec.target or ""):  # made in `forward`, and only numbered
-                x = program.constants[spec.target].detach().cpu()
-                data = x.reshape(-1).contiguous().view(torch.uint8).numpy()
-                self._inputs[spec.arg.name] = x.shape, hashlib.sha256(data).digest()
-        self.writes = [
-            n for n in self._has_gradients if is_in_place(n) and not _increments_counter(n)
-        ]
+                array = to_numpy(program.constants[spec.target])
+                self._inputs[spec.arg.name] = array.shape, hashlib.sha256(array.tobytes()).digest()
+        self.writes = list(filter(_is_write, self._has_gradients))
         live = set(postorder(map(self.source, [*self.outputs, *self.writes]), self.sources))
         self.keys: dict[FxNode, _Key] = {}
         counts: Counter[Hashable] = Counter()
         for node, has_gradients in self._has_gradients.items():
-            if node in live and schema(node) and _gives_tensors(node):
+            if node in live and torch_api.schema(node) and _gives_tensors(node):
                 arguments = {} if _is_dropout(node) else named_arguments(node)
                 fixed = [value for name, value in arguments.items() if name not in _MAY_DIFFER]
                 options = repr(torch.fx.node.map_arg(fixed, lambda operand: None))
                 signature = node.target, has_gradients, options
-                caller = caller_of(node)._replace(call="")
+                caller = fx_nodes.caller_of(node)._replace(call="")
                 counts[caller, signature] += 1
                 self.keys[node] = _Key(caller, signature, counts[caller, signature])
         self.operations: dict[Hashable, FxNode] = {key: node for node, key in self.keys.items()}
@@ -164,9 +149,9 @@ class Dataflow:
             return self.identity(node.args[0]), node.args[1]
         if node.op == "placeholder":
             return self._inputs[node.name] or node.name
-        if (expression := sympy_expression(node.meta.get("val"))) is None:
+        if (expression := torch_api.sympy_expression(node.meta.get("val"))) is None:
             return node.target
-        return expression.subs(dict.fromkeys(expression.free_symbols, BATCH))
+        return expression.subs(dict.fromkeys(expression.free_symbols, fx_nodes.BATCH))
 
 
 def _match(in_eval: Dataflow, in_training: Dataflow) -> TrainingMode:

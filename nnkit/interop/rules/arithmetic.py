@@ -2,24 +2,13 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from nnkit.graph.nodes import Layer
 from nnkit.interop.assembly import auxiliary
 from nnkit.interop.fx_nodes import TranslationError, is_batched, operator_name
 from nnkit.interop.operations import FLOAT, training_guard
-from nnkit.interop.proxies import (
-    Proxy,
-    Value,
-    affine,
-    as_leaf,
-    as_proxy,
-    channels_last,
-    dtype_of,
-    elementwise,
-    op,
-    predicate,
-    scaled,
-    shape_of,
-)
+from nnkit.interop.proxies import Proxy, Value, as_leaf, as_proxy, dtype_of, elementwise, op
 from nnkit.interop.rules.call import Call, rule
 from nnkit.interop.rules.reductions import reduce
 from nnkit.interop.rules.shapes import expand
@@ -38,9 +27,9 @@ _FUNCTIONS = {
     **{f"logical_{name}": f"bitwise_{name}" for name in ("and", "not", "or", "xor")},
     **{"and": "bitwise_and", "or": "bitwise_or", "mul": "multiply", "neg": "negative"},
 }
-PREDICATES = {
-    **{"eq": "equal", "ne": "not_equal", "isinf": "isinf", "isnan": "isnan"},
-    **{"ge": "greater_equal", "gt": "greater", "le": "less_equal", "lt": "less"},
+COMPARISONS = {
+    **{"eq": "equal", "ge": "greater_equal", "gt": "greater"},
+    **{"ne": "not_equal", "le": "less_equal", "lt": "less"},
 }
 _ACTIVATIONS: dict[str, Callable[[], Layer]] = {
     **{name: getattr(activations, name) for name in "exp mish relu relu6 selu silu tanh".split()},
@@ -58,9 +47,8 @@ _DROPOUTS = {
 }
 
 
-def _activate(layer: Layer, value: Value) -> Proxy:
-    x = as_proxy(value, FLOAT)
-    return x.with_node(layer(x.node))
+def scaled(x: Value, factor: float) -> Value:
+    return x if factor == 1 else elementwise("multiply", x, factor)
 
 
 def _runtime_size(call: Call, value: Value) -> Value:
@@ -74,9 +62,9 @@ def _function(call: Call, x: Value, other: Value = None) -> Proxy:
     return elementwise(_FUNCTIONS[call.name], *operands, dtype=call.dtype)
 
 
-@rule(" ".join(PREDICATES))
-def _predicate(call: Call, x: Value, other: Value = None) -> Proxy:
-    return predicate(PREDICATES[call.name], *([x] if other is None else [x, other]))
+@rule(" ".join([*COMPARISONS, "isinf", "isnan"]))
+def _compare(call: Call) -> Proxy:
+    return elementwise(COMPARISONS.get(call.name, call.name), *call.arguments.values())
 
 
 @rule("add sub rsub")
@@ -139,7 +127,7 @@ def _masked_fill(call: Call, x: Value, mask: Value, value: Value) -> Proxy:
 def _put_where(call: Call, x: Value, indices: list[Value], value: Value, adds: bool) -> Proxy:
     """`x[mask] = number`."""
     mask, *others = indices
-    if adds or others or dtype_of(mask) != "bool" or set(shape_of(value)) - {1}:
+    if adds or others or dtype_of(mask) != "bool" or set(np.shape(value)) - {1}:
         raise TranslationError("other than x[mask] = number")
     mask = as_proxy(mask)
     mask = mask.reshape(mask.shape + (1,) * (len(call.shape) - mask.ndim))
@@ -151,13 +139,13 @@ def _clamp(call: Call, x: Value, min: Value = None, max: Value = None) -> Proxy:
     """A value at a bound keeps its whole gradient, as in PyTorch."""
     for beyond, bound in (("less", min), ("greater", max)):
         if bound is not None:
-            x = elementwise("where", predicate(beyond, x, bound), bound, x, dtype=call.dtype)
+            x = elementwise("where", elementwise(beyond, x, bound), bound, x, dtype=call.dtype)
     return x
 
 
 @rule("detach")
 def _detach(call: Call, x: Proxy) -> Proxy:
-    return x.with_node(stop_gradient()(x.node))
+    return x.map(stop_gradient())
 
 
 @rule("custom_backward")
@@ -167,72 +155,50 @@ def _custom_backward(call: Call, y: Value, inputs: list[Value], function: str) -
         "it, or write it with detach: x + (f(x) - x).detach() has f's value and the gradient of x."
     )
     nodes = [x.node for x in inputs if isinstance(x, Proxy)]
+    y = as_proxy(y)
     with auxiliary():
-        y = as_proxy(y)
         guard = training_guard(reason, of_gradient=True, name="training_guard")
         return y.with_node(guard(y.node, *nodes))
 
 
-@rule(" ".join(_ACTIVATIONS))
+@rule(" ".join([*_ACTIVATIONS, "celu elu gelu hardtanh leaky_relu rrelu softplus"]))
 def _activation(call: Call, x: Value) -> Proxy:
-    return _activate(_ACTIVATIONS[call.name](), x)
-
-
-@rule("gelu")
-def _gelu(call: Call, x: Value, approximate: str = "none") -> Proxy:
-    return _activate(activations.gelu(approximate == "tanh"), x)
-
-
-@rule("leaky_relu")
-def _leaky_relu(call: Call, x: Value, slope: float) -> Proxy:
-    return _activate(activations.leaky_relu(slope), x)
-
-
-@rule("rrelu")
-def _rrelu(call: Call, x: Value) -> Proxy:
-    raise TranslationError("that draws its slopes at random")
-
-
-@rule("elu celu")
-def _elu(call: Call, x: Value, alpha: float, scale: float = 1, input_scale: float = 1) -> Proxy:
-    if scale != 1 or input_scale != 1:
-        raise TranslationError
-    return _activate((activations.elu if call.name == "elu" else activations.celu)(alpha), x)
-
-
-@rule("softplus")
-def _softplus(call: Call, x: Value, beta: float, threshold: float) -> Proxy:
-    if beta != 1 or threshold < 20:
-        raise TranslationError
-    return _activate(activations.softplus(), x)
-
-
-@rule("hardtanh")
-def _hard_tanh(call: Call, x: Value, low: float, high: float) -> Proxy:
-    if (low, high) == (0, 6):
-        return _activate(activations.relu6(), x)
-    if (low, high) == (-1, 1):
-        return _activate(activations.hard_tanh(), x)
-    floored = elementwise("where", predicate("less_equal", x, low), low, x)
-    return elementwise("where", predicate("greater_equal", x, high), high, floored)
+    match call.name, list(call.arguments.values())[1:]:
+        case name, []:
+            layer = _ACTIVATIONS[name]()
+        case ("celu" | "leaky_relu", [option]) | ("elu", [option, 1, 1]):
+            layer = getattr(activations, call.name)(option)
+        case "gelu", [approximation]:
+            layer = activations.gelu(approximation == "tanh")
+        case "softplus", [1, threshold] if threshold >= 20:
+            layer = activations.softplus()
+        case "hardtanh", [0, 6] | [-1, 1] as bounds:
+            layer = activations.relu6() if bounds == [0, 6] else activations.hard_tanh()
+        case "hardtanh", [low, high]:
+            floored = elementwise("where", elementwise("less_equal", x, low), low, x)
+            return elementwise("where", elementwise("greater_equal", x, high), high, floored)
+        case _:
+            raise TranslationError(
+                "that draws its slopes at random" if call.name == "rrelu" else ""
+            )
+    return as_proxy(x, FLOAT).map(layer)
 
 
 @rule("prelu")
 def _prelu(call: Call, x: Proxy, slope: Value) -> Proxy:
-    leaf = as_leaf(slope)
-    if leaf and slope.shape == x.shape[1:2]:
-        order = channels_last(x.ndim)
+    if (leaf := as_leaf(slope)) and slope.shape == x.shape[1:2]:
+        order = x.channels_last()
         node = call.apply(activations.prelu(), {"slope": leaf}, x.to_node(order))
         return call.result(node, order)
-    is_positive = predicate("greater", x, 0)
-    return elementwise("where", is_positive, x, affine(x, slope, None, max(x.ndim - 2, 0)))
+    is_positive = elementwise("greater", x, 0)
+    return elementwise("where", is_positive, x, x.affine(slope, trailing=max(x.ndim - 2, 0)))
 
 
 @rule("softmax log_softmax safe_softmax")
 def _softmax(call: Call, x: Proxy, axis: int) -> Proxy:
     axis = x.node_axis(axis)
     builder = softmax.log_softmax if call.name == "log_softmax" else softmax.softmax
-    return _activate(builder(-1 if axis == x.ndim - 1 else axis), x)
+    return x.cast(FLOAT).map(builder(-1 if axis == x.ndim - 1 else axis))
 
 
 @rule(" ".join(_DROPOUTS))
@@ -244,7 +210,7 @@ def _dropout(call: Call, value: Value, rate: float, in_eval: bool) -> Value:
     x = as_proxy(value)
     order = x.order
     if call.name.startswith("feature"):
-        order = channels_last(x.ndim)
+        order = x.channels_last()
     elif call.name == "drop_path":
         order = x.ending_in(*(axis for axis in x.order if axis))
     return call.result(_DROPOUTS[call.name](rate)(x.to_node(order)), order)

@@ -23,7 +23,6 @@ from nnkit.interop.proxies import (
 from nnkit.interop.rules.call import Call, rule, with_batch_on
 from nnkit.interop.rules.linear import project
 from nnkit.interop.rules.shapes import expand
-from nnkit.interop.torch_api import FxNode
 from nnkit.layers.attention import attention
 from nnkit.layers.dropout import dropout
 from nnkit.layers.softmax import softmax
@@ -51,9 +50,7 @@ def _is_causal(mask: Value, queries: int, keys: int) -> bool:
     return mask.shape[-2:] == (keys, keys) and bool((mask == np.tri(keys, dtype=bool)).all())
 
 
-def _mask_arguments(
-    masks: list[Value], causal: bool, queries: int, keys: int
-) -> tuple[bool, Masks]:
+def _combine(masks: list[Value], causal: bool, queries: int, keys: int) -> tuple[bool, Masks]:
     """An attention layer's option `causal` and its arguments, for masks that broadcast."""
     masks = [_as_boolean(mask) for mask in masks if mask is not None]
     if causal:
@@ -87,18 +84,17 @@ def _dot_product(call: Call, query: Value, key: Value, value: Value, mask: Value
         q = expand(call, q, (q.shape[0], math.prod(leading[1:]), *q.shape[2:]))
         if mask is not None and len(leading) != 2 and mask.ndim > 2:
             mask = _with_four_axes(call, mask, leading)
-    causal, masks = _mask_arguments([mask], call.arguments["is_causal"], q.shape[2], k.shape[2])
+    causal, masks = _combine([mask], call.arguments["is_causal"], q.shape[2], k.shape[2])
     scale = call.arguments["scale"]
     layer = dot_product_attention(causal=causal, scale=scale, dropout=call.dropout_rate())
     node = layer(*(x.to_node(_BY_POSITION) for x in (q, k, v)), **masks)
-    return Proxy(node, _BY_POSITION, (*q.shape[:3], v.shape[3]), FLOAT).auxiliary_reshape(
-        call.shape
-    )
+    mixed = Proxy(node, _BY_POSITION, (*q.shape[:3], v.shape[3]), FLOAT)
+    return mixed.auxiliary_reshape(call.shape)
 
 
-def _keep_mask(call: Call, node: FxNode | None) -> Value:
-    """A mask of `nn.MultiheadAttention` as True for keep, or as a bias."""
-    if node is None:
+def _keep_mask(call: Call, name: str) -> Value:
+    """A mask argument of `nn.MultiheadAttention` as True for keep, or as a bias."""
+    if (node := named_arguments(call.node)[name]) is None:
         return None
     is_filled = operator_name(node) == "masked_fill" and node.args[2] == -math.inf
     if is_filled and is_in_place(node) and operator_name(node.args[0]) == "zeros_like":
@@ -144,14 +140,12 @@ def _multi_head(call: Call, query: Value, key: Value, value: Value, heads: int) 
     inputs = [with_batch_on(1, x) for x in (query, key, value)]
     (queries, batch, _), keys, causal = query.shape, key.shape[0], call.arguments["causal"]
     with auxiliary():
-        padding, mask = (
-            _keep_mask(call, named_arguments(call.node)[n]) for n in ("padding", "mask")
-        )
+        padding, mask = _keep_mask(call, "padding"), _keep_mask(call, "mask")
         if padding is not None:
             padding = as_proxy(padding).reshape((batch, 1, 1, keys))
         if mask is not None and mask.ndim == 3:
             mask = as_proxy(mask).reshape((batch, heads, queries, keys))
-    causal, masks = _mask_arguments([padding, None if causal else mask], causal, queries, keys)
+    causal, masks = _combine([padding, None if causal else mask], causal, queries, keys)
     projections = _projections(call.arguments["weights"], call.arguments["biases"])
     rate = call.dropout_rate()
 
@@ -168,7 +162,7 @@ def _multi_head(call: Call, query: Value, key: Value, value: Value, heads: int) 
     order, weights = (*_BATCH_FIRST, 3), None
     if call.is_used(1):
         weights = _attention_weights(q, k, causal, masks)
-        weights = weights.with_node(dropout(rate)(weights.node)) if rate else weights
+        weights = weights.map(dropout(rate)) if rate else weights
         node = op("einsum", weights.node, v.to_node(), equation="bhqk,kbhd->bqhd")
     else:
         layer = dot_product_attention(causal=causal, dropout=rate)

@@ -9,20 +9,18 @@ import jax
 
 from nnkit.graph.nodes import Layer, Node
 from nnkit.graph.traversal import postorder
+from nnkit.interop import fx_nodes
 from nnkit.interop.assembly import Layout, Leaf, TorchParameter, current_origin, origin
-from nnkit.interop.fx_nodes import (
-    Arguments,
-    BatchAxisError,
-    is_batched,
-    is_in_place,
-    operator_name,
-    sizes_of,
-)
+from nnkit.interop.fx_nodes import TranslationError, is_batched, is_in_place, operator_name
 from nnkit.interop.proxies import Ints, Proxy, Shape, Value, as_proxy, dtype_of
 from nnkit.interop.torch_api import FxNode
 from nnkit.interop.training_mode import TrainingMode
 
 R = TypeVar("R", bound=Callable[..., object])
+
+
+class BatchAxisError(TranslationError):
+    """A layer is given the batch on an axis that it takes for time or for channels."""
 
 
 @dataclass
@@ -40,7 +38,7 @@ class Call:
     """One node of the traced graph, with the values of its arguments."""
 
     node: FxNode
-    arguments: Arguments  # by name, in the order of the operator's schema
+    arguments: fx_nodes.Arguments  # by name, in the order of the operator's schema
     values: Mapping[FxNode, Value]  # of all the nodes before it
     translation: Translation
 
@@ -51,7 +49,7 @@ class Call:
     @property
     def shapes(self) -> list[Shape]:
         """Those of the results. `shape` and `dtype` are those of the first."""
-        return [sizes_of(tensor.shape) for tensor in jax.tree.leaves(self.node.meta["val"])]
+        return [fx_nodes.sizes_of(x.shape) for x in jax.tree.leaves(self.node.meta["val"])]
 
     @property
     def shape(self) -> Shape:

@@ -17,7 +17,7 @@ from nnkit.interop.assembly import auxiliary
 from nnkit.interop.fx_nodes import TranslationError, is_batched, named_arguments
 from nnkit.interop.operations import FLOAT
 from nnkit.interop.proxies import Int64, Proxy, Shape, Value, op
-from nnkit.interop.rules.arithmetic import PREDICATES
+from nnkit.interop.rules.arithmetic import COMPARISONS
 from nnkit.interop.rules.call import RULES, Call
 from nnkit.interop.rules.shapes import MOVES, RESHAPES
 from nnkit.interop.torch_api import torch
@@ -42,7 +42,7 @@ _READING = {
     **dict.fromkeys(["bitwise_right_shift", "rshift", "irshift"], "right_shift"),
     **dict.fromkeys(["bitwise_and", "and", "iand"], "bitwise_and"),
     **{name: name for name in "abs floor_divide fmod maximum minimum remainder".split()},
-    **{name: PREDICATES[name] for name in "eq ge gt le lt ne".split()},
+    **COMPARISONS,
     **{"floor": "floor_divide", "trunc": "trunc_divide"},  # the rounding modes of `div`
 }
 _OPERANDS = ("self", "other", "exponent")
@@ -50,9 +50,8 @@ _INDICES = ("index", "indices")  # PyTorch raises unless these are small
 
 
 def may_overflow(value: object) -> bool:
-    return (
-        isinstance(value, Proxy) and value.int64 is not None and value.int64.growth > _SAFE_GROWTH
-    )
+    formula = value.int64 if isinstance(value, Proxy) else None
+    return formula is not None and formula.growth > _SAFE_GROWTH
 
 
 def _operand(value: Value) -> Int64:
@@ -76,10 +75,8 @@ def _growth(function: str, operands: Sequence[Int64]) -> float:
         "right_shift": first / 2 ** min(last, 64),
         **dict.fromkeys(["floor_divide", "trunc_divide"], first / max(last, 1)),
     }
-    scaled = [
-        part.growth for part in operands if part.function != "constant" or part.growth >= 2**31
-    ]
-    return max(growths.get(function, max(scaled)), 1)
+    large = [x.growth for x in operands if x.function != "constant" or x.growth >= 2**31]
+    return max(growths.get(function, max(large)), 1)
 
 
 def _formula(call: Call) -> Int64 | None:

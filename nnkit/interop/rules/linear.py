@@ -5,18 +5,8 @@ from collections.abc import Sequence
 from nnkit.interop.assembly import Leaf, auxiliary
 from nnkit.interop.fx_nodes import TranslationError
 from nnkit.interop.operations import FLOAT
-from nnkit.interop.proxies import (
-    Proxy,
-    Value,
-    affine,
-    as_leaf,
-    as_proxy,
-    channels_last,
-    elementwise,
-    op,
-    predicate,
-    scaled,
-)
+from nnkit.interop.proxies import Proxy, Value, as_leaf, as_proxy, elementwise, op
+from nnkit.interop.rules.arithmetic import scaled
 from nnkit.interop.rules.call import Call, rule, with_batch_on
 from nnkit.interop.rules.shapes import take
 from nnkit.layers.arithmetic import matmul
@@ -50,11 +40,11 @@ def _product(call: Call, left: Value, right: Value, bias: Value = None) -> Proxy
         raise TranslationError("of integers")
     if right.ndim == 2 and (kernel := call.holdable(as_leaf(right))):
         leaves, bias = _leaves(kernel, bias, right.shape[1])
-        return affine(project(call, as_proxy(left), leaves), None, bias)
+        return project(call, as_proxy(left), leaves).affine(shift=bias)
     a, b = as_proxy(left), as_proxy(right)
     if min(a.ndim, b.ndim) > 1:
         a, b = (as_proxy(x, order=tuple(range(max(a.ndim, b.ndim)))) for x in (a, b))
-    return affine(call.result(matmul(a.to_node(), b.to_node())), None, bias)
+    return call.result(matmul(a.to_node(), b.to_node())).affine(shift=bias)
 
 
 @rule("linear")
@@ -85,7 +75,7 @@ def _bilinear(call: Call, left: Value, right: Value, weight: Value, bias: Value)
     leaves, bias = _leaves(kernel, bias, weight.shape[0])
     layer = bilinear(weight.shape[0], use_bias="bias" in leaves)
     node = call.apply(layer, leaves, as_proxy(left).to_node(), as_proxy(right).to_node())
-    return affine(call.result(node), None, bias)
+    return call.result(node).affine(shift=bias)
 
 
 @rule("embedding")
@@ -98,16 +88,13 @@ def _embedding(call: Call, weight: Value, value: Value, padding_id: int) -> Prox
     else:
         rows = take(call, weight, [ids])
         if padding_id >= 0:
-            is_padding = predicate("equal", ids.reshape((*ids.shape, 1)), padding_id)
-            rows = elementwise(
-                "where", is_padding, rows.with_node(stop_gradient()(rows.node)), rows
-            )
+            is_padding = elementwise("equal", ids.reshape((*ids.shape, 1)), padding_id)
+            rows = elementwise("where", is_padding, rows.map(stop_gradient()), rows)
     if not call.arguments["scale_grad_by_freq"]:
         return rows
     with auxiliary():
-        node = op(
-            "scale_gradient_by_frequency", rows.to_node(order), ids.node, size=weight.shape[0]
-        )
+        nodes = rows.to_node(order), ids.node
+        node = op("scale_gradient_by_frequency", *nodes, size=weight.shape[0])
     return call.result(node, order)
 
 
@@ -134,8 +121,9 @@ def _grouped_leaf(weight: Value, groups: int) -> Leaf | None:
 @rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
 def _convolution(call: Call, value: Value, weight: Value, bias: Value, groups: int = 1) -> Proxy:
     rank = weight.ndim - 2
-    order, axes = channels_last(rank + 2), (*range(2, rank + 2), 1, 0)
-    x = with_batch_on(0, value, rank + 2).to_node(order)
+    x = with_batch_on(0, value, rank + 2)
+    order, axes = x.channels_last(), (*range(2, rank + 2), 1, 0)
+    node = x.to_node(order)
     strides, padding, dilation = call.per_axis("stride padding dilation", rank)
     window = {"strides": strides, "padding": padding, "dilation": dilation, "groups": groups}
     kernel = as_proxy(weight)
@@ -148,7 +136,7 @@ def _convolution(call: Call, value: Value, weight: Value, bias: Value, groups: i
         leaves, bias = _leaves(leaf, bias, kernel.shape[0])
         builder = conv_transpose if transposed else conv
         layer = builder(kernel.shape[0], kernel.shape[2:], use_bias="bias" in leaves, **window)
-        node = call.apply(layer, leaves, x)
+        node = call.apply(layer, leaves, node)
     else:
-        node = op("conv_transpose" if transposed else "conv", x, kernel.to_node(axes), **window)
-    return affine(call.result(node, order), None, bias, rank)
+        node = op("conv_transpose" if transposed else "conv", node, kernel.to_node(axes), **window)
+    return call.result(node, order).affine(shift=bias, trailing=rank)

@@ -33,10 +33,8 @@ def _leaves(weights: Sequence[Value]) -> dict[str, Leaf]:
 
 
 @rule("recurrent")
-def _recurrent(
-    call: Call, cell: str, value: Value, states: list[Value], weights: list[Value]
-) -> Value:
-    has_biases, layers = call.arguments["has_biases"], call.arguments["layers"]
+def _recurrent(call: Call, cell: str, value: Value, states: list[Value]) -> list[Proxy | None]:
+    weights, has_biases, layers = (call.arguments[n] for n in ("weights", "has_biases", "layers"))
     order = (0, 1, 2) if call.arguments["batch_first"] else (1, 0, 2)
     x = with_batch_on(order[0], value).to_node(order)
     directions = 1 + call.arguments["bidirectional"]

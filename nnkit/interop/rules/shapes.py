@@ -7,16 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nnkit.interop.fx_nodes import (
-    BATCH,
-    BatchAxisError,
-    TranslationError,
-    is_batched,
-    operator_name,
-    sizes_of,
-)
+from nnkit.interop.fx_nodes import BATCH, TranslationError, is_batched, operator_name, sizes_of
 from nnkit.interop.proxies import (
-    Ints,
     Proxy,
     Shape,
     Value,
@@ -25,9 +17,8 @@ from nnkit.interop.proxies import (
     dtype_of,
     elementwise,
     op,
-    shape_of,
 )
-from nnkit.interop.rules.call import Call, rule
+from nnkit.interop.rules.call import BatchAxisError, Call, rule
 from nnkit.interop.torch_api import FxNode, torch
 from nnkit.layers.arithmetic import concatenate
 from nnkit.layers.shapes import tile
@@ -36,10 +27,9 @@ _COPIES = "alias clone contiguous lift_fresh_copy resolve_conj resolve_neg to to
 RESHAPES = "flatten reshape reshape_as squeeze unflatten unsafe_view unsqueeze view view_as"
 _PERMUTATIONS = "mT movedim numpy_T permute swapaxes swapdims t transpose"
 _SPLITS = "chunk split split_with_sizes unsafe_chunk unsafe_split"
-_PICKS = (
-    "cat copy expand flip gather index index_select repeat roll select slice stack unbind where"
-)
-MOVES = f"{_COPIES} {RESHAPES} {_PERMUTATIONS} {_SPLITS} {_PICKS}".split()  # they change no value
+_PICKS = "expand flip gather index index_select repeat roll select slice unbind where"
+# The operators that change no value.
+MOVES = f"{_COPIES} {RESHAPES} {_PERMUTATIONS} {_SPLITS} {_PICKS} cat copy stack".split()
 
 
 @rule(_COPIES)
@@ -107,7 +97,7 @@ def _arange(call: Call, start: int = 0, step: int = 1) -> Proxy:
 
 
 @rule("repeat")
-def _repeat(call: Call, value: Value, counts: Ints) -> Proxy:
+def _repeat(call: Call, value: Value, counts: list[int]) -> Proxy:
     x = as_proxy(value, order=common_order([value], len(counts)))
     tiles = [1 if size == 1 else count for size, count in zip(x.shape, counts, strict=True)]
     if any(map(is_batched, tiles)):
@@ -123,8 +113,8 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def join(values: Sequence[Value], axis: int, dtype: str | None = None) -> Proxy:
-    values = [value for value in values if 0 not in shape_of(value)]
-    order = common_order(values, len(shape_of(values[0])))
+    values = [value for value in values if 0 not in np.shape(value)]
+    order = common_order(values, np.ndim(values[0]))
     parts = [as_proxy(value, dtype, order) for value in values]
     if len(parts) == 1:
         return parts[0]
@@ -208,14 +198,14 @@ def _split(call: Call, x: Proxy, dim: int = 0) -> list[Proxy]:
 
 
 @rule("flip")
-def _flip(call: Call, x: Proxy, axes: Ints) -> Proxy:
+def _flip(call: Call, x: Proxy, axes: list[int]) -> Proxy:
     flipped = [axis % x.ndim for axis in axes]
     key = tuple(slice(None, None, -1 if axis in flipped else 1) for axis in x.order)
     return x.with_node(x.node[key])
 
 
 @rule("roll")
-def _roll(call: Call, x: Proxy, shifts: Ints, axes: Ints) -> Proxy:
+def _roll(call: Call, x: Proxy, shifts: list[int], axes: list[int]) -> Proxy:
     if not axes or any(map(is_batched, shifts)):
         raise TranslationError
     return x.with_node(op("roll", x.node, shift=tuple(shifts), axis=tuple(map(x.node_axis, axes))))

@@ -7,7 +7,7 @@ import numpy as np
 from nnkit.graph.nodes import Layer
 from nnkit.interop.assembly import auxiliary
 from nnkit.interop.fx_nodes import TranslationError, is_batched
-from nnkit.interop.proxies import Ints, Proxy, Shape, Value, as_proxy, channels_last
+from nnkit.interop.proxies import Ints, Proxy, Shape, Value, as_proxy
 from nnkit.interop.rules.call import Call, rule
 from nnkit.interop.rules.shapes import slice_axis
 from nnkit.layers import pooling
@@ -28,7 +28,7 @@ def _spatial(layer: Layer, value: Value, rank: int, shape: Shape) -> Proxy:
     if x.ndim == rank + 1:  # as PyTorch allows: no batch, or no channels
         x = x.auxiliary_reshape((x.shape[0], 1, *x.shape[1:]))
         return _spatial(layer, x, rank, (shape[0], 1, *shape[1:])).auxiliary_reshape(shape)
-    order = channels_last(x.ndim)
+    order = x.channels_last()
     return Proxy(layer(x.to_node(order)), order, shape, x.dtype)
 
 
@@ -76,7 +76,7 @@ def _adaptive_pool(call: Call, x: Proxy) -> Value:
         return [_spatial(pooling.adaptive_max_pool(size), x, rank, call.shape), None]
     if set(size) != {1} or x.ndim != rank + 2:
         return _spatial(pooling.adaptive_avg_pool(size), x, rank, call.shape)
-    order = channels_last(x.ndim)
+    order = x.channels_last()
     means = Proxy(pooling.global_avg_pool()(x.to_node(order)), (0, 1), x.shape[:2], x.dtype)
     with auxiliary():
         node = reshape((*size, x.shape[1]))(means.node)
@@ -96,15 +96,13 @@ def _pixel_shuffle(call: Call, x: Proxy, factor: int) -> Proxy:
 @rule("upsample_bilinear2d_aa upsample_bicubic2d_aa")
 def _resize(call: Call, x: Value, align_corners: bool = False) -> Proxy:
     """Where `resize` would sample in other places than PyTorch, the decomposition serves."""
-    size, given_factors = call.shape[2:], call.arguments.get("scale_factors")
+    size, given = call.shape[2:], call.arguments.get("scale_factors")
     factors = np.divide(size, x.shape[2:])
     antialias = call.name.endswith("aa")
     method = next(name for name in ("nearest", "linear", "cubic") if name in call.name)
     if (
         "scale_factors" not in call.arguments  # an overload with a factor for each axis
-        or (
-            given_factors and not align_corners and not np.allclose(factors, given_factors, 1e-9, 0)
-        )
+        or (given and not align_corners and not np.allclose(factors, given, 1e-9, 0))
         or (method == "nearest" and "exact" not in call.name and (factors % 1).any())
         or (method == "cubic" and not (antialias or align_corners))
     ):
