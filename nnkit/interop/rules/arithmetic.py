@@ -1,10 +1,7 @@
 """Rules for elementwise operators: arithmetic, comparisons, activations and dropout."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from nnkit.graph.nodes import Layer
 from nnkit.interop.assembly import auxiliary
 from nnkit.interop.fx_nodes import TranslationError, is_batched, operator_name
 from nnkit.interop.operations import FLOAT, training_guard
@@ -13,7 +10,7 @@ from nnkit.interop.rules.call import Call, rule
 from nnkit.interop.rules.reductions import reduce
 from nnkit.interop.rules.shapes import expand
 from nnkit.interop.torch_api import FxNode, torch
-from nnkit.layers import activations, dropout, softmax
+from nnkit.layers import activations, dropout
 from nnkit.layers.shapes import stop_gradient
 
 _SAME_NAME = """
@@ -31,12 +28,9 @@ COMPARISONS = {
     **{"eq": "equal", "ge": "greater_equal", "gt": "greater"},
     **{"ne": "not_equal", "le": "less_equal", "lt": "less"},
 }
-_ACTIVATIONS: dict[str, Callable[[], Layer]] = {
-    **{name: getattr(activations, name) for name in "exp mish relu relu6 selu silu tanh".split()},
-    "hardsigmoid": activations.hard_sigmoid,
-    "hardswish": activations.hard_silu,
-    "log_sigmoid": softmax.log_sigmoid,
-    "sigmoid": softmax.sigmoid,
+_ACTIVATIONS = {  # to the names of their layers
+    **{name: name for name in "exp log_sigmoid mish relu relu6 selu sigmoid silu tanh".split()},
+    **{"hardsigmoid": "hard_sigmoid", "hardswish": "hard_silu"},
 }
 _DROPOUTS = {
     "alpha_dropout": dropout.alpha_dropout,
@@ -165,7 +159,7 @@ def _custom_backward(call: Call, y: Value, inputs: list[Value], function: str) -
 def _activation(call: Call, x: Value) -> Proxy:
     match call.name, list(call.arguments.values())[1:]:
         case name, []:
-            layer = _ACTIVATIONS[name]()
+            layer = getattr(activations, _ACTIVATIONS[name])()
         case ("celu" | "leaky_relu", [option]) | ("elu", [option, 1, 1]):
             layer = getattr(activations, call.name)(option)
         case "gelu", [approximation]:
@@ -197,7 +191,7 @@ def _prelu(call: Call, x: Proxy, slope: Value) -> Proxy:
 @rule("softmax log_softmax safe_softmax")
 def _softmax(call: Call, x: Proxy, axis: int) -> Proxy:
     axis = x.node_axis(axis)
-    builder = softmax.log_softmax if call.name == "log_softmax" else softmax.softmax
+    builder = activations.log_softmax if call.name == "log_softmax" else activations.softmax
     return x.cast(FLOAT).map(builder(-1 if axis == x.ndim - 1 else axis))
 
 

@@ -23,9 +23,9 @@ from nnkit.interop.proxies import (
 from nnkit.interop.rules.call import Call, rule, with_batch_on
 from nnkit.interop.rules.linear import project
 from nnkit.interop.rules.shapes import expand
+from nnkit.layers.activations import softmax
 from nnkit.layers.attention import attention
 from nnkit.layers.dropout import dropout
-from nnkit.layers.softmax import softmax
 
 Masks = dict[str, Node]  # the arguments `mask` and `bias` of an attention layer
 
