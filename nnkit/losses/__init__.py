@@ -8,17 +8,19 @@ the weights that count, and is 0 where none do.
 import typing as _typing
 
 from nnkit.hints import not_in_module as _not_in_module
-from nnkit.losses.binary import (
+from nnkit.losses.classification import (
     binary_cross_entropy,
     binary_focal,
+    cross_entropy,
+    focal,
     hinge,
+    kl_divergence,
     margin_ranking,
     soft_margin,
 )
 from nnkit.losses.embeddings import info_nce, triplet
-from nnkit.losses.multiclass import cross_entropy, focal, kl_divergence
-from nnkit.losses.overlap import dice
 from nnkit.losses.regression import cosine, huber, log_cosh, mae, mse, poisson, quantile
+from nnkit.losses.segmentation import dice
 from nnkit.losses.sequences import ctc
 
 __all__ = [

@@ -1,9 +1,7 @@
 """Losses that pull embeddings of like examples together, and push the others apart.
 
-They compare the rows of a batch. A row whose weight is zero is absent: it is nobody's negative.
+They compare the rows of a batch. A row whose weight is zero is absent: it is no other's negative.
 """
-
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,38 +11,35 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import describe, is_floating, ratio, root, wide
-from nnkit.functional.scaling import l2_normalize
-from nnkit.functional.softmax import log_softmax
-from nnkit.losses.host_checks import ONE_GROUP
-from nnkit.losses.reduction import reduced
-from nnkit.losses.targets import element_weights, hidden, numeric
+from nnkit.functional.activations import log_softmax
+from nnkit.functional.arrays import describe, is_floating, safe_divide, safe_root, wide
+from nnkit.functional.normalization import l2_normalize
+from nnkit.losses.reduction import element_weights, fill_masked, reduce_loss
+from nnkit.losses.targets import numeric
 
 Embeddings = ArrayLike | tuple[ArrayLike, ...]
+ONE_GROUP = (
+    "The targets put all rows in one group, so no row has a negative. Give rows that do not belong "
+    "together different ids; if each row matches only its own partner, give None as the targets."
+)
 
 
-class _Rows(NamedTuple):
-    """Arrays of shape `(batch, features)`, with ones in the rows that do not count."""
-
-    arrays: list[Array]
-    weights: Array
-
-    def others(self) -> Array:
-        """For each row, the other rows that are present."""
-        return (self.weights != 0)[None] & ~jnp.eye(len(self.weights), dtype=bool)
-
-
-def _rows(
-    given: object, count: int, forms: str, mask: ArrayLike | None, weights: ArrayLike | None
-) -> _Rows:
-    """One array of embeddings, or a tuple of `count`."""
+def _read_embeddings(
+    given: object, count: int, usage: str, mask: ArrayLike | None, weights: ArrayLike | None
+) -> tuple[list[Array], Array]:
+    """One array `(batch, features)` or a tuple of `count`, as a list; and the rows' weights."""
     parts = given if isinstance(given, tuple) and len(given) == count else (given,)
     arrays = [wide(part) for part in parts if not isinstance(part, tuple | dict | None)]
     shapes = {array.shape for array in arrays}
     if len(arrays) < len(parts) or [len(shape) for shape in shapes] != [2]:
-        raise BadValueError(f"{forms}, each of shape (batch, features); got {describe(given)}.")
-    row_weights = element_weights(arrays[0][:, 0], mask, weights)
-    return _Rows([hidden(a.astype(row_weights.dtype), row_weights, 1) for a in arrays], row_weights)
+        raise BadValueError(f"{usage}, each of shape (batch, features); got {describe(given)}.")
+    weights = element_weights(arrays[0][:, 0], mask, weights)
+    return [fill_masked(array.astype(weights.dtype), weights, 1) for array in arrays], weights
+
+
+def _other_rows(weights: Array) -> Array:
+    """For each row, which other rows are present."""
+    return (weights != 0)[None] & ~jnp.eye(len(weights), dtype=bool)
 
 
 def _same_group(targets: ArrayLike | None, rows: int) -> Array:
@@ -60,10 +55,10 @@ def _same_group(targets: ArrayLike | None, rows: int) -> Array:
     return ids.reshape(rows, 1) == ids.reshape(1, rows)
 
 
-def _surprise(logits: Array, candidates: Array, matches: Array) -> Array:
+def _nll_of_matches(logits: Array, candidates: Array, matches: Array) -> Array:
     """For each row, the mean over its matches of the cross-entropy among its candidates."""
     log_shares = jnp.where(matches, log_softmax(logits, where=candidates), 0)
-    return ratio(-log_shares.sum(1), matches.sum(1, dtype=logits.dtype))
+    return safe_divide(-log_shares.sum(1), matches.sum(1, dtype=logits.dtype))
 
 
 def _checked_temperature(temperature: ArrayLike, like: Array) -> Array:
@@ -104,25 +99,23 @@ def info_nce(
     has_keys = targets is not None and is_floating(numeric(targets).dtype)
     if has_keys and targets is not None and not isinstance(predictions, tuple):
         predictions, targets = (predictions, targets), None
-    forms = "info_nce takes embeddings, or a tuple (queries, keys)"
-    rows = _rows(predictions, 2, forms, mask, weights)
-    count = len(rows.weights)
-    is_pair = len(rows.arrays) == 2
+    usage = "info_nce takes embeddings, or a tuple (queries, keys)"
+    arrays, weights = _read_embeddings(predictions, 2, usage, mask, weights)
+    count, is_pair = len(weights), len(arrays) == 2
     diagonal = jnp.eye(count, dtype=bool)
-    candidates = rows.others() | diagonal if is_pair else rows.others()
+    candidates = _other_rows(weights) | diagonal if is_pair else _other_rows(weights)
     matches = diagonal if is_pair and targets is None else _same_group(targets, count) & candidates
 
-    queries = l2_normalize(rows.arrays[0])
-    keys = l2_normalize(rows.arrays[-1])
+    queries, keys = l2_normalize(arrays[0]), l2_normalize(arrays[-1])
     logits = queries @ keys.T / _checked_temperature(temperature, queries)
-    values = _surprise(logits, candidates, matches)
+    values = _nll_of_matches(logits, candidates, matches)
     if symmetric and is_pair:
-        values = (values + _surprise(logits.T, candidates, matches)) / 2
-    return reduced(values, jnp.where(matches.any(1), rows.weights, 0), reduction)
+        values = (values + _nll_of_matches(logits.T, candidates, matches)) / 2
+    return reduce_loss(values, jnp.where(matches.any(1), weights, 0), reduction)
 
 
 def _distances(first: Array, second: Array, p: float) -> Array:
-    return root((jnp.abs(first - second) ** p).sum(-1), p)
+    return safe_root((jnp.abs(first - second) ** p).sum(-1), p)
 
 
 def triplet(
@@ -143,20 +136,18 @@ def triplet(
     adds 1e-6 to each difference.
     """
     p = checks.norm_order(p)
-    forms = "triplet takes embeddings, or a tuple (anchors, positives, negatives)"
-    rows = _rows(predictions, 3, forms, mask, weights)
-    if len(rows.arrays) == 3:
-        anchors, positives, negatives = rows.arrays
-        counted = rows.weights
-    else:
-        (anchors,) = rows.arrays
-        alike = _same_group(targets, len(anchors))
-        friends = alike & rows.others()
-        strangers = ~alike & rows.others()
+    usage = "triplet takes embeddings, or a tuple (anchors, positives, negatives)"
+    arrays, weights = _read_embeddings(predictions, 3, usage, mask, weights)
+    if len(arrays) == 3:
+        anchors, positives, negatives = arrays
+    else:  # mine the hardest positive and negative of each row
+        (anchors,) = arrays
+        alike, others = _same_group(targets, len(anchors)), _other_rows(weights)
+        is_positive, is_negative = alike & others, ~alike & others
         table = jax.lax.stop_gradient(_distances(anchors[:, None], anchors[None], p))
-        positives = anchors[jnp.where(friends, table, -jnp.inf).argmax(1)]
-        negatives = anchors[jnp.where(strangers, table, jnp.inf).argmin(1)]
-        counted = jnp.where(friends.any(1) & strangers.any(1), rows.weights, 0)
+        positives = anchors[jnp.where(is_positive, table, -jnp.inf).argmax(1)]
+        negatives = anchors[jnp.where(is_negative, table, jnp.inf).argmin(1)]
+        weights = jnp.where(is_positive.any(1) & is_negative.any(1), weights, 0)
     gap = _distances(anchors, positives, p) - _distances(anchors, negatives, p)
     shortfall = gap + checks.number("margin", margin, 0, ends="[)")
-    return reduced(jnp.where(shortfall < 0, 0, shortfall), counted, reduction)
+    return reduce_loss(jnp.where(shortfall < 0, 0, shortfall), weights, reduction)

@@ -10,10 +10,15 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import at_least, ratio, root, wide
-from nnkit.losses.multiclass import safe_log
-from nnkit.losses.reduction import reduced, times
-from nnkit.losses.targets import element_weights, hidden, paired, weighted_pair
+from nnkit.functional.arrays import safe_divide, safe_root, wide, with_min_rank
+from nnkit.losses.reduction import (
+    element_weights,
+    fill_masked,
+    reduce_loss,
+    safe_log,
+    safe_multiply,
+)
+from nnkit.losses.targets import match_shapes, read_real
 
 
 def mse(
@@ -25,8 +30,8 @@ def mse(
     reduction: str = "mean",
 ) -> Array:
     """`(predictions - targets) ** 2`."""
-    predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
-    return reduced(jnp.square(predictions - targets), weights, reduction)
+    predictions, targets, weights = read_real(predictions, targets, mask, weights)
+    return reduce_loss(jnp.square(predictions - targets), weights, reduction)
 
 
 def mae(
@@ -38,9 +43,9 @@ def mae(
     reduction: str = "mean",
 ) -> Array:
     """`|predictions - targets|`, with a gradient of zero at zero."""
-    predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
+    predictions, targets, weights = read_real(predictions, targets, mask, weights)
     errors = predictions - targets
-    return reduced(errors * jnp.sign(errors), weights, reduction)
+    return reduce_loss(errors * jnp.sign(errors), weights, reduction)
 
 
 def huber(
@@ -53,19 +58,9 @@ def huber(
     reduction: str = "mean",
 ) -> Array:
     """`error ** 2 / 2` up to `|error| = delta`, and `delta * (|error| - delta / 2)` beyond."""
-    predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
+    predictions, targets, weights = read_real(predictions, targets, mask, weights)
     values = optax.huber_loss(predictions, targets, delta=checks.positive("delta", delta))
-    return reduced(values, weights, reduction)
-
-
-def _for_each_level(predictions: Array, targets: ArrayLike, count: int) -> Array:
-    if predictions.ndim < 2 or predictions.shape[-1] != count:
-        raise BadValueError(
-            f"{count} quantiles need predictions of shape (batch, ..., {count}), got "
-            f"{predictions.shape}."
-        )
-    _, targets = paired(predictions[..., :1], targets)
-    return jnp.broadcast_to(targets.reshape(*predictions.shape[:-1], 1), predictions.shape)
+    return reduce_loss(values, weights, reduction)
 
 
 def quantile(
@@ -88,11 +83,17 @@ def quantile(
     levels = [checks.number("q", level, 0, 1, "[]") for level in given]
     predictions = wide(predictions)
     if np.ndim(q):
-        targets = _for_each_level(predictions, targets, len(levels))
-    predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
+        if predictions.ndim < 2 or predictions.shape[-1] != len(levels):
+            raise BadValueError(
+                f"{len(levels)} quantiles need predictions of shape (batch, ..., {len(levels)}), "
+                f"got {predictions.shape}."
+            )
+        _, targets = match_shapes(predictions[..., :1], targets)
+        targets = jnp.broadcast_to(targets.reshape(*predictions.shape[:-1], 1), predictions.shape)
+    predictions, targets, weights = read_real(predictions, targets, mask, weights)
     errors = targets - predictions
     slopes = jnp.broadcast_to(jnp.asarray(levels, errors.dtype).squeeze(), errors.shape)
-    return reduced(errors * jnp.where(errors < 0, slopes - 1, slopes), weights, reduction)
+    return reduce_loss(errors * jnp.where(errors < 0, slopes - 1, slopes), weights, reduction)
 
 
 def log_cosh(
@@ -104,8 +105,8 @@ def log_cosh(
     reduction: str = "mean",
 ) -> Array:
     """`log(cosh(predictions - targets))`."""
-    predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
-    return reduced(optax.log_cosh(predictions, targets), weights, reduction)
+    predictions, targets, weights = read_real(predictions, targets, mask, weights)
+    return reduce_loss(optax.log_cosh(predictions, targets), weights, reduction)
 
 
 def poisson(
@@ -122,10 +123,10 @@ def poisson(
     PyTorch defaults to `log_input=True`, and adds 1e-8 to a rate.
     """
     checks.flags(log_input=log_input)
-    predictions, targets, weights = weighted_pair(predictions, targets, mask, weights)
+    predictions, targets, weights = read_real(predictions, targets, mask, weights)
     rate = jnp.exp(predictions) if log_input else predictions
     log_rate = predictions if log_input else safe_log(predictions)
-    return reduced(rate - times(targets, log_rate), weights, reduction)
+    return reduce_loss(rate - safe_multiply(targets, log_rate), weights, reduction)
 
 
 def cosine(
@@ -137,10 +138,14 @@ def cosine(
     reduction: str = "mean",
 ) -> Array:
     """One minus the cosine of the angle between vectors on the last axis; 1 for a zero vector."""
-    predictions, targets = paired(predictions, targets)
-    weights = element_weights(at_least(predictions, 1, "(..., features)")[..., 0], mask, weights)
-    predictions = hidden(predictions, weights)
-    targets = hidden(targets, weights)
-    lengths = root(jnp.square(predictions).sum(-1), 2) * root(jnp.square(targets).sum(-1), 2)
-    cosines = ratio((predictions * targets).sum(-1), lengths)
-    return reduced(1 - cosines, weights, reduction)
+    predictions, targets = match_shapes(predictions, targets)
+    weights = element_weights(
+        with_min_rank(predictions, 1, "(..., features)")[..., 0], mask, weights
+    )
+    predictions, targets = fill_masked(predictions, weights), fill_masked(targets, weights)
+    lengths = safe_root(jnp.square(predictions).sum(-1), 2) * safe_root(
+        jnp.square(targets).sum(-1), 2
+    )
+    return reduce_loss(
+        1 - safe_divide((predictions * targets).sum(-1), lengths), weights, reduction
+    )

@@ -1,7 +1,5 @@
 """The loss for sequences without an alignment: connectionist temporal classification."""
 
-from typing import TypeVar
-
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -11,12 +9,9 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import leading_mask, lenient, wide
-from nnkit.losses.host_checks import check_labels, counted
-from nnkit.losses.multiclass import safe_log
-from nnkit.losses.reduction import reduced
-from nnkit.losses.targets import element_weights, hidden, numeric, poisoned
+from nnkit.losses.reduction import element_weights, fill_masked, nan_unless, reduce_loss, safe_log
+from nnkit.losses.targets import AnyArray, check_labels, host_mask, numeric
 
-Labels = TypeVar("Labels", Array, np.ndarray)
 _IMPOSSIBLE = -1e5  # optax's stand-in for the logarithm of zero
 
 
@@ -55,7 +50,7 @@ def ctc(
         mask = leading_mask(mask, logits, 2)[..., 0]
     step_weights = element_weights(logits[..., 0], mask, weights)
     real_steps = step_weights != 0
-    logits = hidden(logits, step_weights, 1)
+    logits = fill_masked(logits, step_weights, 1)
     logits = jnp.maximum(logits if from_logits else safe_log(logits), _IMPOSSIBLE)
 
     blanks_last = jnp.argsort(labels == blank, stable=True)
@@ -70,11 +65,11 @@ def ctc(
     if zero_infinity:  # which also covers a target that needs a class of probability 0
         values = jnp.where(values >= -0.99 * _IMPOSSIBLE, 0, values)
     in_range = ((labels >= 0) & (labels < count)).all(1)
-    return reduced(poisoned(values, in_range), step_weights.max(axis=1), reduction)
+    return reduce_loss(nan_unless(values, in_range), step_weights.max(axis=1), reduction)
 
 
-def _steps_needed(labels: Labels, blank: int) -> Labels:
-    """One for each label, and one between two equal labels. The blanks must come last."""
+def _steps_needed(labels: AnyArray, blank: int) -> AnyArray:
+    """The steps that a row takes: one for each label, and one between equal ones. Blanks come last."""
     real = labels != blank
     repeats = real[:, 1:] & (labels[:, 1:] == labels[:, :-1])
     return real.sum(1) + repeats.sum(1)
@@ -84,7 +79,7 @@ def check_alignable(targets: np.ndarray, steps: int, blank: int, weights: ArrayL
     """Raise on a host target that counts, and that no output of so many steps can spell."""
     blanks_last = np.argsort(targets == blank, axis=1, kind="stable")
     needed = _steps_needed(np.take_along_axis(targets, blanks_last, axis=1), blank)
-    available = counted((len(targets), steps), weights).sum(1)
+    available = host_mask((len(targets), steps), weights).sum(1)
     impossible = (needed > available) & (available > 0)
     if impossible.any():
         row = impossible.argmax()

@@ -7,13 +7,20 @@ Call one as `(predictions, targets)`, or give it to `fit` by name, as it is, or 
 import typing as _typing
 
 from nnkit.hints import not_in_module as _not_in_module
-from nnkit.metrics.averages import mae, mse, perplexity, rmse
-from nnkit.metrics.classification import accuracy, confusion_matrix, top_k_accuracy
+from nnkit.metrics.base import metric, on_host
+from nnkit.metrics.classification import (
+    accuracy,
+    confusion_matrix,
+    f1,
+    iou,
+    perplexity,
+    precision,
+    recall,
+    specificity,
+    top_k_accuracy,
+)
 from nnkit.metrics.curves import average_precision, roc_auc
-from nnkit.metrics.explained import r2
-from nnkit.metrics.host import on_host
-from nnkit.metrics.per_class import f1, iou, precision, recall, specificity
-from nnkit.metrics.protocol import metric
+from nnkit.metrics.regression import mae, mse, r2, rmse
 
 __all__ = [
     "accuracy",

@@ -1,4 +1,4 @@
-"""A summary of many scores and their yes-or-no targets, in bounded memory.
+"""A quantile sketch of many scores and their yes-or-no targets, in bounded memory.
 
 It is a list of scores with weights, positive for yes and negative for no. Once the list is full,
 neighbours of one sign merge into their median. Only the scores' order is used, so their scale and
@@ -12,27 +12,38 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnkit.metrics.summaries import Merger, summary_kind
+from nnkit.metrics.totals import MERGE, START, Accumulator, Arrays
 
+SKETCH = "nnkit.sketch"
 CAPACITY = 1 << 13  # so many scores of a column are held exactly
-_GROUPS = CAPACITY // 4  # for each sign
+_BINS = CAPACITY // 4  # for each sign
 
 
 class Sketch(NamedTuple):
     scores: Array  # `(columns, length)`
-    weights: Array  # alike, and zero from `filled` on
-    filled: Array
-    fault: Array  # 0, or NaN if a score or a label made no sense
+    weights: Array  # of that shape, and zero from `filled` on
+    filled: Array  # how much of the length is in use
+    nan_flag: Array  # 0, or NaN if a score or a label made no sense
 
 
-def ranked(scores: Array, weights: Array) -> tuple[Array, Array]:
-    """One column from the highest score to the lowest."""
+def sketch_of(scores: Array, actual: Array, weights: Array) -> Accumulator:
+    """The sketch of one batch, from arrays of shape `(rows, columns)`. `actual` holds bools."""
+    largest = np.finfo(scores.dtype).max
+    valid = ~jnp.isnan(weights)
+    nan_flag = jnp.where(valid.all(), 0, jnp.nan).astype(scores.dtype)
+    signed = jnp.where(valid, jnp.where(actual, weights, -weights), 0)
+    scores = jnp.where(valid, jnp.clip(scores, -largest, largest), 0)
+    return {SKETCH: (scores.T, signed.T, jnp.asarray(len(scores), scores.dtype), nan_flag)}
+
+
+def sort_descending(scores: Array, weights: Array) -> tuple[Array, Array]:
+    """One column, from the highest score to the lowest."""
     negated, weights = jax.lax.sort((-scores, weights), num_keys=1, is_stable=False)
     return -negated, weights
 
 
-def weight_around(scores: Array, weights: Array) -> tuple[Array, Array]:
-    """For each of some ranked scores, the weight of the higher ones, and that with its equals."""
+def cumulative_weights(scores: Array, weights: Array) -> tuple[Array, Array]:
+    """For each of the sorted scores, the weight of those above it, and of those above or equal."""
     running = jnp.cumsum(weights)
     changes = scores[1:] != scores[:-1]
     ends = jnp.where(jnp.append(changes, True), running, jnp.inf)
@@ -40,89 +51,75 @@ def weight_around(scores: Array, weights: Array) -> tuple[Array, Array]:
     return jax.lax.cummax(starts), jax.lax.cummin(ends, reverse=True)
 
 
-def _grouped(scores: Array, weights: Array) -> tuple[Array, Array]:
-    """Ranked scores as `_GROUPS` of them.
+def _bin(scores: Array, weights: Array) -> tuple[Array, Array]:
+    """The median and the weight of each of `_BINS` runs of the sorted scores.
 
-    Half of the groups go by equal weight, and half by equal ratios of the weight from the top,
+    Half of the bins go by equal weight, and half by equal ratios of the weight from the top,
     where the precision is most sensitive.
     """
-    above, through = weight_around(scores, weights)
+    above, through = cumulative_weights(scores, weights)
     total = jnp.where(through[-1] > 0, through[-1], 1)
     depth = (above + through) / 2 / total
     top = jnp.clip(jnp.where(through > 0, through, total).min() / total, 1e-12, 1)
     place = (depth + jnp.log1p(depth / top) / jnp.log1p(1 / top)) / 2
-    groups = jnp.clip((place * _GROUPS).astype(jnp.int32), 0, _GROUPS - 1)
-    merged = jax.ops.segment_sum(weights, groups, _GROUPS)
-    medians = jnp.searchsorted(jnp.cumsum(weights), jnp.cumsum(merged) - merged / 2)
-    return scores.at[medians].get(mode="clip"), merged
+    bins = jnp.clip((place * _BINS).astype(jnp.int32), 0, _BINS - 1)
+    binned = jax.ops.segment_sum(weights, bins, _BINS)
+    medians = jnp.searchsorted(jnp.cumsum(weights), jnp.cumsum(binned) - binned / 2)
+    return scores.at[medians].get(mode="clip"), binned
 
 
 @jax.vmap
-def _shrunk(scores: Array, weights: Array) -> tuple[Array, Array]:
-    """Columns of half the capacity."""
-    scores, weights = ranked(scores, weights)
+def _compress(scores: Array, weights: Array) -> tuple[Array, Array]:
+    """Each column in half the capacity: the bins of its yes, then those of its no."""
+    scores, weights = sort_descending(scores, weights)
     signs = jnp.array([[1], [-1]], weights.dtype)
-    scores, weights = jax.vmap(_grouped, (None, 0))(scores, jnp.maximum(signs * weights[None], 0))
+    scores, weights = jax.vmap(_bin, (None, 0))(scores, jnp.maximum(signs * weights[None], 0))
     return scores.ravel(), (signs * weights).ravel()
 
 
-def _roomy(scores: Array, weights: Array) -> tuple[Array, Array]:
-    """Columns of the full capacity, from any of another length."""
-    if scores.shape[1] > CAPACITY:
-        scores, weights = _shrunk(scores, weights)
-    room = [(0, 0), (0, CAPACITY - scores.shape[1])]
-    return jnp.pad(scores, room), jnp.pad(weights, room)
+def _pad_to_capacity(*arrays: Array) -> tuple[Array, Array]:
+    scores, weights = (jnp.pad(a, [(0, 0), (0, CAPACITY - a.shape[1])]) for a in arrays)
+    return scores, weights
 
 
 @jax.jit
-def _merged(first: tuple[Array, ...], later: tuple[Array, ...]) -> tuple[Array, ...]:
-    total = Sketch(*first)
-    part = Sketch(*later)
+def _merge(first: Arrays, later: Arrays) -> Arrays:
+    """Append a later sketch to the first, and compress where they do not fit. Either may be a batch's."""
+    total, part = Sketch(*first), Sketch(*later)
     half = jnp.asarray(CAPACITY // 2, total.filled.dtype)
     length = part.scores.shape[1]
-    fault = total.fault + part.fault
+    nan_flag = total.nan_flag + part.nan_flag
 
-    def shrunk(sketch: Sketch) -> Sketch:
-        return Sketch(*_roomy(*_shrunk(sketch.scores, sketch.weights)), half, fault)
+    def compress(sketch: Sketch) -> Sketch:
+        return Sketch(*_pad_to_capacity(*_compress(sketch.scores, sketch.weights)), half, nan_flag)
 
-    if total.scores.shape[1] > CAPACITY:
-        total = shrunk(total)
-    total = Sketch(*_roomy(total.scores, total.weights), total.filled, fault)
-
-    def appended(sketch: Sketch) -> Sketch:
+    def append(sketch: Sketch) -> Sketch:
         room = [(0, 0), (0, length if length > CAPACITY // 2 else 0)]
         start = sketch.filled.astype(jnp.int32)
         scores, weights = (
             jax.lax.dynamic_update_slice_in_dim(jnp.pad(old, room), new, start, axis=1)
             for old, new in zip(sketch[:2], part[:2], strict=True)
         )
-        return Sketch(scores, weights, sketch.filled + part.filled, fault)
+        return Sketch(scores, weights, sketch.filled + part.filled, nan_flag)
 
-    def cut(sketch: Sketch) -> Sketch:
+    def trim(sketch: Sketch) -> Sketch:
         return Sketch(sketch.scores[:, :CAPACITY], sketch.weights[:, :CAPACITY], *sketch[2:])
 
-    if length > CAPACITY // 2:
-        both = appended(total)
-        return tuple(jax.lax.cond(both.filled > CAPACITY, shrunk, cut, both))
+    if total.scores.shape[1] > CAPACITY:
+        total = compress(total)
+    total = Sketch(*_pad_to_capacity(total.scores, total.weights), total.filled, nan_flag)
+    if length > CAPACITY // 2:  # which would not fit even after the first is compressed
+        both = append(total)
+        return tuple(jax.lax.cond(both.filled > CAPACITY, compress, trim, both))
     # This runs once at most. A loop updates the lists in place, where a branch would copy them.
-    total = jax.lax.while_loop(lambda sketch: sketch.filled + length > CAPACITY, shrunk, total)
-    return tuple(appended(total))
+    total = jax.lax.while_loop(lambda sketch: sketch.filled + length > CAPACITY, compress, total)
+    return tuple(append(total))
 
 
-def _empty(like: tuple[Array, ...]) -> tuple[np.ndarray, ...]:
+def _empty(like: Arrays) -> Arrays:
     shape = (like[0].shape[0], CAPACITY)
     return tuple(np.zeros(size, like[0].dtype) for size in (shape, shape, (), ()))
 
 
-SKETCH = summary_kind("sketch", Merger(_empty, _merged))
-
-
-def sketch_of(scores: Array, actual: Array, weights: Array) -> dict[str, tuple[Array, ...]]:
-    """The summary of a batch, from arrays of shape `(rows, columns)`. `actual` holds bools."""
-    largest = np.finfo(scores.dtype).max
-    sound = ~jnp.isnan(weights)
-    fault = jnp.where(sound.all(), 0, jnp.nan).astype(scores.dtype)
-    signed = jnp.where(sound, jnp.where(actual, weights, -weights), 0)
-    scores = jnp.where(sound, jnp.clip(scores, -largest, largest), 0)
-    filled = jnp.asarray(len(scores), scores.dtype)
-    return {SKETCH: tuple(Sketch(scores.T, signed.T, filled, fault))}
+MERGE[SKETCH] = _merge
+START[SKETCH] = _empty

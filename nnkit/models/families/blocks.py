@@ -1,2 +1,2 @@
-from nnkit.models.families.parts import EXACT_GELU as EXACT_GELU  # MOVED
-from nnkit.models.families.parts import SMALL_NORMAL as SMALL_NORMAL  # MOVED
+from nnkit.models.families.parts import EXACT_GELU as EXACT_GELU  # noqa  # MOVED
+from nnkit.models.families.parts import SMALL_NORMAL as SMALL_NORMAL  # noqa  # MOVED

@@ -1,1 +1,1 @@
-from nnkit.models.families.family import FAMILIES as FAMILIES  # MOVED
+from nnkit.models.families.family import FAMILIES as FAMILIES  # noqa  # MOVED

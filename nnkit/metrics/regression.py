@@ -1,4 +1,4 @@
-"""The share of the targets' variance that predictions explain."""
+"""Metrics of real-valued predictions."""
 
 from typing import NamedTuple
 
@@ -8,25 +8,45 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from nnkit import checks
-from nnkit.losses.targets import weighted_pair
-from nnkit.metrics.protocol import mean, metric
-from nnkit.metrics.summaries import Merger, Summary, summary_kind
+from nnkit import checks, losses
+from nnkit.losses.reduction import SUM_AND_COUNT
+from nnkit.losses.targets import read_real
+from nnkit.metrics.base import mean, metric
+from nnkit.metrics.totals import MERGE, Accumulator, Arrays
+
+_VARIANCE = "nnkit.spread"
 
 
-class _Spread(NamedTuple):
-    """Of each column's targets. A sum of their squares would lose a small spread about a large mean."""
+@metric(mean)
+def mae(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """The mean absolute error."""
+    return losses.mae(predictions, targets, weights=weights, reduction=SUM_AND_COUNT)
+
+
+@metric(mean)
+def mse(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """The mean squared error."""
+    return losses.mse(predictions, targets, weights=weights, reduction=SUM_AND_COUNT)
+
+
+@metric(lambda sums: mean(sums) ** 0.5)
+def rmse(predictions: ArrayLike, targets: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """The root of the mean squared error of all elements."""
+    return losses.mse(predictions, targets, weights=weights, reduction=SUM_AND_COUNT)
+
+
+class _Variance(NamedTuple):
+    """Each column's running variance. A sum of squares would lose a small one about a large mean."""
 
     weight: Array
-    anchor: Array  # one of them
+    anchor: Array  # one of the values
     offset: Array  # of their mean from the anchor
     squares: Array  # the sum of their squared distances from the mean
 
 
 @jax.jit
-def _merged(first: tuple[Array, ...], later: tuple[Array, ...]) -> tuple[Array, ...]:
-    one = _Spread(*first)
-    other = _Spread(*later)
+def _merge_variances(first: Arrays, later: Arrays) -> Arrays:
+    one, other = _Variance(*first), _Variance(*later)
     weight = one.weight + other.weight
     share = mean((other.weight, weight))
     anchor = jnp.where(one.weight > 0, one.anchor, other.anchor)
@@ -35,34 +55,27 @@ def _merged(first: tuple[Array, ...], later: tuple[Array, ...]) -> tuple[Array, 
     return weight, anchor, one.offset + step * share, squares
 
 
-def _empty(like: tuple[Array, ...]) -> tuple[np.ndarray, ...]:
-    return tuple(np.zeros(array.shape, array.dtype) for array in like)
+MERGE[_VARIANCE] = _merge_variances
 
 
-_SPREAD = summary_kind("spread", Merger(_empty, _merged))
-
-
-def _explained(sums: tuple[Array, Summary], average: str | None = "macro") -> Array:
-    errors, summary = sums
-    squares = _Spread(*summary[_SPREAD]).squares
+def _r2_of_totals(totals: tuple[Array, Accumulator], average: str | None = "macro") -> Array:
+    errors, squares = totals[0], _Variance(*totals[1][_VARIANCE]).squares
     misses_a_constant = ((squares == 0) & (errors > 0)).astype(errors.dtype)
     scores = (1 - mean((errors, squares))) * (1 - misses_a_constant)
-    if average is None:
-        return scores
-    if average == "macro":
-        return scores.mean()
+    if average != "weighted":
+        return scores if average is None else scores.mean()
     shares = squares + (squares.sum() == 0).astype(squares.dtype)
     return (scores * shares).sum() / shares.sum()
 
 
-@metric(_explained)
+@metric(_r2_of_totals)
 def r2(
     predictions: ArrayLike,
     targets: ArrayLike,
     *,
     average: str | None = "macro",
     weights: ArrayLike | None = None,
-) -> tuple[Array, Summary]:
+) -> tuple[Array, Accumulator]:
     """`1 - sum((targets - predictions) ** 2) / sum((targets - mean(targets)) ** 2)`.
 
     Each column on the last axis has its own. `average` is "macro" (their mean), "weighted" (by the
@@ -74,11 +87,11 @@ def r2(
     """
     checks.choice("average", average, ("macro", "weighted", None))
     columns = np.shape(predictions)[-1] if np.ndim(predictions) > 1 else 1
-    arrays = weighted_pair(predictions, targets, None, weights)
+    arrays = read_real(predictions, targets, None, weights)
     predicted, actual, factors = (array.reshape(-1, columns) for array in arrays)
     anchor = jnp.take_along_axis(actual, factors.argmax(0, keepdims=True), axis=0)
     weight = factors.sum(0)
     offset = mean(((factors * (actual - anchor)).sum(0), weight))
     squares = (factors * jnp.square(actual - anchor - offset[None])).sum(0)
     errors = (factors * jnp.square(predicted - actual)).sum(0)
-    return errors, {_SPREAD: (weight, anchor[0], offset, squares)}
+    return errors, {_VARIANCE: (weight, anchor[0], offset, squares)}
