@@ -68,9 +68,8 @@ def trace_with_free_sizes(
         while isinstance(traced := _SymbolSearch(program, trace, example, axes).run(), SizedTrace):
             if not (branched := _branched_on(program, state, traced, example)):
                 return traced
-            axes = [
-                at for at in axes if str(traced.shapes[at.input].shape[at.axis]) not in branched
-            ]
+            shapes = traced.shapes
+            axes = [at for at in axes if str(shapes[at.input].shape[at.axis]) not in branched]
         return SizedTrace(trace(example), example)
 
     for shapes in _declared_shapes(program):

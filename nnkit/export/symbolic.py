@@ -46,9 +46,8 @@ def value_at(formula: str, sizes: Mapping[str, int]) -> int:
 
 
 def symbols_in(formula: str) -> set[str]:
-    return evaluate(
-        formula, lambda leaf: {leaf} if isinstance(leaf, str) else set(), lambda _, a, b: a | b
-    )
+    """The names in a formula that are not those of functions."""
+    return set(re.findall(r"\b[A-Za-z_]\w*\b(?!\()", formula))
 
 
 class Bound(NamedTuple):

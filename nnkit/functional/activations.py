@@ -205,6 +205,5 @@ def softmax(x: ArrayLike, axis: checks.Axis = -1, *, where: ArrayLike | None = N
 def log_softmax(x: ArrayLike, axis: checks.Axis = -1, *, where: ArrayLike | None = None) -> Array:
     """`x - log(sum(exp(x)))`: the logarithm of `softmax`, so `-inf` where that is zero."""
     x = floating(x)
-    return _mask_logits(
-        _log_softmax_with_rule(checks.axes(axis, x.ndim), _mask_logits(x, where)), where
-    )
+    y = _log_softmax_with_rule(checks.axes(axis, x.ndim), _mask_logits(x, where))
+    return _mask_logits(y, where)

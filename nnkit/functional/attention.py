@@ -12,13 +12,8 @@ from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.activations import softmax
 from nnkit.functional.arrays import boolean, broadcasts_to, floating, is_floating, wide, wide_dtype
 from nnkit.functional.dropout import checked_rate, dropout
-from nnkit.functional.kernels.attention import (
-    BLOCKWISE,
-    SLIDING_WINDOW,
-    AttentionOptions,
-    ScoreModifiers,
-    soft_cap,
-)
+from nnkit.functional.kernels import attention as tuned
+from nnkit.functional.kernels.attention import AttentionOptions, ScoreModifiers, soft_cap
 from nnkit.functional.kernels.cudnn_attention import CUDNN
 from nnkit.functional.kernels.variants import Kernel
 from nnkit.functional.random import typed_key
@@ -57,7 +52,7 @@ def _attention(
     return _weighted_values(_weights(options, query, key, mods), value)
 
 
-_ATTENTION = Kernel(_attention, cuda=[CUDNN], default=[SLIDING_WINDOW, BLOCKWISE])
+_ATTENTION = Kernel(_attention, cuda=[CUDNN], default=[tuned.SLIDING_WINDOW, tuned.BLOCKWISE])
 
 
 def _check_shapes(query: Array, key: Array, value: Array) -> None:

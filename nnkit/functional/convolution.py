@@ -8,7 +8,7 @@ from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import checked_weight, floating, is_static
-from nnkit.functional.kernels.convolution import CPU_VARIANTS, TUNED_GRADIENTS
+from nnkit.functional.kernels import convolution as tuned
 from nnkit.functional.kernels.variants import Kernel
 from nnkit.functional.linear import add_bias
 from nnkit.functional.windows import (
@@ -21,7 +21,7 @@ from nnkit.functional.windows import (
     spatial_rank,
 )
 
-_CORRELATE = Kernel(correlate, cpu=CPU_VARIANTS, default=[TUNED_GRADIENTS])
+_CORRELATE = Kernel(correlate, cpu=tuned.CPU_VARIANTS, default=[tuned.TUNED_GRADIENTS])
 
 
 def _checked_kernel(x: Array, kernel: ArrayLike, groups: int) -> Array:

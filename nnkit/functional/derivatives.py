@@ -57,6 +57,11 @@ def saving_inputs(plain: Callable[..., R]) -> Callable[..., tuple[R, object]]:
     return lambda options, *arrays: (plain(options, *arrays), arrays)
 
 
+def primal(forward: Callable[..., tuple[R, object]]) -> Callable[..., R]:
+    """The plain function of a forward pass: its result without its residuals."""
+    return lambda *args: forward(*args)[0]
+
+
 def with_reverse_rule(
     plain: Callable[..., R],
     forward: Callable[..., tuple[R, object]],
@@ -100,7 +105,7 @@ def with_two_way_rule(
     The JVP is the transpose of `backward`, so reverse mode, which transposes the JVP, runs
     `backward` itself. That must be linear in its cotangent by operations that JAX can transpose.
     """
-    custom = jax.custom_jvp(lambda *args: forward(*args)[0], nondiff_argnums=(0,))
+    custom = jax.custom_jvp(primal(forward), nondiff_argnums=(0,))
 
     @custom.defjvp
     def rule(options: object, arrays: Sequence[Array], tangents: Sequence[Array]) -> tuple[R, R]:

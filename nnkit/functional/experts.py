@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 from nnkit import checks
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import checked_weight, floating, safe_divide, wide, with_min_rank
-from nnkit.functional.kernels.experts import GROUPED_TOKENS, Expert, ExpertWeights, is_stacked
+from nnkit.functional.kernels import experts as tuned
+from nnkit.functional.kernels.experts import Expert, ExpertWeights, is_stacked
 from nnkit.functional.kernels.variants import Kernel
 from nnkit.functional.linear import dense, swiglu
 
@@ -57,7 +58,7 @@ def _run_experts(expert: Expert, tokens: Array, weights: ExpertWeights, choices:
     return jnp.take_along_axis(outputs, choices[:, :, None], axis=1, mode="clip")
 
 
-_RUN_EXPERTS = Kernel(_run_experts, default=[GROUPED_TOKENS])
+_RUN_EXPERTS = Kernel(_run_experts, default=[tuned.GROUPED_TOKENS])
 
 
 def mixture(expert: Expert, tokens: Array, weights: ExpertWeights, routing: Routing) -> Array:

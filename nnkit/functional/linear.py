@@ -22,17 +22,9 @@ from nnkit.functional.arrays import (
     wide_dtype,
     with_min_rank,
 )
+from nnkit.functional.kernels import matmul as tuned
 from nnkit.functional.kernels.elementwise import in_float32
-from nnkit.functional.kernels.matmul import (
-    INT8_BLOCKS,
-    INT16_LIMIT,
-    SPLIT_BYTES,
-    TWO_ROWS,
-    Matrix,
-    as_array,
-    dot,
-    flat_matmul,
-)
+from nnkit.functional.kernels.matmul import Matrix, as_array, dot, flat_matmul
 from nnkit.functional.kernels.variants import Kernel
 
 _THIN_MAX_ROWS = 64
@@ -68,9 +60,8 @@ def bilinear(x: ArrayLike, y: ArrayLike, kernel: ArrayLike, bias: ArrayLike | No
     y = with_min_rank(floating(y), 1, "(..., features)")
     if x.shape[:-1] != y.shape[:-1]:
         raise BadValueError(f"The inputs may differ in their last axis only: {x.shape}, {y.shape}.")
-    kernel = checked_weight(
-        "kernel", kernel, (x.shape[-1], y.shape[-1], *jnp.shape(kernel)[-1:]), x
-    )
+    shape = (x.shape[-1], y.shape[-1], *jnp.shape(kernel)[-1:])
+    kernel = checked_weight("kernel", kernel, shape, x)
     return add_bias(jnp.einsum("...i,ijk,...j->...k", x, kernel, y.astype(x.dtype)), bias)
 
 
@@ -147,10 +138,10 @@ def _int8_product(transposed: bool, x: Array, matrix: Matrix) -> Array:
     return _float_product(transposed, x, as_array(matrix))
 
 
-float_product = Kernel(_float_product, cpu=[TWO_ROWS])
-int8_product = Kernel(_int8_product, cpu=[INT8_BLOCKS])
+float_product = Kernel(_float_product, cpu=[tuned.TWO_ROWS])
+int8_product = Kernel(_int8_product, cpu=[tuned.INT8_BLOCKS])
 # The same, where `x` holds whole numbers within `INT16_LIMIT`.
-_integer_product = Kernel(_int8_product, cpu=[SPLIT_BYTES])
+_integer_product = Kernel(_int8_product, cpu=[tuned.SPLIT_BYTES])
 
 
 def is_thin(x: Array, matrix: Array) -> bool:
@@ -173,7 +164,7 @@ def rounded_product(transposed: bool, x: Array, matrix: Matrix) -> Array:
     would leave the others no precision, and language models have such channels.
     """
     x = wide(x)
-    scales = jnp.abs(x).max(1, keepdims=True) / INT16_LIMIT
+    scales = jnp.abs(x).max(1, keepdims=True) / tuned.INT16_LIMIT
     return _integer_product(transposed, jnp.round(safe_divide(x, scales)), matrix) * scales
 
 

@@ -23,14 +23,8 @@ from nnkit.functional.arrays import (
     wide,
     with_min_rank,
 )
-from nnkit.functional.kernels.normalization import (
-    Moments,
-    NormOptions,
-    fused_layer_norm,
-    fused_moments,
-    fused_rescale,
-    kept_count,
-)
+from nnkit.functional.kernels import normalization as tuned
+from nnkit.functional.kernels.normalization import Moments, NormOptions, kept_count
 from nnkit.functional.kernels.variants import Kernel
 from nnkit.functional.windows import spatial_rank
 
@@ -80,9 +74,9 @@ def _batch_norm(
     return RESCALE(None, x, mean, jax.lax.rsqrt(var + epsilon) * scale, bias)
 
 
-MOMENTS = Kernel(_moments, default=[fused_moments(_moments)])
-RESCALE = Kernel(_rescale, default=[fused_rescale(_rescale)])
-LAYER_NORM = Kernel(_layer_norm, default=[fused_layer_norm(_layer_norm)])
+MOMENTS = Kernel(_moments, default=[tuned.fused_moments(_moments)])
+RESCALE = Kernel(_rescale, default=[tuned.fused_rescale(_rescale)])
+LAYER_NORM = Kernel(_layer_norm, default=[tuned.fused_layer_norm(_layer_norm)])
 GROUP_NORM = Kernel(_group_norm)
 BATCH_NORM = Kernel(_batch_norm)
 
@@ -94,7 +88,7 @@ def _single_value_error(name: str, x: Array, fix: str, result: str = "its bias")
     )
 
 
-def _normalized_axes(name: str, x: Array, axis: checks.Axis, result: str) -> tuple[int, ...]:
+def _normalized_axes(name: str, x: Array, axis: checks.Axis, result: str) -> Axes:
     axes = checks.axes(axis, x.ndim)
     # A batch of one is no fault of the model's, and `init` traces with one.
     over_batch = 0 in axes and x.ndim > 1
@@ -110,9 +104,8 @@ def _affine(
     shape = [x.shape[axis] for axis in checks.axes(axes, x.ndim)]
     scale = jnp.ones(shape, x.dtype) if scale is None else scale
     bias = jnp.zeros(shape, x.dtype) if bias is None else bias
-    return broadcast_weight("scale", scale, wide(x), axes), broadcast_weight(
-        "bias", bias, wide(x), axes
-    )
+    scale = broadcast_weight("scale", scale, wide(x), axes)
+    return scale, broadcast_weight("bias", bias, wide(x), axes)
 
 
 def _keep_all(x: Array) -> Array:

@@ -27,14 +27,7 @@ from nnkit.functional.arrays import (
     wide,
 )
 from nnkit.functional.convolution import depthwise_conv
-from nnkit.functional.kernels.pooling import (
-    EQUAL_BINS,
-    GATHERED_MAXIMA,
-    GATHERED_SUMS,
-    SEPARABLE_MAXIMA,
-    SEPARABLE_SUMS,
-    TILED_MAXIMA,
-)
+from nnkit.functional.kernels import pooling as tuned
 from nnkit.functional.kernels.variants import Kernel
 from nnkit.functional.resampling import AdaptiveBins, SlidingWindows, resample, resample_max
 from nnkit.functional.shapes import pad
@@ -72,10 +65,8 @@ def _pool_window(
     checks.flags(ceil_mode=ceil_mode)
     if ceil_mode:
         spatial_rank(x, size)
-        lengths = x.shape[1:-1]
-        padding = _ceil_mode_padding(
-            resolve_window(lengths, size, strides, padding, dilation), lengths
-        )
+        window = resolve_window(x.shape[1:-1], size, strides, padding, dilation)
+        padding = _ceil_mode_padding(window, x.shape[1:-1])
     window = checked_window(x, size, strides, padding, dilation)
     if _has_empty_window(x, window):
         raise BadValueError(
@@ -128,10 +119,10 @@ def _window_maxima(window: Window, x: Array) -> Array:
     return jnp.take_along_axis(candidates, winners, axis=0)[0]
 
 
-WINDOW_SUMS = Kernel(_window_sums, cpu=[SEPARABLE_SUMS])
-WINDOW_MAXIMA = Kernel(_window_maxima, default=[TILED_MAXIMA, SEPARABLE_MAXIMA])
-_BIN_SUMS = Kernel(resample, default=[EQUAL_BINS, GATHERED_SUMS])
-_BIN_MAXIMA = Kernel(resample_max, default=[GATHERED_MAXIMA])
+WINDOW_SUMS = Kernel(_window_sums, cpu=[tuned.SEPARABLE_SUMS])
+WINDOW_MAXIMA = Kernel(_window_maxima, default=[tuned.TILED_MAXIMA, tuned.SEPARABLE_MAXIMA])
+_BIN_SUMS = Kernel(resample, default=[tuned.EQUAL_BINS, tuned.GATHERED_SUMS])
+_BIN_MAXIMA = Kernel(resample_max, default=[tuned.GATHERED_MAXIMA])
 
 
 def max_pool(
@@ -199,9 +190,7 @@ def blur_pool(x: ArrayLike, window: Ints = 3, *, strides: Ints = 2) -> Array:
 
 def _bins(x: Array, size: Ints, averaged: bool = False) -> list[AdaptiveBins]:
     counts = per_axis("size", size, spatial_rank(x, size))
-    return [
-        AdaptiveBins(axis, x.shape[axis], new, averaged) for axis, new in enumerate(counts, start=1)
-    ]
+    return [AdaptiveBins(axis, x.shape[axis], new, averaged) for axis, new in enumerate(counts, 1)]
 
 
 def adaptive_avg_pool(x: ArrayLike, size: Ints) -> Array:

@@ -235,10 +235,9 @@ def rope(
     scaling = checked_scaling({} if scaling is None else scaling)
     base = scaling.get("rope_theta", checks.positive("base", base))
     count = rotary_channels(x.shape[-1], scaling)
-    frequencies = _ROPE_TYPES[scaling["rope_type"]].stretch(
-        _frequencies(base, count), base, scaling
-    )
-    gain = _yarn_attention_factor(scaling) if scaling["rope_type"] == "yarn" else 1.0
+    rope_type = scaling["rope_type"]
+    frequencies = _ROPE_TYPES[rope_type].stretch(_frequencies(base, count), base, scaling)
+    gain = _yarn_attention_factor(scaling) if rope_type == "yarn" else 1.0
 
     dtype = wide_dtype(x.dtype)
     if positions is None:

@@ -25,14 +25,8 @@ from nnkit.functional.arrays import (
     leading_mask,
 )
 from nnkit.functional.convolution import conv
-from nnkit.functional.kernels.recurrent import (
-    DEFERRED_GRADIENT,
-    FUSED_LSTM,
-    FUSED_RELU,
-    FUSED_TANH,
-    RecurrentCell,
-    where_kept,
-)
+from nnkit.functional.kernels import recurrent as tuned
+from nnkit.functional.kernels.recurrent import RecurrentCell, where_kept
 from nnkit.functional.kernels.variants import Kernel
 from nnkit.functional.linear import dense
 
@@ -52,12 +46,12 @@ def _gru_update(state: Arrays, x: Array, projected: Array) -> Arrays:
     return (candidate + jax.nn.sigmoid(x_update + h_update) * (state[0] - candidate),)
 
 
-LSTM_CELL = RecurrentCell(4, dense, _lstm_update, FUSED_LSTM)
+LSTM_CELL = RecurrentCell(4, dense, _lstm_update, tuned.FUSED_LSTM)
 _CONV_LSTM_CELL = LSTM_CELL._replace(project=partial(conv, padding="same"))
 GRU_CELL = RecurrentCell(3, dense, _gru_update)
 RNN_CELLS = {
-    "tanh": RecurrentCell(1, dense, lambda _, x, h: (jnp.tanh(x + h),), FUSED_TANH),
-    "relu": RecurrentCell(1, dense, lambda _, x, h: (jax.nn.relu(x + h),), FUSED_RELU),
+    "tanh": RecurrentCell(1, dense, lambda _, x, h: (jnp.tanh(x + h),), tuned.FUSED_TANH),
+    "relu": RecurrentCell(1, dense, lambda _, x, h: (jax.nn.relu(x + h),), tuned.FUSED_RELU),
 }
 
 
@@ -111,7 +105,7 @@ def _recurrence(
     return outputs.swapaxes(0, 1), final
 
 
-_TIME_LOOP = Kernel(_time_loop, default=[DEFERRED_GRADIENT])
+_TIME_LOOP = Kernel(_time_loop, default=[tuned.DEFERRED_GRADIENT])
 RECURRENCE = Kernel(_recurrence)
 
 
@@ -258,6 +252,5 @@ def scan(
         new, y = checked(carry, x)
         return jax.tree.map(lambda old, leaf: jnp.asarray(leaf, old.dtype), carry, new), y
 
-    return jax.lax.scan(
-        body, _promoted_carry(checked, carry, item), xs, length=length, reverse=reverse
-    )
+    carry = _promoted_carry(checked, carry, item)
+    return jax.lax.scan(body, carry, xs, length=length, reverse=reverse)

@@ -10,7 +10,7 @@ from nnkit import checks
 from nnkit.checks import Ints
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import floating, is_static, wide, with_min_rank
-from nnkit.functional.kernels.pooling import GATHERED_SUMS
+from nnkit.functional.kernels import pooling as tuned
 from nnkit.functional.kernels.variants import Kernel
 from nnkit.functional.resampling import Interpolation, resample
 from nnkit.functional.windows import Padding, explicit_padding, per_axis, spatial_rank
@@ -18,7 +18,7 @@ from nnkit.functional.windows import Padding, explicit_padding, per_axis, spatia
 PAD_MODES = ("constant", "reflect", "edge", "wrap")
 RESIZE_METHODS = ("nearest", "linear", "cubic")
 
-_RESIZE_AXIS = Kernel(resample, default=[GATHERED_SUMS])
+_RESIZE_AXIS = Kernel(resample, default=[tuned.GATHERED_SUMS])
 
 
 def reshape(x: ArrayLike, shape: Ints) -> Array:

@@ -1,7 +1,7 @@
 """Walks a jaxpr, and gives each equation to the rule for its primitive.
 
-A rule adds nodes through the builder, or is a `jax_rule`: a JAX function of simpler operations and
-of `onnx_node`, which stands for one ONNX operator. That function is traced and translated in turn.
+A rule takes the translator `g` and the operation `op`, and adds nodes to `g`. Or it is a `jax_rule`:
+a JAX function of simpler operations and of `onnx_node`, which is traced and translated in turn.
 """
 
 import re
@@ -26,10 +26,9 @@ from nnkit.export.onnx.builder import (
     LazyTensor,
     NoRuleError,
     Shape,
-    cast,
+    ValueType,
     compute_dtype,
     dtype_of,
-    materialize,
     onnx_dtype,
 )
 from nnkit.functional.arrays import lenient
@@ -59,11 +58,6 @@ class LayerScopes:
         return self._steps[int(numbers[-1])] if numbers else None
 
 
-class ValueType(NamedTuple):
-    shape: Shape
-    dtype: DType
-
-
 def value_type(atom: Any) -> ValueType:
     return ValueType(atom.aval.shape, onnx_dtype(atom.aval.dtype))
 
@@ -85,7 +79,8 @@ class Operation(NamedTuple):
 
 
 # A rule may give its results in any dtype: they are cast to the equation's.
-Rule = Callable[["Translator", Operation], LazyTensor | Sequence[LazyTensor]]
+Results = LazyTensor | Sequence[LazyTensor]
+Rule = Callable[["Translator", Operation], Results]
 
 
 def _live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
@@ -99,11 +94,11 @@ def _live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
     return equations[::-1]
 
 
-class Translator:
-    """Turns jaxprs into nodes of the builder's graph, which are named after their layers."""
+class Translator(Builder):
+    """A builder that also adds whole jaxprs, and names their nodes after their layers."""
 
-    def __init__(self, builder: Builder, rules: Mapping[str, Rule], scopes: LayerScopes) -> None:
-        self.builder = builder
+    def __init__(self, rules: Mapping[str, Rule], scopes: LayerScopes) -> None:
+        super().__init__()
         self._rules = rules
         self._scopes = scopes
         self._step: Step | None = None
@@ -112,28 +107,22 @@ class Translator:
         """An array is stored in its own dtype, and a scalar in that in which it is used."""
         if name is None and not jax.numpy.shape(array):
             array = jax.device_get(array)
-            return LazyTensor.of(self.builder.constant(dtype.type(array)))
-        return cast(self.builder, LazyTensor.of(self.builder.constant(array, name)), dtype)
+            return LazyTensor.of(self.initializer(dtype.type(array)))
+        return self.convert(LazyTensor.of(self.initializer(array, name)), dtype)
 
     def _apply(self, equation: JaxprEqn, read: Callable[[Any], LazyTensor]) -> list[LazyTensor]:
         name = equation.primitive.name
-        if name not in self._rules:
-            raise NoRuleError(f"the JAX operation {name!r}")
-        results = [value_type(var) for var in equation.outvars]
-        operation = Operation([read(atom) for atom in equation.invars], equation.params, results)
-        given = self._rules[name](self, operation)
-        tensors = [given] if isinstance(given, LazyTensor) else given
-        pairs = zip(tensors, results, strict=True)
-        return [cast(self.builder, tensor, result.dtype) for tensor, result in pairs]
-
-    def _apply_in_layer(
-        self, equation: JaxprEqn, read: Callable[[Any], LazyTensor]
-    ) -> list[LazyTensor]:
         outer = self._step
         self._step = self._scopes.step_of(equation) or outer
-        self.builder.prefix = f"{self._step.name}/" if self._step else ""
+        self.prefix = f"{self._step.name}/" if self._step else ""
         try:
-            return self._apply(equation, read)
+            if name not in self._rules:
+                raise NoRuleError(f"the JAX operation {name!r}")
+            types = [value_type(var) for var in equation.outvars]
+            op = Operation([read(atom) for atom in equation.invars], equation.params, types)
+            results = self._rules[name](self, op)
+            tensors = [results] if isinstance(results, LazyTensor) else results
+            return [self.convert(x, like.dtype) for x, like in zip(tensors, types, strict=True)]
         except NoRuleError as error:
             culprit = f"Layer {self._step}" if self._step else "The model"
             raise BadValueError(
@@ -144,7 +133,7 @@ class Translator:
             self._step = outer
 
     def run(self, program: Jaxpr | ClosedJaxpr, operands: Sequence[LazyTensor]) -> list[LazyTensor]:
-        """Add the nodes of a program to the builder's current graph."""
+        """Add the nodes of a program to the current graph."""
         jaxpr = opened(program)
         constants = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
         tensors: dict[Var, LazyTensor] = dict(zip(jaxpr.invars, operands, strict=True))
@@ -157,7 +146,7 @@ class Translator:
             return tensors[atom]
 
         for equation in _live_equations(jaxpr):
-            tensors.update(zip(equation.outvars, self._apply_in_layer(equation, read), strict=True))
+            tensors.update(zip(equation.outvars, self._apply(equation, read), strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
     def call(
@@ -173,12 +162,11 @@ class Translator:
 
 def jax_rule(function: Callable[..., object]) -> Rule:
     """The rule that `function(*operands, **params)` computes."""
-    return lambda translator, operation: translator.call(
-        partial(function, **operation.params), operation.operands
-    )
+    return lambda g, op: g.call(partial(function, **op.params), op.operands)
 
 
-# An operation that carries its own rule. It exists only in traces that are translated.
+# An operation that carries its own rule, and exists only in traces that are translated. It has no
+# rules for JAX's transformations, since those would have to go into JAX's own tables.
 WITH_RULE = Primitive("with_onnx_rule")
 WITH_RULE.multiple_results = True
 WITH_RULE.def_abstract_eval(lambda *_, rule, types, impl: types)
@@ -194,20 +182,17 @@ def onnx_nodes(
     """Within a `jax_rule`, the outputs of one ONNX node."""
     static = {at: given for at, given in enumerate(inputs) if isinstance(given, tuple | None)}
 
-    def rule(translator: Translator, operation: Operation) -> list[LazyTensor]:
-        builder = translator.builder
-        values = [materialize(builder, operand) for operand in operation.operands]
+    def rule(g: Translator, op: Operation) -> list[LazyTensor]:
+        values = [g.materialize(operand) for operand in op.operands]
         if op_type not in _TAKE_ANY_DTYPE:
-            values = [builder.cast(value, compute_dtype(dtype_of(value))) for value in values]
-        dtypes = [dtype_of(values[0])] * len(results)
+            values = [g.cast(value, compute_dtype(dtype_of(value))) for value in values]
+        types = [ValueType(result.shape, dtype_of(values[0])) for result in results]
         if op_type in _GIVE_INDICES:
-            dtypes[-1] = np.dtype(np.int64)
+            types[-1] = ValueType(types[-1].shape, np.dtype(np.int64))
         all_inputs: list[ir.Value | None] = list(values)
         for at, sizes in static.items():
-            all_inputs.insert(at, None if sizes is None else builder.sizes(sizes))
-        outputs = list(map(builder.value, [result.shape for result in results], dtypes))
-        builder.node(op_type, all_inputs, outputs, **attributes)
-        return [LazyTensor.of(output) for output in outputs]
+            all_inputs.insert(at, None if sizes is None else g.sizes(sizes))
+        return [LazyTensor.of(y) for y in g.node(op_type, all_inputs, types, **attributes)]
 
     arrays = [given for at, given in enumerate(inputs) if at not in static]
     types = tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in results)
@@ -215,11 +200,7 @@ def onnx_nodes(
 
 
 def onnx_node(
-    op_type: str,
-    x: Array,
-    *others: NodeInput,
-    shape: Sequence[int] | None = None,
-    **attributes: Any,
+    op_type: str, x: Array, *others: NodeInput, shape: Shape | None = None, **attributes: Any
 ) -> Array:
     """`onnx_nodes` for one output, with the dtype of `x` and by default its shape."""
     like = jax.ShapeDtypeStruct(x.shape if shape is None else shape, x.dtype)

@@ -18,15 +18,7 @@ from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState, all_leaves, from_leaves
 from nnkit.errors import file_errors, warn
 from nnkit.export.free_sizes import check_reshapes, trace_with_free_sizes
-from nnkit.export.onnx.builder import (
-    OPSET,
-    Builder,
-    LazyTensor,
-    dtype_of,
-    materialize,
-    onnx_dtype,
-    shape_of,
-)
+from nnkit.export.onnx.builder import OPSET, Builder, LazyTensor, dtype_of, onnx_dtype, shape_of
 from nnkit.export.onnx.rules import RULES
 from nnkit.export.onnx.rules.standard import trace_kernel
 from nnkit.export.onnx.translator import LayerScopes, Translator
@@ -69,17 +61,16 @@ def _translate(program: Program, state: ModelState, x: object) -> ir.Model:
 
     traced = trace_with_free_sizes(program, state, x, trace)
     jaxpr, outputs = traced.result
-    builder = Builder()
-    translator = Translator(builder, RULES, scopes)
+    translator = Translator(RULES, scopes)
     declared = {name: traced.shapes[name] for name in program.inputs.specs if name in traced.shapes}
-    inputs = _add_inputs(builder, declared, traced.bounds)
+    inputs = _add_inputs(translator, declared, traced.bounds)
     weights = [
         translator.constant(array, onnx_dtype(like.dtype), path)
         for path, array, like in zip(leaves, arrays, jaxpr.in_avals, strict=False)
     ]
     results = translator.run(jaxpr, [*weights, *jax.tree.leaves(inputs)])
-    _add_outputs(builder, _output_names(program.written, outputs), results)
-    model = ir.Model(builder.root, ir_version=_IR_VERSION, producer_name="nnkit")
+    _add_outputs(translator, _output_names(program.written, outputs), results)
+    model = ir.Model(translator.root, ir_version=_IR_VERSION, producer_name="nnkit")
     _simplify(model)
     return model
 
@@ -96,11 +87,8 @@ def _assert_sizes(
         return value
     shape = builder.add("Shape", [value], (len(shape_of(value)),), np.int64)
     for condition, violated in violations.items():
-        zero = builder.value((1,), np.int64)
-        check = builder.node(
-            "Gather", [builder.sizes([0]), builder.cast(violated, np.int64)], [zero]
-        )
-        check.name = f"the model needs {condition}"
+        zero = builder.add("Gather", [builder.sizes([0]), builder.cast(violated, np.int64)], (1,))
+        builder.graph[-1].name = f"the model needs {condition}"
         shape = builder.add("Add", [shape, zero], shape_of(shape))
     return builder.add("Reshape", [value, shape], shape_of(value))
 
@@ -116,7 +104,7 @@ def _add_inputs(builder: Builder, shapes: Shapes, bounds: Sequence[Bound]) -> di
         for axis, symbol in enumerate(array.shape):
             if is_static(symbol):
                 continue
-            size = builder.measure(value, axis)
+            size = builder.add("Shape", [value], (1,), np.int64, start=axis, end=axis + 1)
             if (first := builder.define(str(symbol), size)) is not size:
                 is_equal = builder.add("Equal", [size, first], (1,), bool)
                 condition = f"axis {axis} of {name} to have the size {symbol}"
@@ -152,8 +140,8 @@ def _add_outputs(builder: Builder, names: Sequence[str], tensors: Sequence[LazyT
         if name != wanted:
             warn(f"In ONNX no two values share a name, so the output {wanted!r} is {name!r}.")
         taken.add(name)
-        output = builder.value(tensor.shape, tensor.dtype, name)
-        builder.node("Identity", [materialize(builder, tensor)], [output])
+        output = builder.add("Identity", [builder.materialize(tensor)], tensor.shape)
+        output.name = name
         builder.root.outputs.append(output)
 
 

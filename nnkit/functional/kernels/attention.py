@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnkit.functional.arrays import is_static, wide, wide_dtype
-from nnkit.functional.derivatives import with_reverse_rule
+from nnkit.functional.derivatives import primal, with_reverse_rule
 from nnkit.functional.kernels.variants import KernelVariant
 from nnkit.functional.random import keep_mask_at
 
@@ -150,9 +150,7 @@ def _block_backward(problem: _Problem, saved: _Residuals, cotangent: Array) -> t
     return (_QueryBlock._make([*gradients, d_mods, None, None]),)
 
 
-_attend_block = with_reverse_rule(
-    lambda *args: _block_forward(*args)[0], _block_forward, _block_backward
-)
+_attend_block = with_reverse_rule(primal(_block_forward), _block_forward, _block_backward)
 
 
 def _as_one_block(query: Array, key: Array, value: Array, mods: ScoreModifiers) -> _QueryBlock:
@@ -276,9 +274,7 @@ def _windows_backward(problem: _Problem, saved: _Residuals, cotangents: Array) -
     return (_QueryBlock._make([d_query, d_key, d_value, None, None, None]),)
 
 
-_attend_windows = with_reverse_rule(
-    lambda *args: _windows_forward(*args)[0], _windows_forward, _windows_backward
-)
+_attend_windows = with_reverse_rule(primal(_windows_forward), _windows_forward, _windows_backward)
 
 
 def _sliding_window(

@@ -268,13 +268,7 @@ def _3d_as_2d(options: ConvOptions, x: Array, kernel: Array) -> Array:
     window = Window(kernel.shape[:3], options.strides, options.kernel_dilation, ((0, 0),) * 3)
     planes = jnp.concatenate(list(window.along(0).slices(padded)), axis=-1)
     flat_kernel = jax.lax.collapse(jnp.moveaxis(kernel, 0, 2), 2, 4)
-    flat = ConvOptions(
-        options.strides[1:],
-        options.padding[1:],
-        options.input_dilation[1:],
-        options.kernel_dilation[1:],
-        groups=1,
-    )
+    flat = ConvOptions._make([*(per_axis[1:] for per_axis in options[:-1]), 1])  # without the depth
     y = _best_on_cpu(flat, jax.lax.collapse(planes, 0, 2), flat_kernel)
     return y.reshape(*planes.shape[:2], *y.shape[1:])
 

@@ -126,6 +126,7 @@ _attend = with_reverse_rule(
     lambda options, arrays, cotangent: _with_fallback(_gradients, options, *arrays, cotangent),
     alone=lambda options, *arrays: _with_fallback(_output, options, *arrays)[0],
 )
+
 CUDNN = KernelVariant(
     lambda options, query, key, value, _: _attend(options, query, key, value), _applies
 )

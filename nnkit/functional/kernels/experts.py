@@ -68,22 +68,15 @@ def _tiling(choices: Array, experts: int) -> _Tiling:
 
 
 def _weights_of(owner: Array, weights: ExpertWeights) -> ExpertWeights:
-    def pick(leaf: Array) -> Array:
-        return (
-            jax.lax.dynamic_index_in_dim(leaf, owner, keepdims=False) if is_stacked(leaf) else leaf
-        )
-
-    return tuple(jax.tree.map(pick, weights))
+    pick = partial(jax.lax.dynamic_index_in_dim, index=owner, keepdims=False)
+    return tuple(jax.tree.map(lambda leaf: pick(leaf) if is_stacked(leaf) else leaf, weights))
 
 
 def _forward(expert: Expert, tiles: Array, weights: ExpertWeights, owners: Array) -> Array:
     def one_tile(item: tuple[Array, Array]) -> Array:
         tile, owner = item
-        return jax.lax.cond(
-            owner < _expert_count(weights),
-            lambda: expert(tile, _weights_of(owner, weights)),
-            lambda: tile,
-        )
+        used = owner < _expert_count(weights)
+        return jax.lax.cond(used, lambda: expert(tile, _weights_of(owner, weights)), lambda: tile)
 
     return jax.lax.map(one_tile, (tiles, owners))
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from nnkit.functional.arrays import is_static
-from nnkit.functional.derivatives import with_reverse_rule, with_two_way_rule
+from nnkit.functional.derivatives import primal, with_reverse_rule, with_two_way_rule
 from nnkit.functional.kernels.variants import KernelVariant
 from nnkit.functional.resampling import (
     AdaptiveBins,
@@ -68,9 +68,7 @@ def _tiles_backward(window: Window, winner: Array, cotangent: Array) -> tuple[Ar
     return (d_tiles.reshape(winner.shape[0], *lengths, winner.shape[-1]),)
 
 
-_max_of_tiles = with_reverse_rule(
-    lambda *args: _tiles_forward(*args)[0], _tiles_forward, _tiles_backward
-)
+_max_of_tiles = with_reverse_rule(primal(_tiles_forward), _tiles_forward, _tiles_backward)
 
 
 def _is_tiling(window: Window, x: Array) -> bool:
@@ -161,8 +159,7 @@ GATHERED_SUMS = KernelVariant(
     lambda resampling, _: is_static(resampling.old),
 )
 GATHERED_MAXIMA = KernelVariant(
-    with_two_way_rule(lambda *args: _maxima(*args)[0], _maxima, _maxima_backward),
-    _needs_few_gathers,
+    with_two_way_rule(primal(_maxima), _maxima, _maxima_backward), _needs_few_gathers
 )
 
 

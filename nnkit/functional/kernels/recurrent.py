@@ -14,8 +14,12 @@ import numpy as np
 from jax import Array
 
 from nnkit.functional.arrays import Arrays, append_axes
-from nnkit.functional.derivatives import with_reverse_rule
+from nnkit.functional.derivatives import primal, with_reverse_rule
 from nnkit.functional.kernels.variants import KernelVariant
+
+# What the backward pass needs: the mask, the state before each step, the terms that each step's
+# update took beside the state, and the weights.
+_History = tuple[Array | None, Arrays, Arrays, Arrays]
 
 
 class FusedGates(NamedTuple):
@@ -37,15 +41,6 @@ class RecurrentCell(NamedTuple):
     project: Callable[..., Array]
     update: Callable[[Arrays, Array, Array], Arrays]
     fused: FusedGates | None = None
-
-
-class _History(NamedTuple):
-    """What the backward pass needs of the loop."""
-
-    mask: Array | None
-    states: Arrays  # before each step
-    terms: Arrays  # what each step's update took beside the state
-    weights: Arrays
 
 
 def _gate_factors(gates: Array) -> Array:
@@ -95,12 +90,15 @@ def _forward(
     final, stacked = jax.lax.scan(step, state, (xs, mask))
     states, terms = stacked
     outputs = jnp.concatenate([states[0], final[0][None]])[1:]
-    return (outputs, final), _History(mask, states, terms, weights)
+    return (outputs, final), (mask, states, terms, weights)
 
 
 def _backward(
-    cell: RecurrentCell, saved: _History, cotangents: tuple[Array, Arrays]
+    cell: RecurrentCell, history: _History, cotangents: tuple[Array, Arrays]
 ) -> tuple[Array, None, Arrays, Arrays]:
+    mask, states, all_terms, weights = history
+    d_outputs, d_final = cotangents
+
     def step(
         d_next: Arrays, item: tuple[Array | None, Arrays, Arrays, Array]
     ) -> tuple[Arrays, Arrays]:
@@ -109,19 +107,16 @@ def _backward(
         d_state, d_terms = update_vjp((d_next[0] + d_output, *d_next[1:]))
         if cell.fused:
             d_terms = (d_terms[0] * cell.fused.derivative(terms[0]),)
-        _, hidden_vjp = jax.vjp(lambda hidden: cell.project(hidden, *saved.weights), state[0])
+        _, hidden_vjp = jax.vjp(lambda hidden: cell.project(hidden, *weights), state[0])
         (d_hidden,) = hidden_vjp(d_terms[-1])
         return (d_state[0] + d_hidden, *d_state[1:]), d_terms
 
-    d_outputs, d_final = cotangents
-    items = (saved.mask, saved.states, saved.terms, d_outputs)
+    items = (mask, states, all_terms, d_outputs)
     d_state, d_terms = jax.lax.scan(step, d_final, items, reverse=True)
-    every_hidden = jax.lax.collapse(saved.states[0], 0, 2)
-    _, weights_vjp = jax.vjp(partial(cell.project, every_hidden), *saved.weights)
+    every_hidden = jax.lax.collapse(states[0], 0, 2)
+    _, weights_vjp = jax.vjp(partial(cell.project, every_hidden), *weights)
     d_weights = weights_vjp(jax.lax.collapse(d_terms[-1], 0, 2))
     return d_terms[0], None, d_state, d_weights
 
 
-DEFERRED_GRADIENT = KernelVariant(
-    with_reverse_rule(lambda *args: _forward(*args)[0], _forward, _backward)
-)
+DEFERRED_GRADIENT = KernelVariant(with_reverse_rule(primal(_forward), _forward, _backward))

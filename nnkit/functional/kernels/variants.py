@@ -44,13 +44,11 @@ class Kernel(Generic[R]):
         if _interceptor.value is not None:
             return _interceptor.value(self, options, *arrays)
 
-        def choose(
-            variants: Sequence[KernelVariant[R]], other: Callable[..., R]
-        ) -> Callable[..., R]:
-            return next((each.run for each in variants if each.applies(options, *arrays)), other)
+        def first(variants: Sequence[KernelVariant[R]]) -> Callable[..., R] | None:
+            return next((each.run for each in variants if each.applies(options, *arrays)), None)
 
-        default = choose(self.default, self.reference)
-        chosen = {"cpu": choose(self.cpu, default), "cuda": choose(self.cuda, default)}
+        default = first(self.default) or self.reference
+        chosen = {"cpu": first(self.cpu) or default, "cuda": first(self.cuda) or default}
         special = {name: partial(run, options) for name, run in chosen.items() if run != default}
         if not special:
             return default(options, *arrays)

@@ -9,15 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnkit.export.onnx.builder import (
-    NoRuleError,
-    Shape,
-)
-from nnkit.export.onnx.translator import (
-    Rule,
-    jax_rule,
-    onnx_node,
-)
+from nnkit.export.onnx.builder import NoRuleError, Shape
+from nnkit.export.onnx.translator import Rule, jax_rule, onnx_node
 from nnkit.functional.arrays import is_static
 from nnkit.functional.windows import PaddingPairs, Window, dilated_sizes
 
@@ -110,9 +103,8 @@ def pool_node(op_type: str, x: Array, window: Window, fill: float, **attributes:
         x = _padded(x, fill, window.padding, [1] * len(window.size))
         window = _unpadded(window)
     shape = (*x.shape[:2], *window.output(x.shape[2:]))
-    return jnp.moveaxis(
-        onnx_node(op_type, x, shape=shape, **_attributes(window), **attributes), 1, -1
-    )
+    y = onnx_node(op_type, x, shape=shape, **_attributes(window), **attributes)
+    return jnp.moveaxis(y, 1, -1)
 
 
 def _identity_element(reduction: str, x: Array) -> float:

@@ -9,15 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnkit.export.onnx.builder import (
-    LazyTensor,
-    NoRuleError,
-    add_elementwise,
-    cast,
-    compute_dtype,
-)
+from nnkit.export.onnx.builder import LazyTensor, NoRuleError, compute_dtype
 from nnkit.export.onnx.translator import (
     Operation,
+    Results,
     Rule,
     Translator,
     jax_rule,
@@ -43,60 +38,40 @@ _IDENTITIES = """
 _ERFC_TERMS = 5  # for six digits from 2 on
 
 
-def _arithmetic(name: str) -> Rule:
-    def rule(translator: Translator, operation: Operation) -> LazyTensor:
-        builder = translator.builder
-        dtype = compute_dtype(operation.dtype)
-        operands = [cast(builder, operand, dtype) for operand in operation.operands]
-        return add_elementwise(builder, name, operands, operation.shape, dtype)
-
-    return rule
+def _arithmetic(op_type: str, g: Translator, op: Operation) -> LazyTensor:
+    dtype = compute_dtype(op.dtype)
+    return g.elementwise(op_type, [g.convert(x, dtype) for x in op.operands], op.shape, dtype)
 
 
-def _comparison(name: str) -> Rule:
-    def rule(translator: Translator, operation: Operation) -> LazyTensor:
-        builder = translator.builder
-        operands = [cast(builder, each, compute_dtype(each.dtype)) for each in operation.operands]
-        return add_elementwise(builder, name, operands, operation.shape, operation.dtype)
-
-    return rule
+def _comparison(op_type: str, g: Translator, op: Operation) -> LazyTensor:
+    return g.elementwise(op_type, list(map(g.convert, op.operands)), op.shape, op.dtype)
 
 
-def _logical(name: str) -> Rule:
-    def rule(translator: Translator, operation: Operation) -> LazyTensor:
-        full = name if operation.dtype == bool else f"Bitwise{name}"
-        builder = translator.builder
-        return add_elementwise(builder, full, operation.operands, operation.shape, operation.dtype)
-
-    return rule
+def _logical(op_type: str, g: Translator, op: Operation) -> LazyTensor:
+    prefix = "" if op.dtype == bool else "Bitwise"
+    return g.elementwise(prefix + op_type, op.operands, op.shape, op.dtype)
 
 
-def _min_or_max(name: str) -> Rule:
+def _min_or_max(op_type: str, g: Translator, op: Operation) -> LazyTensor:
     """Max or Min. With a constant it is Relu or Clip, which runtimes fuse with a convolution."""
-
-    def rule(translator: Translator, operation: Operation) -> LazyTensor | Sequence[LazyTensor]:
-        x, limit = sorted(operation.operands, key=lambda operand: not operand.axes)
-        is_constant = not limit.axes and limit.scalar is not None and not math.isnan(limit.scalar)
-        if operation.dtype.kind != "f" or not is_constant:
-            return _arithmetic(name)(translator, operation)
-        builder = translator.builder
-        if name == "Max" and limit.scalar == 0:
-            return add_elementwise(builder, "Relu", [x], operation.shape, x.dtype)
-        other = translator.constant(math.inf if name == "Max" else -math.inf, x.dtype)
-        limits = [limit, other] if name == "Max" else [other, limit]
-        return add_elementwise(builder, "Clip", [x, *limits], operation.shape, x.dtype)
-
-    return rule
+    x, limit = sorted(op.operands, key=lambda operand: not operand.axes)
+    is_constant = not limit.axes and limit.scalar is not None and not math.isnan(limit.scalar)
+    if op.dtype.kind != "f" or not is_constant:
+        return _arithmetic(op_type, g, op)
+    if op_type == "Max" and limit.scalar == 0:
+        return g.elementwise("Relu", [x], op.shape, x.dtype)
+    other = g.constant(math.inf if op_type == "Max" else -math.inf, x.dtype)
+    limits = [limit, other] if op_type == "Max" else [other, limit]
+    return g.elementwise("Clip", [x, *limits], op.shape, x.dtype)
 
 
-def _select(translator: Translator, operation: Operation) -> LazyTensor | Sequence[LazyTensor]:
-    which, *cases = operation.operands
+def _select(g: Translator, op: Operation) -> Results:
+    which, *cases = op.operands
     if which.dtype != bool or len(cases) != 2:
-        return translator.call(_select_by_index, operation.operands)
-    builder = translator.builder
-    dtype = compute_dtype(operation.dtype)
-    if_false, if_true = (cast(builder, case, dtype) for case in cases)
-    return add_elementwise(builder, "Where", [which, if_true, if_false], operation.shape, dtype)
+        return g.call(_select_by_index, op.operands)
+    dtype = compute_dtype(op.dtype)
+    if_false, if_true = (g.convert(case, dtype) for case in cases)
+    return g.elementwise("Where", [which, if_true, if_false], op.shape, dtype)
 
 
 def _select_by_index(which: Array, chosen: Array, *others: Array) -> Array:
@@ -105,10 +80,10 @@ def _select_by_index(which: Array, chosen: Array, *others: Array) -> Array:
     return chosen
 
 
-def _divide(translator: Translator, operation: Operation) -> LazyTensor | Sequence[LazyTensor]:
-    if operation.dtype.kind == "f":
-        return _arithmetic("Div")(translator, operation)
-    return translator.call(_integer_divide, operation.operands)
+def _divide(g: Translator, op: Operation) -> Results:
+    if op.dtype.kind == "f":
+        return _arithmetic("Div", g, op)
+    return g.call(_integer_divide, op.operands)
 
 
 def _integer_divide(x: Array, y: Array) -> Array:
@@ -153,10 +128,10 @@ def _erfc(x: Array) -> Array:
     return jnp.where(x > 2, tail, 1 - lax.erf(x))
 
 
-def _convert(translator: Translator, operation: Operation) -> Sequence[LazyTensor]:
-    if operation.operands[0].dtype.kind != "f" or operation.dtype.kind not in "iu":
-        return operation.operands
-    return translator.call(partial(_saturating_cast, dtype=operation.dtype), operation.operands)
+def _convert(g: Translator, op: Operation) -> Sequence[LazyTensor]:
+    if op.operands[0].dtype.kind != "f" or op.dtype.kind not in "iu":
+        return op.operands
+    return g.call(partial(_saturating_cast, dtype=op.dtype), op.operands)
 
 
 def _saturating_cast(x: Array, dtype: np.dtype) -> Array:
@@ -203,18 +178,16 @@ _SIGN = np.int32(-(2**31))
 _POWERS = np.array([2.0**-126, *2.0 ** np.arange(-126, 128), np.inf], np.float32)
 
 
-def _exponent_value(exponent: Array) -> Array:
+def _power(exponent: Array) -> Array:
     return jnp.take(_POWERS, exponent, mode="clip")
 
 
 def _to_bits(x: Array) -> Array:
-    magnitude = jnp.abs(x)
-    guess = jnp.clip(jnp.log2(magnitude) + 127, 1, 254).astype(np.int32)
-    exponent = jnp.maximum(
-        guess + (magnitude >= _exponent_value(guess + 1)) - (magnitude < _exponent_value(guess)), 1
-    )
-    bits = (exponent - 1) * _UNIT + (magnitude / _exponent_value(exponent) * _UNIT).astype(np.int32)
-    bits = jnp.where(jnp.isnan(x), _NAN, jnp.where(magnitude == np.inf, _INFINITY, bits))
+    size = jnp.abs(x)
+    guess = jnp.clip(jnp.log2(size) + 127, 1, 254).astype(np.int32)
+    exponent = jnp.maximum(guess + (size >= _power(guess + 1)) - (size < _power(guess)), 1)
+    bits = (exponent - 1) * _UNIT + (size / _power(exponent) * _UNIT).astype(np.int32)
+    bits = jnp.where(jnp.isnan(x), _NAN, jnp.where(size == np.inf, _INFINITY, bits))
     return jnp.where((x < 0) | (1 / x < 0), bits | _SIGN, bits)
 
 
@@ -222,10 +195,10 @@ def _from_bits(bits: Array) -> Array:
     rest = bits & ~_SIGN
     exponent = rest // _UNIT
     mantissa = rest - jnp.maximum(exponent - 1, 0) * _UNIT
-    magnitude = jnp.where(
-        rest > _INFINITY, np.nan, mantissa.astype(np.float32) / _UNIT * _exponent_value(exponent)
+    size = jnp.where(
+        rest > _INFINITY, np.nan, mantissa.astype(np.float32) / _UNIT * _power(exponent)
     )
-    return magnitude * jnp.where(bits < 0, np.float32(-1), np.float32(1))
+    return size * jnp.where(bits < 0, np.float32(-1), np.float32(1))
 
 
 def _bit_cast(x: Array, *, new_dtype: np.dtype) -> Array:
@@ -265,23 +238,23 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
 }
 
 
-def _formula(function: Callable[..., Array]) -> Rule:
-    return lambda translator, operation: translator.call(function, operation.operands)
+def _formula(function: Callable[..., Array], g: Translator, op: Operation) -> Results:
+    return g.call(function, op.operands)
 
 
 RULES: dict[str, Rule] = {
-    **{name: _arithmetic(name.title()) for name in _SAME_NAME_IN_ONNX},
-    **{name: _comparison(op_type) for name, op_type in _COMPARISONS.items()},
-    **{name: _logical(name.title()) for name in ("and", "not", "or", "xor")},
-    **{name: _formula(function) for name, function in _FORMULAS.items()},
-    **dict.fromkeys(_IDENTITIES, lambda _, operation: operation.operands),
-    "add_any": _arithmetic("Add"),
+    **{name: partial(_arithmetic, name.title()) for name in _SAME_NAME_IN_ONNX},
+    **{name: partial(_comparison, op_type) for name, op_type in _COMPARISONS.items()},
+    **{name: partial(_logical, name.title()) for name in ("and", "not", "or", "xor")},
+    **{name: partial(_formula, function) for name, function in _FORMULAS.items()},
+    **dict.fromkeys(_IDENTITIES, lambda _, op: op.operands),
+    "add_any": partial(_arithmetic, "Add"),
     "bitcast_convert_type": jax_rule(_bit_cast),
     "convert_element_type": _convert,
     "div": _divide,
     "integer_pow": jax_rule(_integer_power),
-    "max": _min_or_max("Max"),
-    "min": _min_or_max("Min"),
+    "max": partial(_min_or_max, "Max"),
+    "min": partial(_min_or_max, "Min"),
     "round": jax_rule(_round),
     "select_n": _select,
 }

@@ -14,15 +14,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from nnkit.export.onnx.builder import (
-    NoRuleError,
-    Shape,
-)
-from nnkit.export.onnx.translator import (
-    Rule,
-    jax_rule,
-    onnx_node,
-)
+from nnkit.export.onnx.builder import NoRuleError, Shape
+from nnkit.export.onnx.translator import Rule, jax_rule, onnx_node
 
 
 class _Slices(NamedTuple):
@@ -83,6 +76,7 @@ def _rows(shape: Shape, indices: Array, slices: _Slices) -> tuple[Array, Array]:
 
 
 def _as_table(x: Array, slices: _Slices) -> Array:
+    """`x` with its addressed axes joined into the first."""
     count = math.prod(x.shape[axis] for axis in slices.addressed)
     rest = [x.shape[axis] for axis in slices.others]
     return x.transpose(*slices.addressed, *slices.others).reshape(count, *rest)
@@ -99,9 +93,8 @@ def _gather(
     **_: Any,
 ) -> Array:
     numbers = dimension_numbers
-    batching = dict(
-        zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
-    )
+    pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    batching = dict(pairs)
     slices = _Slices(slice_sizes, numbers.start_index_map, batching, numbers.collapsed_slice_dims)
     if not set(slices.collapsed) <= set(slices.indexed):
         raise NoRuleError("a gather that drops an axis which it does not index")
@@ -184,11 +177,9 @@ def _dynamic_update(x: Array, update: Array, *starts: Array) -> Array:
     for axis, (start, size) in enumerate(zip(starts, update.shape, strict=True)):
         length = x.shape[axis]
         if size != length:
-            permutation = jnp.arange(length) - _clamped(start, length, size)
-            inside &= lax.broadcast_in_dim(
-                (permutation >= 0) & (permutation < size), x.shape, [axis]
-            )
-            update = jnp.take(update, permutation, axis, mode="clip")
+            offsets = jnp.arange(length) - _clamped(start, length, size)
+            inside &= lax.broadcast_in_dim((offsets >= 0) & (offsets < size), x.shape, [axis])
+            update = jnp.take(update, offsets, axis, mode="clip")
     return jnp.where(inside, update, x)
 
 
@@ -197,9 +188,6 @@ RULES: dict[str, Rule] = {
     "dynamic_update_slice": jax_rule(_dynamic_update),
     "gather": jax_rule(_gather),
     "scatter": jax_rule(partial(_scatter, "none")),
-    "scatter-add": jax_rule(partial(_scatter, "add")),
-    "scatter-max": jax_rule(partial(_scatter, "max")),
-    "scatter-min": jax_rule(partial(_scatter, "min")),
-    "scatter-mul": jax_rule(partial(_scatter, "mul")),
+    **{f"scatter-{how}": jax_rule(partial(_scatter, how)) for how in ("add", "max", "min", "mul")},
     "scatter-sub": jax_rule(_scatter_sub),
 }

@@ -11,16 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from nnkit.export.onnx.builder import (
-    LazyTensor,
-    NoRuleError,
-    cast,
-    compute_dtype,
-    materialize,
-    onnx_dtype,
-)
+from nnkit.export.onnx.builder import LazyTensor, NoRuleError, onnx_dtype
 from nnkit.export.onnx.translator import (
     Operation,
+    Results,
     Rule,
     Translator,
     jax_rule,
@@ -79,80 +73,70 @@ def _ragged_dot(
     return jnp.where(is_member[..., None], products, 0).sum(0)
 
 
-def _reduction(name: str, of_bools: bool = False) -> Callable[[Translator, Operation], LazyTensor]:
-    def rule(translator: Translator, operation: Operation) -> LazyTensor:
-        builder = translator.builder
-        x = operation.operands[0]
-        reduced = operation.params["axes"]
-        if of_bools and x.dtype != bool:
-            raise NoRuleError("a bitwise reduction of integers")
-        if not reduced:
-            return x
-        value = materialize(builder, cast(builder, x, compute_dtype(x.dtype)), x.order)
-        indices = builder.sizes([x.order.index(axis) for axis in reduced])
-        kept = [axis for axis in x.order if axis not in reduced]
-        result = builder.add(name, [value, indices], [x.shape[axis] for axis in kept], keepdims=0)
-        return LazyTensor.of(result, [sorted(kept).index(axis) for axis in kept])
-
-    return rule
+def _reduce(op_type: str, g: Translator, op: Operation) -> LazyTensor:
+    x = op.operands[0]
+    reduced = op.params["axes"]
+    if not reduced:
+        return x
+    value = g.materialize(g.convert(x), x.order)
+    axes = g.sizes([x.order.index(axis) for axis in reduced])
+    kept = [axis for axis in x.order if axis not in reduced]
+    result = g.add(op_type, [value, axes], [x.shape[axis] for axis in kept], keepdims=0)
+    return LazyTensor.of(result, [sorted(kept).index(axis) for axis in kept])
 
 
-def _min_or_max(name: str) -> Rule:
+def _all_or_any(op_type: str, g: Translator, op: Operation) -> LazyTensor:
+    if op.dtype != bool:
+        raise NoRuleError("a bitwise reduction of integers")
+    return _reduce(op_type, g, op)
+
+
+def _min_or_max(op_type: str, g: Translator, op: Operation) -> Results:
     """A runtime's maximum may skip a NaN, as of an id out of range. A sum of magnitudes keeps it."""
-
-    def rule(translator: Translator, operation: Operation) -> LazyTensor | Sequence[LazyTensor]:
-        extreme = _reduction(name)(translator, operation)
-        if operation.dtype.kind != "f" or not operation.params["axes"]:
-            return extreme
-        total = _reduction("ReduceL1")(translator, operation)
-        return translator.call(lambda y, total: y + jnp.minimum(total, 0), [extreme, total])
-
-    return rule
+    extreme = _reduce(op_type, g, op)
+    if op.dtype.kind != "f" or not op.params["axes"]:
+        return extreme
+    return g.call(lambda y, total: y + jnp.minimum(total, 0), [extreme, _reduce("ReduceL1", g, op)])
 
 
-def _sum(translator: Translator, operation: Operation) -> LazyTensor | Sequence[LazyTensor]:
+def _sum(g: Translator, op: Operation) -> Results:
     """ONNX Runtime's ReduceSum rounds integers to float64, and its CumSum does not."""
-    if operation.dtype not in (np.int64, np.uint64):
-        return _reduction("ReduceSum")(translator, operation)
+    if op.dtype not in (np.int64, np.uint64):
+        return _reduce("ReduceSum", g, op)
 
     def total(x: Array) -> Array:
-        for axis in sorted(operation.params["axes"], reverse=True):
+        for axis in sorted(op.params["axes"], reverse=True):
             x = lax.index_in_dim(lax.cumsum(x, axis, reverse=True), 0, axis, keepdims=False)
         return x
 
-    return translator.call(total, operation.operands)
+    return g.call(total, op.operands)
 
 
-def _arg_extreme(name: str, x: Array, *, axes: tuple[int], index_dtype: DTypeLike) -> Array:
+def _arg_extreme(op_type: str, x: Array, *, axes: tuple[int], index_dtype: DTypeLike) -> Array:
     """ArgMax or ArgMin. A NaN counts as infinite, so that it wins as in JAX."""
     (axis,) = axes
     if x.dtype.kind == "f":
-        x = jnp.where(jnp.isnan(x), jnp.inf if name == "ArgMax" else -jnp.inf, x)
+        x = jnp.where(jnp.isnan(x), jnp.inf if op_type == "ArgMax" else -jnp.inf, x)
     like = jax.ShapeDtypeStruct(x.shape[:axis] + x.shape[axis + 1 :], index_dtype)
-    return onnx_nodes(name, [x], [like], axis=axis, keepdims=0)[0]
+    return onnx_nodes(op_type, [x], [like], axis=axis, keepdims=0)[0]
 
 
 def _cumsum(x: Array, *, axis: int, reverse: bool) -> Array:
     return onnx_node("CumSum", x, jnp.int32(axis), reverse=int(reverse))
 
 
-def _cumulative(
-    combine: Callable[[Array, Array], Array],
-    start: Callable[[Array], Array],
-    x: Array,
-    *,
-    axis: int,
-    reverse: bool,
-) -> Array:
-    """A running total by a scan. `start` makes the initial total from the first element."""
+def _cumulative(combine: Callable[..., Array], x: Array, *, axis: int, reverse: bool) -> Array:
+    """A running total by a scan. A maximum or a minimum starts from its first element."""
 
     def step(before: Array, item: Array) -> tuple[Array, Array]:
         after = combine(before, item)
         return after, after
 
     items = jnp.moveaxis(x, axis, 0)
-    totals = lax.scan(step, start(items[-1 if reverse else 0]), items, reverse=reverse)[1]
-    return jnp.moveaxis(totals, 0, axis)
+    start = items[-1 if reverse else 0]
+    if combine in (jnp.multiply, jnp.logaddexp):
+        start = jnp.full_like(start, 1 if combine is jnp.multiply else -jnp.inf)
+    return jnp.moveaxis(lax.scan(step, start, items, reverse=reverse)[1], 0, axis)
 
 
 def _top_indices(x: Array, count: int, axis: int, largest: bool) -> Array:
@@ -183,20 +167,18 @@ def _sort(*arrays: Array, dimension: int, num_keys: int, **_: Any) -> tuple[Arra
 RULES: dict[str, Rule] = {
     "argmax": jax_rule(partial(_arg_extreme, "ArgMax")),
     "argmin": jax_rule(partial(_arg_extreme, "ArgMin")),
-    "cumlogsumexp": jax_rule(
-        partial(_cumulative, jnp.logaddexp, lambda x: jnp.full_like(x, -jnp.inf))
-    ),
-    "cummax": jax_rule(partial(_cumulative, jnp.maximum, jnp.asarray)),
-    "cummin": jax_rule(partial(_cumulative, jnp.minimum, jnp.asarray)),
-    "cumprod": jax_rule(partial(_cumulative, jnp.multiply, jnp.ones_like)),
+    "cumlogsumexp": jax_rule(partial(_cumulative, jnp.logaddexp)),
+    "cummax": jax_rule(partial(_cumulative, jnp.maximum)),
+    "cummin": jax_rule(partial(_cumulative, jnp.minimum)),
+    "cumprod": jax_rule(partial(_cumulative, jnp.multiply)),
     "cumsum": jax_rule(_cumsum),
     "dot_general": jax_rule(_dot),
     "ragged_dot_general": jax_rule(_ragged_dot),
-    "reduce_and": _reduction("ReduceMin", of_bools=True),
-    "reduce_max": _min_or_max("ReduceMax"),
-    "reduce_min": _min_or_max("ReduceMin"),
-    "reduce_or": _reduction("ReduceMax", of_bools=True),
-    "reduce_prod": _reduction("ReduceProd"),
+    "reduce_and": partial(_all_or_any, "ReduceMin"),
+    "reduce_max": partial(_min_or_max, "ReduceMax"),
+    "reduce_min": partial(_min_or_max, "ReduceMin"),
+    "reduce_or": partial(_all_or_any, "ReduceMax"),
+    "reduce_prod": partial(_reduce, "ReduceProd"),
     "reduce_sum": _sum,
     "sort": jax_rule(_sort),
     "top_k": jax_rule(_top_k),

@@ -8,103 +8,83 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnkit.export.onnx.builder import (
-    LazyTensor,
-    Shape,
-    cast,
-    compute_dtype,
-    materialize,
-    shape_of,
-)
-from nnkit.export.onnx.translator import (
-    Operation,
-    Rule,
-    Translator,
-    jax_rule,
-    onnx_node,
-)
+from nnkit.export.onnx.builder import LazyTensor, Shape, shape_of
+from nnkit.export.onnx.translator import Operation, Results, Rule, Translator, jax_rule, onnx_node
 from nnkit.functional.arrays import is_static
 
-_PAST_THE_END = 2**62  # past either end of any axis
+_BEFORE_THE_START = -(2**62)  # of any axis
 
 
 def _permuted(values: Sequence[int], order: Sequence[int]) -> list[int]:
     return [values[axis] for axis in order]
 
 
-def _broadcast(_: Translator, operation: Operation) -> LazyTensor:
-    return operation.operands[0].moved(operation.shape, operation.params["broadcast_dimensions"])
+def _broadcast(_: Translator, op: Operation) -> LazyTensor:
+    return op.operands[0].moved(op.shape, op.params["broadcast_dimensions"])
 
 
-def _transpose(_: Translator, operation: Operation) -> LazyTensor:
-    places = np.argsort(operation.params["permutation"]).tolist()
-    return operation.operands[0].moved(operation.shape, places)
+def _transpose(_: Translator, op: Operation) -> LazyTensor:
+    places = np.argsort(op.params["permutation"]).tolist()
+    return op.operands[0].moved(op.shape, places)
 
 
-def _reshape(translator: Translator, operation: Operation) -> LazyTensor:
-    builder = translator.builder
-    value = materialize(builder, operation.operands[0], operation.params["dimensions"])
-    return LazyTensor.of(builder.reshape(value, operation.shape))
+def _reshape(g: Translator, op: Operation) -> LazyTensor:
+    value = g.materialize(op.operands[0], op.params["dimensions"])
+    return LazyTensor.of(g.reshape(value, op.shape))
 
 
-def _squeeze(translator: Translator, operation: Operation) -> LazyTensor:
-    builder = translator.builder
-    x = operation.operands[0]
-    dropped = operation.params["dimensions"]
+def _squeeze(g: Translator, op: Operation) -> LazyTensor:
+    x = op.operands[0]
+    dropped = op.params["dimensions"]
     value = x.value
     if places := [place for place, axis in enumerate(x.axes) if axis in dropped]:
         sizes = [size for place, size in enumerate(shape_of(value)) if place not in places]
-        value = builder.add("Squeeze", [value, builder.sizes(places)], sizes)
+        value = g.add("Squeeze", [value, g.sizes(places)], sizes)
     kept = [axis for axis in range(len(x.shape)) if axis not in dropped]
-    return LazyTensor(value, operation.shape, tuple(kept.index(a) for a in x.axes if a in kept))
+    return LazyTensor(value, op.shape, tuple(kept.index(a) for a in x.axes if a in kept))
 
 
-def _concatenate(translator: Translator, operation: Operation) -> LazyTensor:
-    builder = translator.builder
-    if 0 in operation.shape:
-        return _empty(translator, operation)
-    order = operation.operands[0].order
-    parts = [
-        materialize(builder, part, order) for part in operation.operands if 0 not in part.shape
-    ]
-    axis = order.index(operation.params["dimension"])
-    joined = builder.add("Concat", parts, _permuted(operation.shape, order), axis=axis)
+def _concatenate(g: Translator, op: Operation) -> LazyTensor:
+    if 0 in op.shape:
+        return _empty(g, op)
+    order = op.operands[0].order
+    parts = [g.materialize(part, order) for part in op.operands if 0 not in part.shape]
+    axis = order.index(op.params["dimension"])
+    joined = g.add("Concat", parts, _permuted(op.shape, order), axis=axis)
     return LazyTensor.of(joined, order)
 
 
 def _slice_node(
-    translator: Translator, x: LazyTensor, shape: Shape, cuts: dict[int, tuple[int, int, int]]
+    g: Translator, x: LazyTensor, shape: Shape, cuts: dict[int, tuple[int, int, int]]
 ) -> LazyTensor:
-    """`cuts` has the start, the end and the step for some axes."""
+    """Slice `x` to `shape`. `cuts` has the start, the end and the step for some axes."""
     if not cuts:
         return x
-    builder = translator.builder
     starts, ends, steps = zip(*cuts.values(), strict=True)
     axes = [x.order.index(axis) for axis in cuts]
-    inputs = [materialize(builder, x, x.order), *map(builder.sizes, (starts, ends, axes, steps))]
-    return LazyTensor.of(builder.add("Slice", inputs, _permuted(shape, x.order)), x.order)
+    inputs = [g.materialize(x, x.order), *map(g.sizes, (starts, ends, axes, steps))]
+    return LazyTensor.of(g.add("Slice", inputs, _permuted(shape, x.order)), x.order)
 
 
-def _slice(translator: Translator, operation: Operation) -> LazyTensor:
-    x = operation.operands[0]
-    params = operation.params
-    steps = params["strides"] or [1] * len(x.shape)
-    ranges = zip(params["start_indices"], params["limit_indices"], steps, strict=True)
+def _slice(g: Translator, op: Operation) -> LazyTensor:
+    x = op.operands[0]
+    steps = op.params["strides"] or [1] * len(x.shape)
+    ranges = zip(op.params["start_indices"], op.params["limit_indices"], steps, strict=True)
     cuts = {axis: cut for axis, cut in enumerate(ranges) if cut != (0, x.shape[axis], 1)}
-    return _slice_node(translator, x, operation.shape, cuts)
+    return _slice_node(g, x, op.shape, cuts)
 
 
-def _reverse(translator: Translator, operation: Operation) -> LazyTensor:
-    cuts = dict.fromkeys(operation.params["dimensions"], (-1, -_PAST_THE_END, -1))
-    return _slice_node(translator, operation.operands[0], operation.shape, cuts)
+def _reverse(g: Translator, op: Operation) -> LazyTensor:
+    cuts = dict.fromkeys(op.params["dimensions"], (-1, _BEFORE_THE_START, -1))
+    return _slice_node(g, op.operands[0], op.shape, cuts)
 
 
-def _split(translator: Translator, operation: Operation) -> list[LazyTensor]:
-    edges = itertools.pairwise([0, *itertools.accumulate(operation.params["sizes"])])
-    axis = operation.params["axis"]
+def _split(g: Translator, op: Operation) -> list[LazyTensor]:
+    edges = itertools.pairwise([0, *itertools.accumulate(op.params["sizes"])])
+    axis = op.params["axis"]
     return [
-        _slice_node(translator, operation.operands[0], result.shape, {axis: (start, end, 1)})
-        for result, (start, end) in zip(operation.results, edges, strict=True)
+        _slice_node(g, op.operands[0], result.shape, {axis: (start, end, 1)})
+        for result, (start, end) in zip(op.results, edges, strict=True)
     ]
 
 
@@ -119,35 +99,33 @@ def _interior_pad(x: Array, fill: Array, config: Sequence[tuple[int, int, int]])
     return lax.pad(x, fill, [(before, after, 0) for before, after, _ in config])
 
 
-def _pad(translator: Translator, operation: Operation) -> LazyTensor | list[LazyTensor]:
-    config = operation.params["padding_config"]
+def _pad(g: Translator, op: Operation) -> Results:
+    config = op.params["padding_config"]
     if any(gap for _, _, gap in config):
-        return translator.call(lambda x, fill: _interior_pad(x, fill, config), operation.operands)
+        return g.call(lambda x, fill: _interior_pad(x, fill, config), op.operands)
     if all(before == 0 and after == 0 for before, after, _ in config):
-        return operation.operands[0]
-    builder = translator.builder
-    x, fill = (cast(builder, each, compute_dtype(each.dtype)) for each in operation.operands)
+        return op.operands[0]
+    x, fill = map(g.convert, op.operands)
     widths = [config[axis][side] for side in (0, 1) for axis in x.order]
-    inputs = [materialize(builder, x, x.order), builder.sizes(widths), fill.value]
-    return LazyTensor.of(builder.add("Pad", inputs, _permuted(operation.shape, x.order)), x.order)
+    inputs = [g.materialize(x, x.order), g.sizes(widths), fill.value]
+    return LazyTensor.of(g.add("Pad", inputs, _permuted(op.shape, x.order)), x.order)
 
 
-def _size(translator: Translator, size: int) -> LazyTensor:
-    builder = translator.builder
+def _size(g: Translator, size: int) -> LazyTensor:
     if is_static(size):
-        return LazyTensor.of(builder.constant(np.int64(size)))
-    return LazyTensor.of(builder.reshape(builder.size(size), ()))
+        return LazyTensor.of(g.initializer(np.int64(size)))
+    return LazyTensor.of(g.reshape(g.size(size), ()))
 
 
-def _iota(translator: Translator, operation: Operation) -> LazyTensor:
-    axis = operation.params["dimension"]
-    length = operation.shape[axis]
-    limits = [_size(translator, size).value for size in (0, length, 1)]
-    return LazyTensor(translator.builder.add("Range", limits, (length,)), operation.shape, (axis,))
+def _iota(g: Translator, op: Operation) -> LazyTensor:
+    axis = op.params["dimension"]
+    length = op.shape[axis]
+    limits = [_size(g, size).value for size in (0, length, 1)]
+    return LazyTensor(g.add("Range", limits, (length,)), op.shape, (axis,))
 
 
-def _empty(translator: Translator, operation: Operation) -> LazyTensor:
-    return translator.constant(0, operation.dtype).moved(operation.shape, ())
+def _empty(g: Translator, op: Operation) -> LazyTensor:
+    return g.constant(0, op.dtype).moved(op.shape, ())
 
 
 def _stack(*parts: Array, axis: int) -> Array:
@@ -159,14 +137,14 @@ def _unstack(x: Array, *, axis: int) -> list[Array]:
 
 
 def _tile(x: Array, *, reps: Shape, **_: Any) -> Array:
-    shape = [size * times for size, times in zip(x.shape, reps, strict=True)]
+    shape = tuple(size * times for size, times in zip(x.shape, reps, strict=True))
     return onnx_node("Tile", x, tuple(reps), shape=shape)
 
 
 RULES: dict[str, Rule] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
-    "dim_as_value": lambda translator, operation: _size(translator, operation.params["dim"]),
+    "dim_as_value": lambda g, op: _size(g, op.params["dim"]),
     "empty": _empty,
     "empty2": _empty,
     "iota": _iota,

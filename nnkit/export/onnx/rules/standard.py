@@ -16,9 +16,8 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 from jax.extend.core import jaxpr_as_fun
 
-from nnkit.export.onnx.builder import LazyTensor
 from nnkit.export.onnx.rules.convolution import pool_can_pad, pool_node
-from nnkit.export.onnx.translator import WITH_RULE, Operation, Translator, onnx_node, onnx_nodes
+from nnkit.export.onnx.translator import WITH_RULE, jax_rule, onnx_node, onnx_nodes
 from nnkit.functional.activations import EXACT_GELU, SOFTMAX, TANH_GELU
 from nnkit.functional.arrays import Arrays, Axes, is_static, wide
 from nnkit.functional.kernels.normalization import NormOptions
@@ -41,7 +40,7 @@ def _softmax(axes: Axes, x: Array) -> Array:
     """Softmax with guards: ONNX's gives NaN for a row with `+inf`, or with nothing but `-inf`."""
     (axis,) = axes
     x = wide(x)
-    kept = [1 if index == axis % x.ndim else size for index, size in enumerate(x.shape)]
+    kept = tuple(1 if index == axis % x.ndim else size for index, size in enumerate(x.shape))
     has_logits = onnx_node("ReduceMax", x, (axis,), shape=kept) != -jnp.inf
     floor = jnp.where(has_logits, -jnp.inf, 0).astype(x.dtype)
     clipped = jnp.minimum(jnp.maximum(x, floor), np.finfo(x.dtype).max)
@@ -153,15 +152,13 @@ def trace_kernel(kernel: Kernel[Any], options: object, *arrays: object) -> objec
     definition = jaxpr_as_fun(jaxpr)
     leaves, structure = jax.tree.flatten(arrays)
 
-    def as_operator(*leaves: Array) -> object:
+    def as_operator(*leaves: Array, **_: object) -> object:
         return variant.run(options, *jax.tree.unflatten(structure, leaves))
-
-    def rule(translator: Translator, operation: Operation) -> list[LazyTensor]:
-        return translator.call(as_operator, operation.operands)
 
     @custom_vmap
     def marked(*leaves: Array) -> list[Array]:
-        return WITH_RULE.bind(*leaves, rule=rule, types=tuple(jaxpr.out_avals), impl=definition)
+        types = tuple(jaxpr.out_avals)
+        return WITH_RULE.bind(*leaves, rule=jax_rule(as_operator), types=types, impl=definition)
 
     @marked.def_vmap
     def mapped(_: int, batched: Sequence[bool], *leaves: Array) -> tuple[list[Array], list[bool]]:

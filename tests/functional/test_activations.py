@@ -30,6 +30,9 @@ def test_gradient_through_both_factors(function, axis, x64):
     check_gradient(lambda x: jnp.dot(x[:5], function(x[5:], axis)), normal(10, dtype=np.float64))
 
 
+@pytest.mark.parametrize(
+    "call", [pytest.param("eager", marks=pytest.mark.slow), "jit"], indirect=True
+)
 def test_second_derivatives_and_forward_mode(call, x64):
     x, hessian = jnp.array([0.0, 1.0]), 0.3023661 * np.array([[1, -1], [-1, 1]])
     close(call(jax.hessian(self_weighted), x), hessian, 1e-7)

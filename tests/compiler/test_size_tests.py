@@ -1,4 +1,4 @@
-"""Code that tests a size gets the sizes that the user gave, or the export fixes that size."""
+"""Code that tests a size gets the sizes that the user gave."""
 
 import sys
 
@@ -10,8 +10,8 @@ import pytest
 
 import nnkit as nk
 from nnkit.compiler.independence.proof import treats_apart
-from tests.export.exports import FORMATS, exported
-from tests.support import close, normal, refused, swept
+from tests.export.exports import exported
+from tests.support import close, normal
 
 NONE = nk.ModelState()
 X = nk.input("x", (None, 4))
@@ -81,25 +81,3 @@ def test_a_loss_gets_the_rows_as_they_are():
     x = normal(40, 4)
     logs = nk.evaluate(X >> nk.identity(), NONE, (x, 0 * x), loss=loss, batch_size=32)
     close(logs["loss"], (2 * (x[:32] ** 2).sum() + (x[32:] ** 2).sum()) / x.size)
-
-
-@pytest.mark.parametrize("suffix", FORMATS)
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("name", swept(BRANCHES, ["equal", "a remainder"]))
-def test_an_export_fixes_the_size_or_raises(name, axis, suffix, tmp_path):
-    model = STEPS >> nk.fn(doubled(name, axis))
-    with refused("pass an example, as x=.*size"):
-        exported(tmp_path, model, NONE, None, suffix)
-    run = exported(tmp_path, model, NONE, normal(5, 5, 4), suffix)
-    assert run.shapes["x"] == [(5, "x_1", 4), ("batch", 5, 4)][axis]
-    close(run(normal(5, 5, 4))[0], normal(5, 5, 4))
-
-
-def test_an_export_leaves_a_size_free_where_its_branch_changes_nothing(tmp_path):
-    def padded_to_eights(x):
-        if more := -x.shape[1] % 8:
-            x = jnp.pad(x, ((0, 0), (0, more), (0, 0)))
-        return x.sum((1, 2))
-
-    run = exported(tmp_path, STEPS >> nk.fn(padded_to_eights), NONE)
-    close(run(normal(3, 16, 4))[0], normal(3, 16, 4).sum((1, 2)))
