@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import python
 
+pytestmark = pytest.mark.slow
+
 # Prints each global of another library that the import binds anew or, if it is a container, changes.
 _CHANGES = """
 import json, os, sys, types, warnings
@@ -52,7 +54,6 @@ def test_importing_nnkit_writes_to_no_other_library():
     assert changes() == []
 
 
-@pytest.mark.slow
 def test_a_write_to_a_table_would_be_found():
     write = "jax.interpreters.ad.primitive_jvps[jax.extend.core.Primitive('new')] = print"
     assert "jax.interpreters.ad.primitive_jvps" in changes(write)
