@@ -176,6 +176,8 @@ class Inputs:
         self.specs = {step.name: Input.of(step, uses) for step, uses in _input_uses(graph).items()}
         self.required = [name for name, spec in self.specs.items() if not spec.optional]
         self.padding = LeftPaddingCheck(graph)
+        has_ids = any(spec.feeds.tables for spec in self.specs.values())
+        self.checks_values = has_ids or bool(self.padding.masked)  # whether `check_ids` has work
 
     def prepare(self, x: object) -> Array | dict[str, AnyArray]:
         """Convert and check data on the host, as `predict` does before it enters compiled code."""
@@ -275,7 +277,7 @@ class LeftPaddingCheck:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._masked: set[str] = set()  # the layers that take a padding mask
+        self.masked: set[str] = set()  # the layers that take a padding mask
         self._embeddings: dict[Step, Step] = {}  # for each padding mask, the embedding before it
         unmasked: dict[Step, Step] = {}  # the same for each step since which no mask has come
         for step in graph.steps:
@@ -285,7 +287,7 @@ class LeftPaddingCheck:
                 continue
             mask = step.arguments[1].get("mask") if step.traits.masks else None
             if isinstance(mask, Step):
-                self._masked.add(step.name)
+                self.masked.add(step.name)
                 self._embeddings[mask] = embedding
                 unmasked = {other: by for other, by in unmasked.items() if by is not embedding}
             else:
@@ -322,7 +324,7 @@ class LeftPaddingCheck:
 
     def poisoned(self, step: Step, arguments: Arguments, y: object) -> object:
         """A layer's value `y` with NaN in left-padded rows, since compiled code cannot raise."""
-        mask = arguments.named.get("mask") if step.name in self._masked else None
+        mask = arguments.named.get("mask") if step.name in self.masked else None
         if not (isinstance(mask, Array) and mask.ndim == 2):
             return y
 

@@ -60,8 +60,7 @@ class Server:
         if rows and rows not in self._sizes:
             return self._run_in_pieces(data, rows)
         result = self._run(data)
-        unchecked = not any(spec.feeds.tables for spec in inputs.specs.values())
-        if unchecked and [array is x for array in data.values()] == [True]:
+        if not inputs.checks_values and [array is x for array in data.values()] == [True]:
             self._fast_path.add((type(x), x.shape, x.dtype))
         return result
 
@@ -78,11 +77,9 @@ class Server:
             return 0
         signature = tuple((name, a.shape[1:], a.dtype) for name, a in data.items())
         if signature not in self._can_pad:
-            rows, shapes, _ = analyze_rows(
-                self._program, self._state, data, False, with_losses=False
-            )
-            batched = all(step in shapes for step in self._program.graph.outputs)
-            self._can_pad[signature] = rows == Rows.APART and batched
+            proved = analyze_rows(self._program, self._state, data, False, with_losses=False)
+            batched = all(step in proved.shapes for step in self._program.graph.outputs)
+            self._can_pad[signature] = proved.rows == Rows.APART and batched
         return lengths.pop()[0] if self._can_pad[signature] else 0
 
     def _run_in_pieces(self, data: Mapping[str, AnyArray], rows: int) -> object:

@@ -82,12 +82,10 @@ def _function_fingerprint(function: FunctionType, inner: Callable[[object], obje
     is_library = _from_library(namespace.get("__name__"))
     names = [] if is_library else sorted(_global_names(code) & namespace.keys())
     # Of the functions that it calls, only those of a script or notebook are followed.
-    read = [
-        ById(item)
-        if callable(item) and getattr(item, "__module__", "") != "__main__"
-        else inner(item)
-        for item in map(namespace.__getitem__, names)
-    ]
+    read = []
+    for item in (namespace[name] for name in names):
+        is_imported = callable(item) and getattr(item, "__module__", "") != "__main__"
+        read.append(ById(item) if is_imported else inner(item))
     return code, inner(_bound_values(function)), *read
 
 

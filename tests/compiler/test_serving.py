@@ -154,6 +154,17 @@ def test_bad_input_gets_the_errors_of_predict():
         nk.compile(model, STATE)
 
 
+def test_left_padding_is_refused_after_a_good_batch_of_its_shape():
+    x = nk.input("x", (None, 3, 2))
+    mask = x >> nk.fn(lambda x: (x != 0).any(-1))
+    model = nk.attention(1)(x >> nk.sinusoidal_positions(), mask=mask)
+    serve, data = nk.compile(model, random_state(model)), np.ones((1, 3, 2), np.float32)
+    serve(data)
+    data[0, 0] = 0
+    with refused("padding at the start of row 0"):
+        serve(data)
+
+
 @pytest.mark.parametrize(
     "key",
     [np.s_[..., ::-1, :], np.s_[::-1], np.s_[..., [2, 0, 1], :], np.s_[np.newaxis, ..., ::-1, 0]],

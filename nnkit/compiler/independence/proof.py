@@ -3,7 +3,7 @@
 The function is traced with a symbol for the size of that axis. So every array shows where the axis
 is, and any use of the size or of an index shows as an operation. Each array then gets a
 `Dependence` from those of its operands. An operation that acts along the axis, or that is not in
-the tables here, makes that `MIXED`. So does Python code that tests the size, which no operation shows.
+the tables here, makes that `_MIXED`. So does Python code that tests the size, which no operation shows.
 """
 
 import math
@@ -85,16 +85,17 @@ _ACTS_ALONG: dict[str, Callable[[Parameters, int, int], Iterable[int]]] = {
 }
 
 
-class _Kind(Enum):
+class _Case(Enum):
     CONSTANT = "depends neither on the axis's values nor on its size"
     UNIFORM = "has the axis, and is the same at each index"
     SUMMED = "a sum over the axis, of terms that are independent"
     MIXED = "nothing is known"
 
 
-# How an array depends on the axis. An integer says that each index has its own, independent part.
-# That is `_INDEPENDENT` unless a reshape has merged the axis with axes before it: then it is their size.
-Dependence = _Kind | int
+# How an array depends on the axis: one of these cases, or an integer if each index has a part of its
+# own. That is 1, unless a reshape has merged the axis with axes before it: then it is their size.
+Dependence = _Case | int
+_CONSTANT, _UNIFORM, _SUMMED, _MIXED = _Case
 _INDEPENDENT = 1
 
 
@@ -106,27 +107,27 @@ def _symbolic_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if jax.export.is_symbolic_dim(size)]
 
 
-def _joined(kinds: Iterable[Dependence]) -> Dependence:
+def _joined(deps: Iterable[Dependence]) -> Dependence:
     """The dependence of an elementwise function of arrays that have these."""
-    varying = set(kinds) - {_Kind.CONSTANT}
-    if _Kind.SUMMED in varying:
-        return _Kind.MIXED
-    distinct = varying - {_Kind.UNIFORM} or varying
-    return _Kind.MIXED if len(distinct) > 1 else next(iter(distinct), _Kind.CONSTANT)
+    varying = set(deps) - {_CONSTANT}
+    if _SUMMED in varying:
+        return _MIXED
+    distinct = varying - {_UNIFORM} or varying
+    return _MIXED if len(distinct) > 1 else next(iter(distinct), _CONSTANT)
 
 
-def _stays_summed(equation: JaxprEqn, kinds: list[Dependence]) -> bool:
+def _stays_summed(equation: JaxprEqn, deps: list[Dependence]) -> bool:
     """Whether an operation on sums gives a sum."""
     name = equation.primitive.name
     if _symbolic_axes(_shape(equation.outvars[0])):
         return False
     if name == "convert_element_type":
         return is_floating(equation.params["new_dtype"])
-    if name in ("mul", "div") and kinds == [_Kind.SUMMED, _Kind.CONSTANT]:
+    if name in ("mul", "div") and deps == [_SUMMED, _CONSTANT]:
         return name == "mul" or is_floating(equation.outvars[0].aval.dtype)  # type: ignore[attr-defined]
     if name == "mul":
-        return kinds == [_Kind.CONSTANT, _Kind.SUMMED]
-    return name in _LINEAR and set(kinds) == {_Kind.SUMMED}
+        return deps == [_CONSTANT, _SUMMED]
+    return name in _LINEAR and set(deps) == {_SUMMED}
 
 
 def _sums(equation: JaxprEqn) -> bool:
@@ -146,81 +147,82 @@ class _Proof:
         self._size = size
         self._differentiated = differentiated
 
-    def _reshaped(self, before: Shape, after: Shape, kind: Dependence) -> Dependence:
-        if not isinstance(kind, int):
-            return kind
+    def _reshaped(self, before: Shape, after: Shape, dep: Dependence) -> Dependence:
+        """A reshape passes if the axis ends up within one axis, alone or merged with others."""
+        if not isinstance(dep, int):
+            return dep
         if len(axes := _symbolic_axes(after)) != 1:
-            return _Kind.MIXED
-        ahead = math.prod(before[: _symbolic_axes(before)[0]]) * kind
+            return _MIXED
+        ahead = math.prod(before[: _symbolic_axes(before)[0]]) * dep
         outer, rest = divmod(ahead, max(math.prod(after[: axes[0]]), 1))
         merged = after[axes[0]] // self._size
-        return outer if outer and not rest and merged % outer == 0 else _Kind.MIXED
+        return outer if outer and not rest and merged % outer == 0 else _MIXED
 
-    def _operation(self, equation: JaxprEqn, kinds: list[Dependence]) -> Dependence:
+    def _operation(self, equation: JaxprEqn, deps: list[Dependence]) -> Dependence:
+        """The dependence of the results of an operation that calls no other jaxpr."""
         name, parameters = equation.primitive.name, equation.params
         shapes = [_shape(atom) for atom in equation.invars]
         results = [_shape(var) for var in equation.outvars]
-        if _Kind.SUMMED in kinds:
-            return _Kind.SUMMED if _stays_summed(equation, kinds) else _Kind.MIXED
-        kind = _joined(kinds)
-        if kind not in (_Kind.CONSTANT, _Kind.MIXED) and _sums(equation):
-            return _Kind.SUMMED
-        if kind is _Kind.CONSTANT:
+        if _SUMMED in deps:
+            return _SUMMED if _stays_summed(equation, deps) else _MIXED
+        dep = _joined(deps)
+        if dep not in (_CONSTANT, _MIXED) and _sums(equation):
+            return _SUMMED
+        if dep is _CONSTANT:
             if not any(map(jax.export.is_symbolic_dim, jax.tree.leaves([results, parameters]))):
-                return kind
+                return dep
             axes = _symbolic_axes(results[0])
             spreads = name in ("broadcast_in_dim", "iota")
             uniform = spreads and len(axes) == 1 and parameters.get("dimension") not in axes
-            return _Kind.UNIFORM if uniform else _Kind.MIXED
+            return _UNIFORM if uniform else _MIXED
         if name == "reshape" and parameters["dimensions"] is None:
-            return self._reshaped(shapes[0], results[0], kind)
-        if kind is _Kind.MIXED or name not in _ACTS_ALONG:
-            return _Kind.MIXED
+            return self._reshaped(shapes[0], results[0], dep)
+        if dep is _MIXED or name not in _ACTS_ALONG:
+            return _MIXED
         for operand, shape in enumerate(shapes):
             if set(_symbolic_axes(shape)) & set(_ACTS_ALONG[name](parameters, operand, len(shape))):
-                return _Kind.MIXED
+                return _MIXED
+        # Each result must have the axis, once, with the size that it has in the operands.
         sizes = {tuple(shape[axis] for axis in _symbolic_axes(shape)) for shape in shapes} - {()}
         sizes |= {tuple(shape[axis] for axis in _symbolic_axes(shape)) for shape in results}
-        return kind if [len(free) for free in sizes] == [1] else _Kind.MIXED
+        return dep if [len(free) for free in sizes] == [1] else _MIXED
 
-    def _scan(self, equation: JaxprEqn, kinds: list[Dependence]) -> list[Dependence]:
+    def _scan(self, equation: JaxprEqn, deps: list[Dependence]) -> list[Dependence]:
         """A scan passes if it runs along another axis, and no array has the two merged."""
         body = as_jaxpr(equation.params["jaxpr"])
         outside = [bool(_symbolic_axes(_shape(atom))) for atom in equation.invars]
         inside = [bool(_symbolic_axes(_shape(var))) for var in body.invars]
-        plain = (_Kind.CONSTANT, _Kind.UNIFORM, _INDEPENDENT)
-        if outside == inside and all(kind in plain for kind in kinds):
-            results = self.follow(
-                body, [_INDEPENDENT if free else _Kind.CONSTANT for free in inside]
-            )
+        plain = (_CONSTANT, _UNIFORM, _INDEPENDENT)
+        if outside == inside and all(dep in plain for dep in deps):
+            results = self.follow(body, [_INDEPENDENT if free else _CONSTANT for free in inside])
             fixed = not jax.export.is_symbolic_dim(equation.params["length"])
-            if fixed and all(kind in plain for kind in results):
-                return [kind if kind is _Kind.CONSTANT else _INDEPENDENT for kind in results]
-        return [_Kind.MIXED] * len(equation.outvars)
+            if fixed and all(dep in plain for dep in results):
+                return [dep if dep is _CONSTANT else _INDEPENDENT for dep in results]
+        return [_MIXED] * len(equation.outvars)
 
-    def _equation(self, equation: JaxprEqn, kinds: list[Dependence]) -> list[Dependence]:
+    def _equation(self, equation: JaxprEqn, deps: list[Dependence]) -> list[Dependence]:
         name = equation.primitive.name
         if self._differentiated and name in ("custom_vjp_call", "custom_lin"):
-            return [_Kind.MIXED] * len(equation.outvars)  # the rule is not in the trace
+            return [_MIXED] * len(equation.outvars)  # the rule is not in the trace
         if (body := body_of(equation)) is not None:
-            return self.follow(body, kinds)
-        if name == "cond" and kinds[0] is _Kind.CONSTANT:
+            return self.follow(body, deps)
+        if name == "cond" and deps[0] is _CONSTANT:
             branches = [
-                self.follow(as_jaxpr(body), kinds[1:]) for body in equation.params["branches"]
+                self.follow(as_jaxpr(body), deps[1:]) for body in equation.params["branches"]
             ]
             return [_joined(choices) for choices in zip(*branches, strict=True)]
         if name == "optimization_barrier":
-            return kinds
+            return deps
         if name == "scan":
-            return self._scan(equation, kinds)
-        return [self._operation(equation, kinds)] * len(equation.outvars)
+            return self._scan(equation, deps)
+        return [self._operation(equation, deps)] * len(equation.outvars)
 
     def follow(self, jaxpr: Jaxpr, given: Sequence[Dependence]) -> list[Dependence]:
         """The dependence of each of a jaxpr's results, from those of its arguments."""
         known = dict(zip(jaxpr.invars, given, strict=True))
 
         def of(atom: Var | Literal) -> Dependence:
-            return _Kind.CONSTANT if isinstance(atom, Literal) else known.get(atom, _Kind.CONSTANT)
+            return _CONSTANT if isinstance(atom, Literal) else known.get(atom, _CONSTANT)
 
         for equation in jaxpr.eqns:
             results = self._equation(equation, [of(atom) for atom in equation.invars])
@@ -241,14 +243,14 @@ def _results(
         with size_tests() as tests:
             traced = jax.make_jaxpr(function)(*free)
     except Exception:  # it works on real sizes, so it needs to know this one
-        return [(_Kind.MIXED, False)]
+        return [(_MIXED, False)]
     if tests.exact or tests.zeros or traced.effects:  # a callback would see the padding
-        return [(_Kind.MIXED, False)]
-    kinds = _Proof(cast(int, size), differentiated).follow(
+        return [(_MIXED, False)]
+    deps = _Proof(cast(int, size), differentiated).follow(
         traced.jaxpr, [_INDEPENDENT] * len(arrays)
     )
     in_place = [_shape(atom)[axis : axis + 1] == (size,) for atom in traced.jaxpr.outvars]
-    return list(zip(kinds, in_place, strict=True))
+    return list(zip(deps, in_place, strict=True))
 
 
 def is_independent(
@@ -263,8 +265,8 @@ def is_independent(
     If the function is to be `differentiated`, it may hold no reverse-mode rule.
     """
     return all(
-        kind is _Kind.CONSTANT or (in_place and kind in (_INDEPENDENT, _Kind.UNIFORM))
-        for kind, in_place in _results(function, arrays, axis, differentiated)
+        dep is _CONSTANT or (in_place and dep in (_INDEPENDENT, _UNIFORM))
+        for dep, in_place in _results(function, arrays, axis, differentiated)
     )
 
 
@@ -272,7 +274,7 @@ def is_additive(
     function: Callable[..., object], arrays: Sequence[jax.ShapeDtypeStruct], axis: int
 ) -> bool:
     """Whether it is proved that each result is the sum of those for any parts of `axis`."""
-    return all(kind is _Kind.SUMMED for kind, _ in _results(function, arrays, axis, False))
+    return all(dep is _SUMMED for dep, _ in _results(function, arrays, axis, False))
 
 
 treats_apart = is_independent  # MOVED
