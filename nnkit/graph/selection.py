@@ -13,7 +13,7 @@ from nnkit.graph.nodes import Node
 Selector = str | Node | Callable[..., object] | Sequence[str | Node | Callable[..., object]]
 
 
-class Match(NamedTuple):
+class Selected(NamedTuple):
     """A layer or a block that a selector matches."""
 
     last: Step  # gives its result
@@ -25,7 +25,7 @@ class Match(NamedTuple):
         return str(Name(prefixes(self.last.owner)[-1 - self.depth], self.last.use))
 
 
-def _block_matches(graph: Graph, name: str) -> list[Match]:
+def _block_matches(graph: Graph, name: str) -> list[Selected]:
     """One match for each use of the block with this name."""
     inside = {step for step in graph.steps if name in prefixes(step.owner)[:-1]}
     read_inside = {source for step in inside for source in step.sources if source.use == step.use}
@@ -41,7 +41,7 @@ def _block_matches(graph: Graph, name: str) -> list[Match]:
         first = last
         while first.sources and first.sources[0] in inside and first.sources[0].use == last.use:
             first = first.sources[0]
-        found.append(Match(last, first, last.owner.count("/") - name.count("/")))
+        found.append(Selected(last, first, last.owner.count("/") - name.count("/")))
     return found
 
 
@@ -64,7 +64,7 @@ def find(graph: Graph, target: str | Node) -> Step:
     )
 
 
-def select(graph: Graph, selector: Selector) -> list[Match]:
+def select(graph: Graph, selector: Selector) -> list[Selected]:
     """What a node, name, glob or kind (such as `nk.dropout`) matches, or a list of these.
 
     The name of a shared layer matches all its uses. Globs and kinds leave out inputs.
@@ -89,4 +89,4 @@ def select(graph: Graph, selector: Selector) -> list[Match]:
         if not steps:
             kinds = listing(dict.fromkeys(step.layer.short_kind for step in layers))
             raise BadValueError(f"The model has no layer of the kind {kind!r}, only {kinds}.")
-    return [Match(step, step) for step in steps]
+    return [Selected(step, step) for step in steps]
