@@ -171,11 +171,8 @@ def binary_cross_entropy(
     smoothing = checks.number("label_smoothing", label_smoothing, 0, 1, "[]")
     targets = targets * (1 - smoothing) + smoothing / 2
     factor = jnp.asarray(positive_weight, scores.dtype)
-    factor = (
-        factor.reshape(())
-        if factor.size == 1
-        else broadcast_weight("positive_weight", factor, scores)
-    )
+    is_one = factor.size == 1
+    factor = factor.reshape(()) if is_one else broadcast_weight("positive_weight", factor, scores)
     log_yes, log_no = _log_yes_and_no(scores, from_logits)
     values = -safe_multiply(factor * targets, log_yes) - safe_multiply(1 - targets, log_no)
     return reduce_loss(values, weights, reduction)

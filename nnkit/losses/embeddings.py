@@ -1,6 +1,6 @@
 """Losses that pull embeddings of like examples together, and push the others apart.
 
-They compare the rows of a batch. A row whose weight is zero is absent: it is no other's negative.
+They compare the rows of a batch. A row whose weight is zero is absent: it is never a negative.
 """
 
 import jax

@@ -1,4 +1,4 @@
-"""Losses at their edges. tests/peers holds them to PyTorch."""
+"""Losses at their edges. The tests in peers/ compare them with PyTorch."""
 
 from functools import partial
 
@@ -63,17 +63,19 @@ def test_a_last_axis_of_one_is_squeezed_and_nothing_else_broadcasts(call):
         losses.cross_entropy(column, np.zeros(3, int))
     with refused("not text", TypeError):
         losses.cross_entropy(SCORES, np.array(list("abca")))
+    with refused("not text", TypeError):
+        losses.dice(column, np.array(list("abc")), ignore_index=0)
 
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_masks_drop_rows_and_weights_repeat_them(name, x64):
     loss, targets, scores = getattr(losses, name), TARGETS[name], np.abs(SCORES.astype(float))
-    spoiled = np.where(np.arange(4)[:, None] == 3, np.nan, scores)
+    with_nan = np.where(np.arange(4)[:, None] == 3, np.nan, scores)
     rows = [0, 0, 2, 3]
 
     @jax.jit
-    def equal_pairs(scores, spoiled):
-        value, gradient = jax.value_and_grad(loss)(spoiled, targets, mask=np.arange(4) < 3)
+    def equal_pairs(scores, with_nan):
+        value, gradient = jax.value_and_grad(loss)(with_nan, targets, mask=np.arange(4) < 3)
         weighted = loss(scores, targets, weights=np.array([2, 0, 1, 1]))
         return gradient[3], [
             (value, loss(scores[:3], targets[:3])),
@@ -81,7 +83,7 @@ def test_masks_drop_rows_and_weights_repeat_them(name, x64):
             (loss(scores, targets, reduction="sum"), loss(scores, targets, reduction="none").sum()),
         ]
 
-    masked_gradient, pairs = equal_pairs(scores, spoiled)
+    masked_gradient, pairs = equal_pairs(scores, with_nan)
     same(masked_gradient, np.zeros(3))
     for actual, expected in pairs:
         close(actual, expected)
@@ -138,8 +140,8 @@ def test_float_targets_that_are_no_distributions(loss):
 
 def test_class_weights_as_a_dict():
     ids = np.array([0, 1, 2, 1])
-    surprise = np.log(np.exp(SCORES).sum(1)) - SCORES[np.arange(4), ids]
-    expected = np.average(surprise, weights=[0.5, 3, 1, 3])
+    nll = np.log(np.exp(SCORES).sum(1)) - SCORES[np.arange(4), ids]
+    expected = np.average(nll, weights=[0.5, 3, 1, 3])
     loss = partial(losses.cross_entropy, class_weights={np.int64(1): 3, 0: 0.5})
     close(jax.jit(loss)(SCORES, ids), expected)
     close(evaluated((SCORES, ids), loss), expected)
@@ -160,8 +162,8 @@ def test_a_data_set_in_which_nothing_counts():
     with refused("No example counts"):  # no row has a partner
         evaluated((SCORES, np.arange(4)), "triplet")
     batches = [(SCORES, ids, np.zeros(4)), (SCORES, ids, np.ones(4))]
-    surprise = np.log(np.exp(SCORES).sum(1)) - SCORES[np.arange(4), ids]
-    close(evaluated(batches, ignoring), surprise.mean())
+    nll = np.log(np.exp(SCORES).sum(1)) - SCORES[np.arange(4), ids]
+    close(evaluated(batches, ignoring), nll.mean())
 
 
 @pytest.mark.parametrize("loss", [losses.info_nce, losses.triplet])

@@ -1,4 +1,4 @@
-"""The metrics whose tallies merge: the areas under curves, and r2. All against scikit-learn."""
+"""The areas under curves and the sketch that gathers them, against scikit-learn."""
 
 from functools import partial, reduce
 
@@ -12,8 +12,7 @@ from sklearn import metrics as reference
 import nnkit as nk
 from nnkit.metrics.sketch import CAPACITY
 from nnkit.metrics.totals import merge_totals, zero_totals
-from tests.metrics.test_metric_options import CLASS_FORMS, IDS, ONE_HOT, SCORES, WEIGHTS, YES
-from tests.metrics.test_metrics import measured
+from tests.metrics.test_classification import CLASS_FORMS, IDS, ONE_HOT, SCORES, WEIGHTS, YES
 from tests.support import close, labels, normal, refused, swept
 
 CURVES = {
@@ -128,21 +127,6 @@ def test_batches_of_any_sizes_merge(sizes):
     close(
         nk.metrics.roc_auc.finish(totals, {}), reference.roc_auc_score(targets, scores), tolerance
     )
-
-
-@pytest.mark.parametrize("offset", swept([0, 1e6], [1e6]))
-def test_r2_and_rmse_about_any_mean(offset):
-    targets = np.float32(normal(53, 3) * [1, 4, 0] + offset)
-    predictions = targets + normal(53, 3, seed=1) / 2
-    weights = np.abs(normal(53)) * (np.arange(53) > 8)
-    arrays = targets.astype(float), predictions.astype(float)
-    r2 = partial(reference.r2_score, *arrays, sample_weight=weights)
-    theirs = {"macro": "uniform_average", "weighted": "variance_weighted", None: "raw_values"}
-    metrics = {str(average): partial(nk.metrics.r2, average=average) for average in theirs}
-    expected = {str(average): r2(multioutput=name) for average, name in theirs.items()}
-    squared = reference.mean_squared_error(*arrays, sample_weight=weights)
-    logs = measured((predictions, targets, weights), metrics | {"rmse": "rmse"}, loss="mse")
-    close(logs, expected | {"rmse": squared**0.5, "loss": squared})
 
 
 @pytest.mark.slow

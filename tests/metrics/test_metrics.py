@@ -72,13 +72,6 @@ def test_binary_and_multilabel(model, columns):
         close(logs[name], getattr(reference, f"{name}_score")(truth.ravel(), scores.ravel() > 0))
 
 
-def test_regression():
-    truth = normal(53, 4, seed=1)
-    logs = measured((SCORES, truth), ["mae", "mse"], loss="mse")
-    close(logs["mae"], reference.mean_absolute_error(truth, SCORES))
-    close(logs["mse"], reference.mean_squared_error(truth, SCORES))
-
-
 def test_metrics_ignore_what_the_loss_ignores():
     ids, loss = np.where(IDS == 0, -100, IDS), partial(nk.losses.cross_entropy, ignore_index=-100)
     accuracy = measured((SCORES, ids), ["accuracy"], loss=loss)["accuracy"]

@@ -10,4 +10,5 @@ load and save. These files hold what several families share:
 | `family` | `Family`, and the registry `FAMILIES` |
 | `config` | reading config.json into a builder's options |
 | `links` | the mapping between a checkpoint's tensors and a model's leaves |
+| `quirks` | layers that only a few families need |
 """

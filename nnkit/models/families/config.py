@@ -14,8 +14,8 @@ T = TypeVar("T")
 Check = Callable[[str, Any], object]
 Options = dict[str, Any]  # a builder's keyword arguments
 
-# Tables from transformers' usual keys to the builders' options. A family that has keys of its own
-# for the SIZES, as GPT-2 has `n_embd`, accepts these too. They win there, so its table ends in them.
+# Tables from transformers' usual keys to the builders' options. Where a family has its own key for a
+# size, as GPT-2 has `n_embd`, transformers lets the usual one win, so SIZES comes last in its table.
 SIZES = {"hidden_size": "width", "num_hidden_layers": "depth", "num_attention_heads": "heads"}
 TRANSFORMER = SIZES | {
     "intermediate_size": "hidden",
@@ -184,7 +184,7 @@ class Config:
 
 
 def same_names(keys: str) -> dict[str, str]:
-    """The table for keys that are spelled as their options are. Spaces part them."""
+    """The table for keys, separated by spaces, that are spelled as their options are."""
     return {key: key for key in keys.split()}
 
 

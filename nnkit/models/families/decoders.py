@@ -2,27 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import nnkit as nk
 from nnkit.layers.activations import Activation
 from nnkit.models.families import links, parts
 from nnkit.models.families.config import SIZES, TEXT, Config, Options, read_rope
 from nnkit.models.families.family import Architecture, Family, HeadSpec
-from nnkit.models.families.parts import SMALL_NORMAL, Outputs, Rope
+from nnkit.models.families.parts import SMALL_NORMAL, Outputs
 from nnkit.models.families.quirks import last_token
 
 
 def llama_like(
     *,
     vocab_size: int,
-    max_length: int,
     width: int,
     depth: int,
     heads: int,
-    kv_heads: int | None,
-    head_size: int | None,
     hidden: int,
-    rope: Rope,
     attention_dropout: float,
     epsilon: float,
     tied: bool,
@@ -34,32 +31,23 @@ def llama_like(
     window: int | None = None,
     windowed: Sequence[bool] | None = None,
     attention_bias: bool | tuple[str, ...] = False,
-    qk_norm: bool | float = False,
     mlp_bias: bool = False,
     moe: Callable[[nk.Node], nk.Fragment] | None = None,
+    **attention_options: Any,
 ) -> Outputs:
     """Llama, with every option of its variants. Their builders pass all theirs on, by `locals()`.
 
-    `moe` takes the mask, and gives the layers that stand in for the MLP.
+    `moe` takes the mask, and gives the layers that stand in for the MLP. Further options, such as
+    `kv_heads` and `rope`, are those of `nk.attention`.
     """
     ids, mask = parts.token_inputs()
     feed_forward = moe(mask) if moe else mlp(width, hidden, activation, mlp_bias)
     norm = partial(nk.rms_norm, epsilon=epsilon)
+    attention_options |= {"causal": True, "dropout": attention_dropout, "use_bias": attention_bias}
 
     def block(window: int | None) -> nk.Fragment:
-        attend = parts.attention(
-            heads,
-            causal=True,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            rope=rope,
-            max_length=max_length,
-            window=window,
-            dropout=attention_dropout,
-            qk_norm=qk_norm,
-            use_bias=attention_bias,
-        )
-        attention = nk.residual(norm(name="attention_norm") >> attend.using(mask=mask))
+        attend = parts.attention(heads, window=window, **attention_options).using(mask=mask)
+        attention = nk.residual(norm(name="attention_norm") >> attend)
         return attention >> nk.residual(norm(name="mlp_norm") >> feed_forward)
 
     windowed = parts.check_windowed(windowed, depth, lambda index: True)
@@ -86,7 +74,7 @@ def outputs(
     padding_id: int | None,
     dropout: float,
 ) -> Outputs:
-    """The head on a decoder's hidden states `x`. Only the last real token has seen a whole row."""
+    """The head on a decoder's hidden states `x`. "pooled" reads each row at its last real token."""
     head = parts.check_head(head, classes)
     if head == "vocabulary":
         return parts.lm_head(x, vocab_size, tied)
@@ -128,12 +116,11 @@ BLOCK = {
     "mlp.up_proj": links.linear("mlp/up_") + links.linear("mlp/up/"),
     "mlp.down_proj": links.linear("mlp/down_") + links.linear("mlp/down/"),
 }
-TENSORS: links.LinksByModule = {
-    "embed_tokens": links.embedding("tokens"),
-    "norm": links.norm("norm"),
-}
-TENSORS |= links.blocks("layers", BLOCK)
+OUTSIDE_BLOCKS = {"embed_tokens": links.embedding("tokens"), "norm": links.norm("norm")}
+TENSORS: links.LinksByModule = OUTSIDE_BLOCKS | links.blocks("layers", BLOCK)
 SCORE: links.LinksByModule = {"score": links.linear("classifier/")}
+TIE = ("lm_head.weight", "embed_tokens.weight")
+CAUSAL_LM: Architecture = Architecture("vocabulary", "model.", links.LM_HEAD, TIE)
 
 
 def derive(config: Config, head: HeadSpec, options: Options) -> Options:
@@ -155,9 +142,8 @@ def derive(config: Config, head: HeadSpec, options: Options) -> Options:
 
 def architectures(name: str, answers_prefix: str = "model.") -> dict[str, Architecture]:
     """The five classes that transformers has for Llama and each variant."""
-    tie = ("lm_head.weight", "embed_tokens.weight")
     return {
-        f"{name}ForCausalLM": Architecture("vocabulary", "model.", links.LM_HEAD, tie),
+        f"{name}ForCausalLM": CAUSAL_LM,
         f"{name}Model": Architecture("tokens"),
         f"{name}ForSequenceClassification": Architecture("pooled", "model.", SCORE),
         f"{name}ForTokenClassification": Architecture("tokens", "model.", SCORE),

@@ -48,7 +48,7 @@ def body(
 def masked_lm_head(
     x: nk.Node, vocab_size: int, width: int, activation: Activation, epsilon: float
 ) -> nk.Node:
-    """BERT's logits of the vocabulary at each position. The caller ties them, once it has all outputs."""
+    """BERT's logits of the vocabulary at each position, to which the caller applies `tie_head`."""
     x = x >> nk.dense(width, activation=activation, name="transform")
     x = x >> nk.layer_norm(epsilon=epsilon, name="head_norm")
     return parts.lm_head(x, vocab_size, tied=False, use_bias=True)

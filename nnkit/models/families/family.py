@@ -47,9 +47,7 @@ class Family(NamedTuple):
     spare: str = ""  # a pattern of the tensors that a checkpoint may hold and a model leave unused
     # Gives the options that no table can. It gets those that are known so far, defaults included.
     derive: Callable[[Config, HeadSpec, Options], Options] = lambda *_: {}
-    defaults: Mapping[str, object] = (
-        _EMPTY  # for a checkpoint, where they differ from the builder's
-    )
+    defaults: Mapping[str, object] = _EMPTY  # of options, where a config's are not the builder's
     copies: Mapping[str, str] = _EMPTY  # as `Architecture.copies`, for every architecture
     classes: int = 2  # of a config that gives no number
     zeros: Collection[str] = ()  # tensors that a checkpoint may leave out, as they are zero

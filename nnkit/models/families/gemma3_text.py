@@ -9,7 +9,7 @@ from nnkit.functional.arrays import wide_dtype
 from nnkit.layers.activations import Activation
 from nnkit.models.families import decoders, links, parts
 from nnkit.models.families.config import Config, Options, read_two_ropes, read_windowed
-from nnkit.models.families.family import FAMILIES, Family, HeadSpec
+from nnkit.models.families.family import FAMILIES, Architecture, Family, HeadSpec
 from nnkit.models.families.parts import Outputs, Rope
 from nnkit.models.families.quirks import narrowed, widened
 
@@ -111,10 +111,10 @@ SCALES = {
 TENSORS = decoders.TENSORS | {
     module: links.single("weight", leaf, PLUS_ONE) for module, leaf in SCALES.items()
 }
-_ALL = decoders.architectures("Gemma3Text")
 ARCHITECTURES = {
-    "Gemma3ForCausalLM": _ALL["Gemma3TextForCausalLM"],
-    **{name: _ALL[name] for name in ("Gemma3TextModel", "Gemma3TextForSequenceClassification")},
+    "Gemma3ForCausalLM": decoders.CAUSAL_LM,
+    "Gemma3TextModel": Architecture("tokens"),
+    "Gemma3TextForSequenceClassification": Architecture("pooled", "model.", decoders.SCORE),
 }
 
 
@@ -129,5 +129,5 @@ def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
 
 
 FAMILIES["gemma3_text"] = Family(
-    gemma3_text, OPTIONS, ARCHITECTURES, TENSORS, FIXED, r"lm_head\.weight", _derive
+    gemma3_text, OPTIONS, ARCHITECTURES, TENSORS, FIXED, spare=r"lm_head\.weight", derive=_derive
 )

@@ -79,7 +79,7 @@ def architectures(name: str, prefix: str) -> dict[str, Architecture]:
 
 
 def derive(config: Config, head: HeadSpec, options: Options) -> Options:
-    """Positions start after `padding_id` (1 in MPNet), and a config's length counts the rows before."""
+    """A config's length includes the unused positions up to `padding_id`, which is 1 in MPNet."""
     max_length = options["max_length"] - options.get("padding_id", 1) - 1
     return encoders.derive(config, head, options) | {"max_length": max_length}
 

@@ -44,7 +44,7 @@ def blocks(
     """
     dropout, attention_dropout, activation_dropout = dropouts
 
-    def attention(name: str, causal: bool = False, **arguments: nk.Node) -> nk.Fragment:
+    def attention(name: str, causal: bool, **arguments: nk.Node) -> nk.Fragment:
         attend = parts.attention(
             heads, causal=causal, dropout=attention_dropout, use_bias=use_bias, name=name
         )
@@ -94,10 +94,9 @@ BLOCK = {
 }
 CLASSIFIER: links.LinksByModule = links.tanh_classifier("classification_head")
 # In BART and T5, both sides and the head use the table "shared".
-COPIES: dict[str, str] = {
-    f"{side}.embed_tokens.weight": "shared.weight" for side in ("encoder", "decoder")
-}
-TIE = ("lm_head.weight", "shared.weight")
+SHARED = "shared.weight"
+COPIES: dict[str, str] = {f"{side}.embed_tokens.weight": SHARED for side in ("encoder", "decoder")}
+TIE = ("lm_head.weight", SHARED)
 
 
 def both_sides(modules: links.LinksByModule) -> links.LinksByModule:

@@ -72,6 +72,8 @@ BLOCK: links.LinksByModule = {
     "output.dense": links.linear("down/"),
 }
 TENSORS = OUTSIDE_BLOCKS | links.blocks("encoder.layer", BLOCK) | links.POOLER
+ARCHITECTURES = image_architectures("ViT", "vit.")
+SPARE = r"pooler\..*"
 
 
 def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
@@ -79,6 +81,4 @@ def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
     return read_patches(config, 224, 16) | {"pooler": head.pooler and head.classes is None}
 
 
-FAMILIES["vit"] = Family(
-    vit, OPTIONS, image_architectures("ViT", "vit."), TENSORS, FIXED, r"pooler\..*", _derive
-)
+FAMILIES["vit"] = Family(vit, OPTIONS, ARCHITECTURES, TENSORS, FIXED, SPARE, _derive)

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as T
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.metrics import mean_pinball_loss
 
 from nnkit import losses
 from tests.layers.peers.agreement import agree, doubles, sizes
-from tests.support import labels
+from tests.losses.peers.test_classification import check_reductions
+from tests.support import labels, normal
 
 reductions = st.sampled_from(["mean", "sum", "none"])
 shapes = st.lists(sizes, min_size=1, max_size=2)
@@ -128,3 +130,23 @@ SAMPLES = {
 def test_a_sample_of_each_sweep(name):
     sweep, *draws = SAMPLES[name]
     sweep.hypothesis.inner_test(*draws)
+
+
+def test_quantile():
+    predictions, targets, levels = normal(8, 3), normal(8), (0.1, 0.5, 0.8)
+    pinball = np.vectorize(lambda t, p, q: mean_pinball_loss([t], [p], alpha=q))
+    expected = torch.tensor(pinball(targets[:, None], predictions, levels))
+    for shaped in (targets, targets[:, None]):
+        check_reductions(partial(losses.quantile, predictions, shaped, q=levels), expected)
+    check_reductions(partial(losses.quantile, predictions[:, :1], targets, q=0.1), expected[:, 0])
+
+
+def test_ctc_with_zero_infinity():
+    targets = np.array([[1, 2, 0], [1, 1, 1], [2, 1, 2]])
+    lengths = [torch.tensor(a) for a in (targets, [4, 4, 4], [2, 3, 3])]
+    options = {"zero_infinity": True, "reduction": "none"}
+    agree(
+        lambda x: losses.ctc(x, targets, **options),
+        lambda x: T.ctc_loss(x.log_softmax(-1).transpose(0, 1), *lengths, **options),
+        *doubles((3, 4, 3)),
+    )

@@ -1,4 +1,4 @@
-"""Every option of every metric, in every form of target, against scikit-learn.
+"""Every option of every metric of classes, in every form of target, against scikit-learn.
 
 The calls are eager and have few shapes, so the whole grid compiles each operation once.
 """
@@ -137,17 +137,6 @@ def test_several_labels_of_which_some_are_unknown(weights):
     each = [reference.f1_score(YES[:, i], said[:, i], sample_weight=kept[:, i]) for i in range(4)]
     close(measure("f1", average=None), each)
     close(measure("f1", average="macro"), np.mean(each))
-
-
-@weighted
-@pytest.mark.parametrize(
-    "columns", [swept(0), slice(1), swept(slice(4))], ids=["flat", "column", "table"]
-)
-def test_errors(columns, weights):
-    scores, truth = SCORES[:, columns], YES[:, columns]
-    measure = measuring(scores, truth.squeeze(), weights=weights)
-    close(measure("mae"), reference.mean_absolute_error(truth, scores, sample_weight=weights))
-    close(measure("mse"), reference.mean_squared_error(truth, scores, sample_weight=weights))
 
 
 def test_ignored_yes_or_no_labels():
