@@ -91,9 +91,9 @@ class LazyTensor:
         held = self.value.const_value
         return held.numpy().item() if held is not None and held.size == 1 else None
 
-    def moved(self, shape: Sequence[int], places: Sequence[int]) -> "LazyTensor":
-        """Broadcast to `shape`, with its axis `i` at `places[i]`."""
-        return LazyTensor(self.value, tuple(shape), tuple(places[axis] for axis in self.axes))
+    def broadcast_in_dim(self, shape: Sequence[int], new_axes: Sequence[int]) -> "LazyTensor":
+        """Broadcast and transpose to `shape`, with its axis `i` at `new_axes[i]`. Adds no node."""
+        return LazyTensor(self.value, tuple(shape), tuple(new_axes[axis] for axis in self.axes))
 
 
 class Builder:

@@ -18,7 +18,7 @@ from nnkit.functional.arrays import is_floating, is_static, wide
 from nnkit.functional.derivatives import saving_inputs, with_reverse_rule
 from nnkit.functional.kernels.variants import KernelVariant
 
-# Trees of arrays. One of three axes is stacked, with the experts first; all experts share the rest.
+# Trees of arrays. An array of rank 3 has the experts on its first axis; the experts share all others.
 ExpertWeights = tuple[Any, ...]
 Expert = Callable[[Array, ExpertWeights], Array]  # takes `(tokens, width)` and one expert's weights
 _Gradients = dict[int, Array]  # of the floating leaves of the weights, by their index
@@ -68,7 +68,9 @@ def _tiling(choices: Array, experts: int) -> _Tiling:
 
 
 def _weights_of(owner: Array, weights: ExpertWeights) -> ExpertWeights:
-    pick = partial(jax.lax.dynamic_index_in_dim, index=owner, keepdims=False)
+    def pick(leaf: Array) -> Array:
+        return jax.lax.dynamic_index_in_dim(leaf, owner, keepdims=False)
+
     return tuple(jax.tree.map(lambda leaf: pick(leaf) if is_stacked(leaf) else leaf, weights))
 
 

@@ -20,12 +20,12 @@ def _permuted(values: Sequence[int], order: Sequence[int]) -> list[int]:
 
 
 def _broadcast(_: Translator, op: Operation) -> LazyTensor:
-    return op.operands[0].moved(op.shape, op.params["broadcast_dimensions"])
+    return op.operands[0].broadcast_in_dim(op.shape, op.params["broadcast_dimensions"])
 
 
 def _transpose(_: Translator, op: Operation) -> LazyTensor:
-    places = np.argsort(op.params["permutation"]).tolist()
-    return op.operands[0].moved(op.shape, places)
+    new_axes = np.argsort(op.params["permutation"]).tolist()
+    return op.operands[0].broadcast_in_dim(op.shape, new_axes)
 
 
 def _reshape(g: Translator, op: Operation) -> LazyTensor:
@@ -125,7 +125,7 @@ def _iota(g: Translator, op: Operation) -> LazyTensor:
 
 
 def _empty(g: Translator, op: Operation) -> LazyTensor:
-    return g.constant(0, op.dtype).moved(op.shape, ())
+    return g.constant(0, op.dtype).broadcast_in_dim(op.shape, ())
 
 
 def _stack(*parts: Array, axis: int) -> Array:
