@@ -15,11 +15,12 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError
-from nnkit.functional import draws
-from nnkit.functional.arrays import describe, floating, is_floating, ratio, trailing, wide
+from nnkit.functional.arrays import append_axes, describe, floating, is_floating, safe_divide, wide
 from nnkit.functional.augmentation import random_boxes
+from nnkit.functional.random import uniform, uniform_to_index
 from nnkit.functional.windows import spatial_rank
-from nnkit.losses.targets import element_weights, numeric
+from nnkit.losses.reduction import element_weights
+from nnkit.losses.targets import numeric
 
 __all__ = ["cutmix", "mixup"]
 
@@ -62,7 +63,7 @@ class _Pairing:
         rows = len(self.targets)
         share_key, partner_key, self.key = jax.random.split(key, 3)
         self.shares = jax.random.beta(share_key, alpha, alpha, (rows,), jnp.float32)
-        self._distance = 1 + draws.below(draws.uniform(partner_key, (1,))[0], max(rows - 1, 1))
+        self._distance = 1 + uniform_to_index(uniform(partner_key, (1,))[0], max(rows - 1, 1))
 
     def partners(self, array: Array) -> Array:
         if array.shape[:1] != self.shares.shape:
@@ -71,7 +72,7 @@ class _Pairing:
 
     def blended(self, array: Array, shares: Array) -> Array:
         values = wide(array)
-        kept = trailing(shares, values.ndim).astype(values.dtype)
+        kept = append_axes(shares, values.ndim).astype(values.dtype)
         partners = self.partners(values)
         return (kept * values + (1 - kept) * partners).astype(floating(array).dtype)
 
@@ -84,7 +85,7 @@ class _Pairing:
         weights = element_weights(jnp.ones(layout, given.dtype), None, given)
         total = self.blended(weights, shares)
         # A target counts by its weight, as its loss would have.
-        kept = ratio(trailing(shares, total.ndim).astype(total.dtype) * weights, total)
+        kept = safe_divide(append_axes(shares, total.ndim).astype(total.dtype) * weights, total)
         return x, self.blended(self.targets, kept), total
 
 
@@ -101,7 +102,7 @@ def _cutmix(classes: int | None, alpha: float, batch: Batch, key: Array) -> Batc
         raise BadValueError(f"cutmix needs inputs of one spatial shape, got {describe(pairing.x)}.")
     rank = spatial_rank(arrays[0])
     lengths = arrays[0].shape[1:-1]
-    places = draws.uniform(pairing.key, (len(pairing.shares), rank))
+    places = uniform(pairing.key, (len(pairing.shares), rank))
     sides = jnp.broadcast_to((1 - pairing.shares[:, None]) ** (1 / rank), places.shape)
     boxes = random_boxes(lengths, sides, places, least=0)
     x = jax.tree.map(lambda a: jnp.where(boxes[..., None], pairing.partners(a), a), pairing.x)

@@ -9,8 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from nnkit.callbacks.folders import make_room
-from nnkit.callbacks.protocol import Callback, Event, History, Logger
+from nnkit.callbacks.protocol import Callback, Event, History, Logger, check_writable
 from nnkit.display import plots
 from nnkit.errors import file_errors, import_extra, listing, warn
 from nnkit.paths import StrPath, local_path
@@ -21,8 +20,8 @@ def _heading(name: str) -> str:
     return f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name
 
 
-class _Stages:
-    """The scalar logs of all the runs that one logger has served, each after the one before."""
+class _JoinedHistory:
+    """The scalar logs of all the runs that one logger was given to, one run after the other."""
 
     def __init__(self) -> None:
         self._all: History = {}
@@ -45,29 +44,29 @@ class _Stages:
 
 
 class _CsvFile:
-    """Writes only the newest rows, unless the columns have changed."""
+    """A CSV file of which only the newest rows are written, unless the columns have changed."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._stages = _Stages()
+        self._joined = _JoinedHistory()
         self._names: list[str] = []
         self._last_epoch = 1
         self._last_offset = 0  # where that epoch's row starts
 
     def start(self, event: Event) -> None:
         self._names = []
-        self._stages.start(event)
+        self._joined.start(event)
         if event.is_first_process:
             with file_errors("write", self._path):
                 if self._path.is_file():
                     self._path.open("a").close()
                 else:
-                    make_room(self._path)
+                    check_writable(self._path)
         self.write(event)
 
     def write(self, event: Event) -> None:
-        columns = self._stages.history(event)
-        epochs = self._stages.epochs_before(event) + event.epoch
+        columns = self._joined.history(event)
+        epochs = self._joined.epochs_before(event) + event.epoch
         if not (event.is_first_process and columns):
             return
         goes_on = list(columns) == self._names and self._path.is_file()
@@ -101,13 +100,13 @@ def csv_logger(path: StrPath) -> Callback:
 
 
 class _EventFile:
-    """Appends records itself: tensorboardX's writer has a queue, which its `flush` leaves full."""
+    """A TensorBoard file, written directly: `flush` leaves the queue of tensorboardX's writer full."""
 
     def __init__(self, folder: Path) -> None:
         self._library = import_extra("tensorboardX", "tensorboard")
         self._folder = folder
         self._path = folder
-        self._stages = _Stages()
+        self._joined = _JoinedHistory()
         self._written: dict[str, tuple[int, float]] = {}  # each log's last epoch and value
 
     def _append(self, step: int, **content: object) -> None:
@@ -119,32 +118,32 @@ class _EventFile:
                 file.write(part + struct.pack("<I", checksum))
 
     def start(self, event: Event) -> None:
-        self._stages.start(event)
+        self._joined.start(event)
         if not event.is_first_process:
             return
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"events.out.tfevents.{seconds}.{socket.gethostname()}.{nanoseconds:09d}"
         self._path = self._folder / name
         self._written = {}
-        make_room(self._path)
-        first = self._stages.epochs_before(event) + 1
+        check_writable(self._path)
+        first = self._joined.epochs_before(event) + 1
         self._append(first, file_version="brain.Event:2")
         # This hides what a run that was cut short wrote from here on, so its epochs come again.
         self._append(first, session_log={"status": "START"})
-        self._write(self._stages.history(event), range(first, first + event.epoch))
+        self._write(self._joined.history(event), range(first, first + event.epoch))
 
     def _write(self, columns: History, epochs: Sequence[int]) -> None:
         for epoch, (name, values) in itertools.product(epochs, columns.items()):
             value = values[epoch - 1] if epoch <= len(values) else math.nan
-            # That very object marks an epoch without a value.
+            # `math.nan` itself marks an epoch without a value; another NaN is a value.
             if value is not math.nan and self._written.get(name) != (epoch, value):
                 self._written[name] = epoch, value
                 self._append(epoch, summary=self._library.summary.scalar(name, value))
 
     def write(self, event: Event) -> None:
         if event.is_first_process and event.epoch:
-            epoch = self._stages.epochs_before(event) + event.epoch
-            self._write(self._stages.history(event), [epoch])
+            epoch = self._joined.epochs_before(event) + event.epoch
+            self._write(self._joined.history(event), [epoch])
 
 
 def tensorboard(directory: StrPath) -> Callback:
@@ -163,17 +162,17 @@ def live_plot(*names: str, path: StrPath | None = None) -> Callback:
     """
     target = None if path is None else local_path(path)
     view = plots.LiveCurves(target)
-    stages = _Stages()
+    joined = _JoinedHistory()
 
     def on_start(event: Event) -> None:
-        stages.start(event)
+        joined.start(event)
         if event.is_first_process:
             view.start()
             if target is not None:
-                make_room(target)
+                check_writable(target)
 
     def draw(event: Event, final: bool = False) -> None:
-        curves = stages.history(event)
+        curves = joined.history(event)
         if not (event.is_first_process and event.history):
             return
         present = [name for name in names if name in curves]  # a callback may yet add the others

@@ -6,23 +6,21 @@ import jax
 import numpy as np
 
 from nnkit import checks
-from nnkit.callbacks.folders import make_room
-from nnkit.callbacks.protocol import BuiltIn, Callback, Event, check_readable
-from nnkit.display import plots
+from nnkit.callbacks.protocol import BuiltIn, Callback, Event, Hook, check_readable, check_writable
 from nnkit.errors import BadValueError, NonFiniteError
 from nnkit.functional.arrays import is_floating
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.paths import StrPath, local_path
-from nnkit.storage import files, graphs
-from nnkit.storage.tensor_files import crc
-from nnkit.storage.values import Encoder
+from nnkit.storage import files
+from nnkit.storage.container import crc
+from nnkit.storage.graphs import ValueEncoder, encode_graph
 
 _RISING = ("accuracy", "precision", "recall", "specificity", "f1", "_roc_auc", "_r2", "_iou")
 _FALLING = ("loss", "mae", "mse", "perplexity")
 
 
 class _Monitor:
-    """Follows one log. Its notes are in the event's memory, with the sign at which less is better."""
+    """Monitors one log. It keeps its best value in the event's memory, negated if more is better."""
 
     def __init__(self, name: str, mode: str | None, min_delta: float) -> None:
         if mode is None and not f"_{name}".endswith(_RISING + _FALLING):
@@ -31,46 +29,43 @@ class _Monitor:
             )
         mode = mode or ("max" if f"_{name}".endswith(_RISING) else "min")
         self.name = name
-        self._sign = -1 if checks.choice("mode", mode, ("min", "max")) == "max" else 1
+        self._mode = checks.choice("mode", mode, ("min", "max"))
+        self._sign = -1 if mode == "max" else 1
         self._margin = checks.number("min_delta", min_delta, 0, ends="[)")
 
-    def start(self, event: Event) -> None:
-        """Forget what a resumed run noted while it followed another log."""
-        memory = event.memory
-        followed = [self.name, self._sign]
-        if "monitor" in memory:
-            is_same = memory["monitor"] == followed
-        else:  # release 1 noted no name, but its best value shows in which column it was
-            best = memory.get("best", math.inf)
-            columns = plots.scalars(event.history)
-            if self.name in columns:
-                is_same = self._sign * best in columns[self.name]
-            else:
-                is_same = not any(best in column or -best in column for column in columns.values())
-        if not is_same:
-            memory.clear()
-        memory["monitor"] = followed
+    def callback(self, kind: str, start: Hook, epoch: Hook, end: Hook | None = None) -> Callback:
+        def on_start(event: Event) -> None:
+            if event.memory.get("monitor") != [self.name, self._sign]:
+                event.memory.clear()  # of a resumed run that monitored another log
+            event.memory["monitor"] = [self.name, self._sign]
+            start(event)
+
+        return BuiltIn(
+            kind=kind,
+            reads=(self.name,),
+            mode=self._mode,
+            on_start=on_start,
+            on_epoch=epoch,
+            on_end=end,
+        )
 
     def value(self, event: Event) -> float:
         if self.name not in event.logs:
             check_readable(self.name, dict.fromkeys(event.logs, ()))
-        figure = event.logs[self.name]
-        check_readable(self.name, {self.name: np.shape(figure)})
-        return self._sign * float(figure)
+        log = event.logs[self.name]
+        check_readable(self.name, {self.name: np.shape(log)})
+        return self._sign * float(log)
 
-    def check_judged(self, event: Event) -> None:
-        """Raise if there have been epochs, and none had a value to go by."""
+    def check_any_finite(self, event: Event) -> None:
+        """Raise if there have been epochs, and the log was finite in none."""
         if "waited" in event.memory and "best" not in event.memory:
             raise NonFiniteError(
                 f"The monitored {self.name!r} was not finite in any epoch, so there is no best one. "
                 "Look at the validation data, or monitor another log."
             )
 
-    def waited(self, event: Event) -> int:
-        """Note this epoch's value, and say for how many epochs there has been no improvement.
-
-        NaN is none.
-        """
+    def update(self, event: Event) -> int:
+        """Note this epoch's value, and give the epochs since the last improvement. NaN is none."""
         value = self.value(event)
         memory = event.memory
         if value < memory.get("best", math.inf) - self._margin:
@@ -98,7 +93,6 @@ def early_stopping(
     checks.flags(restore_best=restore_best)
 
     def on_start(event: Event) -> None:
-        watched.start(event)
         if not restore_best:
             event.memory.pop("state", None)
         if event.memory.get("waited", 0) >= patience:
@@ -107,23 +101,19 @@ def early_stopping(
     def on_epoch(event: Event) -> None:
         memory = event.memory
         value = watched.value(event)
-        if "lowest" not in memory:  # release 1 kept the state of its "best"
-            memory["lowest"] = memory.get("best", math.inf)
-        if value < memory["lowest"]:
+        if value < memory.get("lowest", math.inf):
             memory["lowest"] = value
             if restore_best:
                 memory["state"] = event.state
-        if watched.waited(event) >= patience:
-            watched.check_judged(event)
+        if watched.update(event) >= patience:
+            watched.check_any_finite(event)
             event.stop()
 
     def on_end(event: Event) -> None:
         if "state" in event.memory:
             event.state = event.memory["state"]
 
-    return BuiltIn(
-        kind="early_stopping", on_start=on_start, on_epoch=on_epoch, on_end=on_end, reads=(monitor,)
-    )
+    return watched.callback("early_stopping", on_start, on_epoch, on_end)
 
 
 def _checksums(state: object) -> set[int]:
@@ -146,16 +136,15 @@ def keep_best(
     reached: list[set[int]] = []  # the best and the last weights of that run
 
     def on_start(event: Event) -> None:
-        watched.start(event)
         if best is not None and not event.step and _checksums(event.state) in reached:
             event.memory["best"] = best
         if not weights_only and event.model is not None:
-            graphs.encode(Graph(event.model), Encoder())  # fail now if it cannot be saved
+            encode_graph(Graph(event.model), ValueEncoder())  # fail now if it cannot be saved
         if event.is_first_process:
-            make_room(target)
+            check_writable(target)
 
     def on_epoch(event: Event) -> None:
-        if watched.waited(event) == 0:
+        if watched.update(event) == 0:
             state = event.state  # which every process helps to gather
             if event.is_first_process and (weights_only or event.model is None):
                 files.save_weights(target, state)
@@ -165,13 +154,11 @@ def keep_best(
 
     def on_end(event: Event) -> None:
         nonlocal best
-        watched.check_judged(event)
+        watched.check_any_finite(event)
         best = event.memory.get("best")
         reached.append(_checksums(event.state))
 
-    return BuiltIn(
-        kind="keep_best", on_start=on_start, on_epoch=on_epoch, on_end=on_end, reads=(monitor,)
-    )
+    return watched.callback("keep_best", on_start, on_epoch, on_end)
 
 
 def reduce_lr_on_plateau(
@@ -191,14 +178,11 @@ def reduce_lr_on_plateau(
 
     def on_start(event: Event) -> None:
         _ = event.lr_scale  # which raises in a run that has none
-        watched.start(event)
 
     def on_epoch(event: Event) -> None:
-        if watched.waited(event) >= patience:
-            watched.check_judged(event)
+        if watched.update(event) >= patience:
+            watched.check_any_finite(event)
             event.lr_scale = min(event.lr_scale, max(event.lr_scale * factor, min_scale))
             event.memory["waited"] = 0
 
-    return BuiltIn(
-        kind="reduce_lr_on_plateau", on_start=on_start, on_epoch=on_epoch, reads=(monitor,)
-    )
+    return watched.callback("reduce_lr_on_plateau", on_start, on_epoch)

@@ -1,11 +1,13 @@
-"""What a callback is, and what it sees of a run."""
+"""What a callback is, what it sees of a run, and what is checked before the first step."""
 
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from nnkit import checks
-from nnkit.errors import BadTypeError, BadValueError, suggestion
+from nnkit.errors import BadTypeError, BadValueError, FileError, file_errors, suggestion
 from nnkit.graph.nodes import Model
 
 Logs = dict[str, Any]  # floats and arrays, and whatever callbacks add
@@ -76,11 +78,12 @@ class BuiltIn(Callback):
 
     kind: str  # by which a checkpoint knows whose memory it holds
     reads: tuple[str, ...] = ()  # the logs that it needs, each of them one number
+    mode: str | None = None  # "min" or "max", if it monitors one
 
 
 @dataclass(frozen=True, kw_only=True)
 class Logger(BuiltIn):
-    """Its hook is called a second time if a later callback adds to the logs."""
+    """One that shows the logs. It is called a second time if a later callback adds to them."""
 
 
 def as_callbacks(given: Sequence[Callback | Hook] | Callback | Hook) -> list[Callback]:
@@ -101,11 +104,19 @@ def check_readable(name: str, shapes: LogShapes) -> None:
 
 def check_reads(callbacks: Sequence[Callback], shapes: LogShapes) -> None:
     """Raise if a callback reads a log that the run lacks, and that no user's callback may add."""
-    for place, callback in enumerate(callbacks):
+    for index, callback in enumerate(callbacks):
         if not isinstance(callback, BuiltIn):
             continue
-        sources = callbacks if isinstance(callback, Logger) else callbacks[:place]
-        may_grow = any(other.on_epoch and not isinstance(other, BuiltIn) for other in sources)
-        for name in callback.reads:
-            if not may_grow:
+        sources = callbacks if isinstance(callback, Logger) else callbacks[:index]
+        if not any(other.on_epoch and not isinstance(other, BuiltIn) for other in sources):
+            for name in callback.reads:
                 check_readable(name, shapes)
+
+
+def check_writable(path: Path) -> None:
+    """Make the folder of `path`, and raise if a callback could not put its file there."""
+    if path.is_dir():
+        raise FileError(f"Cannot write {path}, which is a folder. Give the name of a file.")
+    with file_errors("write", path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()

@@ -1,40 +1,35 @@
-"""`fit`: the training of a model, as a client of the loop."""
+"""`fit`: make an objective, batches and a step of its arguments, and hand them to the loop."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import optax
 
 from nnkit import checks
-from nnkit.callbacks.protocol import Callback, Hook
+from nnkit.callbacks.protocol import Callback, Hook, Logs, LogShapes, check_reads
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, listing
-from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model
 from nnkit.paths import StrPath
-from nnkit.training.data.batches import is_tuple_of_batches
-from nnkit.training.data.trees import is_whole
-from nnkit.training.feeding import Feed, Reading
-from nnkit.training.hints import spelled
-from nnkit.training.objective.base import Scoring
-from nnkit.training.objective.batches import Transform
-from nnkit.training.objective.net import ObjectiveFunction
-from nnkit.training.placement import Placement, Sharding
-from nnkit.training.result import Run
-from nnkit.training.run.identity import Identity, digests
-from nnkit.training.run.loop import run_loop
-from nnkit.training.run.options import Resume, checked_options
-from nnkit.training.run.snapshots import Snapshot
-from nnkit.training.step.engine import Stepping
-from nnkit.training.step.engine import engine as find_engine
-from nnkit.training.step.identity import identify
-from nnkit.training.step.scoring import Scorer
-from nnkit.training.step.stepping import half_precision
-from nnkit.training.step.task import Training
-from nnkit.training.step.train_state import TrainState
+from nnkit.training.arguments import with_hints
+from nnkit.training.data.batches import Batching
+from nnkit.training.data.sources import Source, make_sources
+from nnkit.training.evaluate import Evaluator
+from nnkit.training.identity import fit_identity
+from nnkit.training.loop import Loop
+from nnkit.training.nonfinite import watch_train_state
+from nnkit.training.objective import make_objective
+from nnkit.training.objective.base import ObjectiveOptions, Transform
+from nnkit.training.objective.custom import ObjectiveFunction
+from nnkit.training.run import LoopOptions, Resume, Run
+from nnkit.training.sharding import Placement, Sharding
+from nnkit.training.state import TrainState, as_model_state, half_precision, visible_state
+from nnkit.training.step import StepOptions, TrainingStep, make_step
+from nnkit.training.sums import Sums
 
 
-@spelled
+@with_hints
 def fit(
     model: Model,
     data: object,
@@ -104,58 +99,68 @@ def fit(
     >>> round(run.state.params["dense_0"]["kernel"].item(), 3)
     2.0
     """
-    options = checked_options(
-        epochs=epochs,
-        seed=seed,
-        callbacks=callbacks,
-        checkpoint_dir=checkpoint_dir,
-        checkpoint_every=checkpoint_every,
-        resume=resume,
-        progress=progress,
+    options = LoopOptions(
+        epochs, seed, callbacks, checkpoint_dir, checkpoint_every, resume, progress
     )
     batch_size = checks.integer("batch_size", batch_size)
     accumulate = checks.integer("accumulate", accumulate)
     checks.flags(shuffle=shuffle, optimize=optimize, debug=debug)
-    optimize = optimize and not debug
-    precision = precision or half_precision(state)
-    scoring = Scoring(loss, metrics, loss_weights, precision, optimize, objective, transform)
     placement = Placement.of(sharding)
-    is_cut = is_whole(data) and not (objective is None and is_tuple_of_batches(data))
-    slice_size = batch_size if accumulate > 1 and is_cut else None
-    engine = find_engine(model, scoring, Stepping(optimizer, placement, ema, slice_size))
-    if validation is None and (on_host := engine.objective.host_metrics):
+    state = as_model_state(state)
+
+    # loss= or objective= -> the objective to minimize
+    precision, optimize = precision or half_precision(state), optimize and not debug
+    asked = ObjectiveOptions(loss, objective, metrics, loss_weights, transform, precision, optimize)
+    goal = make_objective(model, asked._replace(platform=placement.platform(state)))
+    if validation is None and goal.host_metrics:
         raise BadValueError(
-            f"The metric {listing(on_host)} runs on the host, so only in validation: pass validation=."
+            f"The metric {listing(goal.host_metrics)} runs on the host, so only in validation: "
+            "pass validation=."
         )
 
-    reading = Reading(options.epochs, batch_size, accumulate, shuffle, options.seed)
-    feed = Feed(engine, placement, data, validation, reading)
-    start = engine.stepper.init(options.seed, feed.input_shapes(), state)
-    feed.prepare(start.model_state)
-    scorer = None
-    if feed.validation is not None:
-        scorer = Scorer(
-            engine, feed.validation, options.seed if objective else 0, "validation data"
-        )
-    task = Training(model, engine, start, validation=scorer, debug=debug)
+    # data -> batches
+    batching = Batching(placement, batch_size, options.seed, options.epochs, shuffle, accumulate)
+    sources = make_sources(goal.formats(), data, validation, batching)
+    batches = sources.training
 
-    def identity(start: TrainState) -> Identity:
-        sums = engine.steps.sum_shapes(start, feed.training.first_batch(), start.key)
-        known = identify(Graph(model), engine, optimizer, scoring, start, feed.example(), sums)
-        settings = {
-            **known.settings,
-            "accumulate": accumulate,
-            "validation": scorer is not None,
-            "validation fraction": feed.fraction,
-        }
-        contents = {**known.contents, **digests(feed.columns.by_place())}
-        if feed.validation is not None:
-            contents |= feed.validation.sketches("validation data")
-        return replace(known, settings=settings, contents=contents)
+    # objective + optimizer -> the step, and its first state
+    step = make_step(goal, StepOptions(optimizer, placement, ema, batches.microbatch_size, debug))
+    start = step.init(options.seed, batches.format.input_shapes(batches.example), state)
 
-    def report(run: Snapshot[TrainState], interrupted: bool) -> Run:
-        evaluated = task.shown(run.state)
-        differs = evaluated is not run.state.model_state
-        return Run(run.state, run.history, interrupted, _evaluated=evaluated if differs else None)
+    # Whatever can be known to fail does so before the first step.
+    batches.prepare(start.model_state, training=True)
+    validate = None
+    if (held_out := sources.validation) is not None:
+        held_out.prepare(start.model_state, training=False)
+        validate = Evaluator(goal, held_out, options.seed if objective else 0, "validation data")
+    check_state = watch_train_state(start, debug)
+    if log_shapes := _dry_run(step, start, batches, validate):
+        check_reads(options.callbacks, log_shapes)
 
-    return run_loop(task, start, feed.training, options, identify=identity, report=report)
+    def epoch_logs(now: TrainState, sums: Sums) -> Logs:
+        logs = goal.epoch_logs(sums)
+        return logs if validate is None else logs | _as_val(validate(visible_state(now), now.step))
+
+    identify = partial(fit_identity, step, sources, state)
+    return Loop(step, batches, options, check_state, identify, epoch_logs, model).run(start)
+
+
+def _as_val(logs: Logs) -> Logs:
+    return {f"val_{name}": value for name, value in logs.items()}
+
+
+def _dry_run(
+    step: TrainingStep, start: TrainState, batches: Source, validate: Evaluator | None
+) -> LogShapes | None:
+    """Trace the step and the validation, and give the shapes of an epoch's logs, if known."""
+    sums = step.sum_shapes(start, batches.first_batch(), start.key)
+    val_sums = None if validate is None else validate.dry_run(visible_state(start))
+    try:
+        logs = step.log_shapes(sums)
+        val_logs = step.log_shapes(val_sums) if val_sums else {}
+    except TypeError:  # a user's metric may work out its result with NumPy
+        return None
+    val_logs = _as_val(val_logs | dict.fromkeys(step.objective.host_metrics, 0.0))
+    if taken := logs.keys() & val_logs.keys():
+        raise BadValueError(f"Two logs would be named {listing(taken)}.")
+    return {name: np.shape(log) for name, log in (logs | val_logs).items()}

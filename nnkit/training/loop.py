@@ -1,32 +1,58 @@
-"""`loop`: any pure step, with all that `fit` gives its own."""
+"""The training loop, which `fit` and the public `loop` share.
 
-from collections.abc import Sequence
-from typing import cast
+For each span of steps: run it, check it, log, call back, checkpoint. The loop counts steps. What
+happens every so many of them only ends a span, and so does the end of an epoch.
+"""
+
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import jax
+import numpy as np
 
 from nnkit import checks
-from nnkit.callbacks.protocol import Callback, Hook
-from nnkit.errors import BadValueError
+from nnkit.callbacks.protocol import Callback, Hook, Logs, check_reads
+from nnkit.compiler.host import to_devices
+from nnkit.compiler.state import ModelState
+from nnkit.display.progress import Progress
+from nnkit.errors import BadValueError, NonFiniteError, warn
+from nnkit.graph.nodes import Model
 from nnkit.paths import StrPath
-from nnkit.training.data.frames import Columns
-from nnkit.training.data.sources import source
-from nnkit.training.data.trees import Trees
-from nnkit.training.hints import spelled
-from nnkit.training.objective.functions import checked_function
-from nnkit.training.placement import Placement
-from nnkit.training.result import LoopRun
-from nnkit.training.run.identity import Identity, digest, digests, layout
-from nnkit.training.run.loop import run_loop
-from nnkit.training.run.options import Resume, checked_options
-from nnkit.training.run.snapshots import Snapshot
-from nnkit.training.run.steps import training_key
-from nnkit.training.run.traces import arithmetic, libraries_and_nnkit, operations, traced
-from nnkit.training.step.any_step import AnyStep, Step, starting_state
-from nnkit.training.step.train_state import TrainState
+from nnkit.training.arguments import checked_function, with_hints
+from nnkit.training.checkpoint import Checkpoints, Restored
+from nnkit.training.data.batches import Batching, BatchStack, Position, Stacks, row_count
+from nnkit.training.data.formats import BatchFormat
+from nnkit.training.data.sources import Source, make_source
+from nnkit.training.identity import Identity, loop_identity, other_run
+from nnkit.training.nonfinite import StateCheck, watch_user_state
+from nnkit.training.run import (
+    CallbackList,
+    LoopOptions,
+    LoopRun,
+    PendingHook,
+    Resume,
+    Run,
+    RunState,
+    Stop,
+)
+from nnkit.training.sharding import Placement, to_host
+from nnkit.training.signals import Signals, Terminated
+from nnkit.training.spans import LoopStep, StepSpan, UserStep, training_key
+from nnkit.training.state import State, UserState
+from nnkit.training.sums import Sums, Totals, check_same_names
+
+# How long one compiled call should last: short enough for the progress bar and for Ctrl-C.
+CALL_SECONDS = 0.2
 
 
-@spelled
+@with_hints
 def loop(
-    step: Step,
+    step: Callable[[Any, Any, jax.Array], object],
     state: object,
     data: object,
     *,
@@ -61,14 +87,8 @@ def loop(
     >>> round(float(run.state), 3)
     3.0
     """
-    options = checked_options(
-        epochs=epochs,
-        seed=seed,
-        callbacks=callbacks,
-        checkpoint_dir=checkpoint_dir,
-        checkpoint_every=checkpoint_every,
-        resume=resume,
-        progress=progress,
+    options = LoopOptions(
+        epochs, seed, callbacks, checkpoint_dir, checkpoint_every, resume, progress
     )
     step = checked_function("step", step, "state", "batch", "key")
     batch_size = checks.integer("batch_size", batch_size)
@@ -79,30 +99,274 @@ def loop(
             "a state are weights. To split those, use fit with objective=."
         )
     placement = Placement.of(sharding)
-    form = Trees(Columns())
-    order_seed = options.seed if shuffle else None
-    batches = source(form, placement, data, options.epochs, batch_size, 1, order_seed)
-    batches.prepare()
-    start = starting_state(state, placement)
-    task = AnyStep(step, start, placement)
+    batching = Batching(placement, batch_size, options.seed, options.epochs, shuffle)
+    batches = make_source(BatchFormat(), data, batching)
+    batches.prepare(ModelState(), training=True)
+    start = UserState.of(state, placement)
+    user_step = UserStep(step, placement)
+    sums = user_step.sum_shapes(start, batches.first_batch(), training_key(options.seed))
+    check_reads(options.callbacks, dict.fromkeys(sums, ()))
+    identify = partial(loop_identity, user_step, batches)
+    check_state = watch_user_state(start)
+    return cast(LoopRun, Loop(user_step, batches, options, check_state, identify).run(start))
 
-    def identity(start: object) -> Identity:
-        task.pack(start)  # fail now if it cannot be saved
-        batch = batches.first_batch()
-        key = training_key(options.seed)
-        logs = sorted(task.steps.sum_shapes(start, batch, key))
-        program = traced(task.step, start, batch, key)
-        conditions = f"{libraries_and_nnkit()}, batch {digest(layout(batch))}"
-        return Identity(
-            settings={"step": "a function", "state": digest(layout(start)), "logs": logs},
-            contents={
-                f"step | {conditions}": operations(program),
-                **digests(form.columns.by_place()),
-            },
-            adjustable={f"step's rate or other numbers | {conditions}": arithmetic(program)},
+
+@dataclass
+class Loop:
+    """One run of a step over a source of batches.
+
+    Whenever it calls foreign code, such as a callback or a loader, a checkpoint would resume exactly.
+    """
+
+    step: LoopStep
+    data: Source
+    options: LoopOptions
+    check_state: StateCheck
+    identify: Callable[[Any], Identity]  # from a first state; it is called only for checkpoints
+    epoch_logs: Callable[[Any, Sums], Logs] | None = None  # from a state and sums; it may validate
+    model: Model | None = None  # for callbacks
+
+    def __post_init__(self) -> None:
+        options = self.options
+        self._callbacks = CallbackList(options.callbacks, self.model, undo=bool(options.folder))
+        is_shown = options.progress and jax.process_index() == 0
+        self._progress = Progress(options.epochs, self.data.steps, is_shown)
+        self._signals = Signals()
+        self._checkpoints: Checkpoints | None = None
+        self._key = training_key(options.seed)
+        self._key_data = np.asarray(jax.random.key_data(self._key))
+        # Something is to be done at each multiple of these numbers of steps.
+        self._callback_periods = [one.every for one in options.callbacks if one.on_step]
+        self._periods = [*self._callback_periods, *filter(None, [options.checkpoint_every])]
+        self._span_size = 1  # as many steps as take `CALL_SECONDS`
+        self._signal = 0  # the one that any process has received
+        self._loader_is_dead = False
+        self._checked_state: State | None = None
+        self._has_unsaved_work = False
+
+    def run(self, start: State) -> Run:
+        """Train `start`, which is consumed. An error from the first callback on gets a `run`."""
+        with ExitStack() as stack:
+            stack.enter_context(closing(self._progress))
+            self._run = RunState(start, memories=[{} for _ in self.options.callbacks])
+            restored = self._resume(stack)
+            run = self._run
+            self._trace()
+            stack.enter_context(self._signals)
+            try:
+                self._start(restored)
+                while run.position.epoch < self.options.epochs and not self._is_ending:
+                    self._run_epoch()
+                self._check()
+                self._save()
+                self._callbacks.call(run, "on_end", run.last_logs())
+            except BaseException as error:
+                self._rescue(error)
+                raise
+        result = run.result(interrupted=bool(self._signal))
+        if self._signal == signal.SIGTERM:
+            raise Terminated(result)
+        if self._signal and jax.process_index() == 0:
+            warn(f"Training was interrupted after step {run.step}.")
+        return result
+
+    def _run_epoch(self) -> None:
+        """Run the rest of an epoch. A callback may end it early; a signal leaves it open."""
+        if self._run_steps() or not self._signal:
+            self._end_epoch()
+        if self.options.checkpoint_every is None:
+            self._save()
+
+    def _run_steps(self) -> bool:
+        """Run spans to the end of the data, and tell whether nothing cut that short."""
+        stacks = self.data.stacks(self._run.position, with_cursors=self._checkpoints is not None)
+        with closing(stacks):
+            while stack := self._next_stack(stacks):
+                index = 0
+                while index < stack.steps:
+                    if self._is_ending:
+                        return False
+                    to_pauses = [period - self._run.step % period for period in self._periods]
+                    count = min(stack.steps - index, self._span_size, *to_pauses)
+                    self._run_span(stack, index, count)
+                    index += count
+        return not self._loader_is_dead
+
+    def _run_span(self, stack: BatchStack, start: int, count: int) -> None:
+        run = self._run
+        epoch = run.position.epoch + 1
+
+        # Run it.
+        began = time.perf_counter()
+        span = StepSpan(start, start + count, run.step, self._key_data)
+        result = self.step.run_span(run.state, run.totals or self._zero_totals(), stack, span)
+        finite = bool(result.finite)  # which waits for the device
+        run.state, run.totals, self._has_unsaved_work = result.state, result.totals, finite
+
+        # Check it.
+        if not finite:
+            stop = int(result.stop)
+            when = f"at step {run.step + stop - start}, in epoch {epoch}"
+            sums = jax.tree.map(to_host, result.last_sums)
+            raise NonFiniteError(
+                self.step.explain(run.state, sums, stack.host_batches(stop - 1), when)
+            )
+        run.step += count
+        run.position = Position(run.position.epoch, run.position.step + count, stack.cursor)
+
+        # Log.
+        if any(run.step % period == 0 for period in self._callback_periods):
+            logs = self.step.logs(jax.tree.map(to_host, result.last_sums))
+            run.pending = PendingHook("on_step", epoch, logs)
+        fitting = int(count * CALL_SECONDS / (time.perf_counter() - began))
+        self._span_size = min(max(fitting, 1), self.step.max_span)
+        if self._progress.due:
+            self._progress.step(epoch, run.position.step, self.step.logs(result.totals.on_host()))
+
+        # Call back, and checkpoint.
+        self._call_back()
+        if (every := self.options.checkpoint_every) and run.step % every == 0:
+            self._save()
+
+    def _end_epoch(self) -> None:
+        """Validate, add a row to the history, and call back."""
+        run = self._run
+        assert run.totals is not None
+        self._check()
+        with self._reading_data():
+            sums = run.totals.on_host()
+            logs = self.epoch_logs(run.state, sums) if self.epoch_logs else self.step.logs(sums)
+        if self._loader_is_dead:
+            return
+        epoch, steps = run.position.epoch + 1, run.position.step
+        run.record(epoch, logs)
+        run.position = Position(epoch, 0, self.data.cursor() if self._checkpoints else None)
+        run.totals = None
+        run.pending = PendingHook("on_epoch", epoch, logs)
+        self._has_unsaved_work = True
+        self._progress.epoch(epoch, steps, logs)
+        self._call_back()
+
+    def _call_back(self) -> None:
+        """Call the pending hook, and have all processes agree on what comes next."""
+        self._callbacks.call_pending(self._run)
+        self._signal, stop, negated_size = self.step.placement.all_max(
+            self._signals.received, self._run.stop, -self._span_size
         )
+        self._run.stop, self._span_size = Stop(stop), -negated_size
+        self._signals.raise_deferred()
 
-    def report(run: Snapshot[object], interrupted: bool) -> LoopRun:
-        return LoopRun(cast(TrainState, None), run.history, interrupted, _evaluated=run.state)
+    @property
+    def _is_ending(self) -> bool:
+        return bool(self._signal or self._run.stop)
 
-    return run_loop(task, start, batches, options, identify=identity, report=report)
+    def _check(self) -> None:
+        if self._checked_state is not self._run.state:
+            self.check_state(self._run.state, self._run.step)
+            self._checked_state = self._run.state
+
+    def _save(self) -> None:
+        if self._checkpoints is not None and self._has_unsaved_work:
+            self._check()
+            self._checkpoints.save(self._run)
+            self._has_unsaved_work = False
+
+    def _zero_totals(self) -> Totals:
+        """To one device, the compiled call sends them sooner than `to_devices` would."""
+        zeros = Totals.zeros(self._sum_shapes)
+        everywhere = self.step.placement.replicated
+        return zeros if everywhere is None else to_devices(zeros, everywhere)
+
+    # Starting and resuming
+
+    def _resume(self, stack: ExitStack) -> Restored | None:
+        """Claim the folder, if there is one, and go to where its newest checkpoint stands."""
+        if self.options.folder is None:
+            return None
+        start = self._run.state
+        checkpoints = Checkpoints(self.options, self.step.placement, start, self.identify)
+        self._checkpoints = stack.enter_context(closing(checkpoints))
+        if restored := checkpoints.open(start, self.data.cursor()):
+            self._run = restored.run
+            if not self.data.resume(self._run.position.cursor, self.options.anyway):
+                raise other_run(restored.path, ["data"])
+            jax.tree.map(lambda leaf: leaf.delete(), start)  # or the caller would keep it in memory
+            self._progress.say(f"resuming after step {self._run.step}")
+        return restored
+
+    def _trace(self) -> None:
+        """Find the shapes of the sums, and raise now what an epoch's last batch would."""
+        trace = partial(self.step.sum_shapes, self._run.state, key=self._key)
+        self._sum_shapes = trace(self.data.first_batch())
+        if (batch := self.data.short_batch()) is None:
+            return
+        try:
+            check_same_names(self._sum_shapes, trace(batch))
+        except Exception as error:
+            error.add_note(f"This is for the last batch, which has only {row_count(batch)} rows.")
+            raise
+
+    def _start(self, restored: Restored | None) -> None:
+        """Start the callbacks, and finish what a resumed run was in the middle of."""
+        run = self._run
+        was_in_callbacks = run.stop != Stop.NO or run.pending is not None
+        if run.totals is not None:
+            run.totals = run.totals.completed(self._sum_shapes)
+            if self.options.anyway and _sizes(run.totals) != _sizes(self._zero_totals()):
+                run.position, run.totals = Position(run.position.epoch), None  # it has other logs
+                self.data.resume(None, anyway=True)
+        if run.stop == Stop.FOR_NOW:
+            run.stop = Stop.NO
+        self._callbacks.call(run, "on_start", {})
+        if restored is None:
+            return
+        has_epochs_left = run.position.epoch < self.options.epochs
+        if restored.adjustments and (run.stop or not has_epochs_left):
+            raise other_run(restored.path, restored.adjustments)
+        if run.stop and has_epochs_left:
+            self._progress.say(f"a callback stopped this run in epoch {run.position.epoch}")
+        if run.pending is not None:
+            self._has_unsaved_work = True
+            self._call_back()
+        if was_in_callbacks and run.stop and run.totals is not None:
+            self._end_epoch()  # the one in which a callback stopped the run
+
+    # Signals and errors
+
+    @contextmanager
+    def _reading_data(self) -> Iterator[None]:
+        """A signal to the process group kills a loader's workers too, which is then no error."""
+        try:
+            yield
+        except Exception:
+            if not self._signals.received or jax.process_count() > 1:
+                raise
+            self._signal = self._signals.received
+            self._loader_is_dead = True
+
+    def _next_stack(self, stacks: Stacks) -> BatchStack | None:
+        with self._reading_data():
+            return next(stacks, None)
+        return None
+
+    def _rescue(self, error: BaseException) -> None:
+        """Write a checkpoint of the finished steps, note that on the error, and give it the run."""
+        # With several processes a save needs them all, and the error may be this one's alone.
+        can_save = self._checkpoints and jax.process_count() == 1 and not self._signals.forced
+        if can_save and self._has_unsaved_work:
+            try:
+                self._save()
+            except Exception as failure:
+                if repr(failure) != repr(error):
+                    error.add_note(
+                        f"The steps since the last checkpoint could not be saved: {failure}"
+                    )
+            else:
+                saved = f"A checkpoint holds the run up to step {self._run.step}"
+                error.add_note(f"{saved}: resume=True goes on there.")
+        with suppress(Exception):  # the error may be immutable, or the state lost with a call
+            error.run = self._run.result(interrupted=True)  # type: ignore[attr-defined]
+
+
+def _sizes(totals: Totals) -> object:
+    return jax.tree.flatten(jax.tree.map(np.size, totals))

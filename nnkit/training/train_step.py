@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 import jax
 import optax
@@ -15,34 +15,31 @@ from nnkit.compiler.programs import named
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError, listing
 from nnkit.graph.nodes import Model
-from nnkit.training.data.batches import Supervised
-from nnkit.training.feeding import plain_format, training_format
-from nnkit.training.hints import spelled
-from nnkit.training.objective.base import Scoring
-from nnkit.training.objective.batches import AnyBatch, Transform
-from nnkit.training.objective.net import ObjectiveFunction
-from nnkit.training.placement import Placement, Sharding, to_host
-from nnkit.training.step.engine import Engine, Stepping
-from nnkit.training.step.engine import engine as find_engine
-from nnkit.training.step.stepping import half_precision
-from nnkit.training.step.train_state import TrainState, key_of
+from nnkit.training.arguments import with_hints
+from nnkit.training.data.batches import Batch
+from nnkit.training.objective import make_objective
+from nnkit.training.objective.base import ObjectiveOptions, Transform
+from nnkit.training.objective.custom import ObjectiveFunction
+from nnkit.training.sharding import Placement, Sharding, to_host
+from nnkit.training.state import TrainState, as_model_state, half_precision
+from nnkit.training.step import StepOptions, TrainingStep, make_step
 
 Stepped = tuple[TrainState, dict[str, Array]]
 
 
-class InitTraining(Protocol):
+class InitFunction(Protocol):
     def __call__(
         self, key: Array | int, x: object = None, *, start: ModelState | None = None
     ) -> TrainState: ...
 
 
-class TrainStep(Protocol):
+class StepFunction(Protocol):
     def __call__(
         self, state: TrainState, x: object, y: object = None, weights: object = None
     ) -> Stepped: ...
 
 
-@spelled
+@with_hints
 def train_step(
     model: Model,
     *,
@@ -58,7 +55,7 @@ def train_step(
     sharding: Sharding = None,
     optimize: bool = True,
     debug: bool = False,
-) -> tuple[InitTraining, TrainStep]:
+) -> tuple[InitFunction, StepFunction]:
     """A pair `(init, step)` for a training loop of your own. The options are those of `fit`.
 
     `init(key, x=None, start=None)` makes a `TrainState`. `step(state, x, y, weights=None)` returns
@@ -73,34 +70,40 @@ def train_step(
     (4.0, 1)
     """
     checks.flags(donate=donate, optimize=optimize, debug=debug)
-    optimize = optimize and not debug
     placement = Placement.of(sharding)
+    precision = named(precision)
+    optimize = optimize and not debug
+    asked = ObjectiveOptions(loss, objective, metrics, loss_weights, transform, optimize=optimize)
 
     @cache
-    def built(precision: str | None) -> tuple[Engine, Callable[[TrainState, AnyBatch], Stepped]]:
-        """A state that started in half precision has its own, unless `precision` is given."""
-        scoring = Scoring(loss, metrics, loss_weights, precision, optimize, objective, transform)
-        engine = find_engine(model, scoring, Stepping(optimizer, placement, ema))
+    def built(precision: str | None, platform: str) -> tuple[TrainingStep, Callable[..., Stepped]]:
+        """The state decides these two, so the step is made when a state comes."""
+        goal = make_objective(model, asked._replace(precision=precision, platform=platform))
+        step = make_step(goal, StepOptions(optimizer, placement, ema))
 
-        def logged(state: TrainState, batch: AnyBatch) -> Stepped:
-            state, sums = engine.step(state, batch, key_of(state))
-            return state, engine.objective.logs(sums)
+        def with_logs(state: TrainState, batch: Batch) -> Stepped:
+            state, sums = step(state, batch, jax.random.fold_in(state.key, state.step))
+            return state, goal.logs(sums)
 
-        return engine, engine.compile(logged, donate=(0,) if donate else ())
+        return step, step.compile(with_logs, donate=(0,) if donate else ())
 
-    precision = named(precision)
-    engine = built(precision)[0]
-    if on_host := engine.objective.host_metrics:
+    goal = built(precision, placement.platform(None))[0].objective
+    if goal.host_metrics:
         raise BadValueError(
-            f"The metric {listing(on_host)} runs on the host, so not in a step: use nk.evaluate."
+            f"The metric {listing(goal.host_metrics)} runs on the host, so not in a step: use "
+            "nk.evaluate."
         )
-    form = training_format(engine, plain_format(engine.objective))
+    format = goal.formats()[0]
 
     def init(key: Array | int, x: object = None, *, start: ModelState | None = None) -> TrainState:
+        start = as_model_state(start)
         half = None if precision else half_precision(start)
-        return replace(built(precision or half)[0].stepper.init(key, x, start), _precision=half)
+        step, _ = built(precision or half, placement.platform(start))
+        return replace(step.init(key, x, start), _precision=half)
 
-    def take(state: TrainState, item: object) -> Stepped:
+    def step_on_batch(state: TrainState, batch: object, *more: object) -> Stepped:
+        if more:
+            raise BadTypeError("With an objective the step takes one batch: step(state, (x, y)).")
         if not isinstance(state, TrainState):
             raise BadTypeError(
                 f"step takes a TrainState, got {type(state).__name__}. Make one with init(key, start=state)."
@@ -109,26 +112,21 @@ def train_step(
             raise BadValueError(
                 "The state and the step must both have ema=, or neither: use this init."
             )
-        engine, compiled = built(precision or state._precision)
-        batch: Any = form.gather(item)
-        if debug and not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(batch)):
-            batch = jax.tree.map(to_host, batch)  # where ids and labels are checked
-        if not all(isinstance(leaf, Array) for leaf in jax.tree.leaves(batch)):
-            if isinstance(form, Supervised):
-                form.check_for(state.model_state, batch, batch.rows)
-            batch = form.narrow(batch)
+        # One leaf shows where the whole state is.
+        step, compiled = built(precision or state._precision, placement.platform(state.step))
+        arrays = format.to_batch(batch)
+        if debug and not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(arrays)):
+            arrays = jax.tree.map(to_host, arrays)  # where ids and labels are checked
+        if not all(isinstance(leaf, Array) for leaf in jax.tree.leaves(arrays)):
+            format.check(state.model_state, arrays, arrays.rows)
+            arrays = format.cast(arrays)
         if debug:
-            engine.examine(state, [batch])
-        if placement.mesh is not None:
-            batch = placement.send(batch)
-        return compiled(state, batch)
+            step.debug(state, [arrays])
+        return compiled(state, arrays if placement.mesh is None else placement.put_batch(arrays))
 
-    def step(state: TrainState, x: object, y: object = None, weights: object = None) -> Stepped:
-        return take(state, (x, y) if weights is None else (x, y, weights))
+    def step_on_xy(
+        state: TrainState, x: object, y: object = None, weights: object = None
+    ) -> Stepped:
+        return step_on_batch(state, (x, y) if weights is None else (x, y, weights))
 
-    def objective_step(state: TrainState, batch: object, *more: object) -> Stepped:
-        if more:
-            raise BadTypeError("With an objective the step takes one batch: step(state, (x, y)).")
-        return take(state, batch)
-
-    return init, step if objective is None else cast(TrainStep, objective_step)
+    return init, step_on_xy if objective is None else cast(StepFunction, step_on_batch)

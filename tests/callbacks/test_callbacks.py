@@ -2,7 +2,6 @@
 
 import csv
 import pty
-import shutil
 import struct
 import sys
 from functools import partial
@@ -16,12 +15,11 @@ import pytest
 import nnkit as nk
 from nnkit import callbacks
 from nnkit.storage import container
-from nnkit.training.run.steps import Steps
-from tests.support import ROOT, close, refused
+from nnkit.training.spans import LoopStep
+from tests.support import close, refused
 
 # Each epoch is one step, which lowers the weight by 0.1. Validation is best at 0.7.
 MODEL = nk.input("x", (None, 1)) >> nk.dense(1, use_bias=False, kernel_init="ones")
-STOPPED = ROOT / "tests" / "golden" / "format-1" / "stopped"
 
 
 def fit(*hooks, epochs=8, **options):
@@ -189,14 +187,6 @@ def test_another_monitor_forgets_the_old_best(tmp_path):
     close(weight(resumed(tmp_path, callbacks.early_stopping("loss", patience=1)).state), 0.2)
 
 
-@pytest.mark.parametrize(("monitor", "best"), [("val_loss", 0.7), ("loss", 0.2)])
-def test_a_run_that_release_1_stopped_goes_on(tmp_path, monitor, best):
-    shutil.copytree(STOPPED, tmp_path / "run")
-    stopper = callbacks.early_stopping(patience=1)
-    assert len(resumed(tmp_path, stopper).history["loss"]) == 4
-    close(weight(resumed(tmp_path, callbacks.early_stopping(monitor, patience=3)).state), best)
-
-
 def test_a_users_stop_holds_across_a_resume(tmp_path):
     resumed(tmp_path, lambda event: event.epoch == 2 and event.stop())
     assert len(resumed(tmp_path, lambda _: None).history["loss"]) == 2
@@ -254,9 +244,9 @@ def test_hooks_are_called_in_order_and_can_stop_the_run():
 
 def test_an_epoch_callback_leaves_an_epoch_in_one_compiled_call(monkeypatch):
     optimizer, calls = optax.sgd(0.0), []
-    advance = Steps.advance
-    monkeypatch.setattr("nnkit.training.run.epochs.CALL_SECONDS", 60)  # however busy the machine
-    monkeypatch.setattr(Steps, "advance", lambda *args: calls.append(args) or advance(*args))
+    run_span = LoopStep.run_span
+    monkeypatch.setattr("nnkit.training.loop.CALL_SECONDS", 60)  # however busy the machine
+    monkeypatch.setattr(LoopStep, "run_span", lambda *args: calls.append(args) or run_span(*args))
     counts = []
     options = {"epochs": 4, "batch_size": 1, "callbacks": [lambda _: counts.append(len(calls))]}
     nk.fit(

@@ -15,9 +15,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import pytest
 
 import nnkit as nk
-from nnkit.training.placement import whole
+from nnkit.training.sharding import all_gather
 
 MODEL = (
     nk.input("x", (None, 8))
@@ -75,6 +76,26 @@ def at_step(step, action):
     return nk.callbacks.Callback(on_step=lambda event: event.step == step and action())
 
 
+def broken(folder, step, **options):
+    with pytest.raises(Crash):
+        fit(folder, at_step(step, crash), **options)
+
+
+def files(folder):
+    return sorted(folder.glob("step-*"))
+
+
+LINE = nk.input("x", (None, 2)) >> nk.dense(1)
+X = DATA[0][:8, :2]
+Y = X.sum(1)
+ADAM = optax.adam(0.1)
+
+
+def line(folder, data=(X, Y), **options):
+    defaults = {"loss": "huber", "optimizer": ADAM, "epochs": 1, "progress": False}
+    return nk.fit(LINE, data, checkpoint_dir=folder, **defaults | {"resume": True} | options)
+
+
 def sending(number):
     return lambda: os.kill(os.getpid(), number)
 
@@ -99,7 +120,7 @@ def main():
     run = fit(
         given.folder / "checkpoints", at_step(given.stop_at, sending(signal.SIGTERM)), **options
     )
-    state = whole(run.state)
+    state = all_gather(run.state)
     if not given.process:
         nk.save_weights(given.folder / "weights", state)
         (given.folder / "history").write_text(json.dumps(run.history))

@@ -9,8 +9,7 @@ import optax
 import pytest
 
 import nnkit as nk
-from nnkit.training.run import epochs
-from nnkit.training.run.totals import Totals
+from nnkit.training.sums import Totals
 from tests.support import (
     close,
     compilations,
@@ -76,7 +75,7 @@ def test_train_step_takes_the_steps_of_fit():
 def test_the_result_does_not_depend_on_how_many_steps_share_a_call(monkeypatch):
     options = {"epochs": 3, "metrics": ["accuracy"], "validation": DATA}
     together = fit(**options)
-    monkeypatch.setattr(epochs, "CALL_SECONDS", 0)
+    monkeypatch.setattr("nnkit.training.loop.CALL_SECONDS", 0)
     apart = fit(**options)
     same((apart.state, apart.history), (together.state, together.history))
     assert list(apart.history) == ["loss", "accuracy", "val_loss", "val_accuracy"]
@@ -127,6 +126,33 @@ def test_a_changed_loss_or_rate_is_not_served_from_the_cache():
         return weight(fit(UNIT, ([[1.0]], [0.0]), **options).state)
 
     close([final(0.1, 1), final(0.2, 1), final(0.2, 2)], [0.9, 0.8, 0.6])
+
+
+def test_a_list_of_metrics_that_changes_later_spoils_no_cache():
+    def logs(metrics):
+        options = {"loss": "mse", "optimizer": optax.sgd(0.1), "progress": False}
+        return list(nk.fit(UNIT, ([[1.0]], [2.0]), metrics=metrics, **options).history)
+
+    metrics = ["mae"]
+    logs(metrics)
+    metrics.append("mse")
+    assert (logs(metrics), logs(["mae"])) == (["loss", "mae", "mse"], ["loss", "mae"])
+
+
+def test_the_platform_is_that_of_the_weights_or_the_mesh(monkeypatch):
+    platforms = []
+
+    def note(graph, platform):
+        platforms.append(platform)
+        return graph
+
+    monkeypatch.setattr("nnkit.compiler.passes.for_speed", note)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    state = jax.device_put(nk.build(UNIT, optimize=False)[0](0), jax.devices()[1])
+    options = {"loss": lambda y, t: (y - t) ** 2, "optimizer": optax.sgd(0.1), "progress": False}
+    for given in ({"state": state}, {"sharding": "data"}, {}):
+        nk.fit(UNIT, ([[1.0]], [2.0]), **options, **given)
+    assert platforms == ["cpu", "cpu", "gpu"]
 
 
 def test_the_callers_arrays_survive_even_under_two_names():

@@ -12,10 +12,10 @@ from sklearn import metrics as reference
 
 import nnkit as nk
 from nnkit.functional.arrays import lenient
-from nnkit.training.data.splitting import split
+from nnkit.training.data.sources import split_rows
 from tests.support import close, differ, labels, normal, random_state, refused, same
+from tests.training.objective.test_custom import sized
 from tests.training.runs import Crash, assert_same_run, at_step, crash
-from tests.training.test_objective import sized
 
 X = nk.input("x", (None, 2))
 LINE = X >> nk.dense(1)
@@ -217,7 +217,7 @@ def test_a_split_gives_each_class_its_share_and_each_row_a_chance():
     classes = np.repeat([0, 1, 2, 3], [60, 30, 9, 1])
     chosen = np.zeros(100)
     for seed in range(200):
-        trained, held = split(100, 0.2, seed, classes)
+        trained, held = split_rows(100, 0.2, seed, classes)
         assert sorted([*trained, *held]) == list(range(100)) and len(held) == 20
         assert (abs(np.bincount(classes[held], minlength=4) - [12, 6, 1.8, 0.2]) < 1).all()
         chosen[held] += 1 / 200

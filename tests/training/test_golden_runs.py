@@ -1,4 +1,4 @@
-"""A checkpoint that release 1 wrote of each model family resumes, to the weights that it reached.
+"""Stored checkpoints resume: one of format 1 for each family, and of format 3 for each kind of run.
 
 `python -m tests.training.test_golden_runs` adds the files of new families. It changes no old one.
 """
@@ -10,6 +10,7 @@ import pytest
 
 import nnkit as nk
 from nnkit import models
+from tests.storage import test_golden_format_2 as kinds
 from tests.support import ROOT, close, labels, normal
 
 FOLDER = ROOT / "tests" / "golden" / "format-1" / "families"
@@ -55,7 +56,7 @@ def trained(family, folder, epochs, watcher=None):
     "family",
     [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FAMILIES],
 )
-def test_a_checkpoint_of_release_1_resumes(family, tmp_path):
+def test_a_checkpoint_of_format_1_resumes(family, tmp_path):
     (checkpoint,) = (FOLDER / family).glob("step-*")
     shutil.copy(checkpoint, tmp_path)
     starts = []
@@ -63,6 +64,19 @@ def test_a_checkpoint_of_release_1_resumes(family, tmp_path):
     model, run = trained(family, tmp_path, epochs=3, watcher=watcher)
     assert starts == [1]
     close(run.state, nk.load_weights(FOLDER / family / "weights", model), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["monitors", "objective", "list", "lookahead", "loop"])
+def test_a_checkpoint_of_format_3_resumes(kind, tmp_path):
+    folder = ROOT / "tests" / "golden" / "format-3" / "runs" / kind
+    shutil.copy(folder / "step-0000000004.safetensors", tmp_path)
+    starts = []
+    run = kinds.trained(
+        kind, tmp_path, nk.callbacks.Callback(on_start=lambda e: starts.append(e.step))
+    )
+    *weights, losses = kinds.stored(folder / "end.npz")
+    assert starts == [4]
+    close((kinds.numbers(run.state), run.history["loss"]), (weights, losses.tolist()), 1e-4)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import pytest
 
 import nnkit as nk
 from nnkit import callbacks
-from nnkit.compiler.keys import tag
+from nnkit.compiler.keys import stable_hash
 from tests.support import close, no_compilation, normal, refused, same
 from tests.training.runs import Crash, at_step, crash, sending
 
@@ -41,7 +41,7 @@ def test_the_order_and_the_keys_follow_from_the_seed():
         order = np.random.RandomState([5, epoch]).permutation(7)
         for start in (0, 3, 6):
             digits = 2 * digits + VALUES[order[start : start + 3]].sum()
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(5), tag("train")), 5)
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(5), stable_hash("train")), 5)
     run = loop(seed=5)
     same(comparable(run.state), (digits, jax.random.key_data(key)))
     close(run.history, {"mean": [3, 3]})

@@ -196,7 +196,7 @@ def with_workers(folder, step=None, number=None):
     print(run.history)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.extras
 def test_signals_to_a_process_group_with_workers(tmp_path):
     def start(name, *signalling):

@@ -156,7 +156,7 @@ def test_two_processes_stop_together_and_one_resumes_their_run(tmp_path):
     assert_close_runs(fit(tmp_path / "checkpoints"), runs.unbroken())
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_two_processes_resume_their_run_and_match_one(tmp_path):
     assert two_processes(tmp_path, 0, 7)[0] == [143, 143]
     codes, printed = two_processes(tmp_path, 0, 0)

@@ -1,1 +1,1 @@
-"""From data as users hold it to blocks of batches."""
+"""From data as users hold it to stacks of batches on the device. Start at `sources.py`."""

@@ -1,17 +1,21 @@
-"""A few numbers for some arrays, which another value or order changes, and rounding hardly does."""
+"""Sketches: a few numbers by which a resume recognizes arrays.
+
+Unlike a checksum, a sketch hardly changes with rounding. Another value or order does change it.
+"""
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
-from nnkit.training.placement import plain, to_host
+from nnkit.training.sharding import to_host, unwrap_key
 
 _SMALL = 1 << 20  # elements
 _PIECES = 32
 _PIECE = 1 << 12  # elements
-_MOST_NUMBERS = 256  # for one large array
+_MOST_NUMBERS = 256  # in the sketch of every value
 
 
 @functools.cache
@@ -19,7 +23,8 @@ def _waves() -> np.ndarray:
     return np.cos(np.arange(_SMALL))
 
 
-def _number(values: np.ndarray) -> float:
+def _project(values: np.ndarray) -> float:
+    """The product of up to `_SMALL` values with a fixed vector."""
     with np.errstate(all="ignore"):
         values = values.real.astype(np.float32)
     if not np.isfinite(values).all():
@@ -38,29 +43,37 @@ def _sampled(array: np.ndarray) -> np.ndarray:
 
 def sketch(tree: object) -> list[float]:
     """A number for each array: of all of a small one, and of a few stretches of a large one."""
-    return [_number(_sampled(to_host(plain(leaf)))) for leaf in jax.tree.leaves(tree)]
+    return [_project(_sampled(to_host(unwrap_key(leaf)))) for leaf in jax.tree.leaves(tree)]
 
 
-def glimpse(batch: object) -> list[float]:
-    """A quick sketch, in which an array of one value throughout is 0: it tells no batch from another."""
+def quick_sketch(batch: object) -> list[float]:
+    """A sketch of few values. A constant array gives 0, as it tells no batch from another."""
     arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(batch)]
     some = [array.flat[:: array.size // 1021 + 1] for array in arrays]
     return sketch([values if (values != values[:1]).any() else values[:0] for values in some])
 
 
-def full_sketch(arrays: list[np.ndarray]) -> list[float]:
-    """Numbers to which every value of every array contributes. It reads a few megabytes at a time."""
-    numbers = []
-    for array in map(np.atleast_1d, arrays):
-        rows = max(1, _SMALL * len(array) // max(array.size, 1))
-        for start in range(0, len(array), rows):
-            flat = array[start : start + rows].ravel()
-            numbers += [_number(flat[at : at + _SMALL]) for at in range(0, flat.size, _SMALL)]
-    groups = np.array_split(np.array(numbers), min(max(len(numbers), 1), _MOST_NUMBERS))
-    return [
-        float(group @ np.cos(np.arange(group.size))) / math.sqrt(group.size or 1)
-        for group in groups
-    ]
+def _project_all(array: np.ndarray) -> list[float]:
+    """A number for each few megabytes of an array, which is read that much at a time."""
+    array = np.atleast_1d(array)
+    rows = max(1, _SMALL * len(array) // max(array.size, 1))
+    parts = (array[start : start + rows].ravel() for start in range(0, len(array), rows))
+    return [_project(a[at : at + _SMALL]) for a in parts for at in range(0, a.size, _SMALL)]
+
+
+def data_sketches(name: str, batches: Sequence[object]) -> dict[str, object]:
+    """What identifies data on the host: the `sketch` of a few batches, and one of every value."""
+    some: list[float] = []
+    every: list[float] = []
+    for index, batch in enumerate(batches):
+        for array in jax.tree.leaves(batch):
+            numbers = _project_all(array)
+            every += numbers
+            if index % math.ceil(len(batches) / 16) == 0:
+                some += numbers if len(numbers) == 1 else sketch(array)
+    groups = np.array_split(np.array(every), min(max(len(every), 1), _MOST_NUMBERS))
+    every = [float(a @ np.cos(np.arange(a.size))) / math.sqrt(a.size or 1) for a in groups]
+    return {name: some, f"{name} | all": every}
 
 
 def agree(saved: object, given: object) -> bool:

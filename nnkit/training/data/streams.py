@@ -1,21 +1,93 @@
-"""Batches as an iterable gives them, as a source of blocks."""
+"""Batches as an iterable gives them, and resuming such an iterable in mid-epoch.
 
+An iterable resumes by its `state_dict`, or its iterator's `get_state`. Without either, the random
+generators that it drew from are set back, and the batches already taken are read again and skipped.
+"""
+
+import copy
 import itertools
 import math
+import pickle
+import random
+import sys
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sized
-from typing import Any, Generic, cast
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
 
 import jax
 import numpy as np
 
+from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, NNKitError
-from nnkit.training.data import cursors
-from nnkit.training.data.blocks import Block, Position, prefetched
-from nnkit.training.data.cursors import Cursor
-from nnkit.training.data.formats import BatchT, Format
-from nnkit.training.data.sketches import agree, full_sketch, glimpse, sketch
-from nnkit.training.placement import Placement, to_host
+from nnkit.training.data.batches import (
+    Batch,
+    Batching,
+    BatchStack,
+    Position,
+    Stacks,
+    StreamCursor,
+    prefetched,
+)
+from nnkit.training.data.formats import BatchFormat
+from nnkit.training.data.sketches import agree, data_sketches, quick_sketch
+from nnkit.training.sharding import shapes_of, to_host
+
+RandomStates = dict[str, Any]  # by the generator's name
+Pass = tuple[Any, Iterator[object]]  # the iterable's own iterator, and the batches still to come
+_TENSOR = "torch.Tensor"
+
+
+def _to_plain(state: Any) -> object:
+    """A copy of a state, in which each of PyTorch's tensors is a tagged NumPy array."""
+    if isinstance(state, Mapping):
+        return {key: _to_plain(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(_to_plain, state))
+    if hasattr(state, "detach"):
+        return {_TENSOR: np.array(state.detach().cpu().numpy())}
+    return copy.copy(state)
+
+
+def _from_plain(state: Any) -> Any:
+    if isinstance(state, dict) and state.keys() == {_TENSOR}:
+        return sys.modules["torch"].from_numpy(np.array(state[_TENSOR]))
+    if isinstance(state, dict):
+        return {key: _from_plain(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(_from_plain, state))
+    return np.array(state) if isinstance(state, np.ndarray) else state
+
+
+def _generators(data: object) -> dict[str, Any]:
+    """The generators that an iterable may shuffle with: the global ones, and its own attributes."""
+    found: dict[str, Any] = {"random": random, "numpy": np.random}
+    kinds: tuple[type, ...] = (random.Random, np.random.RandomState, np.random.Generator)
+    if torch := sys.modules.get("torch"):
+        found["torch"] = torch.default_generator
+        kinds += (torch.Generator,)
+    own = getattr(data, "__dict__", {})
+    return found | {f".{name}": value for name, value in own.items() if type(value) in kinds}
+
+
+def _random_states(data: object) -> RandomStates:
+    def state(one: Any) -> object:
+        if isinstance(one, np.random.Generator):
+            return one.bit_generator.state
+        return one.getstate() if hasattr(one, "getstate") else _to_plain(one.get_state())
+
+    return {name: state(generator) for name, generator in _generators(data).items()}
+
+
+def _set_random_states(data: object, states: RandomStates) -> None:
+    for name, generator in _generators(data).items():
+        if name not in states:
+            continue
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = states[name]
+        elif hasattr(generator, "setstate"):
+            generator.setstate(states[name])
+        else:
+            generator.set_state(_from_plain(states[name]))
 
 
 def _length(data: object) -> int | None:
@@ -25,163 +97,177 @@ def _length(data: object) -> int | None:
         return None
 
 
-def _checksum(batch: object) -> int:
-    leaves = [np.ascontiguousarray(leaf).view(np.uint8) for leaf in jax.tree.leaves(batch)]
-    return sum(int(leaf.sum()) for leaf in leaves) % 2**31
+def _longest(batch: Batch) -> int:
+    return max(len(leaf) if leaf.ndim else 1 for leaf in jax.tree.leaves(batch.data))
 
 
-class Stream(Generic[BatchT]):
-    """A step takes `group` batches."""
+class StreamSource:
+    """A step takes `accumulate` batches. None is ever padded."""
 
-    def __init__(
-        self, form: Format[BatchT], placement: Placement, data: Iterable[object], group: int = 1
-    ) -> None:
-        self._form = form
-        self._placement = placement
+    microbatch_size = None  # the batches of a step come apart already
+
+    def __init__(self, format: BatchFormat, data: Any, batching: Batching) -> None:
+        self.format = format
+        self.batching = batching
         self._data = data
-        self._group = group
-        length = _length(data)
-        self.steps = length and math.ceil(length / group)
-        self.identity = {"batches": length}
+        self._length = _length(data)
+        self.steps = self._length and math.ceil(self._length / batching.accumulate)  # in an epoch
         self.is_repeatable = isinstance(data, list | tuple)  # reading it changes nothing
-        self._has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
-        # The first batch gives the shapes, and is then not lost: its iterator is the first epoch's.
-        before = cursors.generator_states(data)
+        self._has_state_dict = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+        # The first batch gives the shapes, and is not lost: the first epoch goes on with it.
+        before = _random_states(data)
         iterator = iter(data)
         self._first = list(itertools.islice(iterator, 1))
         if not self._first:
             raise BadValueError("The data is empty: it gave no batch.")
         self._opened: Iterator[object] | None = iterator
         self._is_one_shot = iterator is data
-        self._generators = cursors.drawn_from(data, before)  # as they were when this pass began
-        self.example = self._gather(self._first[0])
-        self._origin = self._generators, glimpse(self.example)
-        self._resumed: Cursor | None = None
+        after = _random_states(data)
+        self._random_states = {  # of the generators that it draws from, when this pass began
+            name: state
+            for name, state in before.items()
+            if pickle.dumps(state) != pickle.dumps(after.get(name))
+        }
+        self.example = self._to_batch(self._first[0])
+        self._origin = self._random_states, quick_sketch(self.example)
+        self._state_shapes = ModelState()
+        self._resumed: StreamCursor | None = None
         self._anyway = False
 
-    def _gather(self, item: object) -> BatchT:
-        return jax.tree.map(to_host, self._form.gather(item))
+    def rewind(self) -> None:
+        """Undo what reading the first batch drew, so that every pass draws alike."""
+        if self._random_states and not self._is_one_shot:
+            self._reset(self._random_states)
 
-    def prepare(self, padded: bool = False) -> None:
-        """Check that all processes get the same batches. None of them is ever padded."""
-        checksum = _checksum(self.example)
-        highest, negated_lowest = self._placement.anyone(checksum, -checksum)
+    def prepare(self, state: ModelState, training: bool) -> None:
+        """Check that all processes get the same data. Each batch is checked as it comes."""
+        self._state_shapes = shapes_of(state)
+        leaves = map(np.ascontiguousarray, jax.tree.leaves(self.example))
+        checksum = sum(int(leaf.view(np.uint8).sum()) for leaf in leaves) % 2**31
+        highest, negated_lowest = self.batching.placement.all_max(checksum, -checksum)
         if highest != -negated_lowest:
             raise BadValueError(
                 "Every process must get the same whole batches; nnkit gives each its share."
             )
+        self.format.check_example(state, self.example)
+
+    def stacks(self, position: Position, with_cursors: bool = False) -> Stacks:
+        """The rest of an epoch, a step to a stack."""
+        done = position.step * self.batching.accumulate
+        cursor, self._resumed = self._resumed, None
+        opened = self._open_at(cursor or StreamCursor(), done)
+        return prefetched(self._stacks(*opened, done, with_cursors))
+
+    def _stacks(
+        self, iterator: object, items: Iterator[object], done: int, with_cursors: bool
+    ) -> Stacks:
+        parts = map(self._to_part, items, itertools.count(done))
+        is_empty = done == 0
+        reasons = None if done == 0 else set[str]()  # why every batch of a whole pass is empty
+        while group := list(itertools.islice(parts, self.batching.accumulate)):
+            for part in group if reasons != set() else ():
+                found = self.format.why_empty(jax.tree.map(lambda leaf: leaf[0, ...], part))
+                reasons = found if reasons is None else reasons & found
+            cursor = self._cursor_after(iterator, group[-1]) if with_cursors else None
+            sent = [self.batching.placement.put_batch(part, 1) for part in group]
+            yield BatchStack(sent, 1, group, cursor)
+            is_empty = False
+        if is_empty:
+            raise BadValueError("The data gave no batch on a later pass: it can be read only once.")
+        if reasons:
+            raise BadValueError(f"In every batch of the data: {min(reasons)}")
+
+    def _to_batch(self, item: object) -> Batch:
+        return jax.tree.map(to_host, self.format.to_batch(item))
+
+    def _to_part(self, item: object, number: int) -> Batch:
+        """A checked batch, stacked alone."""
+        try:
+            batch = self._to_batch(item)
+            rows = _longest(batch)
+            self.format.check(self._state_shapes, batch, rows)
+            batch = self.format.cast(batch)
+        except NNKitError as error:
+            raise type(error)(f"In batch {number} of the data: {error}") from None
+        if rows == 1 < _longest(self.example):
+            batch = batch.with_mask(np.ones(1, bool))
+        # A copy, since a loader may fill the same memory with its next batch.
+        return jax.tree.map(lambda leaf: np.array(leaf[None]), batch)
+
+    def _open(self) -> Pass:
+        iterator, self._opened = self._opened, None
+        if iterator is not None:
+            return iterator, itertools.chain(self._first, iterator)
+        self._random_states = self._random_states_now()
+        iterator = iter(self._data)
+        return iterator, iterator
+
+    def first_batch(self) -> Batch:
+        """The first batch, on the host. It does not advance the data."""
+        return jax.tree.map(lambda leaf: leaf[0, ...], self._to_part(self._first[0], 0))
+
+    def short_batch(self) -> None:
+        """Nothing is known of later batches."""
+
+    # For checkpoints
+
+    def settings(self) -> dict[str, object]:
+        return {"batches": self._length}
 
     def sketches(self, name: str) -> dict[str, object]:
-        """What tells a list of batches from another. Other data is known by its first batch."""
-        if not isinstance(self._data, list | tuple):
+        """What identifies a list of batches. Other data is known by its first batch."""
+        if not self.is_repeatable:
             return {}
-        batches = list(map(self._gather, self._data))
-        some = batches[:: math.ceil(len(batches) / 16)]
-        return {name: sketch(some), f"{name} | all": full_sketch(jax.tree.leaves(batches))}
+        return data_sketches(name, list(map(self._to_batch, self._data)))
 
-    def rewind(self) -> None:
-        """Undo what the look at the first batch drew, so that every pass draws alike."""
-        if self._generators and not self._is_one_shot:
-            cursors.set_generators(self._data, self._generators)
-            self._opened = None
+    def _state_dict(self) -> object:
+        return _to_plain(self._data.state_dict()) if self._has_state_dict else None
 
-    def _state(self) -> object:
-        return cursors.to_plain(cast(Any, self._data).state_dict()) if self._has_state else None
+    def _random_states_now(self) -> RandomStates:
+        now = _random_states(self._data) if self._random_states else {}
+        return {name: now[name] for name in self._random_states}
 
-    def _generators_now(self) -> cursors.Generators:
-        now = cursors.generator_states(self._data) if self._generators else {}
-        return {name: now[name] for name in self._generators}
-
-    def cursor(self) -> Cursor:
+    def cursor(self) -> StreamCursor:
         """Where the data stands between two passes."""
-        return Cursor(source=self._state(), generators=self._generators_now(), first=self._origin)
+        states = self._random_states_now()
+        return StreamCursor(source=self._state_dict(), generators=states, first=self._origin)
 
-    def _replayed(self, generators: cursors.Generators) -> list[float]:
-        cursors.set_generators(self._data, generators)
+    def _cursor_after(self, iterator: object, part: Batch) -> StreamCursor:
+        if self._has_state_dict:
+            return StreamCursor(source=self._state_dict(), first=self._origin)
+        if hasattr(iterator, "get_state"):
+            return StreamCursor(iterator=iterator.get_state(), first=self._origin)
+        return StreamCursor(generators=self._random_states, last=part, first=self._origin)
+
+    def _reset(self, states: RandomStates) -> None:
+        """Have the next pass start anew, from these random states."""
+        _set_random_states(self._data, states)
         self._opened = None
-        return glimpse([self._gather(item) for item in itertools.islice(self._data, 1)])
 
-    def resume(self, cursor: Cursor | None, anyway: bool) -> bool:
+    def resume(self, cursor: StreamCursor | None, anyway: bool) -> bool:
         """Have the next pass start at a checkpoint's cursor. False if this is surely other data."""
         self._resumed, self._anyway = cursor, anyway
         if cursor is None or cursor.first is None or anyway or self._is_one_shot:
             return True
-        generators, first = cursor.first
+        states, first = cursor.first
         if agree(first, self._origin[1]):
             return True
+
+        def replay() -> list[float]:
+            self._reset(states)
+            return quick_sketch([self._to_batch(a) for a in itertools.islice(self._data, 1)])
+
         # Where two tries from one random state differ, the data has no one first batch.
-        replayed = self._replayed(generators)
-        return agree(first, replayed) or not agree(replayed, self._replayed(generators))
+        replayed = replay()
+        return agree(first, replayed) or not agree(replayed, replay())
 
-    def _part(self, item: object, number: int) -> BatchT:
-        try:
-            batch = self._gather(item)
-            self._form.check(batch, self._form.length(batch))
-            batch = self._form.narrow(batch)
-        except NNKitError as error:
-            raise type(error)(f"In batch {number} of the data: {error}") from None
-        if self._form.length(batch) == 1 < self._form.length(self.example):
-            batch = self._form.marked(batch, np.ones(1, bool))  # which batch norm can get through
-        # A copy, since a loader may fill the same memory with its next batch.
-        return jax.tree.map(lambda leaf: np.array(leaf[None]), batch)
-
-    def _blocks(
-        self, iterator: object, items: Iterator[object], done: int, resumable: bool
-    ) -> Iterator[Block[BatchT]]:
-        parts = map(self._part, items, itertools.count(done))
-        is_empty = done == 0
-        gaps = None if done == 0 else set[str]()  # those of every batch, in a whole pass
-        while group := list(itertools.islice(parts, self._group)):
-            for part in group if gaps != set() else ():
-                found = self._form.gaps(jax.tree.map(lambda leaf: leaf[0, ...], part))
-                gaps = found if gaps is None else gaps & found
-            cursor = self._cursor_after(iterator, group[-1]) if resumable else None
-            yield Block([self._placement.send(part, 1) for part in group], 1, group, cursor)
-            is_empty = False
-        if is_empty:
-            raise BadValueError("The data gave no batch on a later pass: it can be read only once.")
-        if gaps:
-            raise BadValueError(f"In every batch of the data: {min(gaps)}")
-
-    def _cursor_after(self, iterator: object, part: BatchT) -> Cursor:
-        if self._has_state:
-            return Cursor(source=self._state(), first=self._origin)
-        if hasattr(iterator, "get_state"):
-            return Cursor(iterator=iterator.get_state(), first=self._origin)
-        return Cursor(generators=self._generators, last=part, first=self._origin)
-
-    def _open(self) -> tuple[Iterator[object], Iterator[object]]:
-        """A pass's iterator, and all of its batches."""
-        iterator, self._opened = self._opened, None
-        if iterator is not None:
-            return iterator, itertools.chain(self._first, iterator)
-        self._generators = self._generators_now()
-        iterator = iter(self._data)
-        return iterator, iterator
-
-    def _skip(self, items: Iterator[object], done: int, last: Any) -> None:
-        """Pass over the batches that a checkpoint has behind it, and see that they are those."""
-        skipped = deque(itertools.islice(items, done), maxlen=1)
-        if last is None or self._anyway:
-            return
-        # Random augmentation may change the inputs of a batch that has the same examples.
-        now = glimpse([self._part(item, done - 1) for item in skipped])
-        pairs = [pair for pair in zip(last, now, strict=False) if any(pair)]
-        if not skipped or (pairs and not any(agree(*pair) for pair in pairs)):
-            raise BadValueError(
-                f"Batch {done - 1} of the data is not the one that the checkpoint's run took, so the "
-                "rest of this epoch would repeat some examples and miss others. Give the data "
-                'state_dict and load_state_dict, or pass resume="anyway" to accept that.'
-            )
-
-    def _reopen(self, cursor: Cursor, done: int) -> tuple[Iterator[object], Iterator[object]]:
-        """The same for the pass in which a checkpoint stands, without the batches behind it."""
-        loads = self._has_state and cursor.source is not None
+    def _open_at(self, cursor: StreamCursor, done: int) -> Pass:
+        """The pass in which a cursor stands, without the `done` batches behind it."""
+        loads = self._has_state_dict and cursor.source is not None
         if loads or (cursor.generators and not self._is_one_shot):
-            self._opened = None
-            cursors.set_generators(self._data, cursor.generators or {})
+            self._reset(cursor.generators or {})
         if loads:
-            cast(Any, self._data).load_state_dict(cursors.from_plain(cursor.source))
+            self._data.load_state_dict(_from_plain(cursor.source))
         iterator, items = self._open()
         if loads and not done:
             # The state at the end of a pass may stand for that end, and not for the next pass.
@@ -194,19 +280,17 @@ class Stream(Generic[BatchT]):
             self._skip(items, done, cursor.last)
         return iterator, items
 
-    def blocks(
-        self, position: Position, resumable: bool = False
-    ) -> Generator[Block[BatchT], None, None]:
-        """The rest of an epoch. If `resumable`, each block has a cursor."""
-        done = position.step * self._group
-        cursor, self._resumed = self._resumed, None
-        iterator, items = self._reopen(cursor or Cursor(), done)
-        return prefetched(self._blocks(iterator, items, done, resumable))
-
-    def first_batch(self) -> BatchT:
-        """The first batch, on the host. It does not advance the data."""
-        return jax.tree.map(lambda leaf: leaf[0, ...], self._part(self._first[0], 0))
-
-    def short_batch(self) -> BatchT | None:
-        """Nothing is known of later batches."""
-        return None
+    def _skip(self, items: Iterator[object], done: int, last: Any) -> None:
+        """Pass over `done` batches, and check that the last has the sketch `last`."""
+        skipped = deque(itertools.islice(items, done), maxlen=1)
+        if last is None or self._anyway:
+            return
+        # One array that agrees will do: random augmentation may change the others.
+        now = quick_sketch([self._to_part(item, done - 1) for item in skipped])
+        pairs = [pair for pair in zip(last, now, strict=False) if any(pair)]
+        if not skipped or (pairs and not any(agree(*pair) for pair in pairs)):
+            raise BadValueError(
+                f"Batch {done - 1} of the data is not the one that the checkpoint's run took, so the "
+                "rest of this epoch would repeat some examples and miss others. Give the data "
+                'state_dict and load_state_dict, or pass resume="anyway" to accept that.'
+            )

@@ -15,26 +15,25 @@ import numpy as np
 from jax import Array
 
 from nnkit import functional as F
-from nnkit.compiler.passes import on_cpu
 from nnkit.functional.arrays import is_floating, wide, wide_dtype
 from nnkit.functional.derivatives import with_reverse_rule
-from nnkit.losses.targets import element_weights
-from nnkit.training.objective.tallies import total_of_stack
+from nnkit.losses.reduction import element_weights
+from nnkit.training.sums import sum_over_first_axis
 from nnkit.weights.weight import Deferred, Plain
 
 CHUNK_LOGITS = {"cpu": 1 << 22, "accelerator": 1 << 28}
 _ALIGNMENT = 64  # half-precision products are several times slower on other widths
 
-Sums = list[Any]  # of each measure. The first is the loss's total and count.
-Score = Callable[[Array, Array, Array], Sums]  # from logits, ids and weights
+HeadSums = list[Any]  # of each measure. The first is the loss's total and count.
+Score = Callable[[Array, Array, Array], HeadSums]  # from logits, ids and weights
 Factors = tuple[Array, Array, Array | None]  # the input in chunks, the kernel and the bias
 Chunk = tuple[Array, Array, Array]  # of the input, the ids and the weights
 
 
-def _loop(
-    pull: bool, score: Score, factors: Factors, ids: Array, weights: Array
-) -> tuple[Sums, Factors | None]:
-    """The sums over all chunks and, with `pull`, the gradient of the loss's total."""
+def _scan_chunks(
+    with_gradient: bool, score: Score, factors: Factors, ids: Array, weights: Array
+) -> tuple[HeadSums, Factors | None]:
+    """The sums over all chunks and, if asked for, the gradient of the loss's total."""
     inputs, kernel, bias = factors
     classes = kernel.shape[1]
     extra = -classes % _ALIGNMENT if kernel.dtype.itemsize == 2 else 0
@@ -42,57 +41,57 @@ def _loop(
     bias = None if bias is None else jnp.pad(bias, (0, extra))
     dtype = wide_dtype(kernel.dtype)
 
-    def total(logits: Array, ids: Array, weights: Array) -> tuple[Array, Sums]:
+    def total(logits: Array, ids: Array, weights: Array) -> tuple[Array, HeadSums]:
         sums = score(logits[:, :classes], ids, weights)
         return sums[0][0], sums
 
-    def add(before: Any, chunk: Chunk) -> tuple[Any, tuple[Sums, Array | None]]:
+    def add(before: Any, chunk: Chunk) -> tuple[Any, tuple[HeadSums, Array | None]]:
         x, ids, weights = chunk
         logits = F.dense(x, kernel, bias)
-        if not pull:
+        if not with_gradient:
             return before, (total(logits, ids, weights)[1], None)
         to_logits, sums = jax.grad(total, has_aux=True)(logits, ids, weights)
         to_kernel = before[0] + jnp.matmul(x.T, to_logits, preferred_element_type=dtype)
         to_bias = None if bias is None else before[1] + wide(to_logits).sum(0)
         return (to_kernel, to_bias), (sums, to_logits @ kernel.T)
 
-    zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, dtype), (kernel, bias)) if pull else None
-    looped: tuple[Any, tuple[Sums, Any]] = jax.lax.scan(add, zeros, (inputs, ids, weights))
+    zeros = (
+        jax.tree.map(lambda a: jnp.zeros(a.shape, dtype), (kernel, bias)) if with_gradient else None
+    )
+    looped: tuple[Any, tuple[HeadSums, Any]] = jax.lax.scan(add, zeros, (inputs, ids, weights))
     to_weights, (sums, to_inputs) = looped
-    sums = total_of_stack(sums)
-    if not pull:
+    sums = sum_over_first_axis(sums)
+    if not with_gradient:
         return sums, None
     return sums, (to_inputs, *jax.tree.map(lambda a: a[..., :classes], to_weights))
 
 
-def _backward(_: Score, gradient: Factors, cotangents: Sums) -> tuple[Factors, None, None]:
+def _backward(_: Score, gradient: Factors, cotangents: HeadSums) -> tuple[Factors, None, None]:
     dtype = gradient[0].dtype
     return jax.tree.map(lambda a: (wide(a) * cotangents[0][0]).astype(dtype), gradient), None, None
 
 
-_ruled = with_reverse_rule(lambda *args: _loop(False, *args)[0], partial(_loop, True), _backward)
+_fused = with_reverse_rule(
+    lambda *args: _scan_chunks(False, *args)[0], partial(_scan_chunks, True), _backward
+)
 
 
-def _chunk_size(head: Deferred) -> int:
+def chunk_size(head: Deferred, ids: Any, platform: str) -> int | None:
+    """How many tokens to take at a time. None if the logits are few, or the targets no ids."""
     # A chunk's logits must outweigh the kernel, whose gradient each chunk reads and writes.
-    most = CHUNK_LOGITS["cpu" if on_cpu() else "accelerator"] // head.kernel.shape[1]
-    return max(most, head.x.shape[-1])
-
-
-def is_worth_chunks(head: Deferred, ids: object) -> bool:
-    """Whether the logits are many, and the targets one id for each token."""
+    most = CHUNK_LOGITS["cpu" if platform == "cpu" else "accelerator"] // head.kernel.shape[1]
+    size = max(most, head.x.shape[-1])
     shape = head.x.shape[:-1]
-    are_ids = (
-        isinstance(ids, Array | np.ndarray) and not is_floating(ids.dtype) and ids.shape == shape
-    )
-    return are_ids and math.prod(shape) > _chunk_size(head)
+    are_ids = isinstance(ids, Array | np.ndarray) and not is_floating(ids.dtype)
+    return size if are_ids and ids.shape == shape and math.prod(shape) > size else None
 
 
-def chunked_sums(score: Score, head: Deferred, ids: Any, weights: Array | None) -> Sums:
-    """What `score` gives on all the logits."""
+def chunked_sums(
+    score: Score, head: Deferred, ids: Any, weights: Array | None, size: int
+) -> HeadSums:
+    """What `score` gives on all the logits, from chunks of up to `size` tokens."""
     shape = head.x.shape[:-1]
     tokens = math.prod(shape)
-    size = _chunk_size(head)
     count = -(-tokens // size)
     size = -(-tokens // count)
 
@@ -105,11 +104,11 @@ def chunked_sums(score: Score, head: Deferred, ids: Any, weights: Array | None) 
     if isinstance(head.kernel, Plain):
         kernel = head.kernel.array
         factors = chunks(head.x.astype(kernel.dtype)), kernel, head.bias
-        return _ruled(score, factors, chunks(ids), chunks(weights))
+        return _fused(score, factors, chunks(ids), chunks(weights))
 
-    @jax.checkpoint  # other forms have small gradients or none, so they just compute twice
-    def sums(chunk: Chunk) -> Sums:
+    @jax.checkpoint  # other weight formats have small gradients or none, so they just compute twice
+    def sums(chunk: Chunk) -> HeadSums:
         return score(head._replace(x=chunk[0]).logits(), *chunk[1:])
 
     each = jax.lax.map(sums, (chunks(head.x), chunks(ids), chunks(weights)))
-    return total_of_stack(each)
+    return sum_over_first_axis(each)
