@@ -1,15 +1,17 @@
-"""`Pipeline`, the base class of the tasks, and how it loads transformers' preprocessors."""
+"""`Pipeline`, the base class of the tasks, and the `Assets` that it keeps of a checkpoint."""
 
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, ParamSpec, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
+from nnkit import checks
 from nnkit.compiler.host import platform_of
 from nnkit.compiler.initialization import require_fit
 from nnkit.compiler.programs import Program
@@ -19,17 +21,19 @@ from nnkit.errors import (
     BadFileError,
     BadTypeError,
     BadValueError,
+    MissingFileError,
     import_extra,
     listing,
     suggestion,
 )
 from nnkit.graph.analysis import Graph
 from nnkit.graph.nodes import Model, Node
+from nnkit.models.hub.folders import CONFIG, PROCESSOR_FILES, TOKENIZER_CONFIG, TOKENIZER_FILES
+from nnkit.models.hub.pretrained import ModelClass
 from nnkit.models.hub.repository import JsonObject, Repository
 from nnkit.models.hub.sentence_transformers import SentenceConfig
-from nnkit.pipelines.batching import BatchRunner, ModelInputs, progress_bar
+from nnkit.pipelines.batching import BatchRunner, ListProgress, ModelInputs
 
-P = ParamSpec("P")
 T = TypeVar("T")
 Answer = dict[str, Any]
 # transformers is an optional dependency, so its classes cannot be named.
@@ -39,24 +43,66 @@ Processor: TypeAlias = Any  # an image processor or a feature extractor
 TASKS: dict[str, type["Pipeline"]] = {}  # each subclass that names a task adds itself
 
 
-@dataclass(frozen=True)
 class Assets:
-    """What a pipeline needs of a checkpoint beside the weights. With these, no call opens a file."""
+    """What a pipeline needs of a checkpoint beside the weights.
 
-    name: str
-    config: JsonObject
-    architecture: str  # transformers' class
-    classes: int
-    # Each task loads those that it needs.
+    A task loads its part when the pipeline is made, so that no call needs the folder or the hub.
+    """
+
     tokenizer: Tokenizer = None
-    processor: Processor = None
-    generation_config: JsonObject = field(default_factory=dict)
-    sentence_config: SentenceConfig | None = None
+    processor: Processor
+    generation_config: JsonObject
+    sentence_config: SentenceConfig
+
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
+        self.name = repository.name
+        self.config = repository.json(CONFIG)
+        stored = ModelClass.of(self.name, self.config)
+        self.architecture, self.classes = stored.name, stored.classes
+        self.bare_head = stored.bare().architecture.head
 
     @property
     def labels(self) -> tuple[str, ...]:
         names = self.config.get("id2label") or {}
         return tuple(names.get(str(index), f"LABEL_{index}") for index in range(self.classes))
+
+    def load_tokenizer(self, **options: object) -> None:
+        # Files are fetched first: transformers takes one that it cannot download for absent.
+        self.repository.fetch_all(TOKENIZER_FILES, needed=[TOKENIZER_CONFIG])
+        self.tokenizer = self._load("AutoTokenizer", "tokenizer", options)
+        if not self.repository.glob("tokenizer.json"):
+            self.repository.fetch_all(self.tokenizer.vocab_files_names.values())
+        # Where the files are missing, transformers makes a tokenizer of special tokens alone.
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1:
+            raise MissingFileError(
+                f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained."
+            )
+
+    def load_processor(self, auto_class: str, noun: str, **options: object) -> None:
+        self.repository.fetch_all(PROCESSOR_FILES)
+        self.processor = self._load(auto_class, noun, options)
+
+    def _load(self, auto_class: str, noun: str, options: JsonObject) -> Tokenizer | Processor:
+        def is_relevant(record: logging.LogRecord) -> bool:
+            return "PyTorch was not found" not in record.getMessage()
+
+        logger = logging.getLogger("transformers")
+        logger.addFilter(is_relevant)
+        try:
+            loader = getattr(import_extra("transformers", "pipelines"), auto_class)
+        finally:
+            logger.removeFilter(is_relevant)
+        where = self.name if self.repository.on_hub else str(self.repository.folder)
+        try:
+            return loader.from_pretrained(
+                where, revision=self.repository.revision, trust_remote_code=False, **options
+            )
+        except Exception as error:  # transformers and tokenizers raise all kinds, bare ones too
+            raise BadFileError(
+                f"Cannot load the {noun} of {self.name}. A pipeline needs its files beside the "
+                f"weights, and runs no code that a checkpoint brings. transformers says: {error}"
+            ) from error
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,6 +124,8 @@ class Pipeline:
     def __init_subclass__(cls) -> None:
         if "task" in vars(cls):
             TASKS[cls.task] = cls
+        for method in vars(cls).keys() & {"__call__", "encode"}:
+            setattr(cls, method, _with_known_options(vars(cls)[method]))
 
     def __post_init__(self) -> None:
         own = from_leaves(all_leaves(self.state), self.state.frozen_buffers, self.state._metadata)
@@ -85,8 +133,8 @@ class Pipeline:
         object.__setattr__(self, "state", own)
 
     @classmethod
-    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
-        """`assets` with the tokenizer, processor and settings that the task needs."""
+    def _load_assets(cls, assets: Assets) -> None:
+        """Load the tokenizer, processor and settings that the task needs."""
         raise NotImplementedError
 
     @property
@@ -110,9 +158,21 @@ class Pipeline:
     def _graph(self) -> Graph:
         return Graph(self.model)
 
-    @property
-    def _on_cpu(self) -> bool:
-        return platform_of(self.state) == "cpu"
+    def _batch_size(self, given: int | None, cpu: int, accelerator: int) -> int:
+        """A call's `batch_size`, or else the default for the platform that the state is on."""
+        if given is not None:
+            return checks.integer("batch_size", given)
+        return cpu if platform_of(self.state) == "cpu" else accelerator
+
+    def _progress(
+        self, total: int, progress: bool
+    ) -> AbstractContextManager[Callable[[int], None]]:
+        """A context that gives a function to call with how many of the `total` are done."""
+        checks.flags(progress=progress)
+        unit, min_total = self._progress_unit
+        if progress and total >= min_total:
+            return ListProgress(self.task, total, unit)
+        return nullcontext(lambda done: None)
 
     @property
     def _runner(self) -> BatchRunner:
@@ -133,7 +193,7 @@ class Pipeline:
         """`postprocess(index, output)` for each item in order. `batches` holds the items' indices."""
         results: dict[int, T] = {}
         total = sum(map(len, batches))
-        with progress_bar(self.task, total, *self._progress_unit, progress) as report:
+        with self._progress(total, progress) as report:
             for indices, outputs in zip(batches, self._runner(inputs), strict=True):
                 for index, output in zip(indices, outputs, strict=False):  # less the padding rows
                     results[index] = postprocess(index, output)
@@ -228,51 +288,23 @@ def _make_immutable(state: ModelState) -> None:
                 leaves[name] = jnp.array(leaf)
 
 
-def load_preprocessor(
-    repository: Repository, auto_class: str, noun: str, files: Collection[str], options: JsonObject
-) -> Tokenizer | Processor:
-    """Load with one of transformers' Auto classes. `files` has patterns of what that reads."""
-    # transformers would take a file that it cannot download for one that does not exist.
-    repository.fetch_all(files)
-
-    def is_relevant(record: logging.LogRecord) -> bool:
-        return "PyTorch was not found" not in record.getMessage()
-
-    logger = logging.getLogger("transformers")
-    logger.addFilter(is_relevant)
-    try:
-        transformers = import_extra("transformers", "pipelines")
-    finally:
-        logger.removeFilter(is_relevant)
-    loader = getattr(transformers, auto_class)
-    where = repository.name if repository.on_hub else str(repository.folder)
-    try:
-        return loader.from_pretrained(
-            where, revision=repository.revision, trust_remote_code=False, **options
-        )
-    except Exception as error:  # transformers and tokenizers raise all kinds, bare ones too
-        raise BadFileError(
-            f"Cannot load the {noun} of {repository.name}. A pipeline needs its files beside the "
-            f"weights, and runs no code that a checkpoint brings. transformers says: {error}"
-        ) from error
-
-
 def unknown_option(name: str, known: Iterable[str]) -> BadTypeError:
     return BadTypeError(f"This task has no option {name!r}. {suggestion(name, known)}")
 
 
-def with_known_options(call: Callable[P, T]) -> Callable[P, T]:
-    """Make an unknown keyword an error that lists the known ones."""
-    known = inspect.getfullargspec(call).kwonlyargs
+def _with_known_options(method: Callable[..., T]) -> Callable[..., T]:
+    """Make an unknown keyword an error that lists the known ones, unless the method takes any."""
+    spec = inspect.getfullargspec(method)
+    known = spec.args[2:] + spec.kwonlyargs  # all but `self` and the inputs
 
-    @functools.wraps(call)
-    def checked(*args: P.args, **options: P.kwargs) -> T:
+    @functools.wraps(method)
+    def checked(*args: object, **options: object) -> T:
         for name in options:
             if name not in known:
                 raise unknown_option(name, known)
-        return call(*args, **options)
+        return method(*args, **options)
 
-    return checked
+    return method if spec.varkw else checked
 
 
 def shown(value: object) -> str:

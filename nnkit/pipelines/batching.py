@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -13,7 +12,6 @@ import numpy as np
 from jax import Array
 from rich.console import Console
 
-from nnkit import checks
 from nnkit.compiler.caching import cached
 from nnkit.compiler.host import platform_of
 from nnkit.compiler.serving import inference_program
@@ -37,10 +35,6 @@ def next_power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def batch_size_or(default: int, batch_size: int | None) -> int:
-    return default if batch_size is None else checks.integer("batch_size", batch_size)
-
-
 def pad_batch(items: Sequence[T], rows: int) -> list[T]:
     """The items, with the last repeated to make up the rows."""
     return [*items, *[items[-1]] * (rows - len(items))]
@@ -59,13 +53,12 @@ class Bucket(NamedTuple):
 
 
 def bucket_by_length(
-    lengths: Sequence[int], context: int | None, tokens: int, batch_size: int | None
+    lengths: Sequence[int], context: int | None, tokens: int, max_rows: int
 ) -> list[Bucket]:
     """Batches of about `tokens` each, the longest texts first. Shorter ones fill a batch up.
 
     Each shape compiles, so a length has one number of rows, but for the last batch of a short list.
     """
-    max_rows = batch_size_or(tokens, batch_size)
     sizes = _padded_lengths(np.array(lengths, int), min_saving=tokens // 2)
     order = np.argsort(np.negative(lengths), kind="stable").tolist()
     buckets: list[Bucket] = []
@@ -152,7 +145,7 @@ class BatchRunner:
             pool.shutdown(cancel_futures=True)
 
 
-class _ListProgress(Progress):
+class ListProgress(Progress):
     """Progress on standard error: a live bar in a terminal or notebook, and lines in a log."""
 
     def __init__(self, task: str, total: int, unit: str) -> None:
@@ -177,16 +170,9 @@ class _ListProgress(Progress):
         elif self.due:
             self.step(1, done, {})
 
+    def __enter__(self) -> Callable[[int], None]:
+        self.report(0)
+        return self.report
 
-@contextmanager
-def progress_bar(
-    task: str, total: int, unit: str, min_total: int, progress: bool
-) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with how many are done. A total below `min_total` shows nothing."""
-    checks.flags(progress=progress)
-    if not progress or total < min_total:
-        yield lambda done: None
-        return
-    with closing(_ListProgress(task, total, unit)) as bar:
-        bar.report(0)
-        yield bar.report
+    def __exit__(self, *error: object) -> None:
+        self.close()

@@ -12,7 +12,7 @@ import numpy as np
 from nnkit import checks
 from nnkit.compiler.passes.logits import ending
 from nnkit.graph.analysis import Graph
-from nnkit.pipelines.base import Answer, Pipeline, with_known_options
+from nnkit.pipelines.base import Answer, Pipeline
 from nnkit.pipelines.images import ImagePipeline
 from nnkit.pipelines.text import Encoding, TextPipeline, as_texts, tokenize
 
@@ -85,7 +85,6 @@ class TextClassification(TextPipeline, _Classifier):
         items = [text[0] if isinstance(text, tuple) and not text[1] else text for text in items]
         return tokenize(self.tokenizer, items, self._context, truncation), single
 
-    @with_known_options
     def __call__(
         self,
         texts: Any,
@@ -114,7 +113,6 @@ class ImageClassification(ImagePipeline, _Classifier):
     task = "image-classification"
     _architectures = ("ForImageClassification",)
 
-    @with_known_options
     def __call__(
         self,
         images: Any,

@@ -1,7 +1,6 @@
 """Sentence embedding and reranking, as a checkpoint's sentence-transformers files define them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy as np
 from nnkit import checks
 from nnkit.errors import BadFileError, BadValueError, import_extra
 from nnkit.graph.nodes import Model
-from nnkit.models.hub.repository import Repository
 from nnkit.models.hub.sentence_transformers import (
     SentenceConfig,
     embedding_model,
@@ -19,14 +17,7 @@ from nnkit.models.hub.sentence_transformers import (
     unsupported,
     with_module_weights,
 )
-from nnkit.pipelines.base import (
-    Assets,
-    Pipeline,
-    Tokenizer,
-    output_shape,
-    shown,
-    with_known_options,
-)
+from nnkit.pipelines.base import Assets, Pipeline, output_shape, shown
 from nnkit.pipelines.batching import ModelInputs
 from nnkit.pipelines.classification import ScoreFunction, score_function, sigmoid
 from nnkit.pipelines.text import (
@@ -37,7 +28,6 @@ from nnkit.pipelines.text import (
     as_string,
     as_texts,
     context_length,
-    load_tokenizer,
     tokenize,
 )
 
@@ -55,7 +45,6 @@ class _SentencePipeline(TextPipeline):
 
     @property
     def _config(self) -> SentenceConfig:
-        assert self._assets.sentence_config is not None
         return self._assets.sentence_config
 
     @property
@@ -66,11 +55,7 @@ class _SentencePipeline(TextPipeline):
 
     def _classifier_for(self, model: Model) -> type[Pipeline]:
         config = self._config
-        if (
-            config.default_prompt
-            or not config.add_special_tokens
-            or _uses_chat(self.tokenizer, config)
-        ):
+        if config.default_prompt or not config.add_special_tokens or _uses_chat(self._assets):
             raise BadValueError(
                 f"{config.source} puts a prompt or a template around each text, and a "
                 "classifier reads it plain, so it would not get what `encode` gave in training. "
@@ -81,23 +66,21 @@ class _SentencePipeline(TextPipeline):
 
     def _with_prompt(self, texts: Sequence[Text], prompt: str, truncation: bool) -> list[Encoding]:
         """Tokenize the texts after a prompt: as a prefix, or as the system message of a chat."""
-        tokenizer, config, context = self.tokenizer, self._config, self._context
-        if not _uses_chat(tokenizer, config):
+        tokenizer, context = self.tokenizer, self._context
+        if not _uses_chat(self._assets):
             texts = [prompt + t if isinstance(t, str) else (prompt + t[0], t[1]) for t in texts]
-            special = config.add_special_tokens
+            special = self._config.add_special_tokens
             return tokenize(tokenizer, texts, context, truncation, add_special_tokens=special)
 
         def as_chats(texts: Sequence[Text], context: int | None) -> list[Encoding]:
-            chats = [_as_chat(tokenizer, config, text, prompt) for text in texts]
+            chats = [_as_chat(self._assets, text, prompt) for text in texts]
             return tokenize(tokenizer, chats, context, truncation, add_special_tokens=False)
 
         rows = as_chats(texts, context)
         if full := [row["input_ids"] for row in rows if len(row["input_ids"]) == context]:
             # A truncated chat gets the template's last tokens back, since pooling may read them.
             # They are what the chats of two different texts end with alike.
-            probes = [
-                text if isinstance(texts[0], str) else (text, text) for text in ("0", "1 2 3 4")
-            ]
+            probes = [t if isinstance(texts[0], str) else (t, t) for t in ("0", "1 2 3 4")]
             first, second = (row["input_ids"][::-1] for row in as_chats(probes, None))
             common = takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
             suffix = [token for token, _ in common][:context][::-1]
@@ -120,8 +103,8 @@ class SentenceEmbedding(_SentencePipeline):
     _output_axes = ("batch", "width")
 
     @classmethod
-    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
-        return _with_config(repository, assets, read_embedder(repository, assets.architecture))
+    def _load_assets(cls, assets: Assets) -> None:
+        _apply_config(assets, read_embedder(assets.repository, assets.architecture))
 
     def __post_init__(self) -> None:
         if isinstance(self.model, Mapping) and "hidden" in self.model:  # a bare encoder
@@ -140,11 +123,7 @@ class SentenceEmbedding(_SentencePipeline):
         prompt = config.default_prompt if prompt is None else as_string(prompt, "prompt")
         items, single = as_texts(texts, pairs=False)
         rows = self._with_prompt(items, prompt, truncation)
-        if (
-            prompt
-            and "prompt_length" in self._graph.inputs
-            and not _uses_chat(self.tokenizer, config)
-        ):
+        if prompt and "prompt_length" in self._graph.inputs and not _uses_chat(self._assets):
             # The pooling skips the prompt's tokens, which do not include a closing special token.
             ids = self._with_prompt([""], prompt, truncation)[0]["input_ids"]
             skipped = len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
@@ -157,7 +136,6 @@ class SentenceEmbedding(_SentencePipeline):
             inputs["prompt_length"] = np.array([len(row["prompt"]) for row in rows], np.int32)
         return inputs
 
-    @with_known_options
     def encode(
         self,
         texts: Any,
@@ -170,7 +148,6 @@ class SentenceEmbedding(_SentencePipeline):
         """The model's inputs for `fit` or `predict`. For the embeddings, call the pipeline."""
         return self._collate(self._tokenize(texts, truncation, prompt, prompt_name)[0])
 
-    @with_known_options
     def __call__(
         self,
         texts: Any,
@@ -198,18 +175,15 @@ class Reranking(_SentencePipeline):
     _output_axes = ("batch", "scores")
 
     @classmethod
-    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
-        config = read_reranker(repository)
-        assets = _with_config(repository, assets, config)
-        if _uses_chat(assets.tokenizer, config):
-            pairs = [("a", "b"), ("c", "b"), ("a", "c")]
-            if len({_as_chat(assets.tokenizer, config, pair, "") for pair in pairs}) < len(pairs):
-                raise BadFileError(
-                    f"The chat template of {assets.name} leaves out a message with the role 'query' "
-                    "or 'document', and a reranker's pairs go through it. Save the tokenizer with a "
-                    "template that has both, or with none."
-                )
-        return assets
+    def _load_assets(cls, assets: Assets) -> None:
+        _apply_config(assets, read_reranker(assets.repository))
+        pairs = [("a", "b"), ("c", "b"), ("a", "c")]
+        if _uses_chat(assets) and len({_as_chat(assets, pair, "") for pair in pairs}) < len(pairs):
+            raise BadFileError(
+                f"The chat template of {assets.name} leaves out a message with the role 'query' or "
+                "'document', and a reranker's pairs go through it. Save the tokenizer with a "
+                "template that has both, or with none."
+            )
 
     def _tokenize(self, texts: object, truncation: bool) -> tuple[list[Encoding], bool]:
         parts = texts if isinstance(texts, tuple | list) else ()
@@ -224,12 +198,10 @@ class Reranking(_SentencePipeline):
         rows = self._with_prompt(pairs, self._config.default_prompt, truncation)
         return rows, single or is_one_pair
 
-    @with_known_options
     def encode(self, pairs: Any, /, *, truncation: bool = True) -> ModelInputs:
         """The model's inputs for `fit` or `predict`. For the scores, call the pipeline."""
         return self._collate(self._tokenize(pairs, truncation)[0])
 
-    @with_known_options
     def __call__(
         self,
         pairs: Any,
@@ -249,30 +221,29 @@ class Reranking(_SentencePipeline):
         return scores[0] if single else scores
 
 
-def _with_config(repository: Repository, assets: Assets, config: SentenceConfig) -> Assets:
-    """The assets with the tokenizer and the model's config as sentence-transformers changes them."""
-    tokenizer = load_tokenizer(repository, **config.tokenizer_options)
-    if config.lower_case:
-        if not tokenizer.is_fast:
-            raise unsupported(
-                assets.name, "do_lower_case with a tokenizer that has no tokenizer.json"
-            )
-        # As a normalizer, lowercasing leaves special tokens as they are.
-        normalizers = import_extra("tokenizers.normalizers", "pipelines")
-        backend = tokenizer.backend_tokenizer
-        others = [] if backend.normalizer is None else [backend.normalizer]
-        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
-    changed = assets.config | config.config_changes
-    return replace(assets, config=changed, tokenizer=tokenizer, sentence_config=config)
+def _apply_config(assets: Assets, config: SentenceConfig) -> None:
+    """Load the tokenizer, and change it and the model's config as sentence-transformers does."""
+    assets.sentence_config = config
+    assets.config |= config.config_changes
+    assets.load_tokenizer(**config.tokenizer_options)
+    if not config.lower_case:
+        return
+    if not assets.tokenizer.is_fast:
+        raise unsupported(assets.name, "do_lower_case with a tokenizer that has no tokenizer.json")
+    # As a normalizer, lowercasing leaves special tokens as they are.
+    normalizers = import_extra("tokenizers.normalizers", "pipelines")
+    backend = assets.tokenizer.backend_tokenizer
+    others = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
 
 
-def _uses_chat(tokenizer: Tokenizer, config: SentenceConfig) -> bool:
-    return config.chat_format is not None and bool(tokenizer.chat_template)
+def _uses_chat(assets: Assets) -> bool:
+    return assets.sentence_config.chat_format is not None and bool(assets.tokenizer.chat_template)
 
 
-def _as_chat(tokenizer: Tokenizer, config: SentenceConfig, text: Text, prompt: str) -> str:
+def _as_chat(assets: Assets, text: Text, prompt: str) -> str:
     """A text or a pair inside the chat template, with the roles that sentence-transformers gives."""
-    template = tokenizer.chat_template
+    config, template = assets.sentence_config, assets.tokenizer.chat_template
     has_parts = config.chat_format == "structured" or (
         config.chat_format == "auto"
         and (not isinstance(template, str) or any(sign in template for sign in _SIGNS_OF_PARTS))
@@ -283,4 +254,4 @@ def _as_chat(tokenizer: Tokenizer, config: SentenceConfig, text: Text, prompt: s
         {"role": role, "content": [{"type": "text", "text": content}] if has_parts else content}
         for role, content in contents.items()
     ]
-    return apply_chat_template(tokenizer, chat, **config.template_options)
+    return apply_chat_template(assets.tokenizer, chat, **config.template_options)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnkit import checks
 from nnkit.errors import BadValueError
-from nnkit.pipelines.base import Answer, shown, with_known_options
+from nnkit.pipelines.base import Answer, shown
 from nnkit.pipelines.classification import score_function, top_indices
 from nnkit.pipelines.text import TextPipeline, as_texts, run_tokenizer, tokenize
 
@@ -18,7 +18,6 @@ class FillMask(TextPipeline):
     _output_axes = ("batch", "time", "vocabulary")
     _batch_tokens = (256, 1024)  # each token has a logit for the whole vocabulary
 
-    @with_known_options
     def __call__(
         self,
         texts: Any,

@@ -1,6 +1,6 @@
 """How a pipeline generates: a checkpoint's generation_config.json, under the options of a call.
 
-The settings keep transformers' names. `sampling_params` translates them for `generate`, and
+The settings keep transformers' names. `as_sampling_params` translates them for `generate`, and
 `LogitsProcessor` applies those that ban or force tokens.
 """
 
@@ -16,11 +16,17 @@ from jax import Array
 from nnkit import checks
 from nnkit.compiler.keys import as_key
 from nnkit.errors import BadFileError, BadValueError
-from nnkit.generation.editing import Process
-from nnkit.generation.rules import MOST_BEAMS, MOST_NEW_TOKENS, Rules, checked_rules, limited
-from nnkit.models.hub.folders import CONFIG, GENERATION_CONFIG
-from nnkit.models.hub.repository import JsonObject, Repository
-from nnkit.pipelines.base import unknown_option
+from nnkit.generation.logits_processors import Process
+from nnkit.generation.params import (
+    MOST_BEAMS,
+    MOST_NEW_TOKENS,
+    SamplingParams,
+    limited,
+    sampling_params,
+)
+from nnkit.models.hub.folders import GENERATION_CONFIG
+from nnkit.models.hub.repository import JsonObject
+from nnkit.pipelines.base import Assets, unknown_option
 
 _OLD_MAX_LENGTH = 20  # which older transformers wrote into configs that set none
 _MAX_SAMPLES = 1 << 16  # of one prompt
@@ -75,12 +81,10 @@ _UNSET: tuple[object, ...] = (None, [], {})
 _ALIASES = {"beams": "num_beams", "stop_token": "eos_token_id"}  # the names in `generate`
 
 
-def read_generation_config(
-    repository: Repository, also_followed: Collection[str] = ()
-) -> JsonObject:
+def read_generation_config(assets: Assets, also_followed: Collection[str] = ()) -> JsonObject:
     """Those of the checkpoint's settings that can change a text."""
-    has_file = repository.has(GENERATION_CONFIG)  # older checkpoints keep them in their config
-    stored = repository.json(GENERATION_CONFIG if has_file else CONFIG)
+    has_file = assets.repository.has(GENERATION_CONFIG)  # older checkpoints use their config.json
+    stored = assets.repository.json(GENERATION_CONFIG) if has_file else dict(assets.config)
     if not has_file and stored.get("max_length") == _OLD_MAX_LENGTH:
         del stored["max_length"]
     keys = {*_DEFAULTS, *_NOT_FOLLOWED, *also_followed}
@@ -104,9 +108,8 @@ def settings_for(
         given.setdefault("do_sample", False)
     if given.get("max_length") is not None:
         given.setdefault("max_new_tokens", None)
-    settings = _DEFAULTS | {
-        key: value for key, value in (stored | given).items() if value is not None
-    }
+    merged = stored | given
+    settings = _DEFAULTS | {key: value for key, value in merged.items() if value is not None}
 
     checks.flags(do_sample=settings["do_sample"])
     beams = limited("num_beams", settings["num_beams"], MOST_BEAMS)
@@ -163,7 +166,7 @@ def sampling_key(key: Array | int | None) -> Array:
     return jax.random.fold_in(as_key(secrets.randbits(32)), secrets.randbits(31))
 
 
-def sampling_params(settings: JsonObject, key: Array, process: Process) -> Rules:
+def as_sampling_params(settings: JsonObject, key: Array, process: Process) -> SamplingParams:
     options = {"stop_token": settings["eos_token_id"]}
     if settings["repetition_penalty"] != 1:
         options["repetition_penalty"] = settings["repetition_penalty"]
@@ -175,7 +178,7 @@ def sampling_params(settings: JsonObject, key: Array, process: Process) -> Rules
     if settings["num_beams"] > 1:
         options["beams"] = settings["num_beams"]
         options |= {name: settings[name] for name in ["length_penalty", "early_stopping"]}
-    return checked_rules(process=process, **options)
+    return sampling_params(process=process, **options)
 
 
 @jax.tree_util.register_dataclass
@@ -200,9 +203,7 @@ class LogitsProcessor:
         if settings["min_new_tokens"] is not None:
             least = starts + settings["min_new_tokens"]
         lengths = np.stack([starts, least, starts + np.array(max_new_tokens)], 1).astype(np.int32)
-        tokens = {
-            name: np.array(settings[name], np.int32) for name in _TOKEN_LISTS if settings[name]
-        }
+        tokens = {key: np.array(settings[key], np.int32) for key in _TOKEN_LISTS if settings[key]}
         if not (settings["min_length"] or settings["min_new_tokens"]):
             tokens.pop("eos_token_id", None)
         words = [token_ids("bad_words_ids", word) for word in settings["bad_words_ids"] or ()]
@@ -236,15 +237,15 @@ class LogitsProcessor:
             "begin_suppress_tokens": length == start,
         }
         for name, acts in when_each_acts.items():
-            if name in self.tokens:
-                listed = (
-                    jnp.zeros(logits.shape[1], bool).at[self.tokens[name]].set(True, mode="drop")
+            if (tokens := self.tokens.get(name)) is None:
+                continue
+            listed = jnp.zeros(logits.shape[1], bool).at[tokens].set(True, mode="drop")[None]
+            if name.startswith("forced"):
+                logits = jnp.where(
+                    acts, jnp.where(listed, 0, -jnp.inf).astype(logits.dtype), logits
                 )
-                if name.startswith("forced"):
-                    forced = jnp.where(listed, 0, -jnp.inf).astype(logits.dtype)
-                    logits = jnp.where(acts, forced[None], logits)
-                else:
-                    logits = jnp.where(acts & listed[None], -jnp.inf, logits)
+            else:
+                logits = jnp.where(acts & listed, -jnp.inf, logits)
         return logits
 
 

@@ -3,24 +3,15 @@
 import io
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from nnkit.compiler.host import as_array
 from nnkit.errors import BadFileError, BadTypeError, BadValueError, file_errors, import_extra
-from nnkit.models.hub.folders import PROCESSOR_FILES
-from nnkit.models.hub.repository import Repository
 from nnkit.paths import local_path
-from nnkit.pipelines.base import Assets, Pipeline, as_list, load_preprocessor, shown
-from nnkit.pipelines.batching import (
-    ModelInputs,
-    batch_size_or,
-    chunks,
-    next_power_of_two,
-    pad_batch,
-)
+from nnkit.pipelines.base import Assets, Pipeline, as_list, shown
+from nnkit.pipelines.batching import ModelInputs, chunks, next_power_of_two, pad_batch
 
 T = TypeVar("T")
 PilImage: TypeAlias = Any
@@ -37,12 +28,9 @@ class ImagePipeline(Pipeline):
     _progress_unit = ("images", 50)
 
     @classmethod
-    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
+    def _load_assets(cls, assets: Assets) -> None:
         import_extra("PIL", "pipelines")
-        processor = load_preprocessor(
-            repository, "AutoImageProcessor", "image processor", PROCESSOR_FILES, {"backend": "pil"}
-        )
-        return replace(assets, processor=processor)
+        assets.load_processor("AutoImageProcessor", "image processor", backend="pil")
 
     def _preprocess(self, images: Sequence[object], indices: Iterable[int]) -> list[np.ndarray]:
         pictures = [_as_rgb(images[index], f"Image {index}") for index in indices]
@@ -73,12 +61,11 @@ class ImagePipeline(Pipeline):
     ) -> T | list[T]:
         """Run the model, and give `postprocess(index, output)` for one image or for each of a list."""
         items, single = as_list(images, "an image", _is_one_image)
-        size = batch_size_or(8 if self._on_cpu else 64, batch_size)
+        size = self._batch_size(batch_size, cpu=8, accelerator=64)
         rows = min(next_power_of_two(len(items)), size)
         batches = chunks(range(len(items)), size)
-        inputs = (
-            {"images": np.stack(pad_batch(self._preprocess(items, b), rows))} for b in batches
-        )
+        arrays = (pad_batch(self._preprocess(items, indices), rows) for indices in batches)
+        inputs = ({"images": np.stack(batch)} for batch in arrays)
         results = self._run_batches(batches, inputs, postprocess, progress)
         return results[0] if single else results
 

@@ -7,8 +7,9 @@ from jax.typing import DTypeLike
 from nnkit import checks
 from nnkit.errors import BadValueError, listing
 from nnkit.models import quantization
-from nnkit.models.hub.folders import CONFIG, MODULES
-from nnkit.models.hub.pretrained import ModelClass, load
+from nnkit.models.families.family import classifies
+from nnkit.models.hub.folders import MODULES
+from nnkit.models.hub.pretrained import load
 from nnkit.models.hub.repository import Repository
 from nnkit.models.hub.sentence_transformers import reranker_activation
 from nnkit.paths import StrPath, local_path
@@ -65,15 +66,11 @@ def pipeline(
         raise BadValueError(
             f"pipeline takes the checkpoint first: pipeline(name, task={name_or_folder!r})."
         )
-    repository = Repository(name_or_folder, revision)
-    config = repository.json(CONFIG)
-    stored = ModelClass.of(repository.name, config)
-    assets = Assets(repository.name, config, stored.name, stored.classes)
-    task_type = TASKS[_choose_task(repository, stored, assets, task)]
-    assets = task_type._load_assets(repository, assets)
-    model, state = load(
-        repository, dtype, bare=task_type is SentenceEmbedding, config=assets.config
-    )
+    assets = Assets(Repository(name_or_folder, revision))
+    task_type = TASKS[_choose_task(assets, task)]
+    task_type._load_assets(assets)
+    bare = task_type is SentenceEmbedding
+    model, state = load(assets.repository, dtype, bare=bare, config=assets.config)
     has_labels = task_type._output_axes[-1] == "classes"
     result = task_type(assets, model, state, assets.labels if has_labels else None)
     if quantize:  # only now, since a task may have added layers
@@ -82,14 +79,13 @@ def pipeline(
     return result
 
 
-def _choose_task(
-    repository: Repository, stored: ModelClass, assets: Assets, wanted: str | None
-) -> str:
+def _choose_task(assets: Assets, wanted: str | None) -> str:
     """The `wanted` task if the checkpoint can do it, and by default the one it was made for."""
-    tasks = [task.task for task in _WITH_HEADS if stored.name.endswith(task._architectures)]
+    repository, architecture = assets.repository, assets.architecture
+    tasks = [task.task for task in _WITH_HEADS if architecture.endswith(task._architectures)]
     if any(key in assets.config for key in _NOT_TEXT):
         tasks = [task for task in tasks if task != TextGeneration.task]
-    elif stored.bare().architecture.head in ("tokens", "pooled"):
+    elif assets.bare_head in ("tokens", "pooled"):
         tasks.append(SentenceEmbedding.task)
     if wanted in tasks:
         return wanted
@@ -97,14 +93,14 @@ def _choose_task(
         if Reranking.task in tasks and reranker_activation(repository):
             return Reranking.task
         # Many embedding models keep the name of the class that they were pretrained as.
-        may_embed = SentenceEmbedding.task in tasks and not stored.name.endswith("Classification")
+        may_embed = SentenceEmbedding.task in tasks and not classifies(architecture)
         if may_embed and repository.has(MODULES):
             return SentenceEmbedding.task
-        if tasks and stored.name.endswith(TASKS[tasks[0]]._architectures):
+        if tasks and architecture.endswith(TASKS[tasks[0]]._architectures):
             return tasks[0]
     lack = "no task of its own" if wanted is None else f"no head for the task {wanted!r}"
     others = f"It can do {listing(tasks)}. " if tasks else ""
     raise BadValueError(
-        f"{repository.name} is a {stored.name}, which has {lack}. {others}"
+        f"{repository.name} is a {architecture}, which has {lack}. {others}"
         "from_pretrained loads it as it is or, with classes=, with a new head to fine-tune."
     )

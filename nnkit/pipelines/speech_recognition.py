@@ -6,7 +6,7 @@ ticks of 20 ms, and take the vocabulary's last ids. They tell where the next win
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -16,22 +16,20 @@ from jax import Array
 
 from nnkit import checks
 from nnkit.errors import BadFileError, BadValueError, import_extra, listing
-from nnkit.generation.editing import Process
 from nnkit.generation.generate import continued
-from nnkit.models.hub.folders import PROCESSOR_FILES
-from nnkit.models.hub.repository import JsonObject, Repository
+from nnkit.generation.logits_processors import Process
+from nnkit.models.hub.repository import JsonObject
 from nnkit.pipelines.audio import as_clips
-from nnkit.pipelines.base import Answer, Assets, Pipeline, load_preprocessor
-from nnkit.pipelines.batching import ModelInputs, progress_bar
+from nnkit.pipelines.base import Answer, Assets, Pipeline
+from nnkit.pipelines.batching import ModelInputs
 from nnkit.pipelines.generation_config import (
     LogitsProcessor,
+    as_sampling_params,
     last_tokens,
     read_generation_config,
     sampling_key,
-    sampling_params,
     settings_for,
 )
-from nnkit.pipelines.text import load_tokenizer
 
 _FRAMES_PER_TICK = 2  # the encoder's stride
 _NGRAM_SIZE_AFTER_LOOP = 4  # the no_repeat_ngram_size for a window in which the model has looped
@@ -56,14 +54,11 @@ class SpeechRecognition(Pipeline):
     _progress_unit = ("s of audio", 120)
 
     @classmethod
-    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
-        tokenizer = load_tokenizer(repository)
-        extractor = load_preprocessor(
-            repository, "AutoFeatureExtractor", "feature extractor", PROCESSOR_FILES, {}
-        )
-        settings = read_generation_config(repository, _WHISPER_KEYS)
-        settings.setdefault("decoder_start_token_id", assets.config.get("decoder_start_token_id"))
-        return replace(assets, tokenizer=tokenizer, processor=extractor, generation_config=settings)
+    def _load_assets(cls, assets: Assets) -> None:
+        assets.load_tokenizer()
+        assets.load_processor("AutoFeatureExtractor", "feature extractor")
+        start = {"decoder_start_token_id": assets.config.get("decoder_start_token_id")}
+        assets.generation_config = start | read_generation_config(assets, _WHISPER_KEYS)
 
     def __call__(
         self,
@@ -98,7 +93,7 @@ class SpeechRecognition(Pipeline):
         clips, single = as_clips(audio, sampling_rate, rate)
         starts = [0, *itertools.accumulate(map(len, clips))]
         answers: list[Answer] = []
-        with progress_bar(self.task, starts[-1] // rate, *self._progress_unit, progress) as report:
+        with self._progress(starts[-1] // rate, progress) as report:
 
             def report_sample(sample: int) -> None:
                 report((starts[len(answers)] + sample) // rate)
@@ -243,7 +238,7 @@ class SpeechRecognition(Pipeline):
             first = settings["no_timestamps_token_id"] + 1
             latest_start = settings.get("max_initial_timestamp_index")
             process = _TimestampProcessor(processor, first, min(stops, default=first), latest_start)
-        params, inputs = sampling_params(settings, key, process), {"source": window[None]}
+        params, inputs = as_sampling_params(settings, key, process), {"source": window[None]}
         (row,) = continued(self.model, self.state, [prompt], count, params, inputs=inputs)
         tokens = row[len(prompt) :].tolist()
         if tokens and tokens[-1] in stops:
@@ -276,9 +271,9 @@ def split_segments(
 ) -> tuple[list[Segment], int]:
     """The segments in a window of so many ticks, and the tick at which the next window starts.
 
-    `first` is the id of time 0.
     A segment that the window's end broke off is left for the next window, unless it is the first.
     If the decoder `ran_out` of room, what follows the last whole segment has not been heard yet.
+    `first` is the id of time 0.
     """
     is_time = [token >= first for token in tokens]
     cuts = [i for i in range(1, len(tokens)) if is_time[i - 1] and is_time[i]]

@@ -2,25 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from nnkit import checks
-from nnkit.errors import BadTypeError, BadValueError, MissingFileError, import_extra, listing
+from nnkit.errors import BadTypeError, BadValueError, import_extra, listing
 from nnkit.graph.analysis import Step
-from nnkit.models.hub.folders import TOKENIZER_CONFIG, TOKENIZER_FILES
-from nnkit.models.hub.repository import Repository
-from nnkit.pipelines.base import (
-    Assets,
-    Pipeline,
-    Tokenizer,
-    as_list,
-    load_preprocessor,
-    shown,
-    with_known_options,
-)
+from nnkit.pipelines.base import Assets, Pipeline, Tokenizer, as_list, shown
 from nnkit.pipelines.batching import ModelInputs, bucket_by_length, pad_batch
 
 T = TypeVar("T")
@@ -42,8 +31,8 @@ class TextPipeline(Pipeline):
     _batch_tokens: ClassVar[tuple[int, int]] = (1024, 16384)  # on CPU, and on an accelerator
 
     @classmethod
-    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
-        return replace(assets, tokenizer=load_tokenizer(repository))
+    def _load_assets(cls, assets: Assets) -> None:
+        assets.load_tokenizer()
 
     @property
     def _input_names(self) -> tuple[str, ...]:
@@ -75,7 +64,6 @@ class TextPipeline(Pipeline):
             inputs["types"] = padded("token_type_ids", 0)
         return inputs
 
-    @with_known_options
     def encode(self, texts: Any, /, *, truncation: bool = False) -> ModelInputs:
         """The model's inputs for `fit` or `predict`, padded at the end to the longest text."""
         return self._collate(self._tokenize(texts, truncation)[0])
@@ -89,28 +77,14 @@ class TextPipeline(Pipeline):
     ) -> list[T]:
         """Run the model on the rows, and give `postprocess(index, output)` for each."""
         lengths = [len(row["input_ids"]) for row in rows]
-        tokens = self._batch_tokens[0 if self._on_cpu else 1]
-        buckets = bucket_by_length(lengths, self._context, tokens, batch_size)
+        tokens = self._batch_size(None, *self._batch_tokens)
+        max_rows = tokens if batch_size is None else checks.integer("batch_size", batch_size)
+        buckets = bucket_by_length(lengths, self._context, tokens, max_rows)
         inputs = (
             self._collate([rows[index] for index in pad_batch(indices, count)], length)
             for indices, count, length in buckets
         )
         return self._run_batches([b.indices for b in buckets], inputs, postprocess, progress)
-
-
-def load_tokenizer(repository: Repository, **options: object) -> Tokenizer:
-    repository.has(TOKENIZER_CONFIG)  # which raises if the hub is out of reach and cannot say
-    tokenizer = load_preprocessor(
-        repository, "AutoTokenizer", "tokenizer", TOKENIZER_FILES, options
-    )
-    if not repository.glob("tokenizer.json"):
-        repository.fetch_all(tokenizer.vocab_files_names.values())
-    # Where the files are missing, transformers makes a tokenizer of special tokens alone.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise MissingFileError(
-            f"{repository.name} has no tokenizer. Save one there with tokenizer.save_pretrained."
-        )
-    return tokenizer
 
 
 def context_length(steps: Iterable[Step], *limits: int | None) -> int | None:

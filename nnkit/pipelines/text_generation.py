@@ -1,15 +1,15 @@
 """Text generation and chat, with a decoder or an encoder-decoder.
 
-A call has three steps: `_requests` turns prompts into tokens and limits, `_generate` makes each
+A call has three steps: `_requests` turns prompts into tokens and limits, `_generate` fills in each
 request's new tokens, and `decode_new_tokens` turns those into text.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,21 +19,14 @@ from nnkit import checks
 from nnkit.compiler.independence.layers import dependents
 from nnkit.errors import BadFileError, BadTypeError, BadValueError
 from nnkit.generation.generate import continued
-from nnkit.models.hub.repository import JsonObject, Repository
-from nnkit.pipelines.base import Answer, Assets, Tokenizer, as_list, shown, with_known_options
-from nnkit.pipelines.batching import (
-    ModelInputs,
-    batch_size_or,
-    chunks,
-    next_power_of_two,
-    pad_batch,
-    progress_bar,
-)
+from nnkit.models.hub.repository import JsonObject
+from nnkit.pipelines.base import Answer, Assets, Tokenizer, as_list, shown
+from nnkit.pipelines.batching import ModelInputs, chunks, next_power_of_two, pad_batch
 from nnkit.pipelines.generation_config import (
     LogitsProcessor,
+    as_sampling_params,
     read_generation_config,
     sampling_key,
-    sampling_params,
     settings_for,
     token_ids,
 )
@@ -60,7 +53,8 @@ _MIN_SOURCE_LENGTH = 32
 _CALL_OPTIONS = ("stream", "key", "truncation", "return_full_text", "batch_size", "progress")
 
 
-class _Request(NamedTuple):
+@dataclass
+class _Request:
     """One text to generate. It runs in rounds of growing limits, to keep a short one's cache small."""
 
     prompt_index: int
@@ -69,7 +63,32 @@ class _Request(NamedTuple):
     max_new_tokens: int
     must_end: bool  # whether it is an error to reach max_new_tokens without a stop token
     round_limit: int  # the most new tokens by the end of this round
-    generated: list[int]  # in earlier rounds
+    new_tokens: list[int] = field(default_factory=list)
+
+
+@dataclass
+class TextStreamer:
+    """Takes the tokens of one row, and passes on each piece of text once it cannot change."""
+
+    tokenizer: Tokenizer
+    receive: Callable[[str], object]
+    continues: bool  # as in `decode_new_tokens`
+    ids: list[int] = field(default_factory=list)
+    sent: int = 0  # characters
+
+    def __call__(self, tokens: np.ndarray) -> None:
+        self.ids.append(int(tokens[0]))
+        text = decode_new_tokens(self.tokenizer, self.ids, self.continues)
+        text = text.rstrip("\ufffd")  # a character of which not all bytes have come
+        if self.tokenizer.clean_up_tokenization_spaces:  # which joins "do n ' t" only at its end
+            text = text.rsplit(" ", 3)[0]
+        self.send(text)
+
+    def send(self, text: str) -> None:
+        """Pass on what is new in the text so far."""
+        if len(text) > self.sent:
+            self.receive(text[self.sent :])
+            self.sent = len(text)
 
 
 class TextGeneration(TextPipeline):
@@ -79,9 +98,9 @@ class TextGeneration(TextPipeline):
     _progress_unit = ("texts", 16)
 
     @classmethod
-    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
-        assets = super()._load_assets(repository, assets)
-        return replace(assets, generation_config=read_generation_config(repository))
+    def _load_assets(cls, assets: Assets) -> None:
+        assets.load_tokenizer()
+        assets.generation_config = read_generation_config(assets)
 
     @property
     def _has_encoder(self) -> bool:
@@ -126,20 +145,19 @@ class TextGeneration(TextPipeline):
             _check_stream(stream, len(requests), settings)
             streamer = TextStreamer(self.tokenizer, stream, continues[0])
 
-        new_tokens = self._generate(requests, settings, key, streamer, batch_size, progress)
+        self._generate(requests, settings, key, streamer, batch_size, progress)
 
         answers: list[list[Answer]] = [[] for _ in items]
-        for (index, *_), tokens in zip(requests, new_tokens, strict=True):
-            text = decode_new_tokens(self.tokenizer, tokens, continues[index])
+        is_full = return_full_text and not self._has_encoder
+        for request in requests:
+            index = request.prompt_index
+            text = decode_new_tokens(self.tokenizer, request.new_tokens, continues[index])
             if streamer:
                 streamer.send(text)
-            is_full = return_full_text and not self._has_encoder
-            answers[index].append(
-                {"generated_text": _extended(items[index], text) if is_full else text}
-            )
+            result = _extended(items[index], text) if is_full else text
+            answers[index].append({"generated_text": result})
         return answers[0] if single else answers
 
-    @with_known_options
     def encode(self, prompts: Any, /, *, truncation: bool = False) -> ModelInputs:
         """The model's inputs, padded at the end. An encoder-decoder's `ids` hold its start alone."""
         items, settings = _as_prompts(prompts)[0], self._assets.generation_config
@@ -196,57 +214,53 @@ class TextGeneration(TextPipeline):
         else:
             room = NEW_TOKENS if settings["max_new_tokens"] is None else settings["max_new_tokens"]
             rows = self._decoder_prompts(prompts, settings, room, truncation)
-        context = self._decoder_context
+        context, can_end = self._decoder_context, bool(settings["eos_token_id"])
         requests = []
         for index, (prompt, ids, source) in enumerate(zip(prompts, rows, sources, strict=True)):
             # An answer has an end of its own, which it can fall short of. A plain text has none.
-            is_answer = bool(settings["eos_token_id"]) and (
-                self._has_encoder or isinstance(prompt, list)
-            )
+            is_answer = can_end and (self._has_encoder or isinstance(prompt, list))
             wanted = _wanted_tokens(settings, len(ids))
             count = (LONGEST_ANSWER if is_answer else NEW_TOKENS) if wanted is None else wanted
             most = count if context is None else min(count, context - len(ids))
             must_end = not truncation and (is_answer if wanted is None else most < wanted)
             round_limit = min(most, NEW_TOKENS) if wanted is None else most
-            request = _Request(index, ids, source, most, must_end, round_limit, [])
-            requests += [request] * settings["num_return_sequences"]
+            for _ in range(settings["num_return_sequences"]):
+                requests.append(_Request(index, ids, source, most, must_end, round_limit))
         return requests
 
     def _generate(
         self,
-        requests: Sequence[_Request],
+        requests: list[_Request],
         settings: JsonObject,
         key: Array | int | None,
-        streamer: "TextStreamer | None",
+        streamer: TextStreamer | None,
         batch_size: int | None,
         progress: bool,
-    ) -> list[list[int]]:
-        """The new tokens of each request. This alone decides what runs together, and when."""
-        default_size = max((16 if self._on_cpu else 64) // settings["num_beams"], 1)
-        size = batch_size_or(default_size, batch_size)
+    ) -> None:
+        """Fill in each request's `new_tokens`. This alone decides what runs together, and when."""
+        beams = settings["num_beams"]
+        size = self._batch_size(
+            batch_size, cpu=max(16 // beams, 1), accelerator=max(64 // beams, 1)
+        )
         keys = map(partial(jax.random.fold_in, sampling_key(key)), itertools.count())
-        pending = dict(enumerate(requests))
-        done: dict[int, list[int]] = {}
-        with progress_bar(self.task, len(requests), *self._progress_unit, progress) as report:
-            while pending:
-                for indices in _batches(pending, size):
-                    batch = [pending.pop(index) for index in indices]
-                    batch = pad_batch(batch, min(next_power_of_two(len(batch)), size))
-                    rows = self._run_round(batch, settings, next(keys), streamer)
-                    for index, request, tokens in zip(indices, batch, rows, strict=False):
-                        if rest := self._next_round(request, tokens, settings):
-                            pending[index] = rest
+        batches, done = _batches(requests, size), 0
+        with self._progress(len(requests), progress) as report:
+            while batches:
+                unfinished = []
+                for batch in batches:
+                    rows = pad_batch(batch, min(next_power_of_two(len(batch)), size))
+                    results = self._run_round(rows, settings, next(keys), streamer)
+                    for request, tokens in zip(batch, results, strict=False):
+                        request.new_tokens = tokens
+                        if self._start_next_round(request, settings):
+                            unfinished.append(request)
                         else:
-                            done[index] = tokens
-                    report(len(done))
-        return [done[index] for index in range(len(requests))]
+                            done += 1
+                    report(done)
+                batches = _batches(unfinished, size)
 
     def _run_round(
-        self,
-        batch: list[_Request],
-        settings: JsonObject,
-        key: Array,
-        streamer: "TextStreamer | None",
+        self, batch: list[_Request], settings: JsonObject, key: Array, streamer: TextStreamer | None
     ) -> list[list[int]]:
         """All new tokens so far, after one round of requests that have the same limit."""
         inputs = None
@@ -256,29 +270,25 @@ class TextGeneration(TextPipeline):
             inputs = self._collate_sources(sources, min(length, self._context or length))
         prompts = [request.ids for request in batch]
         processor = LogitsProcessor.of(settings, prompts, [r.max_new_tokens for r in batch])
-        params = sampling_params(settings, key, processor)
-        ids = [request.ids + request.generated for request in batch]
-        count = batch[0].round_limit - len(batch[0].generated)
+        params = as_sampling_params(settings, key, processor)
+        ids = [request.ids + request.new_tokens for request in batch]
+        count = batch[0].round_limit - len(batch[0].new_tokens)
         rows = continued(self.model, self.state, ids, count, params, inputs=inputs, stream=streamer)
         return [row[len(prompt) :].tolist() for row, prompt in zip(rows, prompts, strict=True)]
 
-    def _next_round(
-        self, request: _Request, tokens: list[int], settings: JsonObject
-    ) -> _Request | None:
-        """The request's next round after these new tokens, or None if it is finished."""
-        limit, most = request.round_limit, request.max_new_tokens
-        if len(tokens) < limit or not tokens:
-            return None
+    def _start_next_round(self, request: _Request, settings: JsonObject) -> bool:
+        """Raise the request's limit and return True, unless its text is finished."""
+        tokens, limit, most = request.new_tokens, request.round_limit, request.max_new_tokens
         was_forced = len(tokens) == most and settings["forced_eos_token_id"]
-        if tokens[-1] in settings["eos_token_id"] and not was_forced:
-            return None
+        has_stopped = tokens and tokens[-1] in settings["eos_token_id"] and not was_forced
+        if has_stopped or not tokens or len(tokens) < limit:
+            return False
         if limit < most:
-            generated = tokens if settings["num_beams"] == 1 else []  # beam search starts again
-            return request._replace(
-                generated=generated, round_limit=min(_ROUND_GROWTH * limit, most)
-            )
+            request.round_limit = min(_ROUND_GROWTH * limit, most)
+            request.new_tokens = tokens if settings["num_beams"] == 1 else []  # beams start again
+            return True
         if not request.must_end:
-            return None
+            return False
         why = "the most without a max_new_tokens."
         if len(request.ids) + most == self._decoder_context:
             why = f"which fill the context of {self._decoder_context}. Shorten the prompt."
@@ -300,17 +310,14 @@ def _wanted_tokens(settings: JsonObject, length: int) -> int | None:
     return settings["max_length"] - length
 
 
-def _batches(requests: Mapping[int, _Request], size: int) -> list[list[int]]:
-    """The requests' indices, in batches of one round limit and of similar lengths."""
-
-    def length(index: int) -> int:
-        request = requests[index]
-        return len(request.ids if request.source is None else request.source["input_ids"])
-
+def _batches(requests: list[_Request], size: int) -> list[list[_Request]]:
+    """Batches of one round limit and of similar lengths."""
     by_limit = defaultdict(list)
-    for index in sorted(requests, key=length, reverse=True):
-        by_limit[requests[index].round_limit].append(index)
-    return [batch for indices in by_limit.values() for batch in chunks(indices, size)]
+    for request in sorted(
+        requests, key=lambda r: -len(r.source["input_ids"] if r.source else r.ids)
+    ):
+        by_limit[request.round_limit].append(request)
+    return [batch for group in by_limit.values() for batch in chunks(group, size)]
 
 
 def _as_prompt(item: object, label: str) -> Prompt:
@@ -381,30 +388,3 @@ def _check_stream(stream: object, texts: int, settings: JsonObject) -> None:
             f"A search with {settings['num_beams']} beams knows its text only at the end. To "
             "stream, give num_beams=1."
         )
-
-
-class TextStreamer:
-    """Takes the tokens of one row, and passes on each piece of text once it cannot change."""
-
-    def __init__(
-        self, tokenizer: Tokenizer, receive: Callable[[str], object], continues: bool
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._receive = receive
-        self._continues = continues
-        self._ids: list[int] = []
-        self._sent = 0
-
-    def __call__(self, tokens: np.ndarray) -> None:
-        self._ids.append(int(tokens[0]))
-        text = decode_new_tokens(self._tokenizer, self._ids, self._continues)
-        text = text.rstrip("\ufffd")  # a character of which not all bytes have come
-        if self._tokenizer.clean_up_tokenization_spaces:  # which joins "do n ' t" only at its end
-            text = text.rsplit(" ", 3)[0]
-        self.send(text)
-
-    def send(self, text: str) -> None:
-        """Pass on what is new in the text so far."""
-        if len(text) > self._sent:
-            self._receive(text[self._sent :])
-            self._sent = len(text)

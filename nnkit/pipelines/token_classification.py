@@ -9,8 +9,7 @@ import numpy as np
 
 from nnkit import checks
 from nnkit.errors import BadFileError, BadValueError
-from nnkit.models.hub.repository import Repository
-from nnkit.pipelines.base import Answer, Assets, Tokenizer, with_known_options
+from nnkit.pipelines.base import Answer, Assets, Tokenizer
 from nnkit.pipelines.classification import score_function
 from nnkit.pipelines.text import WORD_START, Encoding, TextPipeline, as_texts, tokenize
 
@@ -32,16 +31,14 @@ class TokenClassification(TextPipeline):
     _output_axes = ("batch", "time", "classes")
 
     @classmethod
-    def _load_assets(cls, repository: Repository, assets: Assets) -> Assets:
-        assets = super()._load_assets(repository, assets)
+    def _load_assets(cls, assets: Assets) -> None:
+        assets.load_tokenizer()
         if not assets.tokenizer.is_fast:
             raise BadFileError(
                 f"The tokenizer of {assets.name} does not tell where each token stands in the "
                 "text, which token classification needs. Use one that has a tokenizer.json."
             )
-        return assets
 
-    @with_known_options
     def __call__(
         self,
         texts: Any,
@@ -77,17 +74,8 @@ class TokenClassification(TextPipeline):
     def _aggregate(self, tokens: list["_Piece"], strategy: str, ignored: set[str]) -> list[Answer]:
         labels = self.labels or ()
         if strategy == "none":
-            return [
-                {
-                    "entity": label,
-                    "score": float(t.scores.max()),
-                    "index": t.position,
-                    "word": t.text,
-                }
-                | {"start": t.start, "end": t.end}
-                for t in tokens
-                if (label := labels[int(t.scores.argmax())]) not in ignored
-            ]
+            answers = [_token_answer(token, labels) for token in tokens]
+            return [answer for answer in answers if answer["entity"] not in ignored]
         pieces = tokens if strategy == "simple" else _words(self.tokenizer, tokens, strategy)
         entities = _entities(self.tokenizer, pieces, labels)
         return [entity for entity in entities if entity["entity_group"] not in ignored]
@@ -220,3 +208,14 @@ def _entities(
         }
         for run in _runs(pieces, joins)
     ]
+
+
+def _token_answer(token: _Piece, labels: Sequence[str]) -> Answer:
+    return {
+        "entity": labels[int(token.scores.argmax())],
+        "score": float(token.scores.max()),
+        "index": token.position,
+        "word": token.text,
+        "start": token.start,
+        "end": token.end,
+    }

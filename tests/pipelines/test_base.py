@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 
 import nnkit as nk
 from nnkit import models
@@ -16,6 +17,7 @@ from tests.pipelines.checkpoints import TEXTS, edited
 from tests.support import (
     close,
     no_compilation,
+    normal,
     random_state,
     refused,
     same,
@@ -27,6 +29,8 @@ def test_bad_options(pipes):
         pipes["text-classification"]("a", topk=1)
     with refused("Did you mean 'max_new_tokens'", TypeError):
         pipes["text-generation"]("a", max_tokens=1)
+    with refused("no option 'truncate'. Did you mean 'truncation'", TypeError):
+        pipes["fill-mask"].encode("a", truncate=True)
     with refused("batch_size must be"):
         pipes["sentence-embedding"]("a", batch_size=0)
     with refused("Unknown aggregation_strategy"):
@@ -111,7 +115,25 @@ def test_a_call_reads_no_file(task, folders, tmp_path):
         np.testing.assert_equal(copy(x), expected)
 
 
-@pytest.mark.sweep
+def test_a_bare_encoder_gets_the_modules_without_their_files(folders, tmp_path):
+    folder = shutil.copytree(folders["sentence-embedding"], tmp_path / "copy")
+    kinds = {"": "Transformer", "1": "Pooling", "2": "Dense"}
+    modules = [{"type": f"sentence_transformers.{kinds[path]}", "path": path} for path in kinds]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    for path, config in [("1", {"pooling_mode": "lasttoken"}), ("2", {})]:
+        (folder / path).mkdir()
+        (folder / path / "config.json").write_text(json.dumps(config))
+    weight = normal(3, 8)
+    safetensors.numpy.save_file({"linear.weight": weight}, folder / "2/model.safetensors")
+    pipe = models.pipeline(folder)
+    bare, state = models.from_pretrained(folder)
+    shutil.rmtree(folder)
+    last = nk.build(bare)[1](state, pipe.encode("a b"))["hidden"][0, -1]
+    copy = pickle.loads(pickle.dumps(pipe)).replace(model=bare, state=state)
+    close(copy("a b"), np.tanh(weight @ last))
+
+
+@pytest.mark.slow
 def test_from_strings_through_fit_and_back(embed, folders, tmp_path):
     texts, targets = ["a a", "b", "a", "b b b"] * 4, [0, 1, 0, 1] * 4
     base = folders["sentence-embedding"]

@@ -43,7 +43,7 @@ def test_a_long_list_keeps_its_order_compiles_little_and_shows_progress(embed, f
 @pytest.mark.parametrize("batch_size", [None, 3])
 def test_batches_hold_each_text_once_in_few_sizes(count, batch_size):
     lengths = (1 + labels(500, count)).tolist()
-    batches = bucket_by_length(lengths, 500, 1024, batch_size)
+    batches = bucket_by_length(lengths, 500, 1024, batch_size or 1024)
     assert sorted(place for batch in batches for place in batch.indices) == list(range(count))
     for places, rows, length in batches:
         assert len(places) <= rows <= (batch_size or 1024)

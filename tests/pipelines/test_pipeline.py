@@ -68,3 +68,17 @@ def test_smaller_weights(options, embed, folders, tmp_path):
     close(small(TEXTS), embed(TEXTS), 0.05)
     models.save_pretrained(tmp_path, small.model, small.state, like=folders["sentence-embedding"])
     close(models.pipeline(tmp_path)(TEXTS), small(TEXTS), 0.05)
+
+
+@pytest.mark.parametrize("text", ["[", "3", '[{"type": "a"}]', '[{"path": 1}]'])
+def test_a_damaged_list_of_modules(text, folders, tmp_path):
+    source = folders["sentence-embedding"]
+    folder = shutil.copytree(source, tmp_path / "copy")
+    (folder / "modules.json").write_text(text)
+    loaded = models.from_pretrained(folder)
+    with refused("modules.json of .* is not a list of modules"):
+        models.pipeline(folder)
+    with refused("modules.json of .* is not a list of modules"):
+        models.save_pretrained(tmp_path / "out", *loaded, like=folder)
+    models.save_pretrained(folder, *loaded, like=source)
+    assert not (folder / "modules.json").exists()

@@ -22,7 +22,7 @@ from nnkit.graph.analysis import Graph
 from nnkit.graph.copying import pinned
 from nnkit.graph.nodes import Model, Node
 from nnkit.graph.surgery import extract
-from nnkit.models.families.family import Head, classifies
+from nnkit.models.families.family import HeadSpec, classifies
 from nnkit.models.hub.pretrained import ModelClass, as_state
 from nnkit.weights.int8 import STEP
 from nnkit.weights.leaves import Spec, assembled
@@ -80,7 +80,7 @@ def _search(
     for name in names:
         candidate = like._replace(name=name)
         classes = kernels[-1].shape[-1] if kernels and classifies(name) else None
-        head = Head(candidate.architecture.head, classes, tied, "pooler/kernel" in leaves)
+        head = HeadSpec(candidate.architecture.head, classes, tied, "pooler/kernel" in leaves)
         reference = candidate.build(head)
         renamed = _renamed(graph, leaves, leaf_specs(Program(Graph(reference))))
         if isinstance(renamed, str):
@@ -176,7 +176,7 @@ def _difference(match: Match) -> str | None:
 def _text_encoder(like: ModelClass, model: Model) -> Model | None:
     """The part of a model with one output that gives its hidden states, if the family reads text."""
     head = like.bare().architecture.head
-    reference = like.bare().build(Head(head)) if head in ("tokens", "pooled") else None
+    reference = like.bare().build(HeadSpec(head)) if head in ("tokens", "pooled") else None
     if not isinstance(model, Node) or not isinstance(reference, dict):
         return None
     hidden = Graph(reference["hidden"])

@@ -30,7 +30,7 @@ from nnkit.graph.nodes import Model
 from nnkit.models.families.blocks import SMALL_NORMAL
 from nnkit.models.families.catalog import FAMILIES
 from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Family, Head, classifies
+from nnkit.models.families.family import Architecture, Family, HeadSpec, classifies
 from nnkit.models.families.links import UNCHANGED, Link, covering, inside
 from nnkit.models.hub.folders import CONFIG
 from nnkit.models.hub.repository import JsonObject, Repository
@@ -158,7 +158,7 @@ class ModelClass(NamedTuple):
             f"classes. Those that it has are: {listing(dict.fromkeys(heads.values()))}."
         )
 
-    def build(self, head: Head) -> Model:
+    def build(self, head: HeadSpec) -> Model:
         try:
             return self.family.build(self.config, head)
         except BadFileError:
@@ -251,7 +251,9 @@ def _build(wanted: ModelClass, tensors: Tensors, classes: int | None) -> Model:
     tied = tie is not None and family.ties(wanted.config) and tensors.tie(*tie)
     if classes is None and classifies(wanted.name):
         classes = wanted.classes
-    return wanted.build(Head(architecture.head, classes, tied, "pooler.dense.weight" in tensors))
+    return wanted.build(
+        HeadSpec(architecture.head, classes, tied, "pooler.dense.weight" in tensors)
+    )
 
 
 def _specs(wanted: ModelClass, model: Model, dtype: DTypeLike) -> dict[str, Spec]:

@@ -204,8 +204,8 @@ class Repository:
             self.has(file)
         return [file for pattern in patterns for file in self.glob(pattern)]
 
-    def fetch_all(self, patterns: Collection[str]) -> None:
-        for file in self.matching(patterns):
+    def fetch_all(self, patterns: Collection[str], *, needed: Collection[str] = ()) -> None:
+        for file in self.matching(patterns, needed=needed):
             self.fetch(file)
 
     def weight_files(self) -> list[Path]:

@@ -6,7 +6,7 @@ normalization. Other files hold their settings. Each key is followed, refused or
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePosixPath
 
@@ -84,7 +84,7 @@ _ACTIVATIONS: dict[str, Activation | None] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class SentenceConfig:
     """All that the files say about how a checkpoint turns texts into embeddings or scores."""
 
@@ -105,7 +105,8 @@ class SentenceConfig:
     truncate_dim: int | None
     pooling_modes: Sequence[str] = ()
     include_prompt: bool = True  # whether the pooling reads the prompt's tokens
-    layers: Sequence[tuple[Layer, dict[str, dict[str, np.ndarray]]]] = ()  # each with its params
+    layers: list[Layer] = field(default_factory=list)  # after the pooling
+    params: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # of those layers
     activation: str | None = None  # of a reranker's scores: "Identity", "Sigmoid" or "Tanh"
 
 
@@ -128,39 +129,33 @@ def read_embedder(repository: Repository, architecture: str) -> SentenceConfig:
     source = repository.name
     config = _read_settings(repository, _EMBEDDER)
     if not (modules := read_modules(repository)):  # then the library picks the pooling itself
-        is_causal = architecture.endswith("ForCausalLM")
-        is_causal &= repository.json(CONFIG).get("is_causal") is not False
-        return replace(config, pooling_modes=["lasttoken" if is_causal else "mean"])
+        values = repository.json(CONFIG) | config.config_changes
+        is_causal = architecture.endswith("ForCausalLM") and values.get("is_causal") is not False
+        config.pooling_modes = ["lasttoken" if is_causal else "mean"]
+        return config
     is_pooled = config.output == ("pooler_output",)
     if config.output_name != ("sentence_embedding" if is_pooled else "token_embeddings"):
         raise unsupported(source, f"{listing(config.output)} as {config.output_name!r}")
-    first = ["Transformer"] if is_pooled else ["Transformer", "Pooling"]
-    _check_modules(source, modules, first, more=True)
+    start = ["Transformer"] if is_pooled else ["Transformer", "Pooling"]
+    _check_modules(source, modules[: len(start)], start)
     if not is_pooled:
-        pooling = repository.json(str(modules[1][1] / CONFIG))
-        known = [*_POOLING_KEYS, *_POOLING_FLAGS]
-        pooling = _section(source, "the pooling's config", pooling, known)
-        flagged = [mode for flag, mode in _POOLING_FLAGS.items() if pooling.get(flag)]
-        modes = jax.tree.leaves(pooling.get("pooling_mode") or flagged or "mean")
-        if unknown := [mode for mode in modes if mode not in _POOLING_FLAGS.values()]:
-            raise unsupported(source, f"the pooling {listing(unknown)}")
-        include_prompt = pooling.get("include_prompt", True)
-        config = replace(config, pooling_modes=modes, include_prompt=include_prompt)
-    layers = [_read_layer(repository, *module) for module in modules[len(first) :]]
-    return replace(config, layers=[layer for layer in layers if layer is not None])
+        _read_pooling(config, repository.json(str(modules[1][1] / CONFIG)))
+    for kind, folder in modules[len(start) :]:
+        _read_layer(config, repository, kind, folder)
+    return config
 
 
 def read_reranker(repository: Repository) -> SentenceConfig:
     source = repository.name
     config = _read_settings(repository, _RERANKER)
     if _model_settings(repository, _RERANKER) is not None:
-        _check_modules(source, read_modules(repository), ["Transformer"], more=False)
+        _check_modules(source, read_modules(repository), ["Transformer"])
     if config.output != ("logits",):
         raise unsupported(source, f"the method_output_name {listing(config.output)}")
-    if (path := reranker_activation(repository)) is None:
-        return config
-    name = _torch_class(source, "the activation_fn", path, ["Identity", "Sigmoid", "Tanh"])
-    return replace(config, activation=name)
+    if (path := reranker_activation(repository)) is not None:
+        known = ["Identity", "Sigmoid", "Tanh"]
+        config.activation = _torch_class(source, "the activation_fn", path, known)
+    return config
 
 
 def reranker_activation(repository: Repository) -> str | None:
@@ -186,21 +181,18 @@ def _section(
 
 
 def _torch_class(source: str, what: str, path: object, known: Collection[str]) -> str:
-    """ "Tanh" for "torch.nn.Tanh"."""
+    """The name of a known class of PyTorch, from a path such as "torch.nn.Tanh"."""
     name = str(path).rpartition(".")[2]
     if name not in known or not str(path).startswith("torch."):
         raise unsupported(source, f"{what} {path!r}")
     return name
 
 
-def _check_modules(
-    source: str, modules: list[tuple[str, PurePosixPath]], first: list[str], more: bool
-) -> None:
-    kinds = [kind for kind, _ in modules]
+def _check_modules(source: str, modules: list[tuple[str, PurePosixPath]], kinds: list[str]) -> None:
     if modules and modules[0][1].parts:
         raise unsupported(source, f"a first module in the folder {str(modules[0][1])!r}")
-    if (kinds[: len(first)] if more else kinds) != first:
-        raise unsupported(source, f"the modules {listing(kinds)}")
+    if (found := [kind for kind, _ in modules]) != kinds:
+        raise unsupported(source, f"the modules {listing(found)}")
 
 
 def _model_settings(repository: Repository, kind: str) -> JsonObject | None:
@@ -219,9 +211,7 @@ def _transformer_settings(repository: Repository) -> JsonObject:
     """The settings of the first module, by their newest names."""
     for file in _TRANSFORMER_FILES:
         if settings := repository.optional_json(file):
-            settings |= {
-                new: settings.pop(old) for old, new in _OLD_NAMES.items() if old in settings
-            }
+            settings |= {_OLD_NAMES[old]: settings.pop(old) for old in _OLD_NAMES.keys() & settings}
             return _section(repository.name, file, settings, _TRANSFORMER_KEYS + _IDLE_KEYS)
     return {}
 
@@ -301,35 +291,45 @@ def _text_method(source: str, values: object) -> tuple[JsonObject, str | None]:
     return method, method.get("format", "auto") if name == "message" else None
 
 
+def _read_pooling(config: SentenceConfig, values: JsonObject) -> None:
+    """Set the config's pooling from the settings of that module."""
+    values = _section(
+        config.source, "the pooling's config", values, [*_POOLING_KEYS, *_POOLING_FLAGS]
+    )
+    flagged = [mode for flag, mode in _POOLING_FLAGS.items() if values.get(flag)]
+    config.pooling_modes = jax.tree.leaves(values.get("pooling_mode") or flagged or "mean")
+    config.include_prompt = values.get("include_prompt", True)
+    if unknown := [mode for mode in config.pooling_modes if mode not in _POOLING_FLAGS.values()]:
+        raise unsupported(config.source, f"the pooling {listing(unknown)}")
+
+
 def _read_layer(
-    repository: Repository, kind: str, folder: PurePosixPath
-) -> tuple[Layer, dict[str, dict[str, np.ndarray]]] | None:
-    """A module after the pooling as a layer and its params. Dropout needs none."""
+    config: SentenceConfig, repository: Repository, kind: str, folder: PurePosixPath
+) -> None:
+    """Add a module that follows the pooling to the config's layers."""
     source, file = repository.name, str(folder / CONFIG)
     # Most modules without weights have no config.
     options = repository.json(file) if kind == "Dense" or repository.glob(file) else {}
     names = {options.get("module_input_name"), options.get("module_output_name")}
     if names - {None, "sentence_embedding"}:
         raise unsupported(source, f"a {kind} module that is not of the sentence's vector")
-    if kind == "Dropout":
-        return None
     if kind == "Normalize":
-        return nk.l2_normalize(), {}
-    if kind != "Dense":
+        config.layers.append(nk.l2_normalize())
+    elif kind == "Dense":
+        path = options.get("activation_function", "torch.nn.Tanh")
+        activation = _torch_class(source, "a dense module with the activation", path, _ACTIVATIONS)
+        if options.get("use_residual"):
+            raise unsupported(source, "a dense module with a residual")
+        name = str(folder).lower()
+        with opened(repository.fetch(str(folder / WEIGHTS))) as tensors:
+            params = config.params[name] = {"kernel": tensors.tensor("linear.weight").T}
+            if has_bias := "linear.bias" in tensors.entries:
+                params["bias"] = tensors.tensor("linear.bias")
+        units = params["kernel"].shape[1]
+        layer = nk.dense(units, activation=_ACTIVATIONS[activation], use_bias=has_bias, name=name)
+        config.layers.append(layer)
+    elif kind != "Dropout":
         raise unsupported(source, f"the module {kind!r}")
-    path = options.get("activation_function", "torch.nn.Tanh")
-    activation = _torch_class(source, "a dense module with the activation", path, _ACTIVATIONS)
-    if options.get("use_residual"):
-        raise unsupported(source, "a dense module with a residual")
-    with opened(repository.fetch(str(folder / WEIGHTS))) as tensors:
-        leaves = {"kernel": tensors.tensor("linear.weight").T}
-        if "linear.bias" in tensors.entries:
-            leaves["bias"] = tensors.tensor("linear.bias")
-    name, units = str(folder).lower(), leaves["kernel"].shape[1]
-    layer = nk.dense(
-        units, activation=_ACTIVATIONS[activation], use_bias="bias" in leaves, name=name
-    )
-    return layer, {name: leaves}
 
 
 def embedding_model(config: SentenceConfig, encoder: Mapping[str, nk.Node]) -> nk.Node:
@@ -340,7 +340,7 @@ def embedding_model(config: SentenceConfig, encoder: Mapping[str, nk.Node]) -> n
         mask = nk.fallback(nk.fn(_after_prompt)(mask, prompt_length), mask)
     if vectors := [_pooled(mode, x, mask, config.include_prompt) for mode in config.pooling_modes]:
         x = vectors[0] if len(vectors) == 1 else nk.concatenate(*vectors)
-    for layer, _ in config.layers:
+    for layer in config.layers:
         x = x >> layer
     return x
 
@@ -348,10 +348,10 @@ def embedding_model(config: SentenceConfig, encoder: Mapping[str, nk.Node]) -> n
 def with_module_weights(config: SentenceConfig, state: ModelState) -> ModelState:
     """An encoder's state with the weights of the dense modules, unless it has its own for them."""
     dtype = next(leaf.dtype for leaf in jax.tree.leaves(state) if is_floating(leaf.dtype))
-    for _, params in config.layers:
-        if params.keys() - {*state.params, *state.frozen, *state.buffers}:
-            state |= ModelState(jax.tree.map(lambda leaf: jnp.asarray(leaf.astype(dtype)), params))
-    return state
+    held = {*state.params, *state.frozen, *state.buffers}
+    params = {name: leaves for name, leaves in config.params.items() if name not in held}
+    params = jax.tree.map(lambda leaf: jnp.asarray(leaf.astype(dtype)), params)
+    return state | ModelState(params) if params else state
 
 
 def _transformer_output(config: SentenceConfig, encoder: Mapping[str, nk.Node]) -> nk.Node | str:
