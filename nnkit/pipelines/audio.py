@@ -70,9 +70,9 @@ def _samples_and_rate(clip: Any, rate: object, label: str) -> tuple[object, int]
     rate = rate if stated is None else stated
     if rate is None:
         raise BadValueError(f"{label} needs its sampling rate. {_FORMS}")
-    if not checks.number("sampling_rate", rate, 1000, ends="[)").is_integer():
+    if not (hertz := checks.number("sampling_rate", rate, 1000, ends="[)")).is_integer():
         raise BadValueError(f"sampling_rate must be a whole number of hertz, got {rate}.")
-    return clip, int(checks.positive("sampling_rate", rate))
+    return clip, int(hertz)
 
 
 def _as_floats(samples: np.ndarray, label: str) -> np.ndarray:

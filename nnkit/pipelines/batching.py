@@ -146,7 +146,10 @@ class BatchRunner:
 
 
 class ListProgress(Progress):
-    """Progress on standard error: a live bar in a terminal or notebook, and lines in a log."""
+    """Progress on standard error: a live bar in a terminal or notebook, and lines in a log.
+
+    It draws as `fit` does, for one epoch that has the task's name.
+    """
 
     def __init__(self, task: str, total: int, unit: str) -> None:
         super().__init__(1, total, visible=False)

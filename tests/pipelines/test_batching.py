@@ -22,6 +22,7 @@ def mean_of_tokens(folder, text):
     return nk.build(model)[1](state, np.array([ids]))["hidden"][0].mean(0)
 
 
+@pytest.mark.slow
 def test_a_long_list_keeps_its_order_compiles_little_and_shows_progress(embed, folders, capsys):
     texts = [
         " ".join(VOCABULARY[5 + token] for token in labels(26, n % 60, seed=n)) for n in range(300)

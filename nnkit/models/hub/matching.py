@@ -149,6 +149,7 @@ def _example(model: Model) -> dict[str, np.ndarray]:
 
 
 def close(actual: np.ndarray, expected: np.ndarray) -> bool:
+    """Whether two outputs differ by no more than rounding."""
     rounding = 1e-4 * np.abs(expected).max()
     return actual.shape == expected.shape and np.allclose(actual, expected, rtol=0, atol=rounding)
 

@@ -52,7 +52,7 @@ def test_a_file_that_cannot_be_fetched_is_not_taken_as_absent(
         assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("lists_files", [True, False])
+@pytest.mark.parametrize("lists_files", [pytest.param(True, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize("files", [{}, EMBEDDING], ids=["plain", "with modules"])
 def test_what_loaded_once_loads_from_the_cache(files, lists_files, hub, disconnect, tmp_path):
     hub.push(checkpoint(tmp_path / "source", files=files))

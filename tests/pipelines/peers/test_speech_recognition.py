@@ -59,7 +59,7 @@ def listeners(tmp_path_factory):
         pytest.param(0.6, {}, marks=pytest.mark.sweep),
         pytest.param(0.6, {"language": "german", "task": "translate"}, marks=pytest.mark.sweep),
         pytest.param(1, {"return_timestamps": True}, marks=pytest.mark.sweep),
-        (4.3, {"return_timestamps": True}),
+        pytest.param(4.3, {"return_timestamps": True}, marks=pytest.mark.slow),
         pytest.param(2.5, {"return_timestamps": True, "num_beams": 3}, marks=pytest.mark.sweep),
     ],
 )

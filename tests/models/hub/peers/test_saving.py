@@ -197,6 +197,7 @@ def test_a_save_over_any_other_is_whole_or_leaves_it(name, source, tmp_path):
         assert contents(old) == before
 
 
+@pytest.mark.slow
 def test_the_tuned_weights_of_a_dense_module_are_saved(source, tmp_path):
     embed = models.pipeline(source("embedder"))
     model, state = models.lora(embed.model, embed.state, ["*/attention", "2_dense"], rank=2)
