@@ -7,7 +7,7 @@ hooks and `autograd.Function`s, which a trace would not show, leave an operator 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import jax
@@ -156,20 +156,30 @@ def _floats(value: object) -> list[TorchTensor]:
     return [x for x in jax.tree.leaves(value) if torch.is_tensor(x) and x.is_floating_point()]
 
 
-def _apply_function(function: Any, /, *args: Any, **named: object) -> object:
-    """`autograd.Function.apply`, followed by an operator that stands for its `backward`."""
-    if function.__name__ == "CheckpointFunction" and function.__module__.startswith("torch."):
-        return args[0](*args[2:])  # it only saves memory
-    is_differentiated = torch.is_grad_enabled()
-    with torch.no_grad():  # which the trace would not otherwise show
-        results = super(torch.autograd.Function.__base__, function).apply(*args, **named)
+def _marking_backward(forward: Callable[..., object], name: str) -> Callable[..., object]:
+    """The `forward` of an `autograd.Function`, followed by a marker for its `backward`."""
 
-    def marked(y: object) -> object:
-        if not (is_differentiated and _floats(y)):
-            return y
-        return torch.ops.nnkit.custom_backward(y, _floats(args), function.__name__)
+    @wraps(forward)
+    def run(*args: object, **named: object) -> object:
+        torch.set_grad_enabled(False)  # `apply` has done so too, but unseen by the trace
+        outputs = forward(*args, **named)
+        torch.set_grad_enabled(True)
+        for y in _floats(outputs):  # `apply` needs these very tensors; see `connect_markers`
+            torch.ops.nnkit.custom_backward(y, _floats(args), name)
+        return outputs
 
-    return jax.tree.map(marked, results)
+    return run
+
+
+def connect_markers(graph: Any) -> None:
+    """Let whatever reads an output of an `autograd.Function` read its marker."""
+    for marker in graph.find_nodes(
+        op="call_function", target=torch.ops.nnkit.custom_backward.default
+    ):
+        output = marker.args[0]
+        marker.meta["val"] = output.meta["val"]  # later views share this one's memory
+        for reader in [user for user in output.users if user > marker]:
+            reader.replace_input_with(output, marker)
 
 
 def _enter_as_no_grad(context: Any) -> None:
@@ -187,6 +197,7 @@ class Interceptor:
     def __init__(self) -> None:
         self.hooks: list[Hook] = []  # the operator `hook` gives an index into this
         self._draws: list[TorchTensor] = []  # the single numbers that `torch.rand` has given
+        self._applying: type | None = None  # the `autograd.Function` being applied with gradients
 
     def _mark_hook(self, x: TorchTensor, hook: Hook) -> None:
         torch.ops.nnkit.hook(x, len(self.hooks))
@@ -195,6 +206,20 @@ class Interceptor:
     def _mark_outputs(self, hook: Hook, module: Module, inputs: object, outputs: object) -> None:
         for y in _floats(dict(outputs) if isinstance(outputs, dict) else outputs):
             self._mark_hook(y, hook)
+
+    def _function_attribute(self, function: type, name: str) -> object:
+        """Look up an attribute of an `autograd.Function`.
+
+        Its `apply` is built in, and may have been bound to a name long ago. But each call asks for
+        `setup_context`, turns gradients off, and then asks for `forward`.
+        """
+        value = type.__getattribute__(function, name)
+        if name == "setup_context":
+            self._applying = function if torch.is_grad_enabled() else None
+        elif name == "forward" and function is self._applying and not torch.is_grad_enabled():
+            self._applying = None
+            return _marking_backward(value, function.__name__)
+        return value
 
     def attributes(self, module: Module) -> dict[str, object]:
         """The attributes to give a module for the trace."""
@@ -263,11 +288,13 @@ class Interceptor:
             named = {name: traced(value) for name, value in (kwargs or {}).items()}
             return self._call(function, traced(args), named)
 
+        metaclass = type(torch.autograd.Function)
+        checkpoint = torch.utils.checkpoint.CheckpointFunction  # which only saves memory
         # The patches are for what a `TorchFunctionMode` does not see.
         with (
             type("Mode", (torch.overrides.TorchFunctionMode,), {"__torch_function__": call})(),
-            # On the base class, since `f = Function.apply` may have been looked up long ago.
-            patched(torch.autograd.Function.__base__, "apply", classmethod(_apply_function)),
+            patched(metaclass, "__getattribute__", lambda *args: self._function_attribute(*args)),
+            patched(checkpoint, "apply", staticmethod(lambda run, keeps_rng, *args: run(*args))),
             patched(torch.inference_mode, "__enter__", _enter_as_no_grad),
             patched(torch.inference_mode, "__exit__", lambda c, *error: c.no_grad.__exit__(*error)),
             patched(torch.nn.modules.transformer, torch_api.DETECT_CAUSAL_MASK, _trust_causal_hint),

@@ -16,7 +16,7 @@ import numpy as np
 
 from nnkit.errors import BadValueError, NNKitError
 from nnkit.interop import torch_api
-from nnkit.interop.custom_ops import Interceptor, declare_operators, hook_factors
+from nnkit.interop.custom_ops import Interceptor, connect_markers, declare_operators, hook_factors
 from nnkit.interop.example import Example, fixed_batch_error
 from nnkit.interop.fx_nodes import ROOT, Caller, caller_of, path_of
 from nnkit.interop.isolation import Copies, export_in_this_thread, patched, silenced
@@ -179,6 +179,8 @@ def trace(example: Example, copies: Copies, training: bool) -> Trace:
     with _explained(example), mode, torch.enable_grad(), export_in_this_thread(), silenced():
         program = torch.export.export(holder, (tensors,), dynamic_shapes=(free,), strict=False)
     copies.check_originals()
+    for block in program.graph_module.modules():
+        connect_markers(block.graph)
     batch_size = program.graph.find_nodes(op="placeholder")[-1].meta["val"].shape[0]
     limits = program.range_constraints.get(torch_api.sympy_expression(batch_size))
     if limits is None or limits.lower > 2 or limits.upper < _KERNEL_LIMIT:

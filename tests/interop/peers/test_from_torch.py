@@ -120,6 +120,7 @@ def test_fit_takes_the_steps_that_pytorch_does(net):
     close(predicted(model, run.state, IMAGES), arrays(module.eval()(torch.tensor(IMAGES))), 1e-4)
 
 
+@pytest.mark.slow
 def test_it_loads_without_pytorch(net, tmp_path):
     module, model, state = net
     nk.save(tmp_path / "net.safetensors", model, state)
@@ -328,6 +329,7 @@ def test_large_offsets_that_only_index_are_imported():
     same(predicted(*nk.from_torch(Written(pick), x), x), expected)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_bad_arguments():
     module = nn.Linear(4, 2)
     with refused("got OrderedDict.*load_state_dict", TypeError):

@@ -133,7 +133,7 @@ def test_two_threads_import_one_module_while_a_third_runs_it():
 
 def test_a_failed_import_restores_everything_and_prints_nothing(capfd):
     def libraries():
-        owners = nn.Module, torch.autograd.Function.__base__, torch.inference_mode, torch.SymBool
+        owners = nn.Module, type(Doubled), torch.inference_mode, torch.SymBool
         owners += torch.backends.mha, nn.modules.transformer, logging.Logger, builtins
         return [dict(vars(owner)) for owner in owners]
 

@@ -340,12 +340,13 @@ CASES = {
         PADDING,
     ),
 }
-KEPT = "classifier, convolutions, shapes, in place, shared, tied head, lstm, transformer".split(
-    ", "
+KEPT = ["classifier", "convolutions", "shapes", "in place", "shared", "tied head", "lstm"]
+OTHERS = [name for name in CASES if name != "transformer"]
+
+
+@pytest.mark.parametrize(
+    "name", [*swept(OTHERS, KEPT), pytest.param("transformer", marks=pytest.mark.slow)]
 )
-
-
-@pytest.mark.parametrize("name", swept(CASES, KEPT))
 def test_values_and_gradients(name):
     module, *given = CASES[name]
     arguments = module.forward.__code__.co_varnames[1:]

@@ -169,6 +169,31 @@ class Spike(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient)
 
 
+class Halved(torch.autograd.Function):
+    """Works in place, and has the newer style with `setup_context`."""
+
+    forward = staticmethod(lambda x, factor=0.5: x.mul_(factor))
+    setup_context = staticmethod(lambda ctx, inputs, output: ctx.mark_dirty(inputs[0]))
+    backward = staticmethod(lambda ctx, gradient: (gradient, None))
+
+
+class Identity(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def spike_then_write(m, x):
+    y = Spike.apply(x)
+    y[:, 1:3].add_(2)
+    return y
+
+
+def function_without_gradients(m, x):
+    with torch.no_grad():
+        gate = Spike.apply(x)
+    return x * gate + Reversal.forward(None, x)
+
+
 def in_training(change):
     def forward(m, x):
         result = change(m, x) if m.training else None
@@ -212,6 +237,10 @@ REFUSED = {
     "one row": (in_training(lambda m, x: -x if x.shape[0] == 1 else x), "for a batch of 1"),
     "reversal": (lambda: lambda m, x, f=Reversal.apply: f(x), "'Reversal' has a backward"),
     "spike": (lambda: lambda m, x: Spike.apply(x), "'Spike' has a backward"),
+    "function in place": (lambda: lambda m, x: Halved.apply(x), "'Halved' has a backward"),
+    "identity": (lambda: lambda m, x: Identity.apply(x), "'Identity' has a backward"),
+    "written spike": (lambda: spike_then_write, "'Spike' has a backward"),
+    "function in training": (in_training(lambda m, x: Identity.apply(x)), OTHER),
     "clipped parameter": (
         lambda: hooked(nn.Linear(4, 4), "weight.register_hook", lambda g: g.clamp(-99, 99)),
         "hook changes the gradient of '1.weight'",
@@ -241,7 +270,7 @@ def fit(model, state):
     return nk.fit(model, [(VECTORS, normal(5, 2))], state=state, **options)
 
 
-@pytest.mark.parametrize("name", swept(REFUSED, ["noise", "spike", "clipped parameter"]))
+@pytest.mark.parametrize("name", swept(REFUSED, ["noise", "reversal", "clipped parameter"]))
 def test_what_cannot_be_followed_raises_in_training_only(name, tmp_path):
     make, message = REFUSED[name]
     module = around(make())
@@ -266,6 +295,10 @@ def test_a_backward_that_no_gradient_reaches_stops_nothing():
     fit(model, state.freeze("0/*"))
     with refused("'Reversal' has a backward"):
         jax.grad(lambda x: nk.build(model)[1](state, x).sum())(VECTORS)
+
+
+def test_a_function_that_is_not_differentiated_stops_nothing():
+    check_training(around(function_without_gradients), {"input": VECTORS}, 0.1)
 
 
 def test_a_part_in_eval_mode_stops_nothing():
