@@ -164,22 +164,12 @@ def _marking_backward(forward: Callable[..., object], name: str) -> Callable[...
         torch.set_grad_enabled(False)  # `apply` has done so too, but unseen by the trace
         outputs = forward(*args, **named)
         torch.set_grad_enabled(True)
-        for y in _floats(outputs):  # `apply` needs these very tensors; see `connect_markers`
+        # `apply` needs the outputs themselves, so the markers are connected after the trace.
+        for y in _floats(outputs):
             torch.ops.nnkit.custom_backward(y, _floats(args), name)
         return outputs
 
     return run
-
-
-def connect_markers(graph: Any) -> None:
-    """Let whatever reads an output of an `autograd.Function` read its marker."""
-    for marker in graph.find_nodes(
-        op="call_function", target=torch.ops.nnkit.custom_backward.default
-    ):
-        output = marker.args[0]
-        marker.meta["val"] = output.meta["val"]  # later views share this one's memory
-        for reader in [user for user in output.users if user > marker]:
-            reader.replace_input_with(output, marker)
 
 
 def _enter_as_no_grad(context: Any) -> None:
@@ -284,15 +274,16 @@ class Interceptor:
                 return type(value)(map(traced, value))
             return traced_parameters.get(id(value), value)
 
-        def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            named = {name: traced(value) for name, value in (kwargs or {}).items()}
-            return self._call(function, traced(args), named)
+        class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+            def __torch_function__(_, f: Any, types: Any, args: Any = (), kwargs: Any = ()) -> Any:
+                named = {name: traced(value) for name, value in dict(kwargs or ()).items()}
+                return self._call(f, traced(args), named)
 
         metaclass = type(torch.autograd.Function)
         checkpoint = torch.utils.checkpoint.CheckpointFunction  # which only saves memory
         # The patches are for what a `TorchFunctionMode` does not see.
         with (
-            type("Mode", (torch.overrides.TorchFunctionMode,), {"__torch_function__": call})(),
+            Mode(),
             patched(metaclass, "__getattribute__", lambda *args: self._function_attribute(*args)),
             patched(checkpoint, "apply", staticmethod(lambda run, keeps_rng, *args: run(*args))),
             patched(torch.inference_mode, "__enter__", _enter_as_no_grad),

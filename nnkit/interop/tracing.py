@@ -16,7 +16,7 @@ import numpy as np
 
 from nnkit.errors import BadValueError, NNKitError
 from nnkit.interop import torch_api
-from nnkit.interop.custom_ops import Interceptor, connect_markers, declare_operators, hook_factors
+from nnkit.interop.custom_ops import Interceptor, declare_operators, hook_factors
 from nnkit.interop.example import Example, fixed_batch_error
 from nnkit.interop.fx_nodes import ROOT, Caller, caller_of, path_of
 from nnkit.interop.isolation import Copies, export_in_this_thread, patched, silenced
@@ -130,16 +130,31 @@ def _symbolic_batch_size() -> Iterator[set[int]]:
         yield sizes
 
 
+def _markers(program: ExportedProgram, name: str) -> Iterator[FxNode]:
+    """The calls of a custom operator, also those inside blocks such as `no_grad`."""
+    target = getattr(torch.ops.nnkit, name).default
+    for block in program.graph_module.modules():
+        yield from block.graph.find_nodes(op="call_function", target=target)
+
+
+def _connect_backward_markers(program: ExportedProgram) -> None:
+    """Let whatever reads an output of an `autograd.Function` read its marker instead."""
+    for marker in _markers(program, "custom_backward"):
+        output = marker.args[0]
+        marker.meta["val"] = output.meta["val"]  # later views share this one's memory
+        for reader in [user for user in output.users if user > marker]:
+            reader.replace_input_with(output, marker)
+
+
 def _hooked_values(program: ExportedProgram, hooks: list[Hook]) -> dict[FxNode, Caller]:
     """The values whose gradient a hook changes. A hook that only watches does not count."""
     hooked = {}
-    for block in program.graph_module.modules():
-        for node in block.graph.find_nodes(op="call_function", target=torch.ops.nnkit.hook.default):
-            x = node.meta["val"]
-            ones = torch.ones([*map(torch_api.example_size, x.shape)], device=x.device)
-            factors = hook_factors([hooks[node.args[1]]], ones)
-            if factors is None or (factors != 1).any():
-                hooked[node.args[0]] = caller_of(node)
+    for marker in _markers(program, "hook"):
+        x = marker.meta["val"]
+        ones = torch.ones([*map(torch_api.example_size, x.shape)], device=x.device)
+        factors = hook_factors([hooks[marker.args[1]]], ones)
+        if factors is None or (factors != 1).any():
+            hooked[marker.args[0]] = caller_of(marker)
     return hooked
 
 
@@ -179,8 +194,7 @@ def trace(example: Example, copies: Copies, training: bool) -> Trace:
     with _explained(example), mode, torch.enable_grad(), export_in_this_thread(), silenced():
         program = torch.export.export(holder, (tensors,), dynamic_shapes=(free,), strict=False)
     copies.check_originals()
-    for block in program.graph_module.modules():
-        connect_markers(block.graph)
+    _connect_backward_markers(program)
     batch_size = program.graph.find_nodes(op="placeholder")[-1].meta["val"].shape[0]
     limits = program.range_constraints.get(torch_api.sympy_expression(batch_size))
     if limits is None or limits.lower > 2 or limits.upper < _KERNEL_LIMIT:
