@@ -18,12 +18,13 @@ from nnkit.display.summaries import summary
 from nnkit.errors import NNKitError
 from nnkit.export.export import export
 from nnkit.functional.derivatives import forward_mode
-from nnkit.graph.context import Context, Forward, Weight
+from nnkit.graph.context import Context, Forward
 from nnkit.graph.copying import as_fragment
 from nnkit.graph.definitions import layer
 from nnkit.graph.nodes import Fragment, Layer, Node
 from nnkit.graph.primitives import constant, index, input
 from nnkit.graph.surgery import extract, insert, remove, replace, tie
+from nnkit.graph.weights import Weight
 from nnkit.hints import not_in_module as _not_in_module
 from nnkit.interop.from_torch import from_torch
 from nnkit.layers.activations import (

@@ -1,1 +1,1 @@
-from nnkit.compiler.state import by_path as by_path  # noqa  # MOVED
+from nnkit.compiler.state import by_path as by_path  # MOVED

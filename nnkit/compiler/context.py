@@ -28,12 +28,11 @@ from nnkit.functional.arrays import (
 )
 from nnkit.functional.random import skip_rows
 from nnkit.graph.analysis import Graph, Step
-from nnkit.graph.context import Weight
 from nnkit.graph.nodes import Layer, apply
 from nnkit.graph.primitives import input
 from nnkit.graph.scopes import only_within, stays_in_inference
+from nnkit.graph.weights import LeafSpec, Weight
 from nnkit.initializers import InitializerLike
-from nnkit.weights.leaves import Spec
 
 
 def _word(what: str, name: object) -> str:
@@ -42,8 +41,8 @@ def _word(what: str, name: object) -> str:
     return name
 
 
-def _spec(shape: Sequence[int], init: InitializerLike) -> Spec:
-    return Spec(checks.integers("shape", shape, 0), initializers.resolve(init))
+def _spec(shape: Sequence[int], init: InitializerLike) -> LeafSpec:
+    return LeafSpec(checks.integers("shape", shape, 0), initializers.resolve(init))
 
 
 def _fits(new: Array, old: Array, shape: Sequence[int]) -> bool:
@@ -138,7 +137,7 @@ class LayerContext:
             )
         return f"{self._layer}/{_word('leaf', name)}"
 
-    def _trainable(self, name: str, spec: Spec) -> Weight:
+    def _trainable(self, name: str, spec: LeafSpec) -> Weight:
         frame = self._frame
         updates: dict[str, Array] = {}  # those of a spectral norm
         weight = frame.store.weight(self._path(name), spec, ChainMap(updates, frame.buffers))

@@ -28,7 +28,7 @@ from nnkit.compiler.state import (
 from nnkit.compiler.stores import Reader
 from nnkit.errors import BadValueError, OutOfMemoryError
 from nnkit.graph.fingerprints import is_constant
-from nnkit.weights.leaves import Spec
+from nnkit.graph.weights import LeafSpec
 
 
 def mismatches(program: Program, specs: Specs, state: ModelState, complete: bool) -> list[str]:
@@ -67,7 +67,7 @@ Sharding = jax.sharding.Sharding | None
 Placement = Callable[[str, tuple[int, ...]], Sharding]
 
 
-def _draw(spec: Spec, sharding: Sharding, key: Array) -> Array:
+def _draw(spec: LeafSpec, sharding: Sharding, key: Array) -> Array:
     shape = spec.shape[::-1] if spec.transposed else spec.shape
     value = jnp.asarray(spec.init(key, shape, spec.dtype), spec.dtype)
     if value.shape != shape:
@@ -87,13 +87,13 @@ def device_memory(device: jax.Device) -> float:
     return (device.memory_stats() or {}).get("bytes_limit", math.inf)
 
 
-def _bytes(spec: Spec, sharding: Sharding) -> int:
+def _bytes(spec: LeafSpec, sharding: Sharding) -> int:
     """How much of a leaf one device holds."""
     shape = spec.shape if sharding is None else sharding.shard_shape(spec.shape)
     return math.prod(shape) * np.dtype(spec.dtype).itemsize
 
 
-def check_memory(wanted: Mapping[str, tuple[Spec, Sharding]]) -> None:
+def check_memory(wanted: Mapping[str, tuple[LeafSpec, Sharding]]) -> None:
     """Raise on leaves that no device could hold: XLA would abort the process at their first use."""
     sizes = {path: _bytes(*leaf) for path, leaf in wanted.items()}
     probe = jax.device_put(0)
@@ -108,12 +108,12 @@ def check_memory(wanted: Mapping[str, tuple[Spec, Sharding]]) -> None:
         )
 
 
-def drawer() -> Callable[[Array, str, Spec, Sharding], Array]:
+def drawer() -> Callable[[Array, str, LeafSpec, Sharding], Array]:
     """A function that makes leaves, with one small program for all that are alike."""
     # A user's initializer may read what has changed since the last state, so it is traced again.
     traced = cache(lambda spec, sharding: jit(partial(_draw, spec, sharding)))
 
-    def draw(key: Array, path: str, spec: Spec, sharding: Sharding) -> Array:
+    def draw(key: Array, path: str, spec: LeafSpec, sharding: Sharding) -> Array:
         key = _leaf_key(key, tag(path.rpartition("/")[0]), tag(path))
         try:
             if is_constant(spec.init):

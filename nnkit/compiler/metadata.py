@@ -21,7 +21,7 @@ from nnkit.errors import BadValueError, listing
 from nnkit.graph.graph import Graph, Step
 from nnkit.graph.naming import NamedNodes
 from nnkit.graph.traversal import postorder
-from nnkit.weights.low_rank import UP
+from nnkit.weights.low_rank import UP, LoraFormat
 
 T = TypeVar("T")
 OutputKeys = tuple[str, ...]
@@ -120,7 +120,8 @@ def positional_heads(graph: Graph) -> dict[str, HeadId]:
 
 
 def _alphas(graph: Graph) -> dict[str, float]:
-    return {path + UP: form.alpha for path, form in graph.forms.items() if form.rank}
+    formats = graph.formats.items()
+    return {path + UP: format.alpha for path, format in formats if isinstance(format, LoraFormat)}
 
 
 def metadata_for(graph: Graph, layers: Collection[str]) -> StateMetadata:

@@ -23,8 +23,8 @@ from nnkit.compiler.stores import Collector, Reader, Store
 from nnkit.errors import BadValueError, NNKitError, listing
 from nnkit.functional.arrays import is_floating
 from nnkit.graph.analysis import Graph, Step
-from nnkit.weights.leaves import Spec
-from nnkit.weights.weight import Deferred
+from nnkit.graph.weights import LeafSpec
+from nnkit.weights.plain import Deferred
 
 PRECISIONS = (None, "float32", "bfloat16", "float16")
 
@@ -65,7 +65,7 @@ class Program:
         self.optimize = optimize
         self.inputs = Inputs(self.written)
         self.plan = plan(self.graph)
-        self.specs: dict[Hashable, dict[str, Spec]] = {}  # the leaves needed, by input shapes
+        self.specs: dict[Hashable, dict[str, LeafSpec]] = {}  # the leaves needed, by input shapes
 
     def compute_dtype(self, store: Store, data: Mapping[str, Array]) -> DTypeLike:
         doubles = any(value.dtype == np.float64 for value in data.values())

@@ -25,11 +25,10 @@ from nnkit.functional.arrays import describe
 from nnkit.functional.derivatives import with_reverse_rule
 from nnkit.functional.kernels.matmul import OneOf, select_tree
 from nnkit.graph.analysis import Step
-from nnkit.graph.context import Weight
-from nnkit.weights.int8 import STEP
-from nnkit.weights.leaves import Spec
-from nnkit.weights.low_rank import DOWN, UP
-from nnkit.weights.turns import in_turn
+from nnkit.graph.weights import LeafSpec, Weight
+from nnkit.weights.in_place import in_place
+from nnkit.weights.low_rank import base_format
+from nnkit.weights.normalized import Norm
 
 Paths = dict[str, list[str]]  # for each leaf of the first iteration, its path in every one
 Stacks = dict[str, Array]
@@ -68,11 +67,11 @@ class _Iteration(Reader):
         self._matrices = matrices
         self.copied = set(copies)  # a matrix joins them when its layer needs it as an array
 
-    def weight(self, path: str, spec: Spec, buffers: MutableMapping[str, Array]) -> Weight:
+    def weight(self, path: str, spec: LeafSpec, buffers: MutableMapping[str, Array]) -> Weight:
         weight = super().weight(path, spec, buffers)
         if path not in self._matrices:
             return weight
-        return in_turn(weight, self._matrices[path], lambda: self.copied.add(path))
+        return in_place(weight, self._matrices[path], lambda: self.copied.add(path))
 
 
 def _from_stacks(
@@ -85,13 +84,17 @@ def _from_stacks(
     return stacks, lambda number, copies: _Iteration(store, copies, {})
 
 
-def _in_place(store: Reader, lists: Lists, count: int) -> tuple[Stacks, Callable[..., _Iteration]]:
+def _from_lists(
+    store: Reader, lists: Lists, count: int
+) -> tuple[Stacks, Callable[..., _Iteration]]:
     """As `_from_stacks`, with nothing to scan over. One switch copies all the small leaves."""
-    normalized = {path for path, form in store.graph.forms.items() if form.norm}
+    formats = store.graph.formats.items()
+    copied = {path + suffix for path, format in formats for suffix in format.suffixes}
+    copied |= {path for path, format in formats if isinstance(base_format(format), Norm)}
     matrices = {
         path: tuple(arrays)
         for path, arrays in lists.items()
-        if arrays[0].ndim == 2 and not (path.endswith((STEP, DOWN, UP)) or path in normalized)
+        if arrays[0].ndim == 2 and path not in copied
     }
     small = [
         {path: lists[path][at] for path in lists if path not in matrices} for at in range(count)
@@ -125,7 +128,7 @@ def _roll(
         first: [frame.buffers.get(path, store.leaves[path][1]) for path in alike]
         for first, alike in paths.items()
     }
-    source = _from_stacks if frame.stacks_weights else _in_place
+    source = _from_stacks if frame.stacks_weights else _from_lists
     stacks, store_of = source(store, lists, len(plans))
     chunk = frame.chunk
 
@@ -168,9 +171,9 @@ def _alike_paths(store: Reader, iterations: list[list[Step]]) -> Paths | None:
             for path in sorted(store.by_owner.get(step.owner, ())):
                 group, value = store.leaves[path]
                 frozen = store.is_frozen(path.rpartition("/")[0])
-                form = store.graph.forms.get(path)
+                format = store.graph.formats.get(path)
                 name = path.removeprefix(step.owner)
-                traits[path] = (place, name, group, value.shape, value.dtype, frozen, form)
+                traits[path] = (place, name, group, value.shape, value.dtype, frozen, format)
         return traits
 
     each = list(map(leaves, iterations))

@@ -16,12 +16,12 @@ from nnkit.compiler.stores import Collector
 from nnkit.errors import BadValueError, NNKitError, listing
 from nnkit.functional.arrays import describe
 from nnkit.graph.analysis import Step
-from nnkit.weights.leaves import Spec
+from nnkit.graph.weights import LeafSpec
 
 # Stand-ins for the free sizes of the batch axis and of other axes.
 _PROBES = ((2, 384), (3, 192), (2, 96), (3, 32), (2, 16), (3, 8), (2, 4), (3, 2), (1, 1))
 
-Specs = dict[str, Spec]
+Specs = dict[str, LeafSpec]
 T = TypeVar("T")
 
 

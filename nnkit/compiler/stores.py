@@ -11,9 +11,8 @@ from jax.typing import DTypeLike
 from nnkit.compiler.state import Leaf, ModelState, all_leaves, compute_dtype, flat, nested
 from nnkit.errors import BadValueError, listing
 from nnkit.graph.analysis import Graph
-from nnkit.graph.context import Weight
-from nnkit.graph.pins import Form
-from nnkit.weights.leaves import Spec, assembled
+from nnkit.graph.weights import LeafSpec, Weight
+from nnkit.weights.plain import PLAIN
 
 OTHER_MODEL = (
     "The state may be from another model. To run part of a model with the whole model's state, "
@@ -31,7 +30,7 @@ class Store:
         self.skipped: set[str] = set()  # layers that an absent optional input switched off
         self.frozen_buffers: tuple[str, ...] = ()
 
-    def weight(self, path: str, spec: Spec, buffers: MutableMapping[str, Array]) -> Weight:
+    def weight(self, path: str, spec: LeafSpec, buffers: MutableMapping[str, Array]) -> Weight:
         """`buffers` holds those that have changed, and gets the ones that the weight updates."""
         self.asked.add(path)
         tie = self.graph.ties.get(path)
@@ -45,18 +44,22 @@ class Store:
         return self._weight(tie.target, spec, buffers, view=path)
 
     def _weight(
-        self, path: str, spec: Spec, buffers: MutableMapping[str, Array], view: str | None
+        self, path: str, spec: LeafSpec, buffers: MutableMapping[str, Array], view: str | None
     ) -> Weight:
-        def leaf(end: str, part: Spec) -> Array:
+        def leaf(end: str, part: LeafSpec) -> Array:
             return buffers.get(path + end, self._leaf(path + end, part, view))
 
         def update(end: str, value: Array) -> None:
             if view is None and path + end not in self.frozen_buffers:
                 buffers[path + end] = value
 
-        return assembled(self.graph.forms.get(path, Form()), spec, leaf, update)
+        if path in self.graph.formats and len(spec.shape) < 2:
+            raise BadValueError(
+                f"Only a matrix can be adapted or quantized, not shape {spec.shape}."
+            )
+        return self.graph.formats.get(path, PLAIN).load(spec, leaf, update)
 
-    def _leaf(self, path: str, spec: Spec, view: str | None) -> Array:
+    def _leaf(self, path: str, spec: LeafSpec, view: str | None) -> Array:
         raise NotImplementedError
 
     def is_frozen(self, layer: str) -> bool:
@@ -83,7 +86,7 @@ class Store:
 
 
 def _shape_error(
-    path: str, held: tuple[int, ...], spec: Spec, view: str | None, hint: str
+    path: str, held: tuple[int, ...], spec: LeafSpec, view: str | None, hint: str
 ) -> BadValueError:
     if view is not None:
         hint = f"It is tied to {view!r}: check transpose=."
@@ -97,10 +100,10 @@ class Collector(Store):
 
     def __init__(self, graph: Graph, dtype: DTypeLike) -> None:
         super().__init__(graph, dtype)
-        self.specs: dict[str, Spec] = {}
+        self.specs: dict[str, LeafSpec] = {}
         self._borrowed: dict[str, str] = {}  # leaves so far seen only through a view
 
-    def _leaf(self, path: str, spec: Spec, view: str | None) -> Array:
+    def _leaf(self, path: str, spec: LeafSpec, view: str | None) -> Array:
         if path not in self.specs:
             self.specs[path] = spec
             if view is not None:
@@ -129,7 +132,7 @@ class Reader(Store):
         self._frozen |= state.frozen.keys() - state.params.keys() - state.buffers.keys()
         self._read: set[str] = set()
 
-    def _leaf(self, path: str, spec: Spec, view: str | None) -> Array:
+    def _leaf(self, path: str, spec: LeafSpec, view: str | None) -> Array:
         if path not in self.leaves:
             raise BadValueError(
                 f"The state has no leaf {path!r}, only {listing(self.leaves)}. {OTHER_MODEL}"

@@ -24,7 +24,7 @@ from nnkit.graph.fingerprints import fingerprint
 from nnkit.graph.graph import Graph, Step
 from nnkit.graph.nodes import Model
 from nnkit.graph.scopes import Construct, Scope, lineage
-from nnkit.weights.leaves import Spec
+from nnkit.graph.weights import LeafSpec
 
 _MOST_PARTS = 40  # in an outline for which no depth is asked
 _HEADINGS = ("layer", "kind", "output shape", "parameters", "bytes", "")
@@ -118,7 +118,7 @@ def _sizes(program: Program, state: ModelState | None, x: object) -> dict[Step, 
     for a step that uses the leaves of another.
     """
     graph = program.graph
-    leaves: Mapping[str, tuple[str, Shaped | Spec]] = {}
+    leaves: Mapping[str, tuple[str, Shaped | LeafSpec]] = {}
     if state is not None:
         check_fit(program, state, x)
         leaves = all_leaves(state)
@@ -131,7 +131,7 @@ def _sizes(program: Program, state: ModelState | None, x: object) -> dict[Step, 
     for path, (group, leaf) in leaves.items():
         owner = graph.owner_of(path.rpartition("/")[0])
         if step := first_use.get(owner) or first_use.get(viewers.get(path)):
-            is_int8_weight = group == "buffers" and path in graph.forms
+            is_int8_weight = group == "buffers" and path in graph.formats
             count = math.prod(leaf.shape)
             sizes[step]["frozen" if is_int8_weight else group] += count
             sizes[step]["bytes"] += count * np.dtype(leaf.dtype).itemsize

@@ -10,7 +10,7 @@ from jax import Array
 from nnkit.compiler.caching import cached
 from nnkit.compiler.host import as_array, platform_of
 from nnkit.compiler.inputs import Inputs
-from nnkit.compiler.passes.norms import merge_norms
+from nnkit.compiler.passes.folding import merge_norms
 from nnkit.compiler.state import ModelState, check_state
 from nnkit.compiler.stream import given_inputs, input_rows, streamed_inputs
 from nnkit.errors import BadValueError, NonFiniteError, listing

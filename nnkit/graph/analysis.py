@@ -1,2 +1,2 @@
 from nnkit.graph.graph import Step as Step  # noqa  # MOVED
-from nnkit.graph.graph import Graph as Graph  # noqa  # MOVED
+from nnkit.graph.graph import Graph as Graph  # MOVED

@@ -1,41 +1,15 @@
-"""The layer protocol: what a forward function can ask of its `ctx`, and the weights that it gets."""
+"""The layer protocol: what a forward function can ask of its `ctx`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar
 
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from nnkit.graph.weights import Weight
 from nnkit.initializers import InitializerLike
 
 T = TypeVar("T")
-
-
-@runtime_checkable
-class Weight(Protocol):
-    """A weight matrix `W`: plain, quantized, normalized or with a LoRA adapter. It is a pytree.
-
-    Prefer `matmul` and `rows`, which work on the weight as it is stored.
-    """
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of `W`."""
-
-    def matmul(self, x: Array, bias: Array | None = None) -> Array:
-        """`x @ W + bias` over the last axis."""
-
-    def rows(self, ids: Array) -> Array:
-        """`W[ids]`, as an embedding looks them up."""
-
-    def dense(self) -> Array:
-        """`W` as one array, which all but a plain weight have to compute."""
-
-    def transposed(self) -> "Weight":
-        """`W.T`, without a copy."""
-
-    def astype(self, dtype: DTypeLike) -> "Weight":
-        """The weight that computes in this dtype."""
 
 
 class Context(Protocol):

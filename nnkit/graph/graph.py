@@ -75,7 +75,7 @@ class Graph:
         self.owners = named.owners  # the `owner` of every step
         self.retired = named.retired  # the names of layers that surgery has taken out
         self.ties = named.ties
-        self.forms = named.forms
+        self.formats = named.formats
 
     def step(self, node: Node) -> Step:
         return self._by_node[id(node)]

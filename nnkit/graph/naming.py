@@ -13,8 +13,9 @@ from jax.tree_util import PyTreeDef
 
 from nnkit.errors import BadTypeError, BadValueError, suggestion
 from nnkit.graph.fingerprints import fingerprint
-from nnkit.graph.scopes import Construct, Form, Scope, Slot, Tie, lineage
+from nnkit.graph.scopes import Construct, Scope, Slot, Tie, lineage
 from nnkit.graph.traversal import postorder
+from nnkit.graph.weights import WeightFormat
 
 
 class _LayerLike(Protocol):
@@ -191,12 +192,12 @@ class NamedNodes(Generic[N]):
         self.owners = {name.owner for name in self._names.values()}
         self.retired: set[str] = set()
         self.ties: dict[str, Tie] = {}
-        self.forms: dict[str, Form] = {}
+        self.formats: dict[str, WeightFormat] = {}
         for home, prefix in namer.homes.items():
             self.retired.update(prefix + name for name in home.metadata.names)
             for view, tie in home.metadata.ties:
                 self.ties[prefix + view] = tie._replace(target=prefix + tie.target)
-            self.forms |= {prefix + path: form for path, form in home.metadata.forms}
+            self.formats |= {prefix + path: format for path, format in home.metadata.formats}
         self.retired -= self.owners
 
     def name(self, node: N) -> Name:
@@ -215,7 +216,7 @@ class NamedNodes(Generic[N]):
             )
             for node in self.nodes
         )
-        metadata = map(frozenset, (self.retired, self.ties.items(), self.forms.items()))
+        metadata = map(frozenset, (self.retired, self.ties.items(), self.formats.items()))
         return nodes, tuple(map(self.name, self.roots)), *metadata
 
 

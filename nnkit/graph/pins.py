@@ -1,3 +1,2 @@
 from nnkit.graph.scopes import Tie as Tie  # noqa  # MOVED
-from nnkit.graph.scopes import Form as Form  # noqa  # MOVED
 from nnkit.graph.scopes import GraphMetadata as Pins  # noqa  # MOVED

@@ -18,6 +18,7 @@ from enum import Enum
 from typing import NamedTuple, TypeVar
 
 from nnkit.errors import BadTypeError, BadValueError
+from nnkit.graph.weights import WeightFormat
 
 T = TypeVar("T")
 
@@ -29,23 +30,14 @@ class Tie(NamedTuple):
     transpose: bool
 
 
-class Form(NamedTuple):
-    """How a weight is stored: as int8 or under a norm, and with a LoRA adapter unless `rank` is 0."""
-
-    rank: int = 0
-    alpha: float = 0.0
-    int8: bool = False
-    activations: bool = False  # the inputs of an int8 matrix are rounded too
-    turned: bool = False  # an int8 matrix and its steps are stored as their transposes
-    norm: str = ""  # or "weight", or "spectral"
-
-
 class GraphMetadata(NamedTuple):
     """What a model with pinned names records beside its nodes."""
 
     names: tuple[str, ...] = ()  # of its present and former layers, which no new layer may take
     ties: tuple[tuple[str, Tie], ...] = ()  # by the path of the view
-    forms: tuple[tuple[str, Form], ...] = ()  # by path, for the weights that are not plain arrays
+    formats: tuple[
+        tuple[str, WeightFormat], ...
+    ] = ()  # by path, for the weights that are not plain arrays
 
 
 class Construct(Enum):

@@ -17,7 +17,6 @@ from nnkit.graph.nodes import Combinator, Fragment, FragmentLike, Model, Node, a
 from nnkit.graph.primitives import input
 from nnkit.graph.scopes import (
     Construct,
-    Form,
     GraphMetadata,
     Scope,
     SharedSlots,
@@ -30,6 +29,7 @@ from nnkit.graph.scopes import (
     sharing,
 )
 from nnkit.graph.selection import Selector, find, select
+from nnkit.graph.weights import WeightFormat
 
 Edit = Callable[[Step, Node], Node]  # from a step and its copy to the node that is to stand for it
 
@@ -52,18 +52,18 @@ def copy_nodes(
     graph: Graph,
     edit: Edit = lambda _, node: node,
     ties: Mapping[str, Tie] | None = None,
-    forms: Mapping[str, Form] | None = None,
+    formats: Mapping[str, WeightFormat] | None = None,
     constructs: Mapping[Scope, Construct] | None = None,
 ) -> dict[Step, Node]:
     """A copy of each node with its name pinned, so that it keeps that name in any later graph.
 
-    `edit` sees each copy in graph order. `ties` and `forms` replace the graph's, and `constructs`
+    `edit` sees each copy in graph order. `ties` and `formats` replace the graph's, and `constructs`
     changes what some scopes stand for.
     """
     names = (graph.owners - graph.inputs.keys()) | graph.retired
     ties = graph.ties if ties is None else ties
-    forms = graph.forms if forms is None else forms
-    not_plain = tuple((path, form) for path, form in forms.items() if any(form))
+    formats = graph.formats if formats is None else formats
+    not_plain = tuple(item for item in formats.items() if item[1].suffixes)
     metadata = GraphMetadata(tuple(sorted(names)), tuple(sorted(ties.items())), not_plain)
     home = Scope(None, Construct.PINNED, metadata=metadata)
     slots = {
@@ -90,11 +90,11 @@ def copy_model(
     graph: Graph,
     edit: Edit = lambda _, node: node,
     ties: Mapping[str, Tie] | None = None,
-    forms: Mapping[str, Form] | None = None,
+    formats: Mapping[str, WeightFormat] | None = None,
     constructs: Mapping[Scope, Construct] | None = None,
 ) -> Model:
     """The model that ends in the outputs of `copy_nodes`."""
-    copies = copy_nodes(graph, edit, ties, forms, constructs)
+    copies = copy_nodes(graph, edit, ties, formats, constructs)
     return jax.tree.unflatten(graph.structure, [copies[step] for step in graph.outputs])
 
 

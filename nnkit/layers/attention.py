@@ -18,7 +18,7 @@ from nnkit.graph.traits import Declared, Traits
 from nnkit.initializers import InitializerLike
 from nnkit.layers import kv_cache
 from nnkit.layers.common import channels
-from nnkit.weights.weight import products
+from nnkit.weights.plain import products
 
 _PARTS = ("query", "key", "value", "output")
 

@@ -6,7 +6,8 @@ from jax import Array
 
 from nnkit import checks, initializers
 from nnkit.functional.arrays import with_min_rank
-from nnkit.graph.context import Context, Weight
+from nnkit.graph.context import Context
+from nnkit.graph.weights import Weight
 from nnkit.initializers import InitializerLike
 
 Parameter = Callable[[Context, Sequence[int]], Array]

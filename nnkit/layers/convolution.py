@@ -20,9 +20,10 @@ from nnkit.checks import Ints
 from nnkit.compiler.independence.proof import treats_apart
 from nnkit.errors import BadValueError
 from nnkit.functional.windows import Padding, check_options, dilated_sizes, per_axis, spatial_rank
-from nnkit.graph.context import Context, Forward, Weight
+from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared
+from nnkit.graph.weights import Weight
 from nnkit.initializers import InitializerLike
 from nnkit.layers.activations import Activation, activator
 from nnkit.layers.common import channels, matrix, optional

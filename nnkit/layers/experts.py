@@ -12,9 +12,10 @@ from nnkit import checks, initializers
 from nnkit import functional as F
 from nnkit.functional.arrays import append_axes, floating, leading_mask
 from nnkit.functional.experts import checked_top_k, load_balancing_loss, mixture, route
-from nnkit.graph.context import Context, Forward, Weight
+from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Traits
+from nnkit.graph.weights import Weight
 from nnkit.initializers import Initializer, InitializerLike
 from nnkit.layers.common import channels, matrix, param
 

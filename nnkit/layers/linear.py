@@ -15,7 +15,7 @@ from nnkit.graph.traits import Declared, Projection, Traits
 from nnkit.initializers import InitializerLike
 from nnkit.layers.activations import Activation, activator
 from nnkit.layers.common import channels, matrix, optional, param
-from nnkit.weights.weight import Deferred
+from nnkit.weights.plain import Deferred
 
 _SMALL_NORMAL = initializers.normal(0.02)
 

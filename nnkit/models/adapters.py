@@ -1,4 +1,4 @@
-"""LoRA, which changes how a weight is stored and leaves every layer as it is."""
+"""LoRA: adding, merging, saving and loading adapters. They are a format of weights, and no layers."""
 
 from dataclasses import replace
 
@@ -8,8 +8,7 @@ from jax import Array
 from nnkit import checks
 from nnkit.compiler.initialization import check_memory, drawer
 from nnkit.compiler.keys import as_key
-from nnkit.compiler.passes.folding import merge_adapters
-from nnkit.compiler.passes.norms import merge_norms
+from nnkit.compiler.passes.folding import merge_adapters, merge_norms
 from nnkit.compiler.state import (
     Leaf,
     ModelState,
@@ -24,14 +23,13 @@ from nnkit.functional.arrays import wide_dtype
 from nnkit.graph.analysis import Graph
 from nnkit.graph.copying import pinned
 from nnkit.graph.nodes import Model
-from nnkit.graph.pins import Form
 from nnkit.models import bases
 from nnkit.models.selection import Where, matrices_or_kernels
 from nnkit.paths import StrPath
 from nnkit.storage import files
-from nnkit.weights.int8 import STEP, turned
-from nnkit.weights.leaves import adapter_specs
-from nnkit.weights.low_rank import DOWN, UP
+from nnkit.weights.low_rank import DOWN, UP, LoraFormat
+from nnkit.weights.plain import PLAIN, dense_weight
+from nnkit.weights.quantized import Int8Format
 
 MAX_RANK = 16_384
 
@@ -67,26 +65,30 @@ def lora(
         raise BadValueError(f"rank must be at most {MAX_RANK}, got {rank}. 8 to 64 are usual.")
     alpha = checks.positive("alpha", alpha)
     paths = matrices_or_kernels(graph, state, where)
-    forms = dict(graph.forms)
+    formats = dict(graph.formats)
     frozen = state.freeze("*")
     adapters = {path: leaf for path, leaf in all_leaves(state).items() if path.endswith((DOWN, UP))}
     leaves = all_leaves(frozen) | adapters
+    arrays = {path: array for path, (_, array) in leaves.items()}
     specs = {}
     for path in paths:
-        if (form := forms.get(path, Form())).rank:
+        if isinstance(base := formats.get(path, PLAIN), LoraFormat):
             raise BadValueError(
                 f"{path!r} already has an adapter. Merge it first, with merge_lora."
             )
-        forms[path] = form._replace(rank=rank, alpha=alpha)
-        dtype = wide_dtype(leaves[path + STEP if form.int8 else path][1].dtype)
-        shape = leaves[path][1].shape
-        for end, spec in adapter_specs(turned(shape) if form.turned else shape, rank).items():
-            specs[path + end] = replace(spec, dtype=np.dtype(np.float32)), dtype
+        formats[path] = format = LoraFormat(base, rank, alpha)
+        parts = {suffix: arrays[path + suffix] for suffix in ("", *base.suffixes)}
+        matrix = dense_weight.eval_shape(base, parts)
+        for suffix, spec in format.adapter_specs(matrix.shape).items():
+            specs[path + suffix] = (
+                replace(spec, dtype=np.dtype(np.float32)),
+                wide_dtype(matrix.dtype),
+            )
     check_memory({path: (spec, None) for path, (spec, _) in specs.items()})
     draw = drawer()
     for path, (spec, dtype) in specs.items():
         leaves[path] = "params", draw(as_key(key), path, spec, None).astype(dtype)
-    model = pinned(graph, forms=forms)
+    model = pinned(graph, formats=formats)
     state = from_leaves(leaves, frozen.frozen_buffers, state._metadata)
     return model, with_metadata(state, Graph(model))
 
@@ -98,11 +100,13 @@ def merge_lora(model: Model, state: ModelState) -> tuple[Model, ModelState]:
     the weight's norm too, if that has one.
     """
     graph = Graph(model)
-    if fixed := [path for path, form in graph.forms.items() if form.rank and form.int8]:
+    adapted = {
+        p: format.base for p, format in graph.formats.items() if isinstance(format, LoraFormat)
+    }
+    if fixed := [path for path, base in adapted.items() if isinstance(base, Int8Format)]:
         raise BadValueError(f"Adapters cannot be merged into the int8 weights {listing(fixed)}.")
     _adapters(state)
     check_metadata(state, graph)
-    adapted = [path for path, form in graph.forms.items() if form.rank]
     graph, state = merge_adapters(*merge_norms(graph, state, adapted))
     return graph.model, state
 

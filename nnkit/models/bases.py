@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from nnkit.storage.tensor_files import crc
-from nnkit.weights.int8 import STEP
+from nnkit.weights.quantized import STEP
 
 _VALUES = 8
 _DEVIATIONS = 5  # how far the sum may stray, in standard deviations of the largest roundings

@@ -5,25 +5,31 @@ from nnkit.errors import BadValueError
 from nnkit.graph.analysis import Graph
 from nnkit.graph.copying import pinned
 from nnkit.graph.nodes import Model
-from nnkit.graph.pins import Form
 from nnkit.models.selection import Where, kernels
-from nnkit.weights.norms import GAIN, SPECTRAL, VECTOR, WEIGHT, direction_and_gain, singular_vector
+from nnkit.weights.low_rank import base_format
+from nnkit.weights.normalized import (
+    GAIN,
+    VECTOR,
+    Norm,
+    SpectralNorm,
+    WeightNorm,
+    direction_and_gain,
+    singular_vector,
+)
 
 
-def _normed(model: Model, state: ModelState, where: Where, norm: str) -> tuple[Model, list[str]]:
+def _normed(model: Model, state: ModelState, where: Where, norm: Norm) -> tuple[Model, list[str]]:
     """The new model, and the paths of the weights that have the norm."""
     graph = Graph(model)
     paths = kernels(graph, state, where)
-    for path in paths:
-        form = graph.forms.get(path, Form())
-        if form.norm:
-            raise BadValueError(f"{path!r} already has a {form.norm} norm. Leave it out of where=.")
-        if any(form):
-            raise BadValueError(
-                f"{path!r} is int8 or has an adapter, and a norm acts on plain weights. "
-                f"Call {norm}_norm before quantize and lora."
-            )
-    return pinned(graph, forms=graph.forms | dict.fromkeys(paths, Form(norm=norm))), paths
+    for path in filter(graph.formats.__contains__, paths):
+        if isinstance(old := base_format(graph.formats[path]), Norm):
+            raise BadValueError(f"{path!r} already has a {old.name} norm. Leave it out of where=.")
+        raise BadValueError(
+            f"{path!r} is int8 or has an adapter, and a norm acts on plain weights. "
+            f"Call {norm.name}_norm before quantize and lora."
+        )
+    return pinned(graph, formats=graph.formats | dict.fromkeys(paths, norm)), paths
 
 
 def weight_norm(model: Model, state: ModelState, where: Where) -> tuple[Model, ModelState]:
@@ -38,7 +44,7 @@ def weight_norm(model: Model, state: ModelState, where: Where) -> tuple[Model, M
     >>> sorted(state.params["dense_0"])
     ['bias', 'kernel', 'kernel_gain']
     """
-    model, paths = _normed(model, state, where, WEIGHT)
+    model, paths = _normed(model, state, where, WeightNorm())
     leaves = all_leaves(state)
     for path in paths:
         group, kernel = leaves[path]
@@ -59,7 +65,7 @@ def spectral_norm(model: Model, state: ModelState, where: Where) -> tuple[Model,
     >>> nk.build(model)[1](state, [[3]]).tolist()
     [[3.0]]
     """
-    model, paths = _normed(model, state, where, SPECTRAL)
+    model, paths = _normed(model, state, where, SpectralNorm())
     leaves = all_leaves(state)
     for path in paths:
         leaves[path + VECTOR] = "buffers", singular_vector(leaves[path][1])

@@ -1,15 +1,15 @@
-"""int8, which changes how a weight is stored and leaves every layer as it is."""
+"""`quantize`: storing matrices as int8. That is a format of weights, so the layers stay as they are."""
 
 from nnkit import checks
-from nnkit.compiler.passes.norms import merge_norms
+from nnkit.compiler.passes.folding import merge_norms
 from nnkit.compiler.state import ModelState, all_leaves, from_leaves
-from nnkit.functional.arrays import wide
 from nnkit.graph.analysis import Graph
 from nnkit.graph.copying import pinned
 from nnkit.graph.nodes import Model
-from nnkit.graph.pins import Form
 from nnkit.models.selection import Where, matrices
-from nnkit.weights.int8 import STEP, rounded
+from nnkit.weights.low_rank import base_format, with_base
+from nnkit.weights.plain import PLAIN, dense_weight
+from nnkit.weights.quantized import Int8Format
 
 
 def quantize(
@@ -20,7 +20,7 @@ def quantize(
     They become frozen buffers, `kernel` and `kernel_step`, and stay int8 until they are multiplied.
     A weight or spectral norm is worked out first.
 
-    `activations=True` is the fast form. It also rounds each row that enters a product, to 16 bits,
+    `activations=True` is the fast format. It also rounds each row that enters a product, to 16 bits,
     and so multiplies in integers; gradients pass as if nothing were rounded. Its kernels are
     stored as `(out, in)`.
 
@@ -34,19 +34,15 @@ def quantize(
     paths = matrices(graph, state, where)
     graph, state = merge_norms(graph, state, paths)
     tables = {step.owner for step in graph.steps if step.traits.ids is not None}
-    forms = dict(graph.forms)
-    leaves = all_leaves(state)
+    formats, leaves, marks = dict(graph.formats), all_leaves(state), list(state.frozen_buffers)
     for path in paths:
-        form = forms.get(path, Form())
-        if form.activations or (form.int8 and not activations):
+        old = base_format(formats.get(path, PLAIN))
+        new = Int8Format(activations, activations and path.rpartition("/")[0] not in tables)
+        marks += [path + suffix for suffix in ("", *new.suffixes)]
+        if isinstance(old, Int8Format) and old.rounds_inputs >= activations:
             continue
-        matrix = leaves[path][1]
-        if form.int8:
-            steps = leaves[path + STEP][1]
-            matrix = (wide(matrix) * wide(steps)).astype(steps.dtype)
-        turned = activations and path.rpartition("/")[0] not in tables
-        levels, steps = rounded(matrix.mT if turned else matrix, axis=-1 if turned else -2)
-        leaves |= {path: ("buffers", levels), path + STEP: ("buffers", steps)}
-        forms[path] = form._replace(int8=True, activations=activations, turned=turned)
-    marks = [*state.frozen_buffers, *paths, *(path + STEP for path in paths)]
-    return pinned(graph, forms=forms), from_leaves(leaves, marks, state._metadata)
+        parts = {suffix: leaves[path + suffix][1] for suffix in ("", *old.suffixes)}
+        stored = new.store(parts[""] if old == PLAIN else dense_weight(old, parts))
+        leaves |= {path + suffix: ("buffers", array) for suffix, array in stored.items()}
+        formats[path] = with_base(formats.get(path, PLAIN), new)
+    return pinned(graph, formats=formats), from_leaves(leaves, marks, state._metadata)

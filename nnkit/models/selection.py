@@ -25,7 +25,7 @@ from nnkit.graph.fingerprints import fingerprint
 from nnkit.graph.naming import matches, matching
 
 Where = str | Sequence[str]
-Axes = dict[str, int]  # `Spec.weight_axes`, by leaf
+Axes = dict[str, int]  # `LeafSpec.weight_axes`, by leaf
 
 
 def _trace_alone(graph: Graph, step: Step, shapes: dict[str, tuple[int, ...]]) -> Axes:

@@ -22,7 +22,6 @@ from nnkit.graph.kinds import BUILT_IN
 from nnkit.graph.nodes import Chain, Layer, Model, Node
 from nnkit.graph.scopes import (
     Construct,
-    Form,
     GraphMetadata,
     Scope,
     Slot,
@@ -32,8 +31,12 @@ from nnkit.graph.scopes import (
     lineage,
 )
 from nnkit.graph.traits import Role
+from nnkit.graph.weights import WeightFormat
 from nnkit.storage.container import EXTRA
-from nnkit.weights.norms import SPECTRAL, WEIGHT
+from nnkit.weights.low_rank import LoraFormat, base_format
+from nnkit.weights.normalized import Norm, SpectralNorm, WeightNorm
+from nnkit.weights.plain import PLAIN
+from nnkit.weights.quantized import Int8Format
 
 Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
 
@@ -41,7 +44,6 @@ MAX_NODES = 100_000  # a repeat is stored as its iterations, so this bounds thei
 MAX_NESTING = 64
 _MAX_NAME_LENGTH = 1024
 _SCOPE_KINDS = [c.value for c in Construct if c not in (Construct.LOOP, Construct.PINNED)]
-_FORMAT_1_FIELDS = 3  # of a `Form`
 
 _JAX_ACTIVATIONS = """
     celu elu gelu leaky_relu log_sigmoid log_softmax relu relu6 selu sigmoid silu softmax softplus
@@ -214,16 +216,32 @@ def _name(name: object) -> str:
     return name
 
 
-def _encode_form(form: Form) -> list[object]:
-    return list(form if any(form[_FORMAT_1_FIELDS:]) else form[:_FORMAT_1_FIELDS])
+def _encode_format(format: WeightFormat) -> list[object]:
+    """`[rank, alpha, int8]`, then `[rounds inputs, transposed, norm]` if any of those is set."""
+    base = base_format(format)
+    adapter = [format.rank, format.alpha] if isinstance(format, LoraFormat) else [0, 0.0]
+    int8 = base if isinstance(base, Int8Format) else Int8Format()
+    more = [int8.rounds_inputs, int8.is_transposed, base.name if isinstance(base, Norm) else ""]
+    return [*adapter, int8 is base, *(more if any(more) else ())]
 
 
-def _decode_form(fields: Sequence[Any]) -> Form:
-    rank, alpha, int8, *later = fields
-    *_, activations, turned, norm = Form(rank, alpha, int8, *later)
+def _decode_format(
+    rank: int,
+    alpha: float,
+    int8: bool,
+    rounds: bool = False,
+    transposed: bool = False,
+    norm: str = "",
+) -> WeightFormat:
     rank, alpha = checks.integer("rank", rank, 0), checks.number("alpha", alpha)
-    checks.choice("norm", norm, ("",) if int8 else ("", WEIGHT, SPECTRAL))
-    return Form(rank, alpha, bool(int8), bool(activations), bool(turned), norm)
+    floats: dict[str, WeightFormat] = {
+        "": PLAIN,
+        "weight": WeightNorm(),
+        "spectral": SpectralNorm(),
+    }
+    bases = {"": Int8Format(bool(rounds), bool(transposed))} if int8 else floats
+    base = bases[checks.choice("norm", norm, list(bases))]
+    return LoraFormat(base, rank, alpha) if rank else base
 
 
 def encode_graph(graph: Graph, encoder: ValueEncoder) -> dict[str, object]:
@@ -262,7 +280,8 @@ def encode_graph(graph: Graph, encoder: ValueEncoder) -> dict[str, object]:
         )
     outputs = jax.tree.unflatten(graph.structure, [numbers[step] for step in graph.outputs])
     needs_format_2 = any(record["kind"] == Construct.INFERENCE.value for record in scope_records)
-    needs_format_2 |= any(any(form[_FORMAT_1_FIELDS:]) for form in graph.forms.values())
+    formats = sorted([path, *_encode_format(format)] for path, format in graph.formats.items())
+    needs_format_2 |= any(len(entry) > 4 for entry in formats)
     return {
         **({"format": 2} if needs_format_2 else {}),
         "scopes": scope_records,
@@ -270,7 +289,7 @@ def encode_graph(graph: Graph, encoder: ValueEncoder) -> dict[str, object]:
         "outputs": encoder.value(outputs),
         "retired": sorted(graph.retired),
         "ties": sorted([view, *tie] for view, tie in graph.ties.items()),
-        "forms": sorted([path, *_encode_form(form)] for path, form in graph.forms.items()),
+        "forms": formats,
     }
 
 
@@ -290,7 +309,7 @@ def decode_graph(record: Mapping[str, Any], decoder: ValueDecoder) -> Model:
     metadata = GraphMetadata(
         tuple(sorted(owners.union(map(_name, record["retired"])))),
         tuple((_name(view), Tie(_name(target), bool(t))) for view, target, t in record["ties"]),
-        tuple((_name(path), _decode_form(fields)) for path, *fields in record["forms"]),
+        tuple((_name(path), _decode_format(*fields)) for path, *fields in record["forms"]),
     )
     home = Scope(None, Construct.PINNED, metadata=metadata)
     slots = {owner: Slot(owner, home) for owner in owners}

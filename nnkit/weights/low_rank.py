@@ -1,4 +1,4 @@
-"""LoRA: a weight of any form, plus the product of two thin matrices."""
+"""LoRA: a weight of any format, plus the product of two thin matrices."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -8,8 +8,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnkit import functional as F
-from nnkit.graph.context import Weight
-from nnkit.weights.weight import Plain
+from nnkit import initializers
+from nnkit.graph.weights import LeafSpec, ReadLeaf, UpdateLeaf, Weight, WeightFormat
+from nnkit.weights.plain import Plain
 
 DOWN, UP = "_lora_down", "_lora_up"  # end the names of the two leaves
 
@@ -55,13 +56,47 @@ class LowRank:
         return replace(self, base=self.base.astype(dtype), down=down, up=up)
 
 
+@dataclass(frozen=True)
+class LoraFormat:
+    """The leaves of `base`, and two trainable ones whose product starts as zeros."""
+
+    base: WeightFormat
+    rank: int
+    alpha: float
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return (*self.base.suffixes, DOWN, UP)
+
+    def adapter_specs(self, shape: tuple[int, ...]) -> dict[str, LeafSpec]:
+        return {
+            DOWN: LeafSpec((*shape[:-1], self.rank), initializers.lecun_uniform()),
+            UP: LeafSpec((self.rank, shape[-1]), initializers.zeros()),
+        }
+
+    def load(self, spec: LeafSpec, read: ReadLeaf, update: UpdateLeaf) -> Weight:
+        base = self.base.load(spec, read, update)
+        down, up = (read(*item) for item in self.adapter_specs(spec.shape).items())
+        return LowRank(base, down, up, self.alpha / self.rank)
+
+
+def base_format(format: WeightFormat) -> WeightFormat:
+    """A format without its adapter, if it has one."""
+    return format.base if isinstance(format, LoraFormat) else format
+
+
+def with_base(format: WeightFormat, base: WeightFormat) -> WeightFormat:
+    """`base`, with the adapter of `format` if that has one."""
+    return replace(format, base=base) if isinstance(format, LoraFormat) else base
+
+
 def convolved(
     convolve: Callable[[Array, Array | None], Array],
     kernel: Weight,
     bias: Array | None,
     groups: int,
 ) -> Array:
-    """`convolve(kernel, bias)` for a kernel of any form."""
+    """`convolve(kernel, bias)` for a kernel of any format."""
     if not isinstance(kernel, LowRank):
         return convolve(kernel.dense(), bias)
     base = convolve(kernel.base.dense(), bias)

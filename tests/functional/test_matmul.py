@@ -9,8 +9,8 @@ import pytest
 
 from nnkit.functional.kernels.matmul import INT8_BLOCKS, INT16_LIMIT, SPLIT_BYTES, TWO_ROWS, OneOf
 from nnkit.functional.linear import float_product, int8_product, rounded_product, thin_dense
-from nnkit.weights.int8 import Int8
-from nnkit.weights.weight import Plain
+from nnkit.weights.plain import Plain
+from nnkit.weights.quantized import Int8
 from tests.functional.test_kernels import (
     QUICKLY,
     arrays,

@@ -13,7 +13,7 @@ from nnkit.functional.derivatives import forward_mode
 from nnkit.graph.fingerprints import fingerprint
 from nnkit.graph.graph import Graph, Step
 from nnkit.graph.scopes import stays_in_inference
-from nnkit.weights.weight import Deferred
+from nnkit.weights.plain import Deferred
 
 # The size of the axis in that trace: a prime, which other axes seldom hold.
 PROBE_SIZE = 1009

@@ -21,7 +21,7 @@ from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState
 from nnkit.errors import NNKitError
 from nnkit.graph.graph import Step
-from nnkit.weights.weight import Deferred
+from nnkit.weights.plain import Deferred
 
 
 class Rows(IntEnum):

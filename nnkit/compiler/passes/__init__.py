@@ -15,9 +15,8 @@ The last three change the state with the graph, and hand neither to the user.
 import jax
 import numpy as np
 
-from nnkit.compiler.passes.folding import fold_affines, merge_adapters
+from nnkit.compiler.passes.folding import fold_affines, merge_adapters, merge_norms
 from nnkit.compiler.passes.loops import roll_repeats
-from nnkit.compiler.passes.norms import merge_norms
 from nnkit.compiler.state import ModelState
 from nnkit.graph.analysis import Graph
 

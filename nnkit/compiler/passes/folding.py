@@ -1,39 +1,62 @@
-"""Passes for inference that change the weights along with the graph."""
+"""Passes for inference that work out norms, adapters and batch norms into plain weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nnkit.compiler.state import ModelState, all_leaves, from_leaves
+from nnkit.compiler.state import Leaf, ModelState, all_leaves, from_leaves
 from nnkit.functional.arrays import wide
 from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.copying import pinned
 from nnkit.graph.definitions import with_options
 from nnkit.graph.nodes import Node
-from nnkit.graph.pins import Form
 from nnkit.graph.traits import Affine
-from nnkit.weights.low_rank import DOWN, UP, LowRank
-from nnkit.weights.weight import Plain
+from nnkit.weights.low_rank import DOWN, base_format, with_base
+from nnkit.weights.normalized import Norm
+from nnkit.weights.plain import PLAIN, dense_weight
+
+
+def _take_weight(leaves: dict[str, Leaf], path: str, format: WeightFormat) -> dict[str, Array]:
+    """A weight's leaves by their suffixes. All but the main one are taken out of `leaves`."""
+    return {"": leaves[path][1]} | {end: leaves.pop(path + end)[1] for end in format.suffixes}
+
+
+def _rebuilt(
+    graph: Graph, state: ModelState, formats: dict[str, WeightFormat], leaves: dict[str, Leaf]
+) -> tuple[Graph, ModelState]:
+    if formats == graph.formats:
+        return graph, state
+    return Graph(pinned(graph, formats=formats)), from_leaves(
+        leaves, state.frozen_buffers, state._metadata
+    )
+
+
+def merge_norms(
+    graph: Graph, state: ModelState, paths: Collection[str] | None = None
+) -> tuple[Graph, ModelState]:
+    """Store the result of each weight or spectral norm in its place: of all, or of `paths`."""
+    leaves, formats = all_leaves(state), dict(graph.formats)
+    for path, format in graph.formats.items():
+        norm = base_format(format)
+        if isinstance(norm, Norm) and path in leaves and (paths is None or path in paths):
+            leaves[path] = leaves[path][0], dense_weight(norm, _take_weight(leaves, path, norm))
+            formats[path] = with_base(format, PLAIN)
+    return _rebuilt(graph, state, formats, leaves)
 
 
 def merge_adapters(graph: Graph, state: ModelState) -> tuple[Graph, ModelState]:
-    """Add each LoRA adapter to its weight, unless that is int8. The sum is at least float32."""
-    leaves = all_leaves(state)
-    forms = dict(graph.forms)
-    for path, form in graph.forms.items():
-        if form.rank and not form.int8 and path + DOWN in leaves:
-            group, base = leaves[path]
-            down = wide(leaves.pop(path + DOWN)[1])
-            up = wide(leaves.pop(path + UP)[1])
+    """Add each LoRA adapter to its weight, if that is plain. The sum is at least float32."""
+    leaves, formats = all_leaves(state), dict(graph.formats)
+    for path, format in graph.formats.items():
+        if base_format(format) == PLAIN and path + DOWN in leaves:
+            parts = jax.tree.map(wide, _take_weight(leaves, path, format))
             with jax.default_matmul_precision("highest"):
-                merged = LowRank(Plain(wide(base)), down, up, form.alpha / form.rank).dense()
-            leaves[path] = group, merged
-            forms[path] = Form()
-    merged_state = from_leaves(leaves, state.frozen_buffers, state._metadata)
-    return Graph(pinned(graph, forms=forms)), merged_state
+                leaves[path] = leaves[path][0], dense_weight(format, parts)
+            formats[path] = PLAIN
+    return _rebuilt(graph, state, formats, leaves)
 
 
 @jax.jit
@@ -46,7 +69,7 @@ def _folded(kernel: Array, bias: Array, affine: Affine) -> tuple[Array, Array]:
 def fold_affines(graph: Graph, state: ModelState) -> tuple[Graph, ModelState]:
     """Put each affine layer into the linear one before it, where nothing else uses their weights."""
     leaves = all_leaves(state)
-    views = [*graph.forms, *graph.ties, *(tie.target for tie in graph.ties.values())]
+    views = [*graph.formats, *graph.ties, *(tie.target for tie in graph.ties.values())]
     spoken_for = {path.rpartition("/")[0] for path in views}
     spoken_for |= {step.owner for step in graph.steps if step.use}
 

@@ -24,8 +24,8 @@ from nnkit.graph.nodes import Model, Node
 from nnkit.graph.surgery import extract
 from nnkit.models.families.family import HeadSpec, classifies
 from nnkit.models.hub.pretrained import ModelClass, as_state
-from nnkit.weights.int8 import STEP
-from nnkit.weights.leaves import Spec, assembled
+from nnkit.weights.quantized import STEP
+from nnkit.weights.leaves import Spec
 
 FlatLeaves = dict[str, Array]  # by their paths
 # Layer options that show only in a text longer than the example, so they are compared directly.
@@ -54,7 +54,7 @@ class Match(NamedTuple):
 def find_match(like: ModelClass, model: Model, state: ModelState) -> Match:
     """The class of `like`'s family that computes what the model does, or else its encoder."""
     graph = Graph(model)
-    plain = pinned(graph, forms={})
+    plain = pinned(graph, formats={})
     leaves = _plain_leaves(graph, leaf_specs(Program(Graph(plain))), state)
     match = _search(like, dict.fromkeys([like.name, *like.family.architectures]), plain, leaves)
     if isinstance(match, Match):
@@ -98,11 +98,13 @@ def _plain_leaves(graph: Graph, specs: Mapping[str, Spec], state: ModelState) ->
     stored = {path: value for path, (_, value) in all_leaves(state).items()}
 
     def plain(path: str) -> Array:
-        if path not in graph.forms:
+        if path not in graph.formats:
             return stored[path]
         spec = Spec(specs[path].shape, initializers.zeros())
         with jax.default_matmul_precision("highest"):
-            weight = assembled(graph.forms[path], spec, lambda end, _: stored[path + end])
+            weight = graph.formats[path].load(
+                spec, lambda end, _: stored[path + end], lambda *_: None
+            )
             return weight.astype(common_dtype([a.dtype for a in jax.tree.leaves(weight)])).dense()
 
     # Surgery may have left a layer out of the model, such as a pooler, that transformers needs.

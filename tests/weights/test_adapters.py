@@ -8,10 +8,10 @@ import pytest
 
 import nnkit as nk
 from nnkit import models
-from nnkit.graph.pins import Form
-from nnkit.weights.int8 import STEP
-from nnkit.weights.leaves import Spec, assembled
-from nnkit.weights.low_rank import DOWN, UP
+from nnkit.graph.weights import LeafSpec
+from nnkit.weights.low_rank import DOWN, UP, LoraFormat
+from nnkit.weights.plain import PLAIN
+from nnkit.weights.quantized import STEP, Int8Format
 from tests.support import ROOT, close, labels, normal, random_like, random_state, refused, same
 
 BASE = models.llama(vocab_size=31, width=32, depth=1, heads=4, hidden=32, tied=True)
@@ -125,17 +125,19 @@ def test_no_step_makes_a_floating_array_as_large_as_an_adapted_weight(int8):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("form", [Form(), Form(int8=True), Form(2, 3.0), Form(2, 3.0, True)])
-def test_each_form_answers_as_its_matrix(form, transposed):
+@pytest.mark.parametrize("base", [PLAIN, Int8Format()])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_each_format_answers_as_its_matrix(base, adapted, transposed):
+    format = LoraFormat(base, 2, 3.0) if adapted else base
     levels, steps = labels(255, 4, 4).astype(np.int8), normal(1, 4)
     down, up, x = normal(4, 2), normal(2, 4), normal(2, 3, 4)
-    matrix = levels * steps + (1.5 * down @ up if form.rank else 0)
-    leaves = {"": levels if form.int8 else levels * steps, STEP: steps, DOWN: down, UP: up}
+    matrix = levels * steps + (1.5 * down @ up if adapted else 0)
+    leaves = {"": levels if base != PLAIN else levels * steps, STEP: steps, DOWN: down, UP: up}
     matrix, ids = matrix.T if transposed else matrix, np.array([[3, 0], [4, -1]])
 
     @jax.jit
     def answers(leaves, ids):
-        weight = assembled(form, Spec((4, 4), None), lambda end, _: leaves[end])
+        weight = format.load(LeafSpec((4, 4), None), lambda end, _: leaves[end], None)
         weight = weight.transposed() if transposed else weight
         return weight.dense(), weight.matmul(x, steps[0]), weight.rows(ids)
 

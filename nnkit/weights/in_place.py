@@ -1,4 +1,4 @@
-"""A weight in a loop over layers, whose matrix differs from turn to turn."""
+"""A weight in a stream's loop over layers: one of several matrices, multiplied where it lies."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,16 +9,16 @@ from jax.typing import DTypeLike
 
 from nnkit.functional.kernels.matmul import OneOf, as_array
 from nnkit.functional.linear import thin_dense
-from nnkit.graph.context import Weight
-from nnkit.weights.int8 import Int8
+from nnkit.graph.weights import Weight
 from nnkit.weights.low_rank import LowRank
-from nnkit.weights.weight import Plain
+from nnkit.weights.plain import Plain
+from nnkit.weights.quantized import Int8
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class InTurn:
-    """`Plain`, which multiplies where its matrix lies, and copies it for anything else."""
+class InPlace:
+    """`Plain` for a `OneOf`. Anything but a product needs a copy of the matrix, and calls `on_copy`."""
 
     matrix: OneOf
     on_copy: Callable[[], None] = field(metadata={"static": True})
@@ -49,8 +49,8 @@ class InTurn:
         return self if dtype == self.matrix.dtype else self._plain().astype(dtype)
 
 
-def in_turn(weight: Weight, matrix: OneOf, on_copy: Callable[[], None]) -> Weight:
+def in_place(weight: Weight, matrix: OneOf, on_copy: Callable[[], None]) -> Weight:
     """A weight that has no norm, with `matrix` in place of the one that it stores."""
     if isinstance(weight, LowRank):
-        return replace(weight, base=in_turn(weight.base, matrix, on_copy))
-    return replace(weight, levels=matrix) if isinstance(weight, Int8) else InTurn(matrix, on_copy)
+        return replace(weight, base=in_place(weight.base, matrix, on_copy))
+    return replace(weight, levels=matrix) if isinstance(weight, Int8) else InPlace(matrix, on_copy)
