@@ -14,6 +14,7 @@ from nnkit.graph.copying import pinned
 from nnkit.graph.definitions import with_options
 from nnkit.graph.nodes import Node
 from nnkit.graph.traits import Affine
+from nnkit.graph.weights import WeightFormat
 from nnkit.weights.low_rank import DOWN, base_format, with_base
 from nnkit.weights.normalized import Norm
 from nnkit.weights.plain import PLAIN, dense_weight
