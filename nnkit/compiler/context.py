@@ -241,7 +241,7 @@ class LayerContext:
         return new
 
     def _draw(self, purpose: str) -> Array | None:
-        key, turn = self._frame.key, self._frame.turn
+        key, iteration = self._frame.key, self._frame.iteration
         if key is None:
             return None
         self._draws[purpose] += 1
@@ -249,10 +249,10 @@ class LayerContext:
         def tags(step: Step) -> tuple[ArrayLike, ArrayLike]:
             return tag(step.owner), tag(step.owner, step.use, purpose, self._draws[purpose])
 
-        if turn is None or self._step not in turn.twins:
+        if iteration is None or self._step not in iteration.steps:
             return folded(key, *tags(self._step))
-        every_turn = jnp.asarray([tags(twin) for twin in turn.twins[self._step]])
-        return folded(key, *every_turn[turn.number])
+        for_each = jnp.asarray([tags(step) for step in iteration.steps[self._step]])
+        return folded(key, *for_each[iteration.number])
 
     def key(self) -> Array:
         key = self._draw("")

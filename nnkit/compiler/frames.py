@@ -45,11 +45,11 @@ class Settings(TypedDict, total=False):
     observer: Observer | None
 
 
-class Turn(NamedTuple):
+class LoopIteration(NamedTuple):
     """The current iteration of a repeat that runs as a loop."""
 
     number: Array
-    twins: Mapping[Step, Sequence[Step]]  # for each step of the body, its like in every iteration
+    steps: Mapping[Step, Sequence[Step]]  # what each step of the body stands for in each iteration
 
 
 @dataclass
@@ -91,7 +91,7 @@ class Frame:
     stacks_weights: bool = True  # whether a loop copies its iterations' weights into one array
     prefix: str = ""  # what `ctx.call` puts before the names of its layers' weights
     caller: str = ""  # the same for their caches, of which each call has its own
-    turn: Turn | None = None
+    iteration: LoopIteration | None = None
     times: tuple[Array, ...] = ()  # the counters of the scans around this point
     is_nested: bool = False  # whether a JAX transformation lies between here and `usage`'s reader
     usage: Usage = field(default_factory=Usage)

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from nnkit.compiler.chunks import Write, packed
-from nnkit.compiler.frames import Effects, Frame, Results, Turn
+from nnkit.compiler.frames import Effects, Frame, LoopIteration, Results
 from nnkit.compiler.planning import Plan, Region, entries_of, members
 from nnkit.compiler.state import from_leaves
 from nnkit.compiler.stores import Reader
@@ -57,7 +57,7 @@ def _stack(_: int, lists: Lists) -> Stacks:
 _stack_trainable = with_reverse_rule(_stack, lambda *args: (_stack(*args), None), _unstack)
 
 
-class _Iteration(Reader):
+class _IterationStore(Reader):
     """The leaves of one iteration: `copies`, and `matrices` that stay where they lie."""
 
     def __init__(self, store: Reader, copies: Stacks, matrices: Mapping[str, OneOf]) -> None:
@@ -76,17 +76,17 @@ class _Iteration(Reader):
 
 def _from_stacks(
     store: Reader, lists: Lists, count: int
-) -> tuple[Stacks, Callable[..., _Iteration]]:
+) -> tuple[Stacks, Callable[..., _IterationStore]]:
     """What the loop scans over, and the function from an iteration's number and slice to its store."""
     trained = {path: lists[path] for path in lists if store.leaves[path][0] == "params"}
     fixed = {path: lists[path] for path in lists if path not in trained}
     stacks = _stack_trainable(count, trained) | _stack(count, fixed)
-    return stacks, lambda number, copies: _Iteration(store, copies, {})
+    return stacks, lambda number, copies: _IterationStore(store, copies, {})
 
 
 def _from_lists(
     store: Reader, lists: Lists, count: int
-) -> tuple[Stacks, Callable[..., _Iteration]]:
+) -> tuple[Stacks, Callable[..., _IterationStore]]:
     """As `_from_stacks`, with nothing to scan over. One switch copies all the small leaves."""
     formats = store.graph.formats.items()
     copied = {path + suffix for path, format in formats for suffix in format.suffixes}
@@ -100,9 +100,9 @@ def _from_lists(
         {path: lists[path][at] for path in lists if path not in matrices} for at in range(count)
     ]
 
-    def iteration(number: Array, _: Stacks) -> _Iteration:
+    def iteration(number: Array, _: Stacks) -> _IterationStore:
         chosen = {path: OneOf(arrays, number) for path, arrays in matrices.items()}
-        return _Iteration(store, select_tree(number, small), chosen)
+        return _IterationStore(store, select_tree(number, small), chosen)
 
     return {}, iteration
 
@@ -122,8 +122,8 @@ def _roll(
 ) -> None:
     iterations = [members(body) for body in plans]
     entry = entries_of(iterations)[0]
-    twins = {steps[0]: steps for steps in zip(*iterations, strict=True)}
-    owners = {first.owner: [step.owner for step in steps] for first, steps in twins.items()}
+    counterparts = {steps[0]: steps for steps in zip(*iterations, strict=True)}
+    owners = {first.owner: [step.owner for step in steps] for first, steps in counterparts.items()}
     lists = {
         first: [frame.buffers.get(path, store.leaves[path][1]) for path in alike]
         for first, alike in paths.items()
@@ -138,7 +138,7 @@ def _roll(
         inner = replace(
             frame.nested({}),
             store=leaves,
-            turn=Turn(number, twins),
+            iteration=LoopIteration(number, counterparts),
             chunk=chunk and replace(chunk, iteration=number),
         )
         y = inner.evaluate(plans[0], ChainMap({entry: x}, results))[iterations[0][-1]]

@@ -36,7 +36,7 @@ Decode = Callable[[Search, int], Search]
 PREFILL_CHUNK = 256  # tokens
 
 
-class _Traced(NamedTuple):
+class _ModelShapes(NamedTuple):
     """What a trace has shown of a model that streams."""
 
     logits: jax.ShapeDtypeStruct  # of one step
@@ -100,7 +100,7 @@ class Decoder:
         self._program = Program(graph)
         self._ids = ids
         self._stream = stream = StreamProgram(self._program, [ids], given, platform, packs=True)
-        self._traced: dict[Hashable, _Traced] = {}
+        self._traced: dict[Hashable, _ModelShapes] = {}
         self._sizes_that_fit: set[Hashable] = set()
         self._is_warm = False
         self._start = jit(self._start_cache, static=(3,))
@@ -189,7 +189,7 @@ class Decoder:
         last = wide(array[:, -1])
         return jnp.log(last) if end and end.squash == "softmax" else last
 
-    def _trace(self, state: ModelState, rows: int, inputs: Inputs) -> _Traced:
+    def _trace(self, state: ModelState, rows: int, inputs: Inputs) -> _ModelShapes:
         leaves, structure = jax.tree.flatten((state, inputs))
         key = (rows, structure, *map(jax.typeof, leaves))
         if key not in self._traced:
@@ -199,7 +199,7 @@ class Decoder:
             )
             output = jax.tree.map(lambda y: y.update(shape=(rows, *y.shape[1:])), plan.outputs)
             logits = jax.eval_shape(self._last_logits, output, ids)
-            self._traced[key] = _Traced(logits, plan.max_length)
+            self._traced[key] = _ModelShapes(logits, plan.max_length)
         return self._traced[key]
 
     @staticmethod

@@ -41,8 +41,8 @@ def user_line() -> str:
     return f"{file}:{frame.f_lineno}"
 
 
-class _Advising:
-    """Answers a habit such as `model.fit` with nnkit's spelling."""
+class _WithHints:
+    """Answers another library's attribute, such as `model.fit`, with nnkit's spelling."""
 
     if not TYPE_CHECKING:  # or a type checker would accept any name
 
@@ -51,7 +51,7 @@ class _Advising:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Node(_Advising):
+class Node(_WithHints):
     """A layer applied to other nodes, and so the whole model that ends there.
 
     `node >> fragment` extends it, and `node[key]` picks from a tuple, dict or array. Two nodes
@@ -121,7 +121,7 @@ class Node(_Advising):
         return f"<Node: {', '.join(names)}>"
 
 
-class Fragment(_Advising):
+class Fragment(_WithHints):
     """A reusable piece of model. Each application to nodes makes fresh weights."""
 
     def __call__(self, *args: object, **named: object) -> Any:

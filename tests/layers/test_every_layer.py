@@ -80,14 +80,24 @@ def check_eager_and_second_call(predict, state, x):
         close(predict(state, x), result)
 
 
-def check_half_precision(model, state, x, full):
+def check_half_precision(model, state, x, predict):
     # A model without weights has no dtype to follow, so a weight of one gives it one.
     anchored = in_training((model, nk.constant([1.0]) >> nk.scale(name="unit")))
-    state = state.replace(params=state.params | {"unit": {"scale": np.ones(1)}})
-    for dtype, tolerance in ((jnp.bfloat16, 0.15), (jnp.float16, 0.02)):
-        y, _ = anchored(*floats_as(dtype, (state, x)))
+    with_unit = state.replace(params=state.params | {"unit": {"scale": np.ones(1)}})
+    for dtype in (jnp.bfloat16, jnp.float16):
+        y, _ = anchored(*floats_as(dtype, (with_unit, x)))
         chex.assert_type(jax.tree.leaves(y), dtype)
-        close(y[0], full, tolerance)
+        # What rounding alone costs: of the inputs and weights, and then of the result.
+        rounded = jax.tree.map(
+            lambda a, b: b.astype(a.dtype), *(floats_as(d, (state, x)) for d in (np.float32, dtype))
+        )
+        leaves = map(jax.tree.leaves, (y[0], predict(*rounded)[0], predict(state, x)[0]))
+        for got, from_rounded, exact in zip(*leaves, strict=True):
+            rounding = (
+                np.abs(from_rounded - exact).max()
+                + float(jnp.finfo(dtype).eps) * np.abs(exact).max()
+            )
+            assert np.abs(np.float32(got) - exact).max() <= 2 * rounding
 
 
 def check_vmap_and_gradient(name, first, second, results):
@@ -133,7 +143,7 @@ def test_every_way_to_run_agrees_with_jit(name):
 
     y, _ = predict(state, x)
     chex.assert_type(jax.tree.leaves(y), np.float32)
-    check_half_precision(model, state, x, y)
+    check_half_precision(model, state, x, predict)
 
     other = random_state(model, seed=1), x | {key: -a for key, a in floats_of(x).items()}
     check_vmap_and_gradient(name, (state, x), other, [predict(state, x), predict(*other)])

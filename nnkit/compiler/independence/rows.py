@@ -69,8 +69,8 @@ class _RowObserver:
         elif value is not None:
             arrays = arrays_of(value)
             shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays]
-            twins = frame.turn.twins.get(step, [step]) if frame.turn else [step]
-            self.shapes.update(dict.fromkeys(twins, shapes))
+            alike = frame.iteration.steps.get(step, [step]) if frame.iteration else [step]
+            self.shapes.update(dict.fromkeys(alike, shapes))
             can_pad &= declared is not False and all(has_probe_axis(a, 0) for a in arrays)
             if updates or usage.example_mask:
                 can_pad &= bool(declared) and usage.example_mask
