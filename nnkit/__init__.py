@@ -5,25 +5,22 @@ import typing as _typing
 
 from nnkit import callbacks, functional, initializers, losses, metrics, transforms
 from nnkit.compiler.build import build
-from nnkit.compiler.by_path import by_path
-from nnkit.compiler.debug.inspection import activation_gradients, activations
+from nnkit.compiler.debug.activations import activation_gradients, activations
 from nnkit.compiler.serving import compile
-from nnkit.compiler.state import ModelState
+from nnkit.compiler.state import ModelState, by_path
 from nnkit.compiler.stream import stream
 from nnkit.compiler.stream_program import Cache
 from nnkit.display import notebook as _notebook  # noqa: F401
-from nnkit.display.diagrams import diagram
 from nnkit.display.plots import plot_confusion_matrix
-from nnkit.display.summaries import summary
+from nnkit.display.summaries import diagram, summary
 from nnkit.errors import NNKitError
 from nnkit.export.export import export
 from nnkit.functional.derivatives import forward_mode
 from nnkit.graph.context import Context, Forward
-from nnkit.graph.copying import as_fragment
 from nnkit.graph.definitions import layer
 from nnkit.graph.nodes import Fragment, Layer, Node
 from nnkit.graph.primitives import constant, index, input
-from nnkit.graph.surgery import extract, insert, remove, replace, tie
+from nnkit.graph.surgery import as_fragment, extract, insert, remove, replace, tie
 from nnkit.graph.weights import Weight
 from nnkit.hints import not_in_module as _not_in_module
 from nnkit.interop.from_torch import from_torch

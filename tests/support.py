@@ -112,7 +112,7 @@ def run(model, x=None, **options):
 
 def names(model):
     """The names of a model's layers, in graph order."""
-    from nnkit.graph.analysis import Graph
+    from nnkit.graph.graph import Graph
 
     return list(Graph(model).by_name)
 

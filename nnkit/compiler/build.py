@@ -8,7 +8,7 @@ from jax import Array
 
 from nnkit import checks
 from nnkit.compiler.caching import shared_jit
-from nnkit.compiler.debug.probes import debugged
+from nnkit.compiler.debug.nonfinite import with_nonfinite_checks
 from nnkit.compiler.frames import Observer
 from nnkit.compiler.host import platform_of
 from nnkit.compiler.initialization import initialize
@@ -17,7 +17,7 @@ from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import ModelState, check_state
 from nnkit.errors import BadValueError, listing
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
 
 
@@ -95,7 +95,7 @@ def build(
             program if platform == "cpu" else Program(graph, precision, rewrites, None, platform)
         )
         if debug:
-            return debugged(graph, partial(apply, chosen))
+            return with_nonfinite_checks(graph, partial(apply, chosen))
         settings = (training, chosen.precision, aux, chosen.graph is graph)
         return shared_jit(graph, settings, lambda *args: apply(chosen, *args))
 

@@ -17,11 +17,11 @@ from jax.extend.core import Jaxpr, Var
 
 from nnkit.compiler.chunks import CacheKind, Caches, Chunk, StreamedLayer, StreamPlan
 from nnkit.compiler.frames import Arguments, Call, Frame, Usage
-from nnkit.compiler.independence.proof import treats_apart
+from nnkit.compiler.independence.proof import is_independent
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import describe
-from nnkit.graph.analysis import Step
 from nnkit.graph.fingerprints import fingerprint
+from nnkit.graph.graph import Step
 from nnkit.graph.traits import Values
 
 _PRIMES = (1009, 1013, 1019, 1021, 1031, 1033)
@@ -208,7 +208,7 @@ class StreamTracer:
             return call(inner, jax.tree.unflatten(structure, given.values()))
 
         arrays = [chunk.positions, chunk.mask, *(leaves[at] for at in places)]
-        return treats_apart(run, [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays], axis=1)
+        return is_independent(run, [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays], axis=1)
 
     def _stand_in(self, frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
         """In a proof, a layer of `ctx.call` that streams counts as one that is position-wise."""

@@ -10,7 +10,7 @@ from jax import Array
 from nnkit.compiler.causality import without_whole_outputs
 from nnkit.compiler.chunks import CacheKind, Caches, Chunk, StreamedLayer, Write, where_rows
 from nnkit.compiler.frames import Arguments, Call, Frame
-from nnkit.graph.analysis import Step
+from nnkit.graph.graph import Step
 
 
 def call_on_chunk(

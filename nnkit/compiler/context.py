@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from nnkit import checks, initializers
 from nnkit.compiler.chunks import CacheKind, Write
 from nnkit.compiler.frames import Arguments, Call, Frame, Results
-from nnkit.compiler.keys import folded, tag
+from nnkit.compiler.keys import derive_key, stable_hash
 from nnkit.compiler.planning import plan
 from nnkit.errors import BadIndexError, BadTypeError, BadValueError, NNKitError
 from nnkit.functional.arrays import (
@@ -27,10 +27,10 @@ from nnkit.functional.arrays import (
     wide_dtype,
 )
 from nnkit.functional.random import skip_rows
-from nnkit.graph.analysis import Graph, Step
+from nnkit.graph.graph import Graph, Step
 from nnkit.graph.nodes import Layer, apply
 from nnkit.graph.primitives import input
-from nnkit.graph.scopes import only_within, stays_in_inference
+from nnkit.graph.scopes import in_scope, stays_in_inference
 from nnkit.graph.weights import LeafSpec, Weight
 from nnkit.initializers import InitializerLike
 
@@ -247,12 +247,14 @@ class LayerContext:
         self._draws[purpose] += 1
 
         def tags(step: Step) -> tuple[ArrayLike, ArrayLike]:
-            return tag(step.owner), tag(step.owner, step.use, purpose, self._draws[purpose])
+            return stable_hash(step.owner), stable_hash(
+                step.owner, step.use, purpose, self._draws[purpose]
+            )
 
         if iteration is None or self._step not in iteration.steps:
-            return folded(key, *tags(self._step))
+            return derive_key(key, *tags(self._step))
         for_each = jnp.asarray([tags(step) for step in iteration.steps[self._step]])
-        return folded(key, *for_each[iteration.number])
+        return derive_key(key, *for_each[iteration.number])
 
     def key(self) -> Array:
         key = self._draw("")
@@ -290,7 +292,7 @@ class LayerContext:
         if isinstance(fragment, Layer):
             fragment = replace(fragment, name=name)
             prefix = f"{self._layer}/"
-        with only_within(None):
+        with in_scope(None):
             graph = Graph(apply(fragment, *nodes, **named_nodes))
         if graph.ties or not graph.inputs.keys() <= inputs.keys():
             raise BadValueError(

@@ -10,7 +10,7 @@ from nnkit.compiler.control_flow import run_cond, run_remat, run_scan, values_of
 from nnkit.compiler.frames import Arguments, Frame, Results
 from nnkit.compiler.planning import Plan, Region
 from nnkit.compiler.rolled_repeat import run_repeat
-from nnkit.graph.analysis import Graph, Step
+from nnkit.graph.graph import Graph, Step
 from nnkit.graph.scopes import Construct
 from nnkit.graph.traits import Role
 

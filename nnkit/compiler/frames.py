@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from nnkit.compiler.chunks import Caches, Chunk, Write
 from nnkit.compiler.planning import Plan
 from nnkit.compiler.stores import Store
-from nnkit.graph.analysis import Step
+from nnkit.graph.graph import Step
 
 # Each step's value: an array, tuples and dicts of arrays, or None where an input is absent.
 Results = MutableMapping[Step, Any]

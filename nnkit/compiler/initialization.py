@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from nnkit.compiler.caching import jit
-from nnkit.compiler.host import put
-from nnkit.compiler.keys import as_key, folded, tag
+from nnkit.compiler.host import to_devices
+from nnkit.compiler.keys import as_key, derive_key, stable_hash
 from nnkit.compiler.metadata import check_new_heads
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import Specs, leaf_specs
@@ -77,7 +77,7 @@ def _draw(spec: LeafSpec, sharding: Sharding, key: Array) -> Array:
 
 
 _draw_compiled = jax.jit(_draw, static_argnums=(0, 1))
-_leaf_key = jax.jit(folded)  # apart from the draws, each of which would compile it again
+_leaf_key = jax.jit(derive_key)  # apart from the draws, each of which would compile it again
 
 
 def device_memory(device: jax.Device) -> float:
@@ -114,7 +114,7 @@ def drawer() -> Callable[[Array, str, LeafSpec, Sharding], Array]:
     traced = cache(lambda spec, sharding: jit(partial(_draw, spec, sharding)))
 
     def draw(key: Array, path: str, spec: LeafSpec, sharding: Sharding) -> Array:
-        key = _leaf_key(key, tag(path.rpartition("/")[0]), tag(path))
+        key = _leaf_key(key, stable_hash(path.rpartition("/")[0]), stable_hash(path))
         try:
             if is_constant(spec.init):
                 leaf = _draw_compiled(spec, sharding, key)
@@ -164,7 +164,10 @@ def initialize(
     for path, (spec, sharding) in placed.items():
         if path in kept:
             group, value = kept[path]
-            leaves[path] = group, jnp.asarray(value) if sharding is None else put(value, sharding)
+            leaves[path] = (
+                group,
+                jnp.asarray(value) if sharding is None else to_devices(value, sharding),
+            )
         else:
             leaves[path] = (
                 "buffers" if spec.is_buffer else "params",

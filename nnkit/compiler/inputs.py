@@ -31,7 +31,7 @@ from nnkit.compiler.planning import plan
 from nnkit.compiler.state import ModelState
 from nnkit.compiler.stores import Reader
 from nnkit.errors import BadIndexError, BadTypeError, BadValueError, NNKitError, listing, suggestion
-from nnkit.functional.arrays import is_floating, trailing, wide_dtype
+from nnkit.functional.arrays import append_axes, is_floating, wide_dtype
 from nnkit.graph.graph import Graph, Step
 from nnkit.graph.traits import Role, Values
 from nnkit.graph.traversal import postorder
@@ -331,6 +331,6 @@ class LeftPaddingCheck:
         def poison(leaf: Array) -> Array:
             if not (is_floating(leaf.dtype) and leaf.shape[:1] == mask.shape[:1]):
                 return leaf
-            return jnp.where(trailing(_left_padded_rows(mask), leaf.ndim), jnp.nan, leaf)
+            return jnp.where(append_axes(_left_padded_rows(mask), leaf.ndim), jnp.nan, leaf)
 
         return jax.tree.map(poison, y)

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from nnkit import checks
-from nnkit.functional.kernels.random_masks import typed_key
+from nnkit.functional.random import typed_key
 
 
 def as_key(key: object) -> Array:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 
 from nnkit.errors import BadValueError
-from nnkit.graph.analysis import Graph, Step
+from nnkit.graph.graph import Graph, Step
 from nnkit.graph.scopes import Construct, Scope, lineage
 from nnkit.graph.traits import Role
 from nnkit.graph.traversal import postorder

@@ -12,17 +12,18 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnkit import checks
-from nnkit.compiler import broadcasts, constants, passes
+from nnkit.compiler import broadcasts, passes
 from nnkit.compiler.evaluation import run_graph, run_plan
 from nnkit.compiler.frames import Arguments, Call, Frame, Notes, Settings
 from nnkit.compiler.host import platform_of
 from nnkit.compiler.inputs import Inputs
+from nnkit.compiler.jaxprs import refresh_constants
 from nnkit.compiler.planning import plan
 from nnkit.compiler.state import ModelState, check_metadata, check_state
 from nnkit.compiler.stores import Collector, Reader, Store
 from nnkit.errors import BadValueError, NNKitError, listing
 from nnkit.functional.arrays import is_floating
-from nnkit.graph.analysis import Graph, Step
+from nnkit.graph.graph import Graph, Step
 from nnkit.graph.weights import LeafSpec
 from nnkit.weights.plain import Deferred
 
@@ -58,7 +59,7 @@ class Program:
         platform: str | None = None,
     ) -> None:
         checks.flags(optimize=optimize)
-        constants.refresh()
+        refresh_constants()
         self.written = written or graph
         self.graph = passes.for_speed(graph, platform or platform_of()) if optimize else graph
         self.precision = named(precision)

@@ -24,7 +24,7 @@ from nnkit.compiler.stores import Reader
 from nnkit.functional.arrays import describe
 from nnkit.functional.derivatives import with_reverse_rule
 from nnkit.functional.kernels.matmul import OneOf, select_tree
-from nnkit.graph.analysis import Step
+from nnkit.graph.graph import Step
 from nnkit.graph.weights import LeafSpec, Weight
 from nnkit.weights.in_place import in_place
 from nnkit.weights.low_rank import base_format

@@ -15,7 +15,7 @@ from nnkit.compiler.programs import Program
 from nnkit.compiler.stores import Collector
 from nnkit.errors import BadValueError, NNKitError, listing
 from nnkit.functional.arrays import describe
-from nnkit.graph.analysis import Step
+from nnkit.graph.graph import Step
 from nnkit.graph.weights import LeafSpec
 
 # Stand-ins for the free sizes of the batch axis and of other axes.

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from nnkit.compiler.state import Leaf, ModelState, all_leaves, compute_dtype, flat, nested
 from nnkit.errors import BadValueError, listing
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.graph.weights import LeafSpec, Weight
 from nnkit.weights.plain import PLAIN
 

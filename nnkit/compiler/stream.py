@@ -20,9 +20,9 @@ from nnkit.compiler.host import (
     AnyArray,
     as_array,
     check_row_order,
-    is_at_hand,
+    is_readable,
     platform_of,
-    with_columns,
+    select_columns,
 )
 from nnkit.compiler.inputs import Inputs
 from nnkit.compiler.programs import Program
@@ -30,7 +30,7 @@ from nnkit.compiler.state import ModelState, check_state
 from nnkit.compiler.stream_program import Cache, Data, StreamProgram
 from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
 from nnkit.functional.arrays import describe, is_floating
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
 
 
@@ -132,7 +132,7 @@ def stream(model: Model, precision: str | None = None) -> tuple[InitCache, Exten
             )
         data, counts = _checked_chunk(specs, origin.streamed, cache, x, lengths)
         y, cache = compiled(origin)[1](check_state(state), cache, data, counts)
-        if cache.limit and is_at_hand(cache.position):
+        if cache.limit and is_readable(cache.position):
             _check_limit(cache)
         return y, cache
 
@@ -217,12 +217,12 @@ def _checked_chunk(
         )
     counts = None if lengths is None else _checked_lengths(lengths, *size)
     on_host = {name: a for name, a in data.items() if isinstance(a, np.ndarray)}
-    if counts is not None and is_at_hand(counts):
+    if counts is not None and is_readable(counts):
         is_real = np.arange(size[1]) < np.asarray(counts)[:, None]
         for name, array in on_host.items():  # so that the checks of values skip the padding
             on_host[name] = np.zeros_like(array)
             on_host[name][is_real] = array[is_real]
-    if counts is None or is_at_hand(counts):
+    if counts is None or is_readable(counts):
         specs.check_ids(on_host)
     return data | specs.narrowed(on_host), counts
 
@@ -231,7 +231,7 @@ def _checked_lengths(lengths: ArrayLike, rows: int, length: int) -> AnyArray:
     counts = as_array("lengths", lengths)
     if counts.shape != (rows,) or not jnp.issubdtype(counts.dtype, jnp.integer):
         raise BadValueError(f"lengths must be {rows} integers, one a row; got {describe(counts)}.")
-    if is_at_hand(counts) and not 0 <= np.min(counts) <= np.max(counts) <= length:
+    if is_readable(counts) and not 0 <= np.min(counts) <= np.max(counts) <= length:
         raise BadValueError(
             f"lengths counts the real positions of this chunk, so each must lie in 0 to {length}; "
             f"got {np.asarray(counts).tolist()}."
@@ -271,7 +271,7 @@ def input_rows(
     arrays = {}
     for name, value in given.items():
         spec = specs.specs[name]
-        array = as_array(spec.label, with_columns(spec.label, value, spec.columns))
+        array = as_array(spec.label, select_columns(spec.label, value, spec.columns))
         if one_example and spec.shape and array.ndim == len(spec.shape) - 1:
             array = array[None]
         spec.check_shape(array.shape)

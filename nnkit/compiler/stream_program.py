@@ -28,7 +28,7 @@ from nnkit.compiler.state import ModelState, check_metadata
 from nnkit.compiler.stores import Reader
 from nnkit.errors import BadValueError, listing
 from nnkit.functional.arrays import describe
-from nnkit.graph.analysis import Step
+from nnkit.graph.graph import Step
 from nnkit.graph.scopes import Construct
 
 Data = Mapping[str, Any]  # arrays by input name

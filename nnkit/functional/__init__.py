@@ -16,6 +16,7 @@ from nnkit.functional.activations import (
     hard_tanh,
     leaky_relu,
     log_sigmoid,
+    log_softmax,
     mish,
     prelu,
     relu,
@@ -23,6 +24,7 @@ from nnkit.functional.activations import (
     selu,
     sigmoid,
     silu,
+    softmax,
     softplus,
     softsign,
     tanh,
@@ -77,7 +79,6 @@ from nnkit.functional.positions import (
 )
 from nnkit.functional.recurrent import conv_lstm, gru, lstm, rnn, scan
 from nnkit.functional.shapes import flatten, pad, pixel_shuffle, reshape, resize
-from nnkit.functional.softmax import log_softmax, softmax
 from nnkit.hints import not_in_module as _not_in_module
 
 __all__ = [

@@ -26,7 +26,7 @@ from nnkit.generation.beams import BeamSearch
 from nnkit.generation.logits_processors import traced
 from nnkit.generation.params import SamplingParams
 from nnkit.generation.sampling import SamplingSearch, Search, Sequences
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 
 T = TypeVar("T")
 Inputs = Mapping[str, AnyArray]  # the model's inputs beside the ids

@@ -18,7 +18,7 @@ from nnkit.generation.decoding import Decoder
 from nnkit.generation.logits_processors import Process
 from nnkit.generation.params import MOST_NEW_TOKENS, SamplingParams, limited, sampling_params
 from nnkit.generation.sampling import NAN, Sequences
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
 
 OnTokens = Callable[[np.ndarray], object]

@@ -11,7 +11,7 @@ from nnkit import checks
 from nnkit.errors import BadIndexError, BadTypeError, BadValueError, suggestion
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.kinds import BUILT_IN, Definition
-from nnkit.graph.naming import Wired
+from nnkit.graph.naming import NodeLike
 from nnkit.graph.traits import Declared, Traits, Values
 
 _LARGE = 1 << 20  # stands for a free size, as an export has them
@@ -53,7 +53,7 @@ def _narrowed(part: Any) -> Any:
 def index(key: Any, *, name: str | None = None) -> Forward:
     """`x[key]`: part of a tuple or dict, or of an array with its batch axis. Also `node[key]`."""
     parts = key if isinstance(key, tuple) else (key,)
-    if any(isinstance(part, Wired) for part in parts):
+    if any(isinstance(part, NodeLike) for part in parts):
         raise BadTypeError(
             "An index is fixed. To index by a node, use nk.fn(lambda x, i: x[i])(x, i)."
         )

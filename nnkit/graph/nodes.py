@@ -19,7 +19,7 @@ from nnkit.graph.context import Forward
 from nnkit.graph.fingerprints import fingerprint
 from nnkit.graph.indexing import INDEX
 from nnkit.graph.kinds import Definition, is_ours
-from nnkit.graph.layout import Layout
+from nnkit.graph.naming import NamedNodes
 from nnkit.graph.scopes import Scope, Slot, check_name, current_scope, shared_slot
 from nnkit.graph.traits import Declared, Traits
 from nnkit.hints import not_of_model
@@ -91,7 +91,7 @@ class Node(_WithHints):
     __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __pow__ = __rpow__ = _no_arithmetic
 
     def _identity(self) -> Hashable:
-        return Layout([self]).signature()
+        return NamedNodes([self]).signature()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Node) or self._hash != other._hash:
@@ -112,7 +112,7 @@ class Node(_WithHints):
 
     def __repr__(self) -> str:
         try:
-            layout = Layout([self])
+            layout = NamedNodes([self])
         except NNKitError as error:
             return f"<Node of an invalid model: {error}>"
         names = [str(layout.name(node)) for node in layout.nodes]

@@ -13,7 +13,7 @@ from nnkit.graph.context import Forward
 from nnkit.graph.definitions import layer, register
 from nnkit.graph.indexing import INDEX
 from nnkit.graph.nodes import Node
-from nnkit.graph.scopes import only_within
+from nnkit.graph.scopes import in_scope
 from nnkit.graph.traits import Declared, Role, Traits
 
 
@@ -78,7 +78,7 @@ def input(
     if isinstance(columns, Iterable) and not isinstance(columns, str | set | frozenset):
         names = tuple(name.item() if isinstance(name, np.generic) else name for name in columns)
         sizes = (None, len(names)) if sizes is None else sizes
-    with only_within(None):
+    with in_scope(None):
         return _input(sizes, dtype_name, optional, names, name=name)()
 
 

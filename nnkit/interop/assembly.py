@@ -17,14 +17,13 @@ import numpy as np
 
 from nnkit.compiler.state import ModelState, from_leaves
 from nnkit.errors import BadValueError
-from nnkit.graph.analysis import Graph
-from nnkit.graph.copying import pinned
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model, Node
-from nnkit.graph.pins import Tie
-from nnkit.graph.scopes import Construct, Scope, Slot, current_scope, only_within
+from nnkit.graph.scopes import Construct, Scope, Slot, Tie, current_scope, in_scope
+from nnkit.graph.surgery import copy_model
 from nnkit.graph.traversal import postorder
 from nnkit.interop.fx_nodes import Path
-from nnkit.layers.parameters import parameter
+from nnkit.layers.linear import parameter
 from nnkit.layers.shapes import transpose
 
 Layout = tuple[int, ...] | str  # an order of a parameter's axes, or the name of another arrangement
@@ -70,7 +69,7 @@ def current_origin() -> Origin:
 
 def origin(**changes: Any) -> AbstractContextManager[None]:
     """Change the origin of the nodes that are made meanwhile."""
-    return only_within(replace(current_origin(), **changes))
+    return in_scope(replace(current_origin(), **changes))
 
 
 def auxiliary() -> AbstractContextManager[None]:
@@ -145,7 +144,7 @@ class _Namer:
         view = self._named(view, replace(origin, leaves={"value": held}))
         if held.layout == tuple(sorted(held.layout)):
             return view
-        with only_within(view.scope):
+        with in_scope(view.scope):
             return transpose(tuple(np.argsort(held.layout).tolist()))(view)
 
 
@@ -174,4 +173,4 @@ def assemble(outputs: Model) -> tuple[Model, ModelState]:
             else:
                 paths[source, layout] = path
                 leaves[path] = group, jnp.asarray(np.asarray(value, order="C"))
-    return pinned(graph, ties=ties) if ties else graph.model, from_leaves(leaves, ())
+    return copy_model(graph, ties=ties) if ties else graph.model, from_leaves(leaves, ())

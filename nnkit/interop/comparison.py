@@ -10,7 +10,7 @@ import numpy as np
 from nnkit.compiler.build import build
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, listing, warn
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
 from nnkit.interop.example import Batch, Example, fixed_batch_error
 from nnkit.interop.fx_nodes import operator_name

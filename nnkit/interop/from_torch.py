@@ -14,7 +14,7 @@ from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError, import_extra
 from nnkit.graph.nodes import Model, Node
 from nnkit.graph.primitives import input
-from nnkit.graph.scopes import only_within
+from nnkit.graph.scopes import in_scope
 from nnkit.graph.traversal import postorder
 from nnkit.interop import torch_api
 from nnkit.interop.assembly import Origin, TorchParameter, assemble
@@ -31,7 +31,7 @@ from nnkit.interop.rules.integers import TOO_WIDE, may_overflow
 from nnkit.interop.torch_api import ExportedProgram, FxNode, TorchTensor, torch
 from nnkit.interop.tracing import Trace, trace
 from nnkit.interop.training_mode import TrainingGuard, TrainingMode, hook_guard, training_mode
-from nnkit.layers.parameters import parameter
+from nnkit.layers.linear import parameter
 
 _NEED_PARAMETERS = ("bilinear", "multi_head_attention", "recurrent")  # they take no computed weight
 
@@ -47,7 +47,7 @@ def _parameter(tensor: TorchTensor, uses: Mapping[Path, FxNode], training: Train
     source = TorchParameter(tuple(uses), to_numpy(tensor), tensor.requires_grad)
     path, order = source.paths[0], tuple(range(tensor.ndim))
     leaves = {"value": source.leaf(order)}
-    with only_within(Origin(path=path[:-1], is_parameter=True, leaves=leaves)):
+    with in_scope(Origin(path=path[:-1], is_parameter=True, leaves=leaves)):
         node = parameter(source.value.shape, name=path[-1])
     x = Proxy(node, order, source.value.shape, FLOAT, source)
     hooks, has_late_hooks = torch_api.parameter_hooks(tensor)
@@ -60,7 +60,7 @@ def _parameter(tensor: TorchTensor, uses: Mapping[Path, FxNode], training: Train
     if factors is None or any(operator_name(reader) in _NEED_PARAMETERS for reader in readers):
         training.guards.update(dict.fromkeys(readers, hook_guard(repr(".".join(path)))))
         return x
-    with only_within(Origin(path=path[:-1], is_auxiliary=True)):
+    with in_scope(Origin(path=path[:-1], is_auxiliary=True)):
         return x.with_node(op("scale_gradient", x.node, as_proxy(factors).node))
 
 
@@ -110,7 +110,7 @@ def _translate(example: Example, traced: Trace, training: TrainingMode) -> Model
     state = _state_arguments(traced.program, training)
     buffers = {id(x) for x in state if torch.is_tensor(x)}
     interpreter = Interpreter(Translation(inputs[0].node, buffers, training))
-    with only_within(Origin()):
+    with in_scope(Origin()):
         results = interpreter.run(traced.program.graph_module, state + inputs)
         results = _with_every_guard(results, training)
         return jax.tree.map_with_path(_output, jax.tree.unflatten(traced.outputs, results))

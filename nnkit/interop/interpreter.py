@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from nnkit.errors import BadValueError
-from nnkit.graph.scopes import only_within
+from nnkit.graph.scopes import in_scope
 from nnkit.interop import fx_nodes
 from nnkit.interop.assembly import Origin, auxiliary
 from nnkit.interop.example import BATCH_FIRST
@@ -145,7 +145,7 @@ class Interpreter:
 
     def _origin(self, node: FxNode) -> AbstractContextManager[None]:
         caller = fx_nodes.caller_of([*self._decomposed, node][0])
-        return only_within(Origin(path=caller.path, call=caller.call))
+        return in_scope(Origin(path=caller.path, call=caller.call))
 
     def _value(self, node: FxNode) -> object:
         if failure := _failure_in([self.values[source] for source in node.all_input_nodes]):

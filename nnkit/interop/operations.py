@@ -16,7 +16,7 @@ from nnkit import checks
 from nnkit import functional as F
 from nnkit.compiler.context import LayerContext
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import lenient, root, wide
+from nnkit.functional.arrays import lenient, safe_root, wide
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
 from nnkit.graph.traits import Declared, Traits, Values
@@ -50,7 +50,7 @@ def _take(x: Array, *indices: Array, axes: Sequence[int]) -> Array:
 
 def _norm(x: Array, order: float, axis: Sequence[int], keepdims: bool) -> Array:
     powers = (wide(x) * jnp.sign(wide(x))) ** order
-    return root(powers.sum(axis, keepdims=keepdims), order).astype(x.dtype)
+    return safe_root(powers.sum(axis, keepdims=keepdims), order).astype(x.dtype)
 
 
 def _exact_divide(x: Array, y: Array) -> Array:

@@ -19,7 +19,7 @@ from nnkit.graph.nodes import (
     apply,
     check_fragment,
 )
-from nnkit.graph.scopes import Construct, Shares, check_name, opened, setting, sharing
+from nnkit.graph.scopes import Construct, SharedSlots, check_name, new_scope, setting, sharing
 
 _iterations = ContextVar("iterations", default=1)  # of all the repeats that are being applied
 
@@ -32,7 +32,7 @@ def _in_scope(
     *args: object,
     **named: object,
 ) -> Model:
-    with opened(construct, name):
+    with new_scope(construct, name):
         return apply(fragment, *args, **named)
 
 
@@ -65,7 +65,9 @@ def block(
     return scoped(Construct.BLOCK, fragment, name)
 
 
-def _sharing(shares: Shares, fragment: FragmentLike, /, *args: object, **named: object) -> Model:
+def _sharing(
+    shares: SharedSlots, fragment: FragmentLike, /, *args: object, **named: object
+) -> Model:
     with sharing(shares):
         return apply(fragment, *args, **named)
 
@@ -78,7 +80,7 @@ def shared(fragment: FragmentLike, *, name: str | None = None) -> Fragment:
     """
     check_fragment(fragment)
     body = fragment if name is None else block(fragment, name=name)
-    return Combinator("shared", partial(_sharing, Shares(), body))
+    return Combinator("shared", partial(_sharing, SharedSlots(), body))
 
 
 def remat(fragment: FragmentLike, *, name: str | None = None) -> Fragment:

@@ -24,7 +24,7 @@ from nnkit.graph.nodes import (
     apply,
     check_fragment,
 )
-from nnkit.graph.scopes import Construct, check_name, opened
+from nnkit.graph.scopes import Construct, check_name, new_scope
 from nnkit.graph.traits import Declared, Role, Traits, Values
 from nnkit.layers.combinators import scoped
 
@@ -165,7 +165,7 @@ def _branch(
     **named: object,
 ) -> Model:
     choice = predicate if isinstance(predicate, Node) else apply(predicate, *args)
-    with opened(Construct.COND, name):
+    with new_scope(Construct.COND, name):
         results = [branch(*args, **named) for branch in branches]
         end = _cond()(choice, *results)
     return _parts(end, results[0])

@@ -17,7 +17,7 @@ from jax import Array
 from nnkit import checks, initializers
 from nnkit import functional as F
 from nnkit.checks import Ints
-from nnkit.compiler.independence.proof import treats_apart
+from nnkit.compiler.independence.proof import is_independent
 from nnkit.errors import BadValueError
 from nnkit.functional.windows import Padding, check_options, dilated_sizes, per_axis, spatial_rank
 from nnkit.graph.context import Context, Forward
@@ -91,7 +91,7 @@ def _convolution(
         (steps, _), *others = padding
         y = convolve(ctx, _with_past(ctx, x, steps), {**window, "padding": [(0, 0), *others]})
         like = jax.ShapeDtypeStruct(y.shape, y.dtype)
-        if callable(activation) and not treats_apart(partial(activate, ctx), [like], axis=1):
+        if callable(activation) and not is_independent(partial(activate, ctx), [like], axis=1):
             raise BadValueError("Its activation may mix positions.")
         return activate(ctx, y)
 

@@ -12,10 +12,10 @@ from nnkit.functional.arrays import is_floating
 from nnkit.functional.derivatives import with_reverse_rule
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
-from nnkit.graph.fingerprints import Same
+from nnkit.graph.fingerprints import ById
 from nnkit.graph.nodes import Model, Node
 from nnkit.graph.selection import Selector
-from nnkit.graph.surgery import operate
+from nnkit.graph.surgery import substitute
 from nnkit.graph.traits import Declared, Traits, Values
 
 Hook = Callable[[str, Any], object]
@@ -29,7 +29,7 @@ class _Listener:
     name: str
 
     def _identity(self) -> object:
-        return Same(self.function), self.name
+        return ById(self.function), self.name
 
     def __call__(self, value: object) -> None:
         jax.debug.callback(self._tell, value)
@@ -81,4 +81,4 @@ def hook(
         back = None if backward is None else _Listener(backward, name)
         return _hook(ahead, back)(last)
 
-    return operate(model, where, change)
+    return substitute(model, where, change)

@@ -20,9 +20,9 @@ from nnkit.compiler.state import (
 )
 from nnkit.errors import BadValueError, listing
 from nnkit.functional.arrays import wide_dtype
-from nnkit.graph.analysis import Graph
-from nnkit.graph.copying import pinned
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
+from nnkit.graph.surgery import copy_model
 from nnkit.models import bases
 from nnkit.models.selection import Where, matrices_or_kernels
 from nnkit.paths import StrPath
@@ -88,7 +88,7 @@ def lora(
     draw = drawer()
     for path, (spec, dtype) in specs.items():
         leaves[path] = "params", draw(as_key(key), path, spec, None).astype(dtype)
-    model = pinned(graph, formats=formats)
+    model = copy_model(graph, formats=formats)
     state = from_leaves(leaves, frozen.frozen_buffers, state._metadata)
     return model, with_metadata(state, Graph(model))
 
@@ -178,7 +178,7 @@ def load_adapters(
                 f"model has alpha={alpha:g}. Pass alpha={trained:g} to models.lora."
             )
     base = {name: leaf for name, (_, leaf) in leaves.items() if name not in saved}
-    with files.decoding(path):
+    with files.description_errors(path):
         other = bases.differences(description, base) if strict else []
     if other:
         raise BadValueError(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnkit.storage.tensor_files import crc
+from nnkit.storage.container import crc
 from nnkit.weights.quantized import STEP
 
 _VALUES = 8

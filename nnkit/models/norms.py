@@ -2,9 +2,9 @@
 
 from nnkit.compiler.state import ModelState, all_leaves, from_leaves
 from nnkit.errors import BadValueError
-from nnkit.graph.analysis import Graph
-from nnkit.graph.copying import pinned
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
+from nnkit.graph.surgery import copy_model
 from nnkit.models.selection import Where, kernels
 from nnkit.weights.low_rank import base_format
 from nnkit.weights.normalized import (
@@ -29,7 +29,7 @@ def _normed(model: Model, state: ModelState, where: Where, norm: Norm) -> tuple[
             f"{path!r} is int8 or has an adapter, and a norm acts on plain weights. "
             f"Call {norm.name}_norm before quantize and lora."
         )
-    return pinned(graph, formats=graph.formats | dict.fromkeys(paths, norm)), paths
+    return copy_model(graph, formats=graph.formats | dict.fromkeys(paths, norm)), paths
 
 
 def weight_norm(model: Model, state: ModelState, where: Where) -> tuple[Model, ModelState]:

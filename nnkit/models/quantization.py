@@ -3,9 +3,9 @@
 from nnkit import checks
 from nnkit.compiler.passes.folding import merge_norms
 from nnkit.compiler.state import ModelState, all_leaves, from_leaves
-from nnkit.graph.analysis import Graph
-from nnkit.graph.copying import pinned
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
+from nnkit.graph.surgery import copy_model
 from nnkit.models.selection import Where, matrices
 from nnkit.weights.low_rank import base_format, with_base
 from nnkit.weights.plain import PLAIN, dense_weight
@@ -45,4 +45,4 @@ def quantize(
         stored = new.store(parts[""] if old == PLAIN else dense_weight(old, parts))
         leaves |= {path + suffix: ("buffers", array) for suffix, array in stored.items()}
         formats[path] = with_base(formats.get(path, PLAIN), new)
-    return pinned(graph, formats=formats), from_leaves(leaves, marks, state._metadata)
+    return copy_model(graph, formats=formats), from_leaves(leaves, marks, state._metadata)

@@ -20,8 +20,8 @@ from nnkit.compiler.shapes import requested_leaves
 from nnkit.compiler.state import ModelState, check_state
 from nnkit.compiler.stores import Collector, Reader
 from nnkit.errors import BadValueError, NNKitError, listing
-from nnkit.graph.analysis import Graph, Step
 from nnkit.graph.fingerprints import fingerprint
+from nnkit.graph.graph import Graph, Step
 from nnkit.graph.naming import matches, matching
 
 Where = str | Sequence[str]

@@ -26,7 +26,7 @@ from nnkit.errors import (
     listing,
     suggestion,
 )
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model, Node
 from nnkit.models.hub.folders import CONFIG, PROCESSOR_FILES, TOKENIZER_CONFIG, TOKENIZER_FILES
 from nnkit.models.hub.pretrained import ModelClass

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnkit import checks
 from nnkit.compiler.passes.logits import ending
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.pipelines.base import Answer, Pipeline
 from nnkit.pipelines.images import ImagePipeline
 from nnkit.pipelines.text import Encoding, TextPipeline, as_texts, tokenize

@@ -8,7 +8,7 @@ import numpy as np
 
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError, import_extra, listing
-from nnkit.graph.analysis import Step
+from nnkit.graph.graph import Step
 from nnkit.pipelines.base import Assets, Pipeline, Tokenizer, as_list, shown
 from nnkit.pipelines.batching import ModelInputs, bucket_by_length, pad_batch
 

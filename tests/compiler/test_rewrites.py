@@ -12,9 +12,10 @@ import pytest
 import nnkit as nk
 from nnkit.compiler import caching, passes
 from nnkit.compiler.passes import logits, loops
+from nnkit.training import microbatch
 from nnkit.training.objective import fused_head
 from nnkit.training.objective.base import Scoring
-from nnkit.training.step import evaluator, slicing, stepping
+from nnkit.training.step import evaluator, stepping
 from tests.compiler import random_graphs
 from tests.compiler.random_graphs import BATCH_NORM, DROPOUT, TANH, WIDTH, Part, draw
 from tests.support import KEY, close, labels, normal, random_like, random_state, swept
@@ -106,7 +107,7 @@ def test_slices_are_even_and_only_for_large_batches():
     x = {"x": normal(1, 32, 32, 3)}
     state = random_state(model, x)
     survey = objective.survey(state, x, True)
-    small, even, prime = (slicing.slice_rows(survey, state, rows) for rows in (32, 256, 251))
+    small, even, prime = (microbatch.slice_rows(survey, state, rows) for rows in (32, 256, 251))
     assert small == 32 and even in (32, 64, 128) and even <= prime < 251
 
 

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import nnkit as nk
-from nnkit.compiler.independence.proof import treats_apart
+from nnkit.compiler.independence.proof import is_independent
 from tests.export.exports import exported
 from tests.support import close, normal
 
@@ -42,7 +42,7 @@ def doubled(name, axis=0):
 def test_a_test_of_the_size_proves_nothing_of_that_axis(name):
     x = [jax.ShapeDtypeStruct((3, 5, 4), np.float32)]
     for function in (doubled(name), jax.jit(doubled(name))):
-        assert [treats_apart(function, x, axis) for axis in (0, 1)] == [False, True]
+        assert [is_independent(function, x, axis) for axis in (0, 1)] == [False, True]
 
 
 def harmless(x):
@@ -53,7 +53,7 @@ def harmless(x):
 
 def test_a_test_with_one_answer_is_harmless(tmp_path):
     before = sys.gettrace()
-    assert treats_apart(harmless, [jax.ShapeDtypeStruct((3, 5, 4), np.float32)], 0)
+    assert is_independent(harmless, [jax.ShapeDtypeStruct((3, 5, 4), np.float32)], 0)
     assert exported(tmp_path, STEPS >> nk.fn(harmless), NONE).shapes["x"] == ("batch", "x_1", 4)
     assert sys.gettrace() is before
 

@@ -10,7 +10,7 @@ from scipy import stats
 
 import nnkit as nk
 from nnkit import functional as F
-from nnkit.functional import draws
+from nnkit.functional.random import uniform as random_uniform
 from tests.support import KEY, close, labels, normal, refused, run, same
 
 ROWS = 2000
@@ -92,7 +92,7 @@ def test_a_warp_is_a_turn_a_zoom_and_a_shift_in_their_ranges():
 
 def test_what_a_shift_uncovers_is_zero():
     results = augmented(F.random_affine, np.ones((1, 4, 6, 1)), shift=1)
-    shifts = 2 * np.asarray(jax.jit(draws.uniform, static_argnums=1)(KEY, (ROWS, 4)))[:, 1:3] - 1
+    shifts = 2 * np.asarray(jax.jit(random_uniform, static_argnums=1)(KEY, (ROWS, 4)))[:, 1:3] - 1
     close(results.mean((1, 2, 3)), (1 - np.abs(shifts)).prod(1))
 
 

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import nnkit as nk
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from tests.support import KEY, ROOT, close, differ, names, normal, random_state, refused, same
 
 GOLDEN = ROOT / "tests" / "golden" / "format-2" / "inference_block.safetensors"

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import nnkit as nk
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from tests.compiler.streams import streamed
 from tests.layers.table import HOLD_CODE, STREAMS, TABLE, case
 from tests.support import (

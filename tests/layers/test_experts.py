@@ -9,9 +9,9 @@ import pytest
 import nnkit as nk
 from nnkit import functional as F
 from nnkit import models
-from nnkit.compiler.independence.rows import Rows, survey
+from nnkit.compiler.independence.rows import Rows, analyze_rows
 from nnkit.compiler.programs import Program
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from tests.support import close, differ, normal, random_like, random_state, refused, same
 
 X = nk.input("x", (None, None, 6))
@@ -67,8 +67,8 @@ def test_the_balance_loss_counts_real_tokens_only():
 
 def test_a_batch_is_padded_but_never_cut_under_the_balance_loss():
     program = Program(Graph(MODEL))
-    assert survey(program, STATE, {"x": DATA}, True).rows == Rows.MASKED
-    assert survey(program, STATE, {"x": DATA}, False, with_losses=False).rows == Rows.APART
+    assert analyze_rows(program, STATE, {"x": DATA}, True).rows == Rows.MASKED
+    assert analyze_rows(program, STATE, {"x": DATA}, False, with_losses=False).rows == Rows.APART
     x = normal(5, 7, 6)
     y = by_token(x, *kernels_of(STATE))
     options = {"loss": "mse", "optimizer": optax.sgd(0), "batch_size": 3, "shuffle": False}

@@ -14,7 +14,7 @@ from nnkit.compiler.keys import as_key
 from nnkit.compiler.programs import Program, Result
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import describe, is_floating, trailing
+from nnkit.functional.arrays import append_axes, describe, is_floating
 from nnkit.graph.graph import Graph, Step
 from nnkit.graph.nodes import Model
 from nnkit.graph.selection import Selector, select
@@ -95,7 +95,9 @@ def activations(
 
     def nan_unless(value: object, ran: Array) -> object:
         return jax.tree.map(
-            lambda a: jnp.where(trailing(ran, a.ndim), a, jnp.nan) if is_floating(a.dtype) else a,
+            lambda a: (
+                jnp.where(append_axes(ran, a.ndim), a, jnp.nan) if is_floating(a.dtype) else a
+            ),
             value,
         )
 

@@ -18,7 +18,7 @@ import numpy as np
 from nnkit.compiler.passes.folding import fold_affines, merge_adapters, merge_norms
 from nnkit.compiler.passes.loops import roll_repeats
 from nnkit.compiler.state import ModelState
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 
 
 def on_cpu() -> bool:

@@ -9,10 +9,10 @@ from jax import Array
 
 from nnkit.compiler.state import Leaf, ModelState, all_leaves, from_leaves
 from nnkit.functional.arrays import wide
-from nnkit.graph.analysis import Graph, Step
-from nnkit.graph.copying import pinned
 from nnkit.graph.definitions import with_options
+from nnkit.graph.graph import Graph, Step
 from nnkit.graph.nodes import Node
+from nnkit.graph.surgery import copy_model
 from nnkit.graph.traits import Affine
 from nnkit.graph.weights import WeightFormat
 from nnkit.weights.low_rank import DOWN, base_format, with_base
@@ -30,7 +30,7 @@ def _rebuilt(
 ) -> tuple[Graph, ModelState]:
     if formats == graph.formats:
         return graph, state
-    return Graph(pinned(graph, formats=formats)), from_leaves(
+    return Graph(copy_model(graph, formats=formats)), from_leaves(
         leaves, state.frozen_buffers, state._metadata
     )
 
@@ -97,4 +97,4 @@ def fold_affines(graph: Graph, state: ModelState) -> tuple[Graph, ModelState]:
         fold(step, linear, step.traits.affine)
         return replace(node.sources[0], layer=with_options(linear.layer, use_bias=True))
 
-    return Graph(pinned(graph, edit)), from_leaves(leaves, state.frozen_buffers)
+    return Graph(copy_model(graph, edit)), from_leaves(leaves, state.frozen_buffers)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import jax
 
-from nnkit.graph.analysis import Graph, Step
-from nnkit.graph.copying import pinned_nodes
 from nnkit.graph.definitions import complete_layer, with_options
+from nnkit.graph.graph import Graph, Step
 from nnkit.graph.nodes import Node
+from nnkit.graph.surgery import copy_nodes
 from nnkit.graph.traits import Squash, Values
 from nnkit.graph.traversal import postorder
 
@@ -66,7 +66,7 @@ def defer_product(node: Node) -> Node:
 
 def with_logits(graph: Graph, wanted: Sequence[Wanted]) -> Graph:
     """The graph that gives `(outputs, [the logits of each of wanted])`."""
-    copies = pinned_nodes(graph)
+    copies = copy_nodes(graph)
 
     def logits(output: Step) -> Node:
         end = ending(output)

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 
 from nnkit.compiler.planning import Plan, entries_of, iterations_of, members, plan
-from nnkit.graph.analysis import Graph, Step
-from nnkit.graph.copying import pinned
 from nnkit.graph.fingerprints import fingerprint
-from nnkit.graph.layout import nesting
+from nnkit.graph.graph import Graph, Step
+from nnkit.graph.naming import scope_signature
 from nnkit.graph.scopes import Construct, Scope, lineage
+from nnkit.graph.surgery import copy_model
 
 # A loop's steps are slower than unrolled ones, so a short repeat is better left as it is.
 FEWEST_ITERATIONS = 16
@@ -23,7 +23,7 @@ def _computation(steps: list[Step], entry: Step, depth: int) -> Hashable:
             fingerprint(step.layer),
             step.node.wiring,
             tuple(places.get(source, source) for source in step.sources),
-            nesting(lineage(step.node.scope)[depth:], scopes),
+            scope_signature(lineage(step.node.scope)[depth:], scopes),
         )
         for step in steps
     )
@@ -79,4 +79,4 @@ def roll_repeats(graph: Graph, fewest: int | None = None) -> Graph:
             is_long = len(iterations) >= (fewest or FEWEST_ITERATIONS)
             if is_long and _can_roll(graph, repeat, iterations):
                 loops[repeat] = Construct.LOOP
-    return Graph(pinned(graph, constructs=loops)) if loops else graph
+    return Graph(copy_model(graph, constructs=loops)) if loops else graph

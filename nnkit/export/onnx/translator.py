@@ -18,7 +18,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Va
 from jax.typing import ArrayLike
 
 from nnkit.compiler.frames import Arguments, Call, Frame
-from nnkit.compiler.jaxprs import opened
+from nnkit.compiler.jaxprs import as_jaxpr
 from nnkit.errors import BadValueError
 from nnkit.export.onnx.builder import (
     Builder,
@@ -32,7 +32,7 @@ from nnkit.export.onnx.builder import (
     onnx_dtype,
 )
 from nnkit.functional.arrays import lenient
-from nnkit.graph.analysis import Step
+from nnkit.graph.graph import Step
 
 # An array; or sizes, which become a vector of int64; or None, for an input that is left out.
 NodeInput = Array | Shape | None
@@ -134,7 +134,7 @@ class Translator(Builder):
 
     def run(self, program: Jaxpr | ClosedJaxpr, operands: Sequence[LazyTensor]) -> list[LazyTensor]:
         """Add the nodes of a program to the current graph."""
-        jaxpr = opened(program)
+        jaxpr = as_jaxpr(program)
         constants = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
         tensors: dict[Var, LazyTensor] = dict(zip(jaxpr.invars, operands, strict=True))
 

@@ -25,7 +25,7 @@ from nnkit.export.onnx.translator import LayerScopes, Translator
 from nnkit.export.symbolic import Bound
 from nnkit.functional.arrays import is_static
 from nnkit.functional.kernels.variants import intercept_kernels
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.storage.container import atomically, flush
 
 MAX_BYTES = 2**31 - 2**26  # of the weights in the model's own file, whose format ends at 2 GiB

@@ -18,14 +18,13 @@ from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import ModelState, all_leaves
 from nnkit.errors import BadValueError, NNKitError, listing
 from nnkit.functional.arrays import common_dtype
-from nnkit.graph.analysis import Graph
-from nnkit.graph.copying import pinned
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model, Node
-from nnkit.graph.surgery import extract
+from nnkit.graph.surgery import copy_model, extract
+from nnkit.graph.weights import LeafSpec
 from nnkit.models.families.family import HeadSpec, classifies
 from nnkit.models.hub.pretrained import ModelClass, as_state
 from nnkit.weights.quantized import STEP
-from nnkit.weights.leaves import Spec
 
 FlatLeaves = dict[str, Array]  # by their paths
 # Layer options that show only in a text longer than the example, so they are compared directly.
@@ -54,7 +53,7 @@ class Match(NamedTuple):
 def find_match(like: ModelClass, model: Model, state: ModelState) -> Match:
     """The class of `like`'s family that computes what the model does, or else its encoder."""
     graph = Graph(model)
-    plain = pinned(graph, formats={})
+    plain = copy_model(graph, formats={})
     leaves = _plain_leaves(graph, leaf_specs(Program(Graph(plain))), state)
     match = _search(like, dict.fromkeys([like.name, *like.family.architectures]), plain, leaves)
     if isinstance(match, Match):
@@ -93,14 +92,14 @@ def _search(
     return reasons
 
 
-def _plain_leaves(graph: Graph, specs: Mapping[str, Spec], state: ModelState) -> FlatLeaves:
+def _plain_leaves(graph: Graph, specs: Mapping[str, LeafSpec], state: ModelState) -> FlatLeaves:
     """Each weight as one floating array: adapters merged, int8 expanded, norms worked out."""
     stored = {path: value for path, (_, value) in all_leaves(state).items()}
 
     def plain(path: str) -> Array:
         if path not in graph.formats:
             return stored[path]
-        spec = Spec(specs[path].shape, initializers.zeros())
+        spec = LeafSpec(specs[path].shape, initializers.zeros())
         with jax.default_matmul_precision("highest"):
             weight = graph.formats[path].load(
                 spec, lambda end, _: stored[path + end], lambda *_: None
@@ -115,7 +114,7 @@ def _plain_leaves(graph: Graph, specs: Mapping[str, Spec], state: ModelState) ->
     return pooler | {path: plain(path) for path in specs}
 
 
-def _renamed(graph: Graph, leaves: FlatLeaves, specs: Mapping[str, Spec]) -> FlatLeaves | str:
+def _renamed(graph: Graph, leaves: FlatLeaves, specs: Mapping[str, LeafSpec]) -> FlatLeaves | str:
     """The leaves under the names of `specs`, or why they do not fit.
 
     Layers that the user named are paired, in order, with those that are missing.

@@ -25,18 +25,17 @@ from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import ModelState, from_leaves
 from nnkit.errors import BadFileError, BadValueError, ForeignFileError, listing
 from nnkit.functional.arrays import is_floating, wide_dtype
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
-from nnkit.models.families.blocks import SMALL_NORMAL
-from nnkit.models.families.catalog import FAMILIES
+from nnkit.graph.weights import LeafSpec
 from nnkit.models.families.config import Config
-from nnkit.models.families.family import Architecture, Family, HeadSpec, classifies
+from nnkit.models.families.family import FAMILIES, Architecture, Family, HeadSpec, classifies
 from nnkit.models.families.links import UNCHANGED, Link, covering, inside
+from nnkit.models.families.parts import SMALL_NORMAL
 from nnkit.models.hub.folders import CONFIG
 from nnkit.models.hub.repository import JsonObject, Repository
 from nnkit.paths import StrPath
-from nnkit.storage.tensor_files import TensorFile, aligned, opened
-from nnkit.weights.leaves import Spec
+from nnkit.storage.container import TensorFile, aligned, open_safetensors
 
 _NEVER_IMPLEMENTED = """
     quantization_config pruned_heads per_layer_config transformers_weights configuration_files
@@ -87,7 +86,7 @@ def load(
     new_head = new_classes or head is not None
     wanted = stored.with_head(head, new_classes) if new_head else stored
     with ExitStack() as stack:
-        shards = [stack.enter_context(opened(path)) for path in repository.weight_files()]
+        shards = [stack.enter_context(open_safetensors(path)) for path in repository.weight_files()]
         tensors = Tensors(shards, [other.prefix for other in stored.family.architectures.values()])
         if bare or (not new_head and _was_saved_bare(stored, tensors)):
             wanted = stored.bare()
@@ -102,7 +101,7 @@ def load(
     return model, as_state(specs, leaves)
 
 
-def as_state(specs: Mapping[str, Spec], leaves: Mapping[str, Array]) -> ModelState:
+def as_state(specs: Mapping[str, LeafSpec], leaves: Mapping[str, Array]) -> ModelState:
     groups = {path: "buffers" if spec.is_buffer else "params" for path, spec in specs.items()}
     return from_leaves({path: (groups[path], leaves[path]) for path in specs}, ())
 
@@ -168,7 +167,7 @@ class ModelClass(NamedTuple):
                 f"The config of {self.source} describes no model: {error}"
             ) from error
 
-    def links(self, leaves: Mapping[str, Spec | Array]) -> tuple[list[Link], list[Link]]:
+    def links(self, leaves: Mapping[str, LeafSpec | Array]) -> tuple[list[Link], list[Link]]:
         """The links between these leaves and the checkpoint's tensors: the body's, and the head's."""
         shapes = {path: leaf.shape for path, leaf in leaves.items()}
         return covering(self.family.tensors, shapes), covering(self.architecture.tensors, shapes)
@@ -256,7 +255,7 @@ def _build(wanted: ModelClass, tensors: Tensors, classes: int | None) -> Model:
     )
 
 
-def _specs(wanted: ModelClass, model: Model, dtype: DTypeLike) -> dict[str, Spec]:
+def _specs(wanted: ModelClass, model: Model, dtype: DTypeLike) -> dict[str, LeafSpec]:
     """The model's leaves in `dtype`, but for buffers and what its family keeps in float32."""
     specs = leaf_specs(Program(Graph(model)))
     dtypes = {path: np.float32 if spec.is_buffer else dtype for path, spec in specs.items()}
@@ -278,7 +277,7 @@ def _drop_stored_head(stored: ModelClass, wanted: ModelClass, tensors: Tensors) 
 def _links_to_read(
     wanted: ModelClass,
     tensors: Tensors,
-    specs: dict[str, Spec],
+    specs: dict[str, LeafSpec],
     new_head: bool,
     new_classes: bool,
     may_start_fresh: bool,
@@ -324,7 +323,7 @@ def _check_names(wanted: ModelClass, links: list[Link], tensors: Tensors, lenien
 
 
 def _read_leaves(
-    links: Sequence[Link], tensors: Tensors, specs: Mapping[str, Spec]
+    links: Sequence[Link], tensors: Tensors, specs: Mapping[str, LeafSpec]
 ) -> dict[str, Array]:
     """Read one link at a time, so that loading needs little memory beside the result."""
 
@@ -339,7 +338,7 @@ def _read_leaves(
     return leaves
 
 
-def _read_link(link: Link, tensors: Tensors, specs: Mapping[str, Spec]) -> dict[str, Array]:
+def _read_link(link: Link, tensors: Tensors, specs: Mapping[str, LeafSpec]) -> dict[str, Array]:
     first = specs[link.leaves[0]]
     dtype = np.dtype(first.dtype)
     arrays = [tensors.read(n, None if link.conversion.computes else dtype) for n in link.tensors]
@@ -363,7 +362,7 @@ def _read_link(link: Link, tensors: Tensors, specs: Mapping[str, Spec]) -> dict[
     return leaves
 
 
-def _fresh_leaf(path: str, spec: Spec) -> Array:
+def _fresh_leaf(path: str, spec: LeafSpec) -> Array:
     """A leaf of a new head. Small kernels keep the body's first gradients small."""
     init = SMALL_NORMAL if path.endswith("kernel") else spec.init
     value = drawer()(as_key(0), path, replace(spec, init=init, dtype=np.dtype(np.float32)), None)

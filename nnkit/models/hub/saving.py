@@ -13,7 +13,7 @@ from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState, check_state, compute_dtype
 from nnkit.errors import BadFileError, BadTypeError, BadValueError, NNKitError
 from nnkit.functional.arrays import common_dtype
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
 from nnkit.models.families.family import classifies
 from nnkit.models.hub import folders

@@ -20,13 +20,13 @@ from nnkit import checks
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadFileError, listing
 from nnkit.functional.arrays import is_floating, wide
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Layer
 from nnkit.layers.activations import Activation
-from nnkit.models.families.blocks import EXACT_GELU
+from nnkit.models.families.parts import EXACT_GELU
 from nnkit.models.hub.folders import CONFIG, MODULES, WEIGHTS, parse_modules
 from nnkit.models.hub.repository import JsonObject, Repository
-from nnkit.storage.tensor_files import opened
+from nnkit.storage.container import open_safetensors
 
 _EMBEDDER, _RERANKER = "SentenceTransformer", "CrossEncoder"  # the library's two kinds of model
 # The default of each kind: the transformer's task, which output is read, and its new name.
@@ -321,7 +321,7 @@ def _read_layer(
         if options.get("use_residual"):
             raise unsupported(source, "a dense module with a residual")
         name = str(folder).lower()
-        with opened(repository.fetch(str(folder / WEIGHTS))) as tensors:
+        with open_safetensors(repository.fetch(str(folder / WEIGHTS))) as tensors:
             params = config.params[name] = {"kernel": tensors.tensor("linear.weight").T}
             if has_bias := "linear.bias" in tensors.entries:
                 params["bias"] = tensors.tensor("linear.bias")

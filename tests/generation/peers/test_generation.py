@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from nnkit import models
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from tests.models.peers.test_families import loaded, written
 from tests.support import labels, normal, same, swept
 

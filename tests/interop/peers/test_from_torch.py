@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as T
 
 import nnkit as nk
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from tests.export.exports import exported
 from tests.interop.peers.imports import Written, arrays, check_import, shaken
 from tests.support import close, differ, labels, names, normal, python, refused, same, swept

@@ -11,7 +11,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 import nnkit as nk
 from nnkit import functional as F
-from nnkit.functional.relative_positions import bucket_table
+from nnkit.functional.positions import bucket_table
 from tests.support import close, labels, normal, random_state, same
 
 CONTEXT = {"factor": 4.0, "original_max_position_embeddings": 64}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import nnkit as nk
 from nnkit import functional as F
-from nnkit.functional import draws
+from nnkit.functional.random import uniform as random_uniform
 from tests.layers.peers.agreement import agree, channels_first, doubles, drawn, packed, sizes
 from tests.support import KEY, close, labels, random_state, same
 
@@ -351,7 +351,7 @@ def test_pixel_shuffle_l2_normalize_and_an_embedding_with_padding():
 
 def test_a_random_warp_is_a_grid_sample():
     x = doubles((5, 9, 9, 2))[0].astype(np.float32)
-    angle, down, right, zoom = torch.tensor(np.array(2 * draws.uniform(KEY, (5, 4)) - 1)).T
+    angle, down, right, zoom = torch.tensor(np.array(2 * random_uniform(KEY, (5, 4)) - 1)).T
     cos, sin = (wave(angle * np.pi / 3) / (1 + 0.4 * zoom) for wave in (torch.cos, torch.sin))
     turn = torch.stack([cos, -sin, sin, cos], 1).reshape(5, 2, 2)
     shift = -turn @ torch.stack([right, down], 1)[..., None] * 2 * 0.3

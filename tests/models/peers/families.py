@@ -16,7 +16,7 @@ import transformers
 
 import nnkit as nk
 from nnkit import models
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.models import from_pretrained
 from tests.support import close, labels, normal, same
 

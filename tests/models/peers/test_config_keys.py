@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import nnkit as nk
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.models.families.family import FAMILIES
 from tests.models.peers.families import (
     LLAMA_3,

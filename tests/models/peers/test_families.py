@@ -9,7 +9,7 @@ import transformers
 
 import nnkit as nk
 from nnkit import models
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from nnkit.models import save_pretrained
 from nnkit.models.families.family import FAMILIES
 from tests.models.peers.families import (

@@ -14,7 +14,7 @@ import transformers
 
 import nnkit as nk
 from nnkit import models
-from nnkit.graph.analysis import Graph
+from nnkit.graph.graph import Graph
 from tests.models.peers.families import (
     assert_generates,
     assert_serves,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx_ir as ir
 
-from nnkit.compiler.jaxprs import opened
+from nnkit.compiler.jaxprs import as_jaxpr
 from nnkit.export.onnx.builder import LazyTensor, NoRuleError, ValueType
 from nnkit.export.onnx.translator import WITH_RULE, Operation, Rule, Translator, value_type
 
@@ -64,7 +64,7 @@ def _cond(g: Translator, op: Operation) -> list[LazyTensor]:
 def _scan(g: Translator, op: Operation) -> list[LazyTensor]:
     # Versions of JAX differ in how they list the operands. What is scanned has one more axis.
     program = op.params["jaxpr"]
-    jaxpr = opened(program)
+    jaxpr = as_jaxpr(program)
     inputs = [value_type(var) for var in jaxpr.invars]
     ends = zip(op.results, jaxpr.outvars, strict=True)
     carried = sum(result == value_type(atom) for result, atom in ends)
