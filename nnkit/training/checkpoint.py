@@ -330,7 +330,7 @@ def _encode_run(run: RunState, labels: list[Label]) -> tuple[Tensors, Record]:
         "format": migrations.CHECKPOINT_FORMAT,
         "callbacks": labels,
         "step": run.step,
-        "position": [position.epoch, position.step, _encode_cursor(encoder, position.cursor)],
+        "position": [position.passes, position.step, _encode_cursor(encoder, position.cursor)],
         "totals": encoder.value(run.totals and jax.tree.map(to_host, tuple(run.totals))),
         "columns": encoder.value({name: _stacked(a) for name, a in run.history.items()}),
         "stop": int(run.stop),
@@ -358,6 +358,7 @@ def _decode_run(
             _decode_memory(decoder, memories.get(n, {}), visible) for n in range(len(labels))
         ],
         step=record["step"],
+        epoch=epoch,
         position=Position(epoch, step, cursor and StreamCursor(**cursor)),
         totals=totals and Totals(*totals),
         history={name: _unstacked(a) for name, a in decoder.value(record["columns"]).items()},

@@ -51,6 +51,6 @@ def update(
         return jnp.where((updates > 1) & jnp.isfinite(average), moved, leaf)
 
     new = jax.tree.map(one, averages, averaged_leaves(state))
-    return (
-        new if has_updated is None else jax.tree.map(partial(jnp.where, has_updated), new, averages)
-    )
+    if has_updated is None:
+        return new
+    return jax.tree.map(partial(jnp.where, has_updated), new, averages)

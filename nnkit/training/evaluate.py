@@ -151,7 +151,7 @@ class Evaluator:
         return logs
 
     def _spans(self, stacks: Iterable[BatchStack]) -> Iterator[tuple[BatchStack, StepSpan]]:
-        """Whole stacks; or single batches, so that the device holds the outputs of no more."""
+        """Whole stacks. For host metrics, single batches: the device holds the outputs of one."""
         done = 0
         for stack in stacks:
             size = 1 if self._objective.host_metrics else stack.steps

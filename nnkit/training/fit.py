@@ -108,7 +108,7 @@ def fit(
     placement = Placement.of(sharding)
     state = as_model_state(state)
 
-    # loss= or objective= -> the objective to minimize
+    # loss= or objective= -> an Objective
     precision, optimize = precision or half_precision(state), optimize and not debug
     asked = ObjectiveOptions(loss, objective, metrics, loss_weights, transform, precision, optimize)
     goal = make_objective(model, asked._replace(platform=placement.platform(state)))
@@ -132,7 +132,8 @@ def fit(
     validate = None
     if (held_out := sources.validation) is not None:
         held_out.prepare(start.model_state, training=False)
-        validate = Evaluator(goal, held_out, options.seed if objective else 0, "validation data")
+        val_seed = options.seed if objective else 0  # only a user's objective is given a key
+        validate = Evaluator(goal, held_out, val_seed, "validation data")
     check_state = watch_train_state(start, debug)
     if log_shapes := _dry_run(step, start, batches, validate):
         check_reads(options.callbacks, log_shapes)

@@ -121,7 +121,7 @@ class Loop:
     step: LoopStep
     data: Source
     options: LoopOptions
-    check_state: StateCheck
+    check_state: StateCheck  # raises on a state that is not finite
     identify: Callable[[Any], Identity]  # from a first state; it is called only for checkpoints
     epoch_logs: Callable[[Any, Sums], Logs] | None = None  # from a state and sums; it may validate
     model: Model | None = None  # for callbacks
@@ -141,24 +141,23 @@ class Loop:
         self._span_size = 1  # as many steps as take `CALL_SECONDS`
         self._signal = 0  # the one that any process has received
         self._loader_is_dead = False
-        self._checked_state: State | None = None
+        self._checked_state: State | None = None  # so that none is checked twice
         self._has_unsaved_work = False
 
     def run(self, start: State) -> Run:
         """Train `start`, which is consumed. An error from the first callback on gets a `run`."""
-        with ExitStack() as stack:
-            stack.enter_context(closing(self._progress))
-            self._run = RunState(start, memories=[{} for _ in self.options.callbacks])
-            restored = self._resume(stack)
-            run = self._run
+        run = self._run = RunState(start, memories=[{} for _ in self.options.callbacks])
+        with closing(self._progress), ExitStack() as resources:
+            if restored := self._resume(resources):
+                run = self._run = restored.run
             self._trace()
-            stack.enter_context(self._signals)
+            resources.enter_context(self._signals)
             try:
                 self._start(restored)
-                while run.position.epoch < self.options.epochs and not self._is_ending:
+                while run.epoch < self.options.epochs and not self._is_ending:
                     self._run_epoch()
-                self._check()
-                self._save()
+                self._check_finite()
+                self._checkpoint()
                 self._callbacks.call(run, "on_end", run.last_logs())
             except BaseException as error:
                 self._rescue(error)
@@ -175,7 +174,7 @@ class Loop:
         if self._run_steps() or not self._signal:
             self._end_epoch()
         if self.options.checkpoint_every is None:
-            self._save()
+            self._checkpoint()
 
     def _run_steps(self) -> bool:
         """Run spans to the end of the data, and tell whether nothing cut that short."""
@@ -186,21 +185,23 @@ class Loop:
                 while index < stack.steps:
                     if self._is_ending:
                         return False
-                    to_pauses = [period - self._run.step % period for period in self._periods]
-                    count = min(stack.steps - index, self._span_size, *to_pauses)
+                    until_due = [period - self._run.step % period for period in self._periods]
+                    count = min(stack.steps - index, self._span_size, *until_due)
                     self._run_span(stack, index, count)
                     index += count
         return not self._loader_is_dead
 
     def _run_span(self, stack: BatchStack, start: int, count: int) -> None:
         run = self._run
-        epoch = run.position.epoch + 1
+        epoch = run.epoch + 1
 
         # Run it.
         began = time.perf_counter()
         span = StepSpan(start, start + count, run.step, self._key_data)
         result = self.step.run_span(run.state, run.totals or self._zero_totals(), stack, span)
         finite = bool(result.finite)  # which waits for the device
+        steps_in_time = int(count * CALL_SECONDS / (time.perf_counter() - began))
+        self._span_size = min(max(steps_in_time, 1), self.step.max_span)
         run.state, run.totals, self._has_unsaved_work = result.state, result.totals, finite
 
         # Check it.
@@ -208,51 +209,48 @@ class Loop:
             stop = int(result.stop)
             when = f"at step {run.step + stop - start}, in epoch {epoch}"
             sums = jax.tree.map(to_host, result.last_sums)
-            raise NonFiniteError(
-                self.step.explain(run.state, sums, stack.host_batches(stop - 1), when)
-            )
+            batches = stack.host_batches(stop - 1)
+            raise NonFiniteError(self.step.explain(run.state, sums, batches, when))
         run.step += count
-        run.position = Position(run.position.epoch, run.position.step + count, stack.cursor)
+        run.position = Position(run.position.passes, run.position.step + count, stack.cursor)
 
         # Log.
         if any(run.step % period == 0 for period in self._callback_periods):
             logs = self.step.logs(jax.tree.map(to_host, result.last_sums))
             run.pending = PendingHook("on_step", epoch, logs)
-        fitting = int(count * CALL_SECONDS / (time.perf_counter() - began))
-        self._span_size = min(max(fitting, 1), self.step.max_span)
         if self._progress.due:
             self._progress.step(epoch, run.position.step, self.step.logs(result.totals.on_host()))
 
         # Call back, and checkpoint.
         self._call_back()
         if (every := self.options.checkpoint_every) and run.step % every == 0:
-            self._save()
+            self._checkpoint()
 
     def _end_epoch(self) -> None:
-        """Validate, add a row to the history, and call back."""
+        """Validate, add a row to the history, turn to the next pass over the data, and call back."""
         run = self._run
         assert run.totals is not None
-        self._check()
+        self._check_finite()
         with self._reading_data():
             sums = run.totals.on_host()
             logs = self.epoch_logs(run.state, sums) if self.epoch_logs else self.step.logs(sums)
         if self._loader_is_dead:
             return
-        epoch, steps = run.position.epoch + 1, run.position.step
-        run.record(epoch, logs)
-        run.position = Position(epoch, 0, self.data.cursor() if self._checkpoints else None)
+        steps, cursor = run.position.step, self.data.cursor() if self._checkpoints else None
+        run.position = Position(run.position.passes + 1, 0, cursor)
+        run.epoch += 1
+        run.record(run.epoch, logs)
         run.totals = None
-        run.pending = PendingHook("on_epoch", epoch, logs)
+        run.pending = PendingHook("on_epoch", run.epoch, logs)
         self._has_unsaved_work = True
-        self._progress.epoch(epoch, steps, logs)
+        self._progress.epoch(run.epoch, steps, logs)
         self._call_back()
 
     def _call_back(self) -> None:
         """Call the pending hook, and have all processes agree on what comes next."""
         self._callbacks.call_pending(self._run)
-        self._signal, stop, negated_size = self.step.placement.all_max(
-            self._signals.received, self._run.stop, -self._span_size
-        )
+        votes = self._signals.received, self._run.stop, -self._span_size  # the least size wins
+        self._signal, stop, negated_size = self.step.placement.all_max(*votes)
         self._run.stop, self._span_size = Stop(stop), -negated_size
         self._signals.raise_deferred()
 
@@ -260,14 +258,14 @@ class Loop:
     def _is_ending(self) -> bool:
         return bool(self._signal or self._run.stop)
 
-    def _check(self) -> None:
+    def _check_finite(self) -> None:
         if self._checked_state is not self._run.state:
             self.check_state(self._run.state, self._run.step)
             self._checked_state = self._run.state
 
-    def _save(self) -> None:
+    def _checkpoint(self) -> None:
         if self._checkpoints is not None and self._has_unsaved_work:
-            self._check()
+            self._check_finite()
             self._checkpoints.save(self._run)
             self._has_unsaved_work = False
 
@@ -279,19 +277,18 @@ class Loop:
 
     # Starting and resuming
 
-    def _resume(self, stack: ExitStack) -> Restored | None:
-        """Claim the folder, if there is one, and go to where its newest checkpoint stands."""
+    def _resume(self, resources: ExitStack) -> Restored | None:
+        """Claim the folder, if there is one, and read its newest checkpoint, to which the data goes."""
         if self.options.folder is None:
             return None
         start = self._run.state
         checkpoints = Checkpoints(self.options, self.step.placement, start, self.identify)
-        self._checkpoints = stack.enter_context(closing(checkpoints))
+        self._checkpoints = resources.enter_context(closing(checkpoints))
         if restored := checkpoints.open(start, self.data.cursor()):
-            self._run = restored.run
-            if not self.data.resume(self._run.position.cursor, self.options.anyway):
+            if not self.data.resume(restored.run.position.cursor, self.options.anyway):
                 raise other_run(restored.path, ["data"])
             jax.tree.map(lambda leaf: leaf.delete(), start)  # or the caller would keep it in memory
-            self._progress.say(f"resuming after step {self._run.step}")
+            self._progress.say(f"resuming after step {restored.run.step}")
         return restored
 
     def _trace(self) -> None:
@@ -313,18 +310,18 @@ class Loop:
         if run.totals is not None:
             run.totals = run.totals.completed(self._sum_shapes)
             if self.options.anyway and _sizes(run.totals) != _sizes(self._zero_totals()):
-                run.position, run.totals = Position(run.position.epoch), None  # it has other logs
+                run.position, run.totals = Position(run.position.passes), None  # it has other logs
                 self.data.resume(None, anyway=True)
         if run.stop == Stop.FOR_NOW:
             run.stop = Stop.NO
         self._callbacks.call(run, "on_start", {})
         if restored is None:
             return
-        has_epochs_left = run.position.epoch < self.options.epochs
+        has_epochs_left = run.epoch < self.options.epochs
         if restored.adjustments and (run.stop or not has_epochs_left):
             raise other_run(restored.path, restored.adjustments)
         if run.stop and has_epochs_left:
-            self._progress.say(f"a callback stopped this run in epoch {run.position.epoch}")
+            self._progress.say(f"a callback stopped this run in epoch {run.epoch}")
         if run.pending is not None:
             self._has_unsaved_work = True
             self._call_back()
@@ -355,7 +352,7 @@ class Loop:
         can_save = self._checkpoints and jax.process_count() == 1 and not self._signals.forced
         if can_save and self._has_unsaved_work:
             try:
-                self._save()
+                self._checkpoint()
             except Exception as failure:
                 if repr(failure) != repr(error):
                     error.add_note(

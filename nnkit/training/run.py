@@ -136,7 +136,8 @@ class RunState:
     state: State
     memories: list[Memory]  # one for each callback
     step: int = 0
-    position: Position = field(default_factory=Position)
+    epoch: int = 0  # how many have ended, each with a row of the history
+    position: Position = field(default_factory=Position)  # in the data
     totals: Totals | None = None  # since the history's last row
     history: History = field(default_factory=dict)
     stop: Stop = Stop.NO
@@ -188,7 +189,7 @@ class CallbackList:
 
     def call(self, run: RunState, hook: str, logs: Logs) -> None:
         """Call `on_start` or `on_end`, which every resume calls anew."""
-        self._call_all(run, PendingHook(hook, run.position.epoch, logs), resumable=False)
+        self._call_all(run, PendingHook(hook, run.epoch, logs), resumable=False)
 
     def call_pending(self, run: RunState) -> None:
         """Call the `on_step` or `on_epoch` that is pending, if any."""

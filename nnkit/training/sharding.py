@@ -45,11 +45,8 @@ class Placement:
         mesh, rules = (
             sharding if isinstance(sharding, tuple) and len(sharding) == 2 else (sharding, {})
         )
-        if not (
-            isinstance(mesh, Mesh)
-            and isinstance(rules, Mapping)
-            and all(isinstance(spec, PartitionSpec) for spec in rules.values())
-        ):
+        specs = rules.values() if isinstance(rules, Mapping) else [None]
+        if not (isinstance(mesh, Mesh) and all(isinstance(spec, PartitionSpec) for spec in specs)):
             raise BadTypeError(
                 f'sharding is "data", "fsdp" or (mesh, {{glob: PartitionSpec}}), got {sharding!r}.'
             )

@@ -64,6 +64,8 @@ def make_step(objective: Objective, options: StepOptions) -> "TrainingStep":
 
 
 class TrainingStep(LoopStep):
+    """The step of `fit` and `train_step`. `__call__` is one step, and `init` the first state."""
+
     def __init__(self, objective: Objective, options: StepOptions) -> None:
         refresh_constants()  # a schedule may read an array that has changed
         self.objective = objective
@@ -87,25 +89,27 @@ class TrainingStep(LoopStep):
     def __call__(self, state: TrainState, batch: Batch, key: Array) -> tuple[TrainState, Sums]:
         objective = self.objective
         info = StepInfo(True, key, state.step)
-        asked = self.options.microbatch_size
+        size = self.options.microbatch_size
         if objective.preprocess is not None:
-            batch, asked = transform_microbatches(objective.preprocess, batch, key, asked)
-        size = asked = min(asked or batch.rows, batch.rows)
-        is_one_cpu = objective.options.platform == "cpu" and self.placement.mesh is None
-        if is_one_cpu and objective.options.optimize:
-            size = min(size, objective.microbatch_size(state.model_state, batch))
+            batch, size = transform_microbatches(objective.preprocess, batch, key, size)
+        size = min(size or batch.rows, batch.rows)
 
         def loss_at(params: Leaves) -> Array:
+            """For optimizers that take the loss at other parameters too, as line searches do."""
             model_state = state.model_state.replace(params=params)
-            if asked == batch.rows:
+            if size == batch.rows:
                 return self._loss(model_state, batch, info)[0]
             counts = objective.counts(model_state, batch)
-            return self._accumulated_loss(model_state, split_batch(batch, asked), info, counts)
+            return self._accumulated_loss(model_state, split_batch(batch, size), info, counts)
 
-        if size == batch.rows:
+        rows = size
+        is_one_cpu = objective.options.platform == "cpu" and self.placement.mesh is None
+        if is_one_cpu and objective.options.optimize:  # where smaller microbatches are quicker
+            rows = min(size, objective.microbatch_size(state.model_state, batch))
+        if rows == batch.rows:
             gradient = self._gradient(state, batch, info)
         else:
-            gradient = self._accumulated_gradient(state, batch, info, size)
+            gradient = self._accumulated_gradient(state, batch, info, rows)
         return self._update(state, gradient, loss_at)
 
     def _loss(
@@ -133,7 +137,7 @@ class TrainingStep(LoopStep):
     def _update(
         self, state: TrainState, gradient: Gradient, loss_at: LossFunction
     ) -> tuple[TrainState, Sums]:
-        """One step of the optimizer. Line searches take the loss at other parameters too."""
+        """The optimizer's update, with the loss scale and the average of the weights."""
         grads, buffers, sums = gradient
         params = state.model_state.params
         if state.loss_scale is not None:
@@ -156,10 +160,8 @@ class TrainingStep(LoopStep):
         params, buffers, opt_state = new
         model_state = state.model_state.replace(params=params, buffers=buffers)
         state = replace(state, model_state=model_state, opt_state=opt_state, step=state.step + 1)
-        if self.options.ema is not None and state._averages is not None:
-            averages = ema.update(
-                state._averages, self.options.ema, model_state, opt_state, state.step
-            )
+        if (decay := self.options.ema) is not None and state._averages is not None:
+            averages = ema.update(state._averages, decay, model_state, opt_state, state.step)
             state = replace(state, _averages=averages)
         return self._sharded(state), sums
 
@@ -201,19 +203,19 @@ class TrainingStep(LoopStep):
 
         return jnp.concatenate([jax.lax.map(share, stack) for stack in stacks]).sum()
 
-    # Accumulated batches of an iterable. They may differ in shape, so each has a call of its own.
+    # A span, as the loop runs it
 
     def run_span(self, state: Any, totals: Totals, stack: BatchStack, span: StepSpan) -> SpanResult:
         if self.options.debug:
             self.debug(state, stack.host_batches(span.start))
         if len(stack.parts) == 1:
             return super().run_span(state, totals, stack, span)
+        # One step on several batches of an iterable. They may differ in shape, so each has a call.
         packed = span.packed()
         batches = stack.parts
         if self.objective.preprocess is not None:
-            batches = [
-                self._compiled_preprocess(a, packed, np.int32(n)) for n, a in enumerate(batches)
-            ]
+            numbered = enumerate(batches)
+            batches = [self._compiled_preprocess(part, packed, np.int32(n)) for n, part in numbered]
         shares = [self._counts(state.model_state, batch) for batch in batches]
         counts = jax.tree.map(lambda first, *rest: sum(rest, first), *shares)
         parts = []

@@ -117,7 +117,7 @@ def train_step(
         arrays = format.to_batch(batch)
         if debug and not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(arrays)):
             arrays = jax.tree.map(to_host, arrays)  # where ids and labels are checked
-        if not all(isinstance(leaf, Array) for leaf in jax.tree.leaves(arrays)):
+        if not all(isinstance(leaf, Array) for leaf in jax.tree.leaves(arrays.data)):
             format.check(state.model_state, arrays, arrays.rows)
             arrays = format.cast(arrays)
         if debug:

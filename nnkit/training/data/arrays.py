@@ -72,7 +72,7 @@ class ArraySource:
         order = np.arange(self._rows)
         if self.batching.shuffle:
             # The one generator whose stream NumPy promises never to change.
-            generator = np.random.RandomState([self.batching.seed % 2**32, position.epoch])
+            generator = np.random.RandomState([self.batching.seed % 2**32, position.passes])
             order = generator.permutation(self._rows)
         size, capacity, short = self._step_rows, self._capacity, self._short_rows
         even = order[: self._rows - short]

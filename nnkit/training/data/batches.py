@@ -87,9 +87,9 @@ class StreamCursor(NamedTuple):
 
 @dataclass(frozen=True)
 class Position:
-    """A place in the data: the passes done, and the steps done in the next."""
+    """A place in the data: the passes over it that are done, and the steps done in the next."""
 
-    epoch: int = 0
+    passes: int = 0
     step: int = 0
     cursor: StreamCursor | None = None
 

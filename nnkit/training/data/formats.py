@@ -69,7 +69,7 @@ class BatchFormat:
 
     def _match_columns(self, place: str, value: Any) -> object:
         """A pandas or Polars frame, with its columns in the order of the first in this place."""
-        if not all(hasattr(value, name) for name in ("columns", "dtypes", "__getitem__")):
+        if not (hasattr(value, "columns") and hasattr(value, "dtypes")):
             return value
         names = list(value.columns)
         first = self.columns.setdefault(place, names)

@@ -17,7 +17,7 @@ def make_objective(model: Model, options: ObjectiveOptions) -> Objective:
     """Equal models and options share one objective, and so its traces."""
     kind = SupervisedObjective if options.objective is None else CustomObjective
     graph = Graph(model)
-    own = options._make(map(_copied, options))
+    own = ObjectiveOptions(*map(_copied, options))
     return cached(graph, (Objective, own), lambda: kind(graph, own))
 
 

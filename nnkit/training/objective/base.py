@@ -68,7 +68,7 @@ class Objective(ABC):
     losses: Mapping[str, LossWeight]  # the weights of its own losses, by their names in the sums
     step_logs: Mapping[str, str]  # "learning_rate" or "gradient_norm", by the name of its log
     host_metrics: Mapping[str, tuple[int, OnHost]] = {}  # by log name, each with its head
-    # What a step does to its batch first, from the batch, a key and the number of its first row.
+    # `transform=`, if it must come before a step's batch is split: of a batch, a key and its first row.
     preprocess: Callable[[Batch, Array, ArrayLike], Batch] | None = None
 
     def __init__(self, options: ObjectiveOptions, loss_outputs: Collection[OutputKey] = ()) -> None:

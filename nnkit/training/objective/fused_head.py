@@ -50,20 +50,20 @@ def _scan_chunks(
         logits = F.dense(x, kernel, bias)
         if not with_gradient:
             return before, (total(logits, ids, weights)[1], None)
-        to_logits, sums = jax.grad(total, has_aux=True)(logits, ids, weights)
-        to_kernel = before[0] + jnp.matmul(x.T, to_logits, preferred_element_type=dtype)
-        to_bias = None if bias is None else before[1] + wide(to_logits).sum(0)
-        return (to_kernel, to_bias), (sums, to_logits @ kernel.T)
+        d_logits, sums = jax.grad(total, has_aux=True)(logits, ids, weights)
+        d_kernel = before[0] + jnp.matmul(x.T, d_logits, preferred_element_type=dtype)
+        d_bias = None if bias is None else before[1] + wide(d_logits).sum(0)
+        return (d_kernel, d_bias), (sums, d_logits @ kernel.T)
 
-    zeros = (
-        jax.tree.map(lambda a: jnp.zeros(a.shape, dtype), (kernel, bias)) if with_gradient else None
+    zeros = jax.tree.map(
+        lambda a: jnp.zeros(a.shape, dtype), (kernel, bias) if with_gradient else None
     )
     looped: tuple[Any, tuple[HeadSums, Any]] = jax.lax.scan(add, zeros, (inputs, ids, weights))
-    to_weights, (sums, to_inputs) = looped
+    d_params, (sums, d_inputs) = looped
     sums = sum_over_first_axis(sums)
     if not with_gradient:
         return sums, None
-    return sums, (to_inputs, *jax.tree.map(lambda a: a[..., :classes], to_weights))
+    return sums, (d_inputs, *jax.tree.map(lambda a: a[..., :classes], d_params))
 
 
 def _backward(_: Score, gradient: Factors, cotangents: HeadSums) -> tuple[Factors, None, None]:

@@ -80,18 +80,17 @@ class OutputHead:
             has_threshold = metric.function in THRESHOLD_METRICS
             if has_threshold and has_default and self.measures[name].setting("from_logits"):
                 self._open_thresholds.append(name)
-        self.is_built_in = all(measure.is_built_in for measure in self.measures.values())
+        measures = self.measures.values()
+        self.is_built_in = all(measure.is_built_in for measure in measures)
         # Whether the loss and metrics might all take the logits a few tokens at a time.
         self.may_fuse = (
             loss is not None
             and isinstance(output, Step)
             and (loss.function in PER_TOKEN_LOSSES or not loss.is_built_in)
-            and all(
-                a.may_be_padded and (end is None or a.on_logits) for a in self.measures.values()
-            )
+            and all(one.may_be_padded and (end is None or one.on_logits) for one in measures)
         )
         # Trials of the user's functions run once, on the shapes of the first batch.
-        self._untried = [a for a in self.measures.values() if a.is_metric and not a.is_built_in]
+        self._untried = [one for one in measures if one.is_metric and not one.is_built_in]
         self._is_regression: bool | None = None
 
     def log_name(self, name: str) -> str:
@@ -142,9 +141,8 @@ class OutputHead:
             if self.loss is None or not is_binary(output, metric.setting("multilabel")):
                 continue
             if self._is_regression is None:
-                self._is_regression = independence.is_regression(
-                    self.loss, LossInputs(output, targets, None)
-                )
+                arguments = LossInputs(output, targets, None)
+                self._is_regression = independence.is_regression(self.loss, arguments)
             if self._is_regression:
                 at_a_half = replace(metric, options={**metric.options, "from_logits": False})
                 ignored = metric.setting("ignore_index")

@@ -36,6 +36,8 @@ _CHECKED_BYTES = 1 << 24  # how much of a large array is checked at a time
 
 
 class SupervisedObjective(Objective):
+    """It has a head for each output that a loss or a metric reads."""
+
     def __init__(self, graph: Graph, options: ObjectiveOptions) -> None:
         outputs = jax.tree.unflatten(graph.structure, graph.outputs)
         precision = named(options.precision)
@@ -45,22 +47,20 @@ class SupervisedObjective(Objective):
         specs, self.step_logs = heads.split_step_logs(options.metrics, self.keys)
         metrics = heads.metrics_by_output(specs, self.keys, losses)
 
-        self.heads = [
-            OutputHead(
-                key, part_of(outputs, key), losses.get(key), metrics.get(key, {}), options.platform
-            )
-            for key in [None, *self.keys]
-            if key in losses or metrics.get(key)
-        ]
+        self.heads: list[OutputHead] = []
+        logits = []
         # A float16 gradient needs the loss scale, which a fused head does not know yet.
         fuse = options.optimize and precision != "float16"
-        logits = [Wanted(part_of(outputs, a.key), fuse and a.may_fuse) for a in self.heads]
+        for key in [key for key in [None, *self.keys] if key in losses or metrics.get(key)]:
+            output = part_of(outputs, key)
+            head = OutputHead(key, output, losses.get(key), metrics.get(key, {}), options.platform)
+            self.heads.append(head)
+            logits.append(Wanted(output, fuse and head.may_fuse))
         both = with_logits(graph, logits)  # gives the model's outputs, and each head's logits
         self.program = Program(both, precision, options.optimize, graph, options.platform)
 
-        self.losses = {
-            a.log_name("loss"): self.loss_weights.get(a.key, 1.0) for a in self.heads if a.loss
-        }
+        with_loss = [head for head in self.heads if head.loss]
+        self.losses = {h.log_name("loss"): self.loss_weights.get(h.key, 1.0) for h in with_loss}
         self._measures = {name: one for head in self.heads for name, one in head.measures.items()}
         self.host_metrics = {
             name: (index, metric)
