@@ -20,6 +20,7 @@ from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
 from nnkit.functional.arrays import describe, is_floating, wide
 from nnkit.graph.graph import Graph, Step
 from nnkit.graph.surgery import extract
+from nnkit.graph.weights import LeafSpec
 from nnkit.training.arguments import checked_function, is_real, scalar_logs
 from nnkit.training.data.batches import Batch
 from nnkit.training.data.formats import BatchFormat
@@ -27,7 +28,6 @@ from nnkit.training.objective import base, heads
 from nnkit.training.objective.base import Objective, ObjectiveOptions, ObjectiveResult, StepInfo
 from nnkit.training.objective.heads import STEP_LOGS, OutputKey
 from nnkit.training.sums import EXTRA_LOGS, LAYER_LOSSES, Counts, Sums, total_and_count
-from nnkit.weights.leaves import Spec
 
 ObjectiveFunction = Callable[["Net", Any, Array], object]
 _WITHIN = "Within jax.grad, jax.vmap, a loop or another transformation in the objective"
@@ -126,7 +126,7 @@ class CustomObjective(Objective):
                 ) from None
         graph = self.program.graph
         return {
-            path: Spec(np.shape(leaf), initializers.zeros(), is_buffer=group == "buffers")
+            path: LeafSpec(np.shape(leaf), initializers.zeros(), is_buffer=group == "buffers")
             for path, (group, leaf) in all_leaves(check_state(start)).items()
             if graph.owner_of(path.rpartition("/")[0]) not in graph.retired
         }

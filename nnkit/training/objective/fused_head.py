@@ -19,7 +19,7 @@ from nnkit.functional.arrays import is_floating, wide, wide_dtype
 from nnkit.functional.derivatives import with_reverse_rule
 from nnkit.losses.reduction import element_weights
 from nnkit.training.sums import sum_over_first_axis
-from nnkit.weights.weight import Deferred, Plain
+from nnkit.weights.plain import Deferred, Plain
 
 CHUNK_LOGITS = {"cpu": 1 << 22, "accelerator": 1 << 28}
 _ALIGNMENT = 64  # half-precision products are several times slower on other widths

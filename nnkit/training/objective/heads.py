@@ -44,7 +44,7 @@ from nnkit.training.metrics import (
 )
 from nnkit.training.objective import independence
 from nnkit.training.objective.fused_head import chunk_size, chunked_sums
-from nnkit.weights.weight import Deferred
+from nnkit.weights.plain import Deferred
 
 OutputKey = str | int | None  # in the model's dict or tuple; None stands for the whole
 Metrics = dict[str, Measure | OnHost]
