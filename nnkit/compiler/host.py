@@ -100,7 +100,8 @@ def platform_of(*trees: object) -> str:
     """
     for leaf in jax.tree.leaves(trees):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
-            return next(iter(leaf.sharding.device_set)).platform
+            device: Any = next(iter(leaf.sharding.device_set))
+            return device.platform
     device = jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device)
 
@@ -116,9 +117,3 @@ def to_devices(tree: T, sharding: jax.sharding.Sharding | None) -> T:
         return jax.make_array_from_callback(leaf.shape, sharding, np.asarray(leaf).__getitem__)
 
     return jax.tree.map(share, tree)
-
-
-is_at_hand = is_readable  # MOVED
-with_columns = select_columns  # MOVED
-narrowed = cast_exactly  # MOVED
-put = to_devices  # MOVED

@@ -94,7 +94,7 @@ class Input:
     """One `nk.input` of a model."""
 
     step: Step
-    feeds: InputUses
+    uses: InputUses
     shape: tuple[int | None, ...] | None
     dtype: np.dtype[np.generic] | None  # None where it follows the compute dtype
     optional: bool
@@ -114,7 +114,7 @@ class Input:
     @property
     def may_be_bool(self) -> bool:
         """Whether it is a mask of a user's layer, which gets bools as bools and floats as floats."""
-        return self.dtype is None and self.feeds.named_mask
+        return self.dtype is None and self.uses.named_mask
 
     def has_free_batch(self, array: Shaped) -> bool:
         return bool(array.shape) and (self.shape or (None,))[0] is None
@@ -152,7 +152,7 @@ class Input:
         if self.may_be_bool and x.dtype == bool:
             return x
         if self.dtype is None or (forced and is_floating(self.dtype)):
-            return x.astype(wide_dtype(compute) if self.feeds.wide else compute)
+            return x.astype(wide_dtype(compute) if self.uses.wide else compute)
         dtype = jax.dtypes.canonicalize_dtype(self.dtype)
         if is_floating(x.dtype) and not is_floating(dtype):
             raise BadTypeError(
@@ -176,7 +176,7 @@ class Inputs:
         self.specs = {step.name: Input.of(step, uses) for step, uses in _input_uses(graph).items()}
         self.required = [name for name, spec in self.specs.items() if not spec.optional]
         self.padding = LeftPaddingCheck(graph)
-        has_ids = any(spec.feeds.tables for spec in self.specs.values())
+        has_ids = any(spec.uses.tables for spec in self.specs.values())
         self.checks_values = has_ids or bool(self.padding.masked)  # whether `check_ids` has work
 
     def prepare(self, x: object) -> Array | dict[str, AnyArray]:
@@ -218,7 +218,7 @@ class Inputs:
         """Raise on a host id that an embedding has no row for, and on left padding."""
         self.padding.check(data)
         for name, value in data.items():
-            for table in self.specs[name].feeds.tables if isinstance(value, np.ndarray) else ():
+            for table in self.specs[name].uses.tables if isinstance(value, np.ndarray) else ():
                 try:
                     self._check_table(table, value, data)
                 except BadIndexError as error:
@@ -322,7 +322,7 @@ class LeftPaddingCheck:
                     "attention the mask as mask[:, None, None]."
                 )
 
-    def poisoned(self, step: Step, arguments: Arguments, y: object) -> object:
+    def with_nan_rows(self, step: Step, arguments: Arguments, y: object) -> object:
         """A layer's value `y` with NaN in left-padded rows, since compiled code cannot raise."""
         mask = arguments.named.get("mask") if step.name in self.masked else None
         if not (isinstance(mask, Array) and mask.ndim == 2):

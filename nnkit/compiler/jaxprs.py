@@ -145,6 +145,3 @@ def refresh_constants(program: ClosedJaxpr | None = None) -> None:
             _copies.pop(key, None)
         else:
             np.copyto(np.asarray(copy), original, casting="unsafe")
-
-
-opened = as_jaxpr  # MOVED

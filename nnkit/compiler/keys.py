@@ -30,7 +30,3 @@ def stable_hash(*parts: str | int) -> np.uint32:
 def derive_key(key: Array, layer: ArrayLike, draw: ArrayLike) -> Array:
     """The key of one draw. Both hashes cover the layer's name, so two draws collide once in 2 ** 64."""
     return jax.random.fold_in(jax.random.fold_in(key, layer), draw)
-
-
-tag = stable_hash  # MOVED
-folded = derive_key  # MOVED

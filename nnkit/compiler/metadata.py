@@ -213,6 +213,3 @@ def check_new_heads(
             f"The weights of {listing(doubtful)} could belong to any of this model's unnamed heads, "
             "which are counted in the order of the outputs. Give each new head a name=."
         )
-
-
-Metadata = StateMetadata  # MOVED

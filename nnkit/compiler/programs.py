@@ -134,7 +134,7 @@ class Program:
             if len(sizes) == 1 and broadcasts.is_suspect(step, arguments, *sizes):
                 suspects.append(step)
             y = observer(frame, step, arguments, call) if observer else call(frame, arguments)
-            return self.inputs.padding.poisoned(step, arguments, y)
+            return self.inputs.padding.with_nan_rows(step, arguments, y)
 
         frame = Frame(store, run_plan, dtype, training, **settings | {"observer": watch})
         try:

@@ -6,7 +6,7 @@ its matrix where it lies, and it is the caches that are stacked.
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -165,8 +165,8 @@ def _roll(
 def _alike_paths(store: Reader, iterations: list[list[Step]]) -> Paths | None:
     """None unless all iterations have leaves of the same names, shapes, dtypes and formats."""
 
-    def leaves(steps: list[Step]) -> dict[str, Hashable]:
-        traits: dict[str, Hashable] = {}
+    def leaves(steps: list[Step]) -> dict[str, object]:
+        traits: dict[str, object] = {}
         for place, step in enumerate(steps):
             for path in sorted(store.by_owner.get(step.owner, ())):
                 group, value = store.leaves[path]

@@ -79,7 +79,7 @@ class Server:
         if signature not in self._can_pad:
             proved = analyze_rows(self._program, self._state, data, False, with_losses=False)
             batched = all(step in proved.shapes for step in self._program.graph.outputs)
-            self._can_pad[signature] = proved.rows == Rows.APART and batched
+            self._can_pad[signature] = proved.rows == Rows.INDEPENDENT and batched
         return lengths.pop()[0] if self._can_pad[signature] else 0
 
     def _run_in_pieces(self, data: Mapping[str, AnyArray], rows: int) -> object:

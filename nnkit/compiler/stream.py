@@ -144,7 +144,7 @@ def _init_cache(program: StreamProgram, state: ModelState, cache: Cache, inputs:
     cache = program.begin(store, cache, inputs)
     x = {}
     for name, spec in program.streamed.items():
-        features = spec.shape[2:] if spec.shape else () if spec.feeds.tables else (None,)
+        features = spec.shape[2:] if spec.shape else () if spec.uses.tables else (None,)
         if None in features:
             return cache  # only the first chunk will show the shapes of the layers' caches
         x[name] = jnp.zeros_like(

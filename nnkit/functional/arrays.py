@@ -164,10 +164,3 @@ def describe(tree: object) -> str:
         return Text(repr(leaf))
 
     return repr(jax.tree.map(text, tree))
-
-
-at_least = with_min_rank  # MOVED
-ratio = safe_divide  # MOVED
-root = safe_root  # MOVED
-spread = broadcast_weight  # MOVED
-trailing = append_axes  # MOVED

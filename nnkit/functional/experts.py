@@ -98,6 +98,3 @@ def moe(
     tokens = x.reshape(-1, width)
     routing = route(tokens, router, checked_top_k(top_k, experts))
     return mixture(_swiglu_expert, tokens, kernels, routing).reshape(x.shape)
-
-
-imbalance = load_balancing_loss  # MOVED

@@ -255,6 +255,3 @@ def rope(
     first, second, rest = jnp.split(wide(x), [count // 2, count], axis=-1)
     parts = [first * cos - second * sin, second * cos + first * sin, rest]
     return jnp.concatenate([part for part in parts if part.shape[-1]], axis=-1).astype(x.dtype)
-
-
-from nnkit.functional.arrays import as_sequence as sequence  # noqa  # noqa  # MOVED

@@ -190,6 +190,3 @@ def correlate(options: ConvOptions, x: Array, kernel: Array) -> Array:
         jax.lax.ConvDimensionNumbers(data_axes, kernel_axes, data_axes),
         options.groups,
     )
-
-
-spans_of = dilated_sizes  # MOVED

@@ -166,7 +166,3 @@ def is_constant(value: Any, _captured: bool = False, _parents: tuple[int, ...] =
     if getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False):
         return all_constant(*vars(value).values())
     return isinstance(value, Mesh | PartitionSpec)
-
-
-Same = ById  # MOVED
-captured = closure_values  # MOVED

@@ -218,6 +218,3 @@ class NamedNodes(Generic[N]):
         )
         metadata = map(frozenset, (self.retired, self.ties.items(), self.formats.items()))
         return nodes, tuple(map(self.name, self.roots)), *metadata
-
-
-Wired = NodeLike  # MOVED

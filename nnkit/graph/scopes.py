@@ -161,8 +161,3 @@ def shared_slot(kind: str, fresh: Slot) -> Slot:
     for slots, key in places:
         slots.setdefault(key, slot)
     return slot
-
-
-Shares = SharedSlots  # MOVED
-opened = new_scope  # MOVED
-only_within = in_scope  # MOVED

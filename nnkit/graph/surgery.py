@@ -301,6 +301,3 @@ def tie(model: Model, view: str, target: str, *, transpose: bool = False) -> Mod
         for other, old in graph.ties.items()
     }
     return copy_model(graph, ties={**ties, view: new})
-
-
-operate = substitute  # MOVED

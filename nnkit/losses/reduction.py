@@ -66,6 +66,3 @@ def reduce_loss(
     if reduction is SUM_AND_COUNT:
         return cast(Array, (total, count))
     return total if reduction == "sum" else safe_divide(total, count)
-
-
-reduced = reduce_loss  # MOVED

@@ -237,6 +237,3 @@ def read_class_weights(given: ClassWeights, scores: Array) -> Array:
                 )
         given = jnp.asarray([given.get(index, 1.0) for index in range(count)], scores.dtype)
     return broadcast_weight("class_weights", given, scores)
-
-
-from nnkit.losses.reduction import element_weights as element_weights  # noqa  # MOVED

@@ -16,17 +16,17 @@ P = ParamSpec("P")
 class Metric(Generic[P]):
     """A measure that is exact over a data set at any batch size. Make one with `metric`."""
 
-    def __init__(self, tally: Callable[P, object], result: Callable[..., Array]) -> None:
-        self.tally = tally  # from a batch to its sums
+    def __init__(self, function: Callable[P, object], result: Callable[..., Array]) -> None:
+        self.batch_sums = function  # from a batch to its sums
         self.result = result  # from the totals of all batches to the value
-        self.__name__ = tally.__name__
-        functools.update_wrapper(self, tally)
+        self.__name__ = function.__name__
+        functools.update_wrapper(self, function)
         self._is_built_in = str(self.__module__).startswith("nnkit.")
         self._result_options = list(inspect.signature(result).parameters)[1:]
 
     def sums(self, predictions: object, targets: object, options: Mapping[str, object]) -> object:
         """The sums of one batch. A built-in metric aligns and checks its arguments by itself."""
-        function: Callable[..., object] = self.tally
+        function: Callable[..., object] = self.batch_sums
         if self._is_built_in:
             return function(predictions, targets, **options)
 
@@ -45,7 +45,7 @@ class Metric(Generic[P]):
     def __call__(self, *args: P.args, **options: P.kwargs) -> Any:
         if len(args) == 2:
             return self.finish(self.sums(args[0], args[1], options), options)
-        return self.finish(self.tally(*args, **options), options)
+        return self.finish(self.batch_sums(*args, **options), options)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         """Pickle a built-in metric by its name, as a function is."""
@@ -84,12 +84,12 @@ class OnHost:
     """A function of a whole data set's targets and predictions. Make one with `on_host`."""
 
     def __init__(self, function: Callable[..., object]) -> None:
-        self.function = function
+        self.batch_sums = function
         named = function.func if isinstance(function, functools.partial) else function
         self.__name__ = str(getattr(named, "__name__", type(named).__name__)).strip("<>")
 
     def __call__(self, predictions: object, targets: object) -> object:
-        return self.function(targets, predictions)
+        return self.batch_sums(targets, predictions)
 
     def __repr__(self) -> str:
         return f"<metric {self.__name__} on the host>"

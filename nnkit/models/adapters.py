@@ -26,7 +26,7 @@ from nnkit.graph.surgery import copy_model
 from nnkit.models import bases
 from nnkit.models.selection import Where, matrices_or_kernels
 from nnkit.paths import StrPath
-from nnkit.storage import files
+from nnkit.storage import files, migrations
 from nnkit.weights.low_rank import DOWN, UP, LoraFormat
 from nnkit.weights.plain import PLAIN, dense_weight
 from nnkit.weights.quantized import Int8Format
@@ -161,8 +161,8 @@ def load_adapters(
     """
     checks.flags(strict=strict)
     loaded, description = files.read_state(path)
-    saved = all_leaves(loaded)
     leaves = all_leaves(check_state(state))
+    saved = migrations.adapters(all_leaves(loaded), description, leaves)
     shapes = {name: value.shape for name, (_, value) in leaves.items()}
     wrong = [name for name, (_, value) in saved.items() if shapes.get(name) != value.shape]
     missing = [name for name in _adapters(state) if name not in saved]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnkit.storage.container import crc
+from nnkit.storage import migrations
 from nnkit.weights.quantized import STEP
 
 _VALUES = 8
@@ -71,10 +71,7 @@ def _agree(saved: str, given: str) -> bool:
 
 def differences(description: Mapping[str, Any], base: Mapping[str, Array]) -> list[str]:
     """The frozen leaves of a file of adapters that this base does not have."""
-    if "samples" not in description:  # releases 1 and 2 noted each leaf's checksum, if anything
-        checksums = description.get("base", {})
-        return [
-            path for path in checksums if path not in base or crc(base[path]) != checksums[path]
-        ]
+    if "samples" not in description:
+        return migrations.changed_base(description, base)
     saved, given = description["samples"], samples(base)
     return [path for path in saved if path not in given or not _agree(saved[path], given[path])]

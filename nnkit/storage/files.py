@@ -136,6 +136,3 @@ def read_state(path: StrPath) -> tuple[ModelState, dict[str, Any]]:
         )
     with description_errors(path):
         return decode_state(tensors, description["state"]), description
-
-
-decoding = description_errors  # MOVED

@@ -339,7 +339,3 @@ def saved_outputs(record: Mapping[str, Any]) -> dict[str, OutputKeys]:
         return jax.tree.leaves(value([nodes[number]["args"], *nodes[number]["named"].values()]))
 
     return outputs_by_layer(value(record["outputs"]), sources, lambda n: nodes[n]["owner"])
-
-
-encode = encode_graph  # MOVED
-decode = decode_graph  # MOVED

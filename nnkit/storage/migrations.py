@@ -3,17 +3,22 @@
 Release 1 wrote format 1, and release 2 formats 1 and 2. Their checkpoints name no format.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnkit.compiler.state import GROUPS, ModelState, all_leaves, from_leaves
+from nnkit.compiler.state import GROUPS, Leaf, ModelState, all_leaves, from_leaves
 from nnkit.functional.arrays import is_half
 from nnkit.graph.graph import Graph
-from nnkit.storage.container import EXTRA
+from nnkit.graph.weights import WeightFormat
+from nnkit.storage.container import EXTRA, crc
 from nnkit.storage.graphs import ValueDecoder
+from nnkit.weights.low_rank import DOWN, UP, LoraFormat, base_format
+from nnkit.weights.quantized import Int8Format
 
 Tensors = dict[str, Any]
 Record = dict[str, Any]
@@ -21,6 +26,7 @@ Label = Sequence[str | None]
 
 CHECKPOINT_FORMAT = 3
 _TWO_BIASES = "nnkit.recurrent_with_two_biases"
+_RECURRENT = re.compile(".*/(input|recurrent)_kernel")
 _RUN = f"{EXTRA}run/"
 _LOSS_SCALE = (3, 4)  # its numbers among the tensors of `_RUN`
 _MONITORS = ("early_stopping", "keep_best", "reduce_lr_on_plateau")
@@ -32,15 +38,54 @@ _OPTIONS = (
 
 
 def weights(state: ModelState, graph: Graph) -> ModelState:
-    """Release 2 imported the two biases of PyTorch's recurrent layers as their sum."""
+    """The state of a weights-only file, with the leaves that its model has gained since."""
     leaves = all_leaves(state)
     for first, second in _second_biases(leaves, graph).items():
         leaves[second] = leaves[first][0], jnp.zeros_like(leaves[first][1])
-    return from_leaves(leaves, state.frozen_buffers, state._metadata)
+    marks = list(state.frozen_buffers)
+    for path, format in _recurrent_formats(leaves, graph).items():
+        matrix, base = leaves[path][1], base_format(format)
+        if isinstance(base, Int8Format):
+            stored = {path + end: ("buffers", array) for end, array in base.store(matrix).items()}
+            leaves |= stored
+            marks += stored
+        if isinstance(format, LoraFormat):  # `up` is zero, so this one adds nothing
+            for end, spec in format.adapter_specs(matrix.shape).items():
+                leaves[path + end] = "params", spec.init(jax.random.key(0), spec.shape, np.float32)
+    return from_leaves(leaves, marks, state._metadata)
+
+
+def _recurrent_formats(paths: Collection[str], graph: Graph) -> dict[str, WeightFormat]:
+    """Up to release 2, `quantize` and `lora` passed over the recurrent layers that a glob matched."""
+    formats = {path: format for path, format in graph.formats.items() if path in paths}
+    plain = {p: f for p, f in formats.items() if not any(p + end in paths for end in f.suffixes)}
+    is_older = len(plain) < len(formats) and all(map(_RECURRENT.fullmatch, plain))
+    return plain if is_older else {}
+
+
+def adapters(
+    saved: dict[str, Leaf], description: Record, fresh: Mapping[str, Leaf]
+) -> dict[str, Leaf]:
+    """The leaves of a file of adapters. Older ones have none for recurrent layers: those add nothing."""
+    if "samples" in description:
+        return saved
+    added = {
+        path + end: (fresh[path + end][0], fresh[path + end][1] * int(end == DOWN))
+        for path in filter(_RECURRENT.fullmatch, fresh)
+        for end in (DOWN, UP)
+        if path + end in fresh
+    }
+    return added | saved
+
+
+def changed_base(description: Mapping[str, Any], base: Mapping[str, Any]) -> list[str]:
+    """For a file of adapters without samples of its base: the leaves whose checksum differs."""
+    checksums = description.get("base", {})
+    return [path for path in checksums if path not in base or crc(base[path]) != checksums[path]]
 
 
 def _second_biases(paths: Collection[str], graph: Graph | None) -> dict[str, str]:
-    """For each bias of an imported LSTM or RNN, the path that a second one would have."""
+    """Release 2 summed the two biases of an imported LSTM or RNN. These are the paths of the pairs."""
     layers = {path.removesuffix("/recurrent_kernel") for path in paths}
     if graph is not None:
         layers &= {step.owner for step in graph.steps if step.kind == _TWO_BIASES}

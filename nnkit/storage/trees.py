@@ -162,7 +162,3 @@ def decode_tree(tensors: Tensors, description: Description, example: object) -> 
         return replace(state, _metadata=example._metadata | state._metadata)
     leaves = [on_device(stored[name]) for name in _named_leaves(example)]
     return jax.tree.unflatten(jax.tree.structure(example), leaves)
-
-
-parts = encode_tree  # MOVED
-tree_from = decode_tree  # MOVED

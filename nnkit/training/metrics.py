@@ -90,7 +90,7 @@ class Measure:
         """Call a user's function, on arguments whose shapes have been aligned."""
         predictions, targets, weights = arguments
         if isinstance(self.function, Metric):
-            return self.function.tally(predictions, targets, **self.options, weights=weights)
+            return self.function.batch_sums(predictions, targets, **self.options, weights=weights)
         return self.function(predictions, targets, **self.options)
 
     def result(self, sums: Any) -> Array:

@@ -22,7 +22,6 @@ from nnkit.errors import BadValueError
 from nnkit.functional.arrays import wide
 from nnkit.metrics.totals import merge_totals
 from nnkit.training import ema, nonfinite, optimizers
-from nnkit.training import microbatch as slicing  # noqa  # MOVED
 from nnkit.training.data.batches import Batch, BatchStack, pick
 from nnkit.training.microbatch import Microbatches, split_batch, transform_microbatches
 from nnkit.training.objective.base import Objective, ObjectiveResult, StepInfo

@@ -87,7 +87,7 @@ NOT_APART = {
 def test_every_layer_keeps_rows_apart_where_it_can(name):
     _, x = case(name)
     inputs = [nk.input(key, dtype=a.dtype) for key, a in x.items()]
-    assert rows_of(TABLE[name][0](*inputs), x) == NOT_APART.get(name, Rows.APART)
+    assert rows_of(TABLE[name][0](*inputs), x) == NOT_APART.get(name, Rows.INDEPENDENT)
 
 
 def writing(write, **promises):
@@ -132,10 +132,10 @@ SUM = writing(lambda ctx, x: ctx.add_loss("size", jnp.square(x).sum()), rowwise=
 @pytest.mark.parametrize(
     ("fragment", "rows"),
     [
-        (writing(lambda ctx, x: ctx.add_loss("size", x**2)), Rows.APART),
+        (writing(lambda ctx, x: ctx.add_loss("size", x**2)), Rows.INDEPENDENT),
         (
             writing(lambda ctx, x: ctx.add_loss("size", ctx.param("w", (2,), "ones").sum())),
-            Rows.APART,
+            Rows.INDEPENDENT,
         ),
         (writing(lambda ctx, x: ctx.add_loss("size", ctx.param("w", (2,), "ones"))), Rows.MIXED),
         (writing(lambda ctx, x: ctx.add_loss("size", x - x.mean())), Rows.MIXED),
@@ -146,11 +146,11 @@ SUM = writing(lambda ctx, x: ctx.add_loss("size", jnp.square(x).sum()), rowwise=
         (writing(keep_real_mean, rowwise=True), Rows.MASKED),
         (writing(keep_real_mean), Rows.MIXED),
         (writing(lambda ctx, x: ctx.key(), rowwise=True), Rows.MASKED),
-        (writing(lambda ctx, x: jax.debug.print("{}", x), rowwise=True), Rows.APART),
+        (writing(lambda ctx, x: jax.debug.print("{}", x), rowwise=True), Rows.INDEPENDENT),
         (writing(lambda ctx, x: jax.debug.print("{}", x)), Rows.MIXED),
         (with_rule(jax.custom_jvp), Rows.MIXED),
         (with_rule(jax.custom_vjp), Rows.MIXED),
-        (nk.dense(4, activation=nk.gelu(approximate=False)), Rows.APART),
+        (nk.dense(4, activation=nk.gelu(approximate=False)), Rows.INDEPENDENT),
         (nk.dense(4, activation=nk.softmax(0)), Rows.MIXED),
         (nk.layer_norm(axis=0, use_scale=False, use_bias=False), Rows.MIXED),
         (lambda x: x[:, 0] >> nk.softmax(), Rows.MIXED),
@@ -165,11 +165,11 @@ def test_what_a_layer_does_beside_its_output_counts(fragment, rows):
 
 
 def test_a_rule_for_the_gradient_does_not_matter_in_inference():
-    assert rows_of(X >> with_rule(jax.custom_vjp), {"x": normal(3, 4)}, False) == Rows.APART
+    assert rows_of(X >> with_rule(jax.custom_vjp), {"x": normal(3, 4)}, False) == Rows.INDEPENDENT
 
 
 def test_a_scalar_loss_is_that_of_the_plain_batch(monkeypatch):
-    monkeypatch.setattr("nnkit.training.step.slicing.SLICE_BYTES", 1)
+    monkeypatch.setattr("nnkit.training.microbatch.SLICE_BYTES", 1)
     model, x = X >> SUM >> nk.scale(), normal(7, 4)
     options = {"loss": "mse", "batch_size": 4}
     run = nk.fit(model, (x, x), optimizer=optax.sgd(0), shuffle=False, progress=False, **options)

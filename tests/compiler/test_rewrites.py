@@ -1,7 +1,5 @@
 """`optimize=True` changes the program, and never the answer."""
 
-import re
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -10,54 +8,13 @@ import optax
 import pytest
 
 import nnkit as nk
-from nnkit.compiler import caching, passes
-from nnkit.compiler.passes import logits, loops
 from nnkit.training import microbatch
-from nnkit.training.objective import fused_head
-from nnkit.training.objective.base import Scoring
-from nnkit.training.step import evaluator, stepping
+from nnkit.training.objective import fused_head, make_objective
+from nnkit.training.objective.base import ObjectiveOptions
 from tests.compiler import random_graphs
 from tests.compiler.random_graphs import BATCH_NORM, DROPOUT, TANH, WIDTH, Part, draw
 from tests.support import KEY, close, labels, normal, random_like, random_state, swept
-
-X = nk.input("x", (None, 4, WIDTH))
-WHOLE = nk.fn(lambda x: x[::-1][::-1])  # keeps a batch from being sliced
-DATA = normal(7, 4, WIDTH, dtype=np.float64), labels(WIDTH, 7, 4), labels(3, 7, 4)
-
-
-@pytest.fixture(autouse=True)
-def _eager_to_rewrite(monkeypatch, x64):
-    """Make every rewrite apply at small sizes, on any platform."""
-    monkeypatch.setattr(loops, "FEWEST_ITERATIONS", 2)
-    monkeypatch.setattr(stepping, "slice_rows", lambda *_: 3)
-    for module in (passes, stepping):
-        monkeypatch.setattr(module, "on_cpu", lambda: True)
-    monkeypatch.setattr(logits, "FEWEST_CLASSES", 2)
-    monkeypatch.setattr(fused_head, "CHUNK_LOGITS", {"cpu": 20, "accelerator": 20})
-    caching.clear()
-    yield
-    caching.clear()
-
-
-def traced_step(model, optimize, data=DATA, state=None, **options):
-    options = {"loss": "cross_entropy", "metrics": ["accuracy"], **options}
-    init, step = nk.train_step(model, optimizer=optax.sgd(1), optimize=optimize, **options)
-    start = state or random_state(model, data[0], dtype=np.float64)
-    blank = jax.eval_shape(lambda: init(0, data[0], start=start))
-    first = replace(blank, model_state=start, key=KEY, step=np.int32(0), lr_scale=np.float32(1))
-    arguments = first, *data
-    return jax.jit(step).trace(*arguments), arguments
-
-
-def added_loops(model, tolerance=1e-9, **options):
-    """How many loops the rewrites add to a step. If they change it, it must give the same."""
-    (fast, arguments), (plain, _) = (traced_step(model, flag, **options) for flag in (True, False))
-    programs = [re.sub("0x[0-9a-f]+", "", str(traced.jaxpr)) for traced in (fast, plain)]
-    if programs[0] != programs[1]:
-        results = [traced.lower().compile()(*arguments) for traced in (fast, plain)]
-        close(*((state.model_state, logs) for state, logs in results), tolerance)
-    return programs[0].count(" scan[") - programs[1].count(" scan[")
-
+from tests.training.rewrites import DATA, IDS, WHOLE, X, added_loops, eager_to_rewrite  # noqa: F401
 
 POOL = Part(
     nk.conv(WIDTH, 2, padding="same") >> nk.relu() >> nk.max_pool(2, strides=1, padding="same"),
@@ -103,11 +60,13 @@ def test_a_batch_is_sliced_only_where_rows_are_proved_apart(fragment, sliced):
 
 def test_slices_are_even_and_only_for_large_batches():
     model = nk.input("x") >> nk.conv(32, 3, padding="same") >> nk.relu() >> nk.global_avg_pool()
-    objective = evaluator.evaluator(model, Scoring("mse", (), None, None, True)).objective
+    objective = make_objective(model, ObjectiveOptions(loss="mse"))
     x = {"x": normal(1, 32, 32, 3)}
     state = random_state(model, x)
-    survey = objective.survey(state, x, True)
-    small, even, prime = (microbatch.slice_rows(survey, state, rows) for rows in (32, 256, 251))
+    analysis = objective.analyze_rows(state, x, True)
+    small, even, prime = (
+        microbatch.rows_in_cache(analysis, state, rows) for rows in (32, 256, 251)
+    )
     assert small == 32 and even in (32, 64, 128) and even <= prime < 251
 
 
@@ -152,7 +111,6 @@ def test_a_value_read_from_inside_a_repeat():
     close(nk.build(both)[1](state, DATA[0]), nk.build(both, optimize=False)[1](state, DATA[0]))
 
 
-IDS = nk.input("x") >> nk.embedding(9, 3) >> WHOLE
 TIED = nk.tie(
     IDS >> nk.dense(9, use_bias=False), "dense_0/kernel", "embedding_0/table", transpose=True
 )
@@ -182,8 +140,8 @@ def test_a_head_fused_with_its_loss(model, options):
 
 def test_a_head_fused_with_its_loss_in_evaluation(monkeypatch):
     chunked = []
-    fused = fused_head._ruled
-    monkeypatch.setattr(fused_head, "_ruled", lambda *args: chunked.append(1) or fused(*args))
+    fused = fused_head._fused
+    monkeypatch.setattr(fused_head, "_fused", lambda *args: chunked.append(1) or fused(*args))
     model, data = TIED, (labels(9, 7, 4), labels(9, 7, 4, seed=1), DATA[2])
     state = random_state(model, data[0])
     fast, plain = (

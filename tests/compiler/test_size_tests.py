@@ -65,7 +65,7 @@ def test_compile_neither_pads_nor_splits():
 
 
 def test_fit_and_evaluate_neither_pad_nor_slice(monkeypatch):
-    monkeypatch.setattr("nnkit.training.step.slicing.SLICE_BYTES", 1)
+    monkeypatch.setattr("nnkit.training.microbatch.SLICE_BYTES", 1)
     model, x = X >> nk.fn(doubled("equal")) >> nk.scale(), normal(40, 4)
     options = {"loss": "mse", "batch_size": 32}
     run = nk.fit(model, (x, x), optimizer=optax.sgd(0), shuffle=False, progress=False, **options)

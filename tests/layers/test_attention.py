@@ -156,7 +156,7 @@ def test_one_bias_for_all_rows_lets_batches_be_padded_and_cut():
     block = nk.residual(nk.attention(2).using(bias=X >> nk.relative_position_bias(2)))
     model, x, y = X >> nk.repeat(2, block), normal(5, 3, 8), normal(5, 3, 8, seed=1)
     state = random_state(model)
-    assert analyze_rows(Program(Graph(model)), state, {"x": x}, True).rows == Rows.APART
+    assert analyze_rows(Program(Graph(model)), state, {"x": x}, True).rows == Rows.INDEPENDENT
     predict, serve = nk.build(model)[1], nk.compile(model, state, batch_sizes=[2])
     expected = predict(state, x)
     serve(x[:2])

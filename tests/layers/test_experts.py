@@ -68,7 +68,9 @@ def test_the_balance_loss_counts_real_tokens_only():
 def test_a_batch_is_padded_but_never_cut_under_the_balance_loss():
     program = Program(Graph(MODEL))
     assert analyze_rows(program, STATE, {"x": DATA}, True).rows == Rows.MASKED
-    assert analyze_rows(program, STATE, {"x": DATA}, False, with_losses=False).rows == Rows.APART
+    assert (
+        analyze_rows(program, STATE, {"x": DATA}, False, with_losses=False).rows == Rows.INDEPENDENT
+    )
     x = normal(5, 7, 6)
     y = by_token(x, *kernels_of(STATE))
     options = {"loss": "mse", "optimizer": optax.sgd(0), "batch_size": 3, "shuffle": False}

@@ -75,10 +75,10 @@ def streamed(metric, scores, targets, size):
     """The figure and the totals of a loop over batches."""
 
     def add(totals, batch):
-        return merge_totals(totals, metric.tally(*batch)), None
+        return merge_totals(totals, metric.batch_sums(*batch)), None
 
     batches = scores.reshape(-1, size), targets.reshape(-1, size)
-    start = zero_totals(jax.eval_shape(metric.tally, batches[0][0], batches[1][0]))
+    start = zero_totals(jax.eval_shape(metric.batch_sums, batches[0][0], batches[1][0]))
     totals, _ = jax.jit(partial(jax.lax.scan, add))(start, batches)
     return metric.finish(totals, {}), totals
 
@@ -122,7 +122,9 @@ def test_batches_of_any_sizes_merge(sizes):
     targets = labels(2, sum(sizes))
     scores = normal(sum(sizes)) + targets
     batches = zip(*(np.split(a, np.cumsum(sizes)[:-1]) for a in (scores, targets)), strict=True)
-    totals = reduce(merge_totals, [jax.jit(nk.metrics.roc_auc.tally)(*batch) for batch in batches])
+    totals = reduce(
+        merge_totals, [jax.jit(nk.metrics.roc_auc.batch_sums)(*batch) for batch in batches]
+    )
     tolerance = 1e-6 if sum(sizes) <= CAPACITY else 2e-4
     close(
         nk.metrics.roc_auc.finish(totals, {}), reference.roc_auc_score(targets, scores), tolerance

@@ -86,3 +86,23 @@ def test_an_imported_recurrent_layer_gains_a_second_bias_and_its_moments():
     assert not migrated["lstm/recurrent_bias"].any()
     assert "lstm/recurrent_bias" in description["state"]["params"]
     assert "model" not in description["identity"] and description["identity"]["seed"] == 0
+
+
+def test_lora_and_int8_files_of_a_recurrent_model_open_though_globs_now_reach_its_cell():
+    """Release 2 wrote them after `lora(model, state, "*")` and `quantize(model, state)`."""
+    folder = ROOT / "tests" / "golden" / "format-2" / "recurrent"
+    model = nk.input("ids", (None, None)) >> nk.embedding(7, 4) >> nk.gru(3) >> nk.dense(2)
+    base, outputs = nk.load_weights(folder / "base", model), np.load(folder / "outputs.npz")
+    ids = np.arange(6).reshape(2, 3)
+    adapted, start = nk.models.lora(model, base, "*", rank=2)
+    trained = start.replace(params=jax.tree.map(np.ones_like, start.params))
+    for state in (
+        nk.models.load_adapters(folder / "adapters", trained),
+        nk.load_weights(folder / "lora", adapted),
+    ):
+        assert len(state.params["gru_0"]) == 4
+        close(nk.build(adapted)[1](state, ids), outputs["lora"])
+    small, _ = nk.models.quantize(model, base)
+    rounding = np.abs(outputs["int8"] - nk.build(model)[1](base, ids)).max()
+    got = nk.build(small)[1](nk.load_weights(folder / "int8", small), ids)
+    assert np.abs(got - outputs["int8"]).max() < 3 * rounding

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import nnkit as nk
-from nnkit.training.placement import plain
+from nnkit.training.sharding import unwrap_key
 from tests.support import random_state, refused, same
 
 MODEL = nk.input("x", (None, 2)) >> nk.dense(3) >> nk.batch_norm()
@@ -33,7 +33,7 @@ def path(tmp_path):
 def test_a_round_trip(tree, abstract, path):
     nk.save_weights(path, tree)
     loaded = nk.load_weights(path, jax.eval_shape(lambda: tree) if abstract else tree)
-    same(jax.tree.map(plain, loaded), jax.tree.map(plain, tree))
+    same(jax.tree.map(unwrap_key, loaded), jax.tree.map(unwrap_key, tree))
     for new, old in zip(jax.tree.leaves(loaded), jax.tree.leaves(tree), strict=True):
         assert new.dtype == getattr(old, "dtype", new.dtype)
 

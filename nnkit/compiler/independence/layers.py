@@ -106,9 +106,3 @@ class LayerProver:
         with forward_mode():  # nnkit's reverse rules are true derivatives, so they can be left out
             self._proved[key] = is_independent(traced, shapes, self._axis, frame.training)
         return self._proved[key]
-
-
-SIZE = PROBE_SIZE  # MOVED
-has_axis = has_probe_axis  # MOVED
-Prover = LayerProver  # MOVED
-sealed = isolated  # MOVED

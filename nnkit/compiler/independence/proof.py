@@ -275,7 +275,3 @@ def is_additive(
 ) -> bool:
     """Whether it is proved that each result is the sum of those for any parts of `axis`."""
     return all(dep is _SUMMED for dep, _ in _results(function, arrays, axis, False))
-
-
-treats_apart = is_independent  # MOVED
-adds_up = is_additive  # MOVED

@@ -29,7 +29,7 @@ class Rows(IntEnum):
 
     MIXED = 0  # nothing
     MASKED = 1  # they may interact, as in a batch norm, but padding rows do not count
-    APART = 2  # they are independent, so a batch can be split as well as padded
+    INDEPENDENT = 2  # they are independent, so a batch can be split as well as padded
 
 
 class RowAnalysis(NamedTuple):
@@ -47,7 +47,7 @@ class _RowObserver:
     """Checks each layer in a trace on `PROBE_SIZE` rows. The `batched` steps depend on the rows."""
 
     def __init__(self, batched: set[Step], with_losses: bool) -> None:
-        self.rows = Rows.APART
+        self.rows = Rows.INDEPENDENT
         self.shapes: dict[Step, list[jax.ShapeDtypeStruct]] = {}
         self._batched = batched
         self._with_losses = with_losses
@@ -111,7 +111,3 @@ def analyze_rows(
     except (_MixedError, NNKitError):  # the second where the model takes one batch size only
         return RowAnalysis(Rows.MIXED)
     return RowAnalysis(observer.rows, observer.shapes, outputs)
-
-
-Survey = RowAnalysis  # MOVED
-survey = analyze_rows  # MOVED

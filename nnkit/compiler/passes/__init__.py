@@ -21,12 +21,6 @@ from nnkit.compiler.state import ModelState
 from nnkit.graph.graph import Graph
 
 
-def on_cpu() -> bool:
-    """Rewrites that were measured on CPU alone ask this first."""
-    device = jax.default_device.value or jax.default_backend()
-    return getattr(device, "platform", device) == "cpu"
-
-
 def for_speed(graph: Graph, platform: str) -> Graph:
     return roll_repeats(graph) if platform == "cpu" else graph  # measured on CPU alone
 

@@ -33,9 +33,6 @@ class HeadSpec(NamedTuple):
     pooler: bool = True  # whether a model without classes has its optional pooling layer
 
 
-Head = HeadSpec  # MOVED
-
-
 class Family(NamedTuple):
     """How a `model_type` of transformers maps onto a builder: its config, classes and tensors."""
 

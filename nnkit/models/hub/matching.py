@@ -142,9 +142,9 @@ def _example(model: Model) -> dict[str, np.ndarray]:
     for name, spec in Program(Graph(model)).inputs.specs.items():
         if spec.optional or spec.shape is None:
             continue
-        free = 4 if spec.feeds.tables else 64
+        free = 4 if spec.uses.tables else 64
         shape = [2, *(size or free for size in spec.shape[1:])]
-        count = min((table.traits.ids or 1 for table in spec.feeds.tables), default=0)
+        count = min((table.traits.ids or 1 for table in spec.uses.tables), default=0)
         example[name] = random.integers(count, size=shape) if count else random.normal(size=shape)
     return example
 

@@ -195,7 +195,11 @@ class SupervisedObjective(Objective):
 
     def microbatch_size(self, state: ModelState, batch: Batch) -> int:
         model = self.analyze_rows(state, batch.data.x, training=True)
-        size = rows_in_cache(model, state, batch.rows) if model.rows == Rows.APART else batch.rows
+        size = (
+            rows_in_cache(model, state, batch.rows)
+            if model.rows == Rows.INDEPENDENT
+            else batch.rows
+        )
         is_split = size < batch.rows and self.measures_allow(model, batch, True, padding=False)
         return size if is_split else batch.rows
 
@@ -380,7 +384,7 @@ class SupervisedFormat(BatchFormat):
         batch = self.cast(example)
         model = self.objective.analyze_rows(state, batch.data.x, training)
         # Where only the loss reads the mask it is free, and one program serves any length.
-        is_free = model.rows == Rows.APART or (model.rows == Rows.MASKED and uneven)
+        is_free = model.rows == Rows.INDEPENDENT or (model.rows == Rows.MASKED and uneven)
         return is_free and self.objective.measures_allow(model, batch, training, padding=True)
 
 

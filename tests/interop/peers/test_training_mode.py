@@ -138,7 +138,7 @@ def test_what_a_module_adds_in_training_is_followed(name):
 
 
 def test_gradients_are_scaled_by_the_frequency_in_the_whole_batch(monkeypatch):
-    monkeypatch.setattr("nnkit.training.step.slicing.SLICE_BYTES", 1)
+    monkeypatch.setattr("nnkit.training.microbatch.SLICE_BYTES", 1)
     table = nn.Embedding(5, 3, padding_idx=0, scale_grad_by_freq=True)
     _, state = check_training(nn.Sequential(table, nn.Tanh()), {"input": IDS}, 0.1)
     close(state.params["0"]["table"], arrays(table.weight))

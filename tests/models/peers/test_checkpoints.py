@@ -190,8 +190,17 @@ def test_a_head_made_by_surgery_is_saved_only_if_transformers_has_it(tmp_path):
 def test_a_pooled_body_is_saved_with_the_files_of_sentence_transformers(tmp_path):
     peer = written(tmp_path / "in", "BertModel")
     files = {
-        "modules.json": json.dumps([{"path": ""}, {"path": "1_Pooling"}]),
-        "1_Pooling/config.json": "{}",
+        "modules.json": json.dumps(
+            [
+                {"path": path, "type": f"sentence_transformers.models.{kind}"}
+                for path, kind in [
+                    ("", "Transformer"),
+                    ("1_Pooling", "Pooling"),
+                    ("2_Normalize", "Normalize"),
+                ]
+            ]
+        ),
+        "1_Pooling/config.json": json.dumps({"pooling_mode_mean_tokens": True}),
         "vocab.txt": "a\nb\n",
     }
     for name, content in files.items():

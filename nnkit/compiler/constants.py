@@ -1,1 +1,0 @@
-from nnkit.compiler.jaxprs import refresh_constants as refresh  # noqa  # MOVED

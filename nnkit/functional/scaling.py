@@ -1,1 +1,0 @@
-from nnkit.functional.normalization import l2_normalize as l2_normalize  # MOVED

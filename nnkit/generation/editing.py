@@ -1,1 +1,0 @@
-from nnkit.generation.logits_processors import Process as Process  # MOVED

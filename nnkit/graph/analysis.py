@@ -1,2 +1,0 @@
-from nnkit.graph.graph import Step as Step  # noqa  # MOVED
-from nnkit.graph.graph import Graph as Graph  # MOVED

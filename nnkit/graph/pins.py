@@ -1,2 +1,0 @@
-from nnkit.graph.scopes import Tie as Tie  # noqa  # MOVED
-from nnkit.graph.scopes import GraphMetadata as Pins  # noqa  # MOVED

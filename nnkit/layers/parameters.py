@@ -1,1 +1,0 @@
-from nnkit.layers.linear import parameter as parameter  # MOVED

@@ -1,1 +1,0 @@
-from nnkit.layers.activations import softmax as softmax  # MOVED

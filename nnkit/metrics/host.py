@@ -1,1 +1,0 @@
-from nnkit.metrics.base import OnHost as OnHost  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from nnkit.models.families.family import FAMILIES as FAMILIES  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from nnkit.training.sharding import unwrap_key as plain  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from nnkit.graph.weights import LeafSpec as Spec  # noqa  # MOVED
