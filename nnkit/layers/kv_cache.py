@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nnkit import functional as F
 from nnkit.errors import BadValueError
-from nnkit.functional.arrays import boolean, wide
+from nnkit.functional.arrays import boolean, safe_divide, wide
 from nnkit.functional.attention import checked_bias, checked_mask
 from nnkit.functional.kernels.attention import soft_cap
 from nnkit.graph.context import Context
 
-# A long chunk reads only the filled half, quarter or eighth of a cache, until it has this few scores.
+# A long chunk reads only the filled part of a cache, in a few sizes that have at least so many scores.
 FEWEST_SCORES = 256 * 256
+QUERY_BLOCK = 128  # so that the scores stay in the processor's cache
 
 
 class ScoreOptions(NamedTuple):
@@ -54,16 +54,20 @@ def _attend(
     _, groups, slots, _ = cache.keys.shape
     by_group = query.swapaxes(1, 2).reshape(batch, groups, -1, size)
     scores = wide(jnp.einsum("bgqd,bgkd->bgqk", by_group, cache.keys))
-    scores = soft_cap(scores * options.scale, options.softcap)
-
-    def spread(array: Array) -> Array:
-        return jnp.broadcast_to(array, (batch, heads, queries, slots)).reshape(scores.shape)
-
+    scores = soft_cap(scores * options.scale, options.softcap).reshape(batch, heads, queries, slots)
     if bias is not None:
-        scores += spread(bias).astype(scores.dtype)
-    weights = F.softmax(scores, where=None if seen is None else spread(seen))
-    mixed = jnp.einsum("bgqk,bgkd->bgqd", weights.astype(cache.values.dtype), cache.values)
-    return mixed.reshape(batch, heads, queries, size).swapaxes(1, 2)
+        scores += bias.astype(scores.dtype)
+    if seen is not None:
+        scores = jnp.where(seen, scores, -jnp.inf)
+    # The softmax, with its division left until after the product, where there is less to divide.
+    top = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+    weights = jnp.exp(scores - jnp.where(top == -jnp.inf, 0, top))
+    by_group = weights.astype(cache.values.dtype).reshape(batch, groups, -1, slots)
+    mixed = jnp.einsum(
+        "bgqk,bgkd->bgqd", by_group, cache.values, preferred_element_type=weights.dtype
+    )
+    mixed = safe_divide(mixed.reshape(batch, heads, queries, size), weights.sum(-1, keepdims=True))
+    return mixed.astype(query.dtype).swapaxes(1, 2)
 
 
 def _attend_to_past(
@@ -78,13 +82,23 @@ def _attend_to_past(
     """Causal attention to the first `slots` of a cache. A negative position marks an empty one."""
     cache = jax.tree.map(lambda a: a[:, :, :slots], cache)
     key_positions = key_positions[:, None, None, :slots]
-    behind = positions[:, None, :, None] - key_positions
-    seen = (behind >= 0) & (key_positions >= 0)
-    if options.window:
-        seen &= behind < min(options.window, 2**31 - 1)
-    if cache.visible is not None:
-        seen &= cache.visible.mT
-    return _attend(options, query, cache, seen, None if bias is None else bias[..., :slots])
+    bias = None if bias is None else bias[..., :slots]
+
+    def attend(query: Array, positions: Array, bias: Array | None) -> Array:
+        behind = positions[:, None, :, None] - key_positions
+        seen = (behind >= 0) & (key_positions >= 0)
+        if options.window:
+            seen &= behind < min(options.window, 2**31 - 1)
+        if cache.visible is not None:
+            seen &= cache.visible.mT
+        return _attend(options, query, cache, seen, bias)
+
+    blocks, rest = divmod(query.shape[1], QUERY_BLOCK)
+    if blocks < 2 or rest or bias is not None:
+        return attend(query, positions, bias)
+    parts = [a.reshape(len(a), blocks, -1, *a.shape[2:]).swapaxes(0, 1) for a in (query, positions)]
+    mixed = jax.lax.map(lambda part: attend(part[0], part[1], None), parts)
+    return mixed.swapaxes(0, 1).reshape(query.shape)
 
 
 def _ring_positions(last: Array, slots: int) -> Array:
@@ -125,7 +139,7 @@ def self_attention(
         cache = ctx.update("kv", new, at=jnp.where(is_real, positions, slots), axis=2)
         in_order = jnp.arange(slots, dtype=jnp.int32)[None]
         attend = partial(_attend_to_past, options, query, positions, cache, in_order, bias)
-        sizes = [-(-slots >> halvings) for halvings in (3, 2, 1)]
+        sizes = [-(-slots * eighths // 8) for eighths in (1, 2, 4, 6)]
         sizes = [size for size in sizes if size >= length > 1 and size * length >= FEWEST_SCORES]
         branches = [partial(attend, size) for size in (*sizes, slots)]
         return jax.lax.switch(sum(jnp.int32(end.max() > size) for size in sizes), branches)

@@ -131,7 +131,8 @@ def test_chunks_of_unequal_lengths_equal_predict(name):
 
 def test_a_long_chunk_reads_the_filled_part_of_the_cache(monkeypatch):
     monkeypatch.setattr(kv_cache, "FEWEST_SCORES", 1)
-    model = X >> nk.attention(2, causal=True, kv_heads=1).using(bias=BIAS, mask=POSITIVE)
+    monkeypatch.setattr(kv_cache, "QUERY_BLOCK", 1)
+    model = X >> nk.attention(2, causal=True, kv_heads=1).using(bias=BIAS, mask=POSITIVE) >> CAUSAL
     state = random_state(model, DATA)
     got = streamed(model, state, DATA, widths=(2,), max_length=13)
     close(got, predicted(model, state, DATA))
