@@ -33,8 +33,22 @@ CANNOT_PASS = {
 }
 
 
+ROUNDING = {
+    "check_methods_subset_invariance": "it allows 1e-7, which is less than float32's rounding"
+}
+
+
+def expected_failures(estimator):
+    return CANNOT_PASS | ROUNDING if isinstance(estimator, Regressor) else CANNOT_PASS
+
+
+def test_a_regressor_predicts_a_row_alone_as_in_a_batch():
+    regressor = Regressor(**QUICK).fit(X, X[:, 0])
+    close(np.concatenate([regressor.predict(row[None]) for row in X[:5]]), regressor.predict(X)[:5])
+
+
 @pytest.mark.sweep
-@parametrize_with_checks([Classifier(), Regressor()], expected_failed_checks=lambda _: CANNOT_PASS)
+@parametrize_with_checks([Classifier(), Regressor()], expected_failed_checks=expected_failures)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

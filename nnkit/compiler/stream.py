@@ -24,11 +24,12 @@ from nnkit.compiler.host import (
     platform_of,
     select_columns,
 )
+from nnkit.compiler.initialization import device_memory
 from nnkit.compiler.inputs import Inputs
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState, check_state
 from nnkit.compiler.stream_program import Cache, Data, StreamProgram
-from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
+from nnkit.errors import BadTypeError, BadValueError, OutOfMemoryError, listing, suggestion
 from nnkit.functional.arrays import describe, is_floating
 from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
@@ -152,6 +153,12 @@ def _init_cache(program: StreamProgram, state: ModelState, cache: Cache, inputs:
         )
     cache = program.extend(store, cache, x, is_dry_run=True)[1]
     store.check_all_read()
+    size = sum(array.nbytes for array in jax.tree.leaves(cache))
+    if size > (memory := sum(map(device_memory, jax.devices(program.platform)))):
+        raise OutOfMemoryError(
+            f"The cache needs {size / 1e9:,.1f} GB, and the devices have {memory / 1e9:,.1f} GB. "
+            "Give a lower max_length or batch_size."
+        )
     return cache
 
 

@@ -86,7 +86,7 @@ class StreamProgram:
     ) -> None:
         self.program = program
         self.streamed = {name: program.inputs.specs[name] for name in streamed}
-        self._platform = platform
+        self.platform = platform
         self._packs = packs
         self._plans: dict[Hashable, StreamPlan] = {}
         # On an accelerator, each choice of a matrix in a loop would wait for the host.
@@ -226,7 +226,7 @@ class StreamProgram:
             is_dry_run=is_dry_run,
             packs=self._packs,
         )
-        observer = partial(call_on_chunk, self._platform)
+        observer = partial(call_on_chunk, self.platform)
         results, frame = self._evaluate(store, self._each_chunk, x, cache.encoded, chunk, observer)
         caches = stored | {path: write.value for path, write in frame.writes.items()}
         constant = {path for path in caches if stream_plan.caches[path] is CacheKind.CONSTANT}

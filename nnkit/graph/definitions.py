@@ -96,8 +96,8 @@ def layer(
     The function must have a `name` parameter, which the decorator handles. `kind` is what a
     saved file calls the layer, by default the function's name.
 
-    nnkit pads and splits batches where no row affects another, and decodes with a cache where
-    each position of `(batch, time, ...)` is treated alike and alone. It proves both from the
+    nnkit pads and splits batches where no row affects another, and streams a layer without a cache
+    where each position of `(batch, time, ...)` is treated alike and alone. It proves both from the
     traced function. Where it cannot, `rowwise=True` and `positionwise=True` promise them.
 
     >>> @nk.layer

@@ -1,4 +1,4 @@
-"""Ready architectures, pretrained weights, text generation, and the forms of a weight."""
+"""Ready architectures, pretrained weights, text generation, and the formats of a weight."""
 
 from nnkit.generation.generate import generate
 from nnkit.models.adapters import load_adapters, lora, merge_lora, save_adapters

@@ -128,7 +128,7 @@ SMALL = {"vocab_size": 11, "width": 4, "depth": 1, "heads": 1, "hidden": 4, "max
 @pytest.mark.parametrize("family", [models.gpt2, models.bert, models.llama])
 @pytest.mark.parametrize("form", [np.array, jnp.array])
 def test_padding_at_the_start_is_refused_where_positions_are_counted(family, form):
-    inputs = nk.compiler.programs.Program(nk.graph.analysis.Graph(family(**SMALL))).inputs
+    inputs = nk.compiler.programs.Program(nk.graph.graph.Graph(family(**SMALL))).inputs
     ids = [[0, 0, 4, 9, 2]]
     for mask in ([[1, 1, 1, 0, 0]], [[1, 0, 1, 1, 0]], [[0, 1, 0, 1, 1]], [[0] * 5]):
         inputs.prepare({"ids": ids, "mask": form(mask)})

@@ -123,7 +123,7 @@ def test_a_replacement_keeps_the_weights_only_under_the_same_name():
 
 def weights_behind(model, state):
     """For each output, the kernels of the layers that it comes from."""
-    graph = nk.graph.analysis.Graph(model)
+    graph = nk.graph.graph.Graph(model)
     behind = {}
     for key, node in model.items():
         steps = nk.graph.traversal.postorder([graph.step(node)], lambda step: step.sources)

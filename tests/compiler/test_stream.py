@@ -259,6 +259,8 @@ def test_a_chunk_past_max_length_raises_or_gives_nan():
     y, _ = jax.jit(extend)(state, cache, IDS, np.array([2, 7, 10]))
     same(np.isnan(y).any(2), np.array([[0] * 9, [0] * 6 + [1, 0, 0], [1] * 9], bool))
     close(y[1, :6], predicted(LLAMA, state, IDS)[1, :6], 1e-4)
+    with refused("The cache needs .* GB", MemoryError):
+        nk.stream(X >> CAUSAL)[0](random_state(X >> CAUSAL), 10_000, 10**9)
     with refused("attention.*give init_cache a max_length"):
         init_cache(state, 3)
     model = X >> nk.learned_positions(8)

@@ -66,10 +66,12 @@ def test_the_table_has_every_public_layer():
         "nnkit.layers",
         "nnkit.graph.indexing",
         "nnkit.graph.primitives",
-        "nnkit.graph.copying",
+        "nnkit.graph.surgery",
     )
     public = {n for n in nk.__all__ if getattr(getattr(nk, n), "__module__", "").startswith(homes)}
-    assert public - {"input", "hook"} == {name.partition("-")[0] for name in TABLE}
+    assert public - {"input", "hook", *"extract insert remove replace tie".split()} == {
+        name.partition("-")[0] for name in TABLE
+    }
 
 
 def check_eager_and_second_call(predict, state, x):
