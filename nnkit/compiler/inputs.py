@@ -217,6 +217,9 @@ class Inputs:
     def check_ids(self, data: Mapping[str, AnyArray]) -> None:
         """Raise on a host id that an embedding has no row for, and on left padding."""
         self.padding.check(data)
+        self.check_id_ranges(data)
+
+    def check_id_ranges(self, data: Mapping[str, AnyArray]) -> None:
         for name, value in data.items():
             for table in self.specs[name].uses.tables if isinstance(value, np.ndarray) else ():
                 try:

@@ -230,7 +230,10 @@ def _checked_chunk(
             on_host[name] = np.zeros_like(array)
             on_host[name][is_real] = array[is_real]
     if counts is None or is_readable(counts):
-        specs.check_ids(on_host)
+        specs.check_id_ranges(on_host)
+        # Hidden steps at the start of a later chunk are a gap, and no left padding.
+        if specs.padding.masked and is_readable(cache.position) and not np.any(cache.position):
+            specs.padding.check(on_host)
     return data | specs.narrowed(on_host), counts
 
 

@@ -269,6 +269,17 @@ def test_a_chunk_past_max_length_raises_or_gives_nan():
         extend(state, init_cache(state, 3), DATA)
 
 
+def test_left_padding_is_refused_at_the_start_of_a_stream_alone():
+    ids = nk.input("ids", (None, None))
+    attend = CAUSAL.using(mask=ids >> nk.fn(lambda ids: ids != 0))
+    model = ids >> nk.embedding(11, 4) >> nk.learned_positions(8) >> attend
+    state, (init_cache, extend) = random_state(model), nk.stream(model)
+    with refused("padding at the start"):
+        extend(state, init_cache(state, 1, 8), [[0, 3]])
+    y, _ = extend(state, extend(state, init_cache(state, 1, 8), [[1, 2]])[1], [[0, 3]])
+    close(y, predicted(model, state, [[1, 2, 0, 3]])[:, 2:])
+
+
 def test_bad_arguments():
     model = nk.input("ids") >> nk.embedding(11, 4) >> nk.gru(4)
     state = random_state(model, IDS)
