@@ -84,12 +84,12 @@ class OnHost:
     """A function of a whole data set's targets and predictions. Make one with `on_host`."""
 
     def __init__(self, function: Callable[..., object]) -> None:
-        self.batch_sums = function
+        self.function = function
         named = function.func if isinstance(function, functools.partial) else function
         self.__name__ = str(getattr(named, "__name__", type(named).__name__)).strip("<>")
 
     def __call__(self, predictions: object, targets: object) -> object:
-        return self.batch_sums(targets, predictions)
+        return self.function(targets, predictions)
 
     def __repr__(self) -> str:
         return f"<metric {self.__name__} on the host>"
