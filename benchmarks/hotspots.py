@@ -1,37 +1,20 @@
-"""`python -m benchmarks.hotspots WORKLOAD`: where XLA spends the time of nnkit's step."""
+"""`python -m benchmarks.hotspots WORKLOAD`: the kinds of XLA operation in a whole training step.
+
+`nk.profile` gives the time by layer. This also has the loss, the microbatches and the optimizer.
+"""
 
 import re
 import sys
-import tempfile
 import time
 from collections import Counter
-from pathlib import Path
-
-import jax
 
 from benchmarks import with_nnkit
 from benchmarks.timing import seconds
 from benchmarks.workloads import WORKLOADS
+from nnkit.compiler.profiling import events
 
-# Events that only hold others.
-ENCLOSING = re.compile(r"(while|call|conditional|jit_|end:|Thunk|Threadpool|Slinky)|.*::")
-
-
-def operations(take, steps):
-    """The seconds a step of each XLA operation, summed over threads."""
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            take(steps)
-        data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    times = Counter()
-    for plane in data.planes:
-        for line in plane.lines:
-            if line.name.startswith(("tf_XLA", "Stream")):
-                for event in line.events:
-                    if not ENCLOSING.match(event.name):
-                        times[event.name] += event.duration_ns / 1e9 / steps
-    return times
-
+# XLA's operations, but for those that only hold others.
+OPERATION = re.compile(r"(?!while|call|cond|jit_)[a-z][\w.-]*")
 
 if __name__ == "__main__":
     _, take = with_nnkit.contestant(WORKLOADS[sys.argv[1]])
@@ -39,7 +22,9 @@ if __name__ == "__main__":
     start, wall = time.process_time(), seconds(lambda: take(10)) / 10
     print(f"{wall * 1e3:.1f} ms a step, {(time.process_time() - start) / 10 / wall:.2f} cores busy")
     kinds = Counter()
-    for name, taken in operations(take, 5).items():
-        kinds[re.sub(r"[._]\d+|\.clone", "", name)[:70]] += taken
+    for name, taken in events.wall_times(
+        events.record(lambda: take(5), OPERATION.fullmatch)
+    ).items():
+        kinds[re.sub(r"[._]\d+|\.clone", "", name)[:70]] += taken / 5
     for name, taken in kinds.most_common(20):
         print(f"{taken * 1e3:8.2f} ms  {name}")

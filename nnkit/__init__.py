@@ -12,6 +12,7 @@ from nnkit.compiler.stream import stream
 from nnkit.compiler.stream_program import Cache
 from nnkit.display import notebook as _notebook  # noqa: F401
 from nnkit.display.plots import plot_confusion_matrix
+from nnkit.display.profiles import profile
 from nnkit.display.summaries import diagram, summary
 from nnkit.errors import NNKitError
 from nnkit.export.export import export
@@ -248,6 +249,7 @@ __all__ = [
     "pixel_shuffle",
     "plot_confusion_matrix",
     "prelu",
+    "profile",
     "random_affine",
     "random_crop",
     "random_erase",

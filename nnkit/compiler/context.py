@@ -334,9 +334,10 @@ def blamed(step: Step, inputs: list[object]) -> Iterator[None]:
 
 
 def forward(step: Step, frame: Frame, arguments: Arguments) -> Any:
-    """Call a layer's forward function."""
+    """Call a layer's forward function. Its operations get its name, which profilers show."""
     args, named = arguments
-    with blamed(step, [*args, *named.values()]):
+    name = step.name.encode(errors="backslashreplace").decode()
+    with blamed(step, [*args, *named.values()]), jax.named_scope(name):
         result = step.layer.forward(LayerContext(frame, step, arguments), *args, **named)
         if result is None and not step.traits.takes_absent:
             raise BadTypeError("Its forward function returned None.")

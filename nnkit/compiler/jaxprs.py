@@ -28,7 +28,7 @@ def body_of(equation: JaxprEqn) -> Jaxpr | None:
     return None
 
 
-def _subprograms(equation: JaxprEqn) -> list[Jaxpr | ClosedJaxpr]:
+def subprograms(equation: JaxprEqn) -> list[Jaxpr | ClosedJaxpr]:
     return [p for p in jax.tree.leaves(equation.params) if isinstance(p, Jaxpr | ClosedJaxpr)]
 
 
@@ -36,7 +36,7 @@ def equations(program: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
     """A program's equations, each followed by those of the programs that it calls."""
     for equation in as_jaxpr(program).eqns:
         yield equation
-        for inner in _subprograms(equation):
+        for inner in subprograms(equation):
             yield from equations(inner)
 
 
@@ -106,7 +106,7 @@ def _array_constants(program: ClosedJaxpr) -> list[np.ndarray]:
     values = list(program.consts)
     for equation in equations(program):
         values += [atom.val for atom in equation.invars if isinstance(atom, Literal)]
-        values += [a for inner in _subprograms(equation) for a in getattr(inner, "consts", ())]
+        values += [a for inner in subprograms(equation) for a in getattr(inner, "consts", ())]
     return [value for value in values if isinstance(value, np.ndarray)]
 
 

@@ -86,7 +86,7 @@ def _folded(part: _Part, depth: int, shapes: Mapping[Step, str]) -> _Part:
     return replace(part, kind=f"repeat of {len(part.parts)}", parts=parts)
 
 
-def _outline(graph: Graph, shapes: Mapping[Step, str], depth: int | None) -> _Part:
+def outline(graph: Graph, shapes: Mapping[Step, str], depth: int | None) -> _Part:
     """The root of a model's outline. Without a `depth`, blocks open as far as the whole stays short."""
     tree = _block_tree(graph)
     if depth is not None:
@@ -194,7 +194,7 @@ def summary(
         return sum((sizes[step] for step in steps), Counter())
 
     rows = []
-    for level, part in _outline(graph, shapes, depth).walk():
+    for level, part in outline(graph, shapes, depth).walk():
         cells = _cells(part, shapes.get(part.steps[-1], ""), total(part.steps))
         rows.append(Row(cells, level, strong=part.construct is not None))
 
@@ -220,7 +220,7 @@ def _escaped(text: str) -> str:
 
 def flowchart(graph: Graph, shapes: Mapping[Step, str], depth: int | None) -> Diagram:
     """The outline in Mermaid: a frame for each open block, and a box for each other part."""
-    root = _outline(graph, shapes, depth)
+    root = outline(graph, shapes, depth)
     ids = {part: f"n{number}" for number, (_, part) in enumerate(root.walk())}
     boxes = {step: ids[part] for part in ids if not part.parts for step in part.steps}
 

@@ -4,7 +4,6 @@ A rule takes the translator `g` and the operation `op`, and adds nodes to `g`. O
 a JAX function of simpler operations and of `onnx_node`, which is traced and translated in turn.
 """
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -17,8 +16,8 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 from jax.typing import ArrayLike
 
-from nnkit.compiler.frames import Arguments, Call, Frame
 from nnkit.compiler.jaxprs import as_jaxpr
+from nnkit.compiler.layer_scopes import LayerScopes
 from nnkit.errors import BadValueError
 from nnkit.export.onnx.builder import (
     Builder,
@@ -37,25 +36,8 @@ from nnkit.graph.graph import Step
 # An array; or sizes, which become a vector of int64; or None, for an input that is left out.
 NodeInput = Array | Shape | None
 
-_SCOPE = "nnkit_step_"
 _TAKE_ANY_DTYPE = ("Gather", "GatherElements", "Slice", "Tile")
 _GIVE_INDICES = ("ArgMax", "ArgMin", "TopK")  # as their last output
-
-
-class LayerScopes:
-    """An observer of the evaluator, which marks each traced equation with its layer's step."""
-
-    def __init__(self) -> None:
-        self._steps: list[Step] = []
-
-    def __call__(self, frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
-        self._steps.append(step)
-        with jax.named_scope(f"{_SCOPE}{len(self._steps) - 1}"):
-            return call(frame, arguments)
-
-    def step_of(self, equation: JaxprEqn) -> Step | None:
-        numbers = re.findall(rf"{_SCOPE}(\d+)", str(equation.source_info.name_stack))
-        return self._steps[int(numbers[-1])] if numbers else None
 
 
 def value_type(atom: Any) -> ValueType:

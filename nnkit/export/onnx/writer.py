@@ -14,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx_ir.passes import common
 
 from nnkit.compiler.inputs import Shapes
+from nnkit.compiler.layer_scopes import LayerScopes
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState, all_leaves, from_leaves
 from nnkit.errors import file_errors, warn
@@ -21,7 +22,7 @@ from nnkit.export.free_sizes import check_reshapes, trace_with_free_sizes
 from nnkit.export.onnx.builder import OPSET, Builder, LazyTensor, dtype_of, onnx_dtype, shape_of
 from nnkit.export.onnx.rules import RULES
 from nnkit.export.onnx.rules.standard import trace_kernel
-from nnkit.export.onnx.translator import LayerScopes, Translator
+from nnkit.export.onnx.translator import Translator
 from nnkit.export.symbolic import Bound
 from nnkit.functional.arrays import is_static
 from nnkit.functional.kernels.variants import intercept_kernels
