@@ -3,35 +3,18 @@
 python -m benchmarks.embedding [prose] [words]
 """
 
-import re
 import sys
-from pydoc_data.topics import topics
 
 import numpy as np
 import transformers
 from sentence_transformers import SentenceTransformer
 
+from benchmarks.texts import prose, words
 from benchmarks.timing import Timing, compare, machine, seconds
 from nnkit import models
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 COUNT = 2000
-MANUAL = " ".join(" ".join(topics.values()).split())
-
-
-def prose(rng):
-    """Sentences of Python's language reference, without its code and tables."""
-    sentences = set(re.split(r"(?<=[.:?]) (?=[A-Z])", MANUAL))
-    plain = [text for text in sorted(sentences) if not re.search(r">>>|\||[-=*]{3}|::=", text)]
-    plain = [text for text in plain if len(text) <= 300]  # the longer ones are lists
-    return rng.choice(plain, COUNT, replace=len(plain) < COUNT).tolist()
-
-
-def words(rng):
-    """From 3 to 40 of its words, drawn at random. Sorting by characters suits these well."""
-    pool = re.findall(r"\b[a-z]+\b", MANUAL)
-    places = [rng.integers(len(pool), size=rng.integers(3, 41)) for _ in range(COUNT)]
-    return [" ".join(pool[place] for place in sentence) for sentence in places]
 
 
 def measure(title, texts):
@@ -58,4 +41,4 @@ if __name__ == "__main__":
     # Run one alone for its true first call: the second finds the first one's programs compiled.
     for workload in [prose, words]:
         if workload.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            measure(workload.__name__, workload(np.random.default_rng(0)))
+            measure(workload.__name__, workload(np.random.default_rng(0), COUNT))
