@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
@@ -21,6 +21,7 @@ from nnkit.errors import (
     BadFileError,
     BadTypeError,
     BadValueError,
+    FileError,
     MissingFileError,
     import_extra,
     listing,
@@ -33,6 +34,7 @@ from nnkit.models.hub.pretrained import ModelClass
 from nnkit.models.hub.repository import JsonObject, Repository
 from nnkit.models.hub.sentence_transformers import SentenceConfig
 from nnkit.pipelines.batching import BatchRunner, ListProgress, ModelInputs
+from nnkit.pipelines.tokenizer_class import tokenizer_class
 
 T = TypeVar("T")
 Answer = dict[str, Any]
@@ -68,11 +70,19 @@ class Assets:
         return tuple(names.get(str(index), f"LABEL_{index}") for index in range(self.classes))
 
     def load_tokenizer(self, **options: object) -> None:
+        repository = self.repository
         # Files are fetched first: transformers takes one that it cannot download for absent.
-        self.repository.fetch_all(TOKENIZER_FILES, needed=[TOKENIZER_CONFIG])
-        self.tokenizer = self._load("AutoTokenizer", "tokenizer", options)
-        if not self.repository.glob("tokenizer.json"):
-            self.repository.fetch_all(self.tokenizer.vocab_files_names.values())
+        repository.fetch_all(TOKENIZER_FILES, needed=[TOKENIZER_CONFIG])
+        name = tokenizer_class(self.config, repository.optional_json(TOKENIZER_CONFIG))
+        loader = _from_transformers(name)
+        files = getattr(loader, "vocab_files_names", {}).values()
+        with suppress(FileError):  # a tokenizer.json does without them
+            repository.fetch_all(files)
+        if files and any(map(repository.glob, [*files, "tokenizer.json"])):
+            options["local_files_only"] = True  # or it would ask the hub for each absent file
+        self.tokenizer = self._load(loader, "tokenizer", options)
+        if not repository.glob("tokenizer.json"):
+            repository.fetch_all(self.tokenizer.vocab_files_names.values())
         # Where the files are missing, transformers makes a tokenizer of special tokens alone.
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1:
             raise MissingFileError(
@@ -81,18 +91,9 @@ class Assets:
 
     def load_processor(self, auto_class: str, noun: str, **options: object) -> None:
         self.repository.fetch_all(PROCESSOR_FILES)
-        self.processor = self._load(auto_class, noun, options)
+        self.processor = self._load(_from_transformers(auto_class), noun, options)
 
-    def _load(self, auto_class: str, noun: str, options: JsonObject) -> Tokenizer | Processor:
-        def is_relevant(record: logging.LogRecord) -> bool:
-            return "PyTorch was not found" not in record.getMessage()
-
-        logger = logging.getLogger("transformers")
-        logger.addFilter(is_relevant)
-        try:
-            loader = getattr(import_extra("transformers", "pipelines"), auto_class)
-        finally:
-            logger.removeFilter(is_relevant)
+    def _load(self, loader: Any, noun: str, options: JsonObject) -> Tokenizer | Processor:
         where = self.name if self.repository.on_hub else str(self.repository.folder)
         try:
             return loader.from_pretrained(
@@ -103,6 +104,18 @@ class Assets:
                 f"Cannot load the {noun} of {self.name}. A pipeline needs its files beside the "
                 f"weights, and runs no code that a checkpoint brings. transformers says: {error}"
             ) from error
+
+
+def _from_transformers(name: str) -> Any:
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(is_relevant)
+    try:
+        return getattr(import_extra("transformers", "pipelines"), name)
+    finally:
+        logger.removeFilter(is_relevant)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -78,6 +78,14 @@ def test_a_call_needs_neither_the_hub_nor_the_folder(source, hub, request, tmp_p
     assert not hub.requests
 
 
+def test_a_pipeline_from_the_cache_asks_the_hub_for_the_commit_alone(hub, embedder):
+    hub.push(embedder)
+    models.pipeline(NAME)
+    hub.requests.clear()
+    models.pipeline(NAME)
+    assert hub.requests == [f"/{NAME}/resolve/main/config.json"]
+
+
 def test_all_files_come_from_one_commit(hub, embedder, tmp_path, capfd):
     later = checkpoint(tmp_path / "later", files={}, seed=1)
     write(later, {"tokenizer.json": "{}"})
