@@ -7,6 +7,7 @@ which tensors of the checkpoint make which leaves of the state.
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
@@ -40,6 +41,7 @@ from nnkit.storage.container import TensorFile, aligned, open_safetensors
 _NEVER_IMPLEMENTED = """
     quantization_config pruned_heads per_layer_config transformers_weights configuration_files
 """.split()
+_STRIP = 64  # columns
 
 
 def from_pretrained(
@@ -257,7 +259,12 @@ def _build(wanted: ModelClass, tensors: Tensors, classes: int | None) -> Model:
 
 def _specs(wanted: ModelClass, model: Model, dtype: DTypeLike) -> dict[str, LeafSpec]:
     """The model's leaves in `dtype`, but for buffers and what its family keeps in float32."""
-    specs = leaf_specs(Program(Graph(model)))
+    program = Program(Graph(model))
+    inputs = program.inputs
+    # No leaf of a family depends on a text's length, so one short trace will do.
+    reads_text = all(inputs.specs[name].shape == (None, None) for name in inputs.required)
+    example = dict.fromkeys(inputs.required, np.zeros((2, 1), np.int32)) if reads_text else None
+    specs = leaf_specs(program, example)
     dtypes = {path: np.float32 if spec.is_buffer else dtype for path, spec in specs.items()}
     for link in wanted.links(specs)[0]:
         if link.conversion.widens:
@@ -333,15 +340,27 @@ def _read_leaves(
 
     leaves: dict[str, Array] = {}
     # A tensor that is rearranged is in memory twice, so those go first, while there is room.
-    for link in sorted(links, key=copied_size, reverse=True):
-        leaves |= _read_link(link, tensors, specs)
+    with ThreadPoolExecutor(1) as helper:
+        for link in sorted(links, key=copied_size, reverse=True):
+            leaves |= _read_link(link, tensors, specs, helper)
     return leaves
 
 
-def _read_link(link: Link, tensors: Tensors, specs: Mapping[str, LeafSpec]) -> dict[str, Array]:
+def _copy(target: np.ndarray, source: np.ndarray) -> None:
+    """In strips, since NumPy copies a whole transposed matrix several times as slowly."""
+    for start in range(0, target.shape[-1], _STRIP):
+        target[..., start : start + _STRIP] = source[..., start : start + _STRIP]
+
+
+def _read_link(
+    link: Link, tensors: Tensors, specs: Mapping[str, LeafSpec], helper: Executor
+) -> dict[str, Array]:
     first = specs[link.leaves[0]]
     dtype = np.dtype(first.dtype)
-    arrays = [tensors.read(n, None if link.conversion.computes else dtype) for n in link.tensors]
+    is_copied = link.conversion is not UNCHANGED
+    # A copy that is made anyway also widens the values.
+    as_stored = link.conversion.computes or (is_copied and dtype == np.float32)
+    arrays = [tensors.read(name, None if as_stored else dtype) for name in link.tensors]
     need = (
         f"The config needs {link.leaves[0]!r} of shape {first.shape} from the tensor "
         f"{link.tensors[0]!r}"
@@ -355,9 +374,11 @@ def _read_link(link: Link, tensors: Tensors, specs: Mapping[str, LeafSpec]) -> d
         if value.shape != specs[path].shape:
             raise BadFileError(f"{need}: it gives {value.shape}.")
         on_host = value
-        if link.conversion is not UNCHANGED:  # JAX takes an aligned array without another copy
-            on_host = aligned(value.shape, dtype)
-            on_host[...] = value
+        if is_copied:  # JAX takes an aligned array without another copy
+            on_host, half = aligned(value.shape, dtype), len(value) // 2
+            first_half = helper.submit(_copy, on_host[:half], value[:half])
+            _copy(on_host[half:], value[half:])
+            first_half.result()
         leaves[path] = jax.device_put(on_host, may_alias=True)
     return leaves
 

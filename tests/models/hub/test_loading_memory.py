@@ -20,7 +20,9 @@ CONFIG = {
 }
 
 
-@pytest.mark.parametrize(("tied", "dtype"), [(True, "bfloat16"), (False, "float32")])
+@pytest.mark.parametrize(
+    ("tied", "dtype"), [(True, "bfloat16"), (False, "float32"), (False, "bfloat16")]
+)
 def test_even_a_model_that_is_mostly_one_table(tied, dtype, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"tie_word_embeddings": tied}))
     model = models.llama(tied=tied, **SIZES)
