@@ -1,10 +1,11 @@
 """Running a model on a long list: batches of few shapes, two at a time, with a progress bar."""
 
+import math
 import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -26,6 +27,9 @@ ModelInputs = dict[str, np.ndarray]
 
 _MIN_LENGTH = 16
 _MANY_BATCHES = 8
+# Few shapes serve a list of up to so many batches, until a pipeline has read so many in all.
+_SHORT_LIST, _FIRST_BATCHES = 16, 64
+_WEIGHTS_PER_COMPILATION = 130e6  # a batch through so many takes about as long as one
 _THREADS = 2  # on CPU, a second batch uses the cores that the first leaves idle between products
 _MAX_PENDING = 8
 _SECONDS_BETWEEN_LINES = 10
@@ -53,27 +57,48 @@ class Bucket(NamedTuple):
 
 
 def bucket_by_length(
-    lengths: Sequence[int], context: int | None, tokens: int, max_rows: int
+    lengths: Sequence[int], context: int | None, tokens: int, max_rows: int, price: float = 0
 ) -> list[Bucket]:
     """Batches of about `tokens` each, the longest texts first. Shorter ones fill a batch up.
 
     Each shape compiles, so a length has one number of rows, but for the last batch of a short list.
+    Given the `price` of a compilation, in tokens, one or two lengths serve if they cost less in all.
     """
-    sizes = _padded_lengths(np.array(lengths, int), min_saving=tokens // 2)
     order = np.argsort(np.negative(lengths), kind="stable").tolist()
-    buckets: list[Bucket] = []
-    start = 0
-    while start < len(order):
-        length = sizes[bisect_left(sizes, lengths[order[start]])]
-        length = min(length, context or length)
-        rows = min(max(tokens // length, 1), max_rows)
-        indices = order[start : start + rows]
-        # In a long list, spare rows cost less than another program.
-        if 2 * len(indices) <= rows and len(buckets) < _MANY_BATCHES:
-            rows = next_power_of_two(len(indices))
-        buckets.append(Bucket(indices, rows, length))
-        start += len(indices)
-    return buckets
+
+    def padded_to(sizes: list[int]) -> list[Bucket]:
+        buckets: list[Bucket] = []
+        start = 0
+        while start < len(order):
+            length = sizes[bisect_left(sizes, lengths[order[start]])]
+            length = min(length, context or length)
+            rows = min(max(tokens // length, 1), max_rows)
+            indices = order[start : start + rows]
+            # In a long list, spare rows cost less than another program.
+            if 2 * len(indices) <= rows and len(buckets) < _MANY_BATCHES:
+                fewer = next_power_of_two(len(indices))
+                is_compiled = buckets and buckets[-1].length == length
+                rows = rows if is_compiled and (rows - fewer) * length < price else fewer
+            buckets.append(Bucket(indices, rows, length))
+            start += len(indices)
+        return buckets
+
+    def cost(buckets: list[Bucket]) -> float:
+        shapes = [(bucket.rows, bucket.length) for bucket in buckets]
+        return sum(map(math.prod, shapes)) + price * len(set(shapes))
+
+    buckets = padded_to(_padded_lengths(np.array(lengths, int), min_saving=tokens // 2))
+    if not price or len(buckets) < 2:
+        return buckets
+    *shorter, longest = sorted({_next_size(length) for length in lengths})
+    choices = [[longest], *([size, longest] for size in shorter)]
+    return min([buckets, *map(padded_to, choices)], key=cost)
+
+
+def _next_size(length: int) -> int:
+    """The least size for a length, of all that `_padded_lengths` may give."""
+    step = max(next_power_of_two(length) // 8, 4)
+    return -(-length // step) * step
 
 
 def _padded_lengths(lengths: np.ndarray, min_saving: int) -> list[int]:
@@ -106,22 +131,35 @@ class BatchRunner:
         self._state = jax.device_put(state)
         settings = (BatchRunner, platform_of(state))
         self._forward = cached(program.written, settings, lambda: jax.jit(forward))
-        self._compiled: dict[Hashable, jax.stages.Compiled] = {}
+        self._compiled: dict[Hashable, Future[jax.stages.Compiled]] = {}
+        self._batches_read = 0
 
     def holds(self, state: ModelState) -> bool:
         """Whether the runner was made from these very arrays."""
         old, new = self._leaves, all_leaves(state)
         return old.keys() == new.keys() and all(old[path][1] is new[path][1] for path in old)
 
-    def _compiled_for(self, inputs: ModelInputs) -> jax.stages.Compiled:
-        """Compile in the caller's thread, where the caller's JAX settings hold."""
-        shapes = tuple((name, array.shape, array.dtype) for name, array in inputs.items())
-        if shapes not in self._compiled:
-            self._compiled[shapes] = self._forward.lower(self._state, inputs).compile()
-        return self._compiled[shapes]
+    def price(self, batches: float) -> float:
+        """What a compilation is worth in batches of padding, to a list of so many batches.
 
-    def _output(self, compiled: jax.stages.Compiled, inputs: ModelInputs) -> np.ndarray:
-        output = np.asarray(compiled(self._state, inputs))
+        A script may end after a short list. A process that goes on soon earns any program back.
+        """
+        if batches > _SHORT_LIST or self._batches_read > _FIRST_BATCHES:
+            return 0
+        weights = sum(leaf.size for leaf in jax.tree.leaves(self._state))
+        return _WEIGHTS_PER_COMPILATION / max(weights, 1)
+
+    def _compiled_for(self, inputs: ModelInputs, pool: Executor) -> Future[jax.stages.Compiled]:
+        """Lower in the caller's thread, where the caller's JAX settings hold, and compile beside it."""
+        shapes = tuple((name, array.shape, array.dtype) for name, array in inputs.items())
+        future = self._compiled.get(shapes)
+        if future is None or (future.done() and future.exception()):
+            lowered = self._forward.lower(self._state, inputs)
+            future = self._compiled[shapes] = pool.submit(lowered.compile)
+        return future
+
+    def _output(self, compiled: Future[jax.stages.Compiled], inputs: ModelInputs) -> np.ndarray:
+        output = np.asarray(compiled.result()(self._state, inputs))
         if not (output < np.inf).all():
             raise NonFiniteError(
                 "The model's output holds a NaN or an infinity. In float16 the cause is likely an "
@@ -132,17 +170,20 @@ class BatchRunner:
     def __call__(self, batches: Iterable[ModelInputs]) -> Iterator[np.ndarray]:
         """The output for each batch, in at least float32."""
         pending: deque[Future[np.ndarray]] = deque()
-        pool = ThreadPoolExecutor(_THREADS)
+        pool, compilers = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
         try:
             for inputs in batches:
                 self._inputs.check_ids(inputs)
-                pending.append(pool.submit(self._output, self._compiled_for(inputs), inputs))
+                compiled = self._compiled_for(inputs, compilers)
+                pending.append(pool.submit(self._output, compiled, inputs))
+                self._batches_read += 1
                 while pending and (pending[0].done() or len(pending) > _MAX_PENDING):
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+            compilers.shutdown()  # without cancelling, since other calls may wait for a program
 
 
 class ListProgress(Progress):

@@ -79,7 +79,8 @@ class TextPipeline(Pipeline):
         lengths = [len(row["input_ids"]) for row in rows]
         tokens = self._batch_size(None, *self._batch_tokens)
         max_rows = tokens if batch_size is None else checks.integer("batch_size", batch_size)
-        buckets = bucket_by_length(lengths, self._context, tokens, max_rows)
+        price = tokens * self._runner.price(sum(lengths) / tokens)
+        buckets = bucket_by_length(lengths, self._context, tokens, max_rows, price)
         inputs = (
             self._collate([rows[index] for index in pad_batch(indices, count)], length)
             for indices, count, length in buckets
