@@ -34,6 +34,7 @@ Inputs = Mapping[str, AnyArray]  # the model's inputs beside the ids
 Decode = Callable[[Search, int], Search]
 
 PREFILL_CHUNK = 256  # tokens
+GROWING_CAPACITY = 512  # the least tokens in the cache of a prompt that will grow, such as a chat
 
 
 class _ModelShapes(NamedTuple):
@@ -102,7 +103,7 @@ class Decoder:
         self._stream = stream = StreamProgram(self._program, [ids], given, platform, packs=True)
         self._traced: dict[Hashable, _ModelShapes] = {}
         self._sizes_that_fit: set[Hashable] = set()
-        self._is_warm = False
+        self._sizes_compiled: set[Hashable] = set()
         self._start = jit(self._start_cache, static=(3,))
         self._prefill = jit(self._prefill_chunk, donate=(1,))
         self._decode = jit(self._decode_until, donate=(1,))
@@ -118,6 +119,7 @@ class Decoder:
         inputs: Inputs,
         count: int,
         params: SamplingParams,
+        grows: bool,
     ) -> tuple[Search, Decode]:
         """The search for `count` new tokens for each prompt, and the function that carries it on."""
         longest = max(map(len, prompts))
@@ -135,9 +137,10 @@ class Decoder:
                 f"but the model's context holds {context}."
             )
 
-        rows, capacity = len(prompts) * params.beams, _bucket(longest + count, context)
+        rows = len(prompts) * params.beams
+        capacity = _bucket(max(longest + count, GROWING_CAPACITY * grows), context)
         logits = jax.ShapeDtypeStruct((rows, logits.shape[1]), logits.dtype)
-        first, *later = self._chunks(prompts, context)
+        first, *later = self._chunks(prompts, capacity, grows)
         starting = state, inputs, first, capacity
         sizes = (rows, params.beams, capacity, *(array.shape for array in inputs.values()))
         if sizes not in self._sizes_that_fit:
@@ -157,18 +160,18 @@ class Decoder:
         if not streams:
             return search, self._without_cache(state, inputs, params)
 
-        if not self._is_warm and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            # XLA compiles one program while this thread traces and compiles the other.
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(self._start.lower(*starting).compile)
+        with ThreadPoolExecutor(1) as pool:
+            if sizes not in self._sizes_compiled and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+                # XLA compiles the decoding loop while this thread compiles and runs the prefill.
                 shapes = self._start.eval_shape(*starting)
                 carried, fixed = jax.eval_shape(lambda a: _split(a, params.beams), shapes)
-                self._decode.lower(state, (carried, search), np.int32(0), fixed, params).compile()
-            self._is_warm = True
-        cache = self._start(*starting)
-        for chunk in later:
-            carried, fixed = _split(cache, 1)
-            cache = _joined(self._prefill(state, carried, fixed, chunk), fixed)
+                lowered = self._decode.lower(state, (carried, search), np.int32(0), fixed, params)
+                pool.submit(lowered.compile)
+                self._sizes_compiled.add(sizes)
+            cache = self._start(*starting)
+            for chunk in later:
+                carried, fixed = _split(cache, 1)
+                cache = _joined(self._prefill(state, carried, fixed, chunk), fixed)
         carried, fixed = _split(cache, params.beams)
 
         def decode(search: Search, until: int) -> Search:
@@ -203,20 +206,22 @@ class Decoder:
         return self._traced[key]
 
     @staticmethod
-    def _chunks(prompts: list[np.ndarray], context: int | None) -> list[Sequences]:
+    def _chunks(prompts: list[np.ndarray], capacity: int, grows: bool) -> list[Sequences]:
         """All tokens but each prompt's last, which the first step of decoding reads.
 
-        The first chunk is read by the program that makes the cache. Where more follow, it is empty,
-        so that only one program has the model's arithmetic to compile.
+        The first chunk is read by the program that makes the cache. Where more follow, or may in a
+        later call, it is empty, so that only one program has the model's arithmetic to compile.
         """
         longest = max(map(len, prompts)) - 1
-        width = min(_bucket(longest, context), PREFILL_CHUNK) if longest else 1
+        width = min(_bucket(capacity // 8 if grows else longest, capacity), PREFILL_CHUNK)
         ids, lengths = Sequences.of([row[:-1] for row in prompts], -(-longest // width) * width)
         chunks = [
             Sequences(ids[:, at : at + width], (lengths - at).clip(0, width))
             for at in range(0, longest, width)
         ]
-        return chunks if len(chunks) == 1 else [Sequences(ids[:, :0], lengths * 0), *chunks]
+        if len(chunks) == 1 and not grows:
+            return chunks
+        return [Sequences(ids[:, :0], lengths * 0), *chunks]
 
     def _start_cache(
         self, state: ModelState, inputs: Inputs, chunk: Sequences, capacity: int

@@ -63,8 +63,12 @@ def continued(
     *,
     inputs: Mapping[str, object] | None = None,
     stream: OnTokens | None = None,
+    grows: bool = False,
 ) -> Any:
-    """`generate` for checked `params`, which pipelines fill in beyond its options."""
+    """`generate` for checked `params`, which pipelines fill in beyond its options.
+
+    `grows` says that later calls will bring longer prompts, which should then compile nothing.
+    """
     count = limited("max_new_tokens", max_new_tokens, MOST_NEW_TOKENS, minimum=0)
     if stream is not None and params.beams > 1:
         raise BadValueError(
@@ -85,7 +89,8 @@ def continued(
     prompts = _Prompts.of(ids)
     arrays = input_rows(specs, given, len(prompts.rows), one_example=prompts.form == "one")
 
-    search, decode = decoder.start(jax.device_put(state), prompts.rows, arrays, count, params)
+    state = jax.device_put(state)
+    search, decode = decoder.start(state, prompts.rows, arrays, count, params, grows)
     while search.goes_on():
         until = int(search.generated) + (MOST_TOKENS if stream is None else 1)
         search = jax.device_get(decode(search, until))

@@ -166,7 +166,7 @@ def sampling_key(key: Array | int | None) -> Array:
     return jax.random.fold_in(as_key(secrets.randbits(32)), secrets.randbits(31))
 
 
-def as_sampling_params(settings: JsonObject, key: Array, process: Process) -> SamplingParams:
+def as_sampling_params(settings: JsonObject, key: Array | None, process: Process) -> SamplingParams:
     options = {"stop_token": settings["eos_token_id"]}
     if settings["repetition_penalty"] != 1:
         options["repetition_penalty"] = settings["repetition_penalty"]

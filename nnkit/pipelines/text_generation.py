@@ -6,7 +6,7 @@ request's new tokens, and `decode_new_tokens` turns those into text.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -63,6 +63,7 @@ class _Request:
     max_new_tokens: int
     must_end: bool  # whether it is an error to reach max_new_tokens without a stop token
     round_limit: int  # the most new tokens by the end of this round
+    is_chat: bool
     new_tokens: list[int] = field(default_factory=list)
 
 
@@ -218,14 +219,15 @@ class TextGeneration(TextPipeline):
         requests = []
         for index, (prompt, ids, source) in enumerate(zip(prompts, rows, sources, strict=True)):
             # An answer has an end of its own, which it can fall short of. A plain text has none.
-            is_answer = can_end and (self._has_encoder or isinstance(prompt, list))
+            is_chat = isinstance(prompt, list)
+            is_answer = can_end and (self._has_encoder or is_chat)
             wanted = _wanted_tokens(settings, len(ids))
             count = (LONGEST_ANSWER if is_answer else NEW_TOKENS) if wanted is None else wanted
             most = count if context is None else min(count, context - len(ids))
             must_end = not truncation and (is_answer if wanted is None else most < wanted)
             round_limit = min(most, NEW_TOKENS) if wanted is None else most
             for _ in range(settings["num_return_sequences"]):
-                requests.append(_Request(index, ids, source, most, must_end, round_limit))
+                requests.append(_Request(index, ids, source, most, must_end, round_limit, is_chat))
         return requests
 
     def _generate(
@@ -242,7 +244,9 @@ class TextGeneration(TextPipeline):
         size = self._batch_size(
             batch_size, cpu=max(16 // beams, 1), accelerator=max(64 // beams, 1)
         )
-        keys = map(partial(jax.random.fold_in, sampling_key(key)), itertools.count())
+        keys: Iterator[Array | None] = itertools.repeat(None)
+        if settings["do_sample"] or key is not None:  # making a key compiles too
+            keys = map(partial(jax.random.fold_in, sampling_key(key)), itertools.count())
         batches, done = _batches(requests, size), 0
         with self._progress(len(requests), progress) as report:
             while batches:
@@ -260,7 +264,11 @@ class TextGeneration(TextPipeline):
                 batches = _batches(unfinished, size)
 
     def _run_round(
-        self, batch: list[_Request], settings: JsonObject, key: Array, streamer: TextStreamer | None
+        self,
+        batch: list[_Request],
+        settings: JsonObject,
+        key: Array | None,
+        streamer: TextStreamer | None,
     ) -> list[list[int]]:
         """All new tokens so far, after one round of requests that have the same limit."""
         inputs = None
@@ -273,7 +281,10 @@ class TextGeneration(TextPipeline):
         params = as_sampling_params(settings, key, processor)
         ids = [request.ids + request.new_tokens for request in batch]
         count = batch[0].round_limit - len(batch[0].new_tokens)
-        rows = continued(self.model, self.state, ids, count, params, inputs=inputs, stream=streamer)
+        grows = batch[0].is_chat and len(batch) == params.beams == 1
+        rows = continued(
+            self.model, self.state, ids, count, params, inputs=inputs, stream=streamer, grows=grows
+        )
         return [row[len(prompt) :].tolist() for row, prompt in zip(rows, prompts, strict=True)]
 
     def _start_next_round(self, request: _Request, settings: JsonObject) -> bool:

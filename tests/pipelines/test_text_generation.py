@@ -24,6 +24,21 @@ def test_generation_continues_as_generate_does(write):
         write("c d e", max_new_tokens=7)
 
 
+def test_later_turns_of_a_chat_compile_nothing(folders, tmp_path):
+    template = "[CLS] {{ messages | map(attribute='content') | join(' ') }} [SEP]"
+    folder = edited(
+        folders["text-generation"], tmp_path, "tokenizer_config.json", chat_template=template
+    )
+    write = models.pipeline(folder)
+    texts, options = ["a", "a b c " * 8, "d e f " * 19], {"return_full_text": False}
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    answers = [write(chats[0], max_new_tokens=4, **options)]
+    with no_compilation():
+        answers += [write(chat, max_new_tokens=4, **options) for chat in chats[1:]]
+    plain = write(texts, max_new_tokens=4, **options)
+    assert answers == plain
+
+
 def test_samples_differ_unless_a_key_is_given(write):
     def sample(**key):
         return write("a", temperature=5.0, max_new_tokens=20, num_return_sequences=2, **key)
