@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.nn import initializers as jax_initializers
 from jax.typing import DTypeLike
@@ -42,6 +43,8 @@ Initializer = Callable[[Array, tuple[int, ...], Any], Array]
 """A function `(key, shape, dtype)`, as in `jax.nn.initializers`."""
 InitializerLike = Initializer | str
 
+_TRUNCATED_SPREAD = np.float32(0.87962566103423978)  # of the normal distribution, cut at -2 and 2
+
 
 @dataclass(frozen=True, repr=False)
 class Recipe:
@@ -68,13 +71,8 @@ class Recipe:
                 draw = jax.random.truncated_normal(key, -2, 2, _few_axes(shape), dtype)
                 return mean + std * draw.reshape(shape)
             case "variance_scaling", scale, mode, distribution:
-                *field, inputs, outputs = shape if len(shape) > 1 else (1, math.prod(shape))
-                fans = {"fan_in": inputs, "fan_out": outputs, "fan_avg": (inputs + outputs) / 2}
-                variance = scale / (math.prod(field) * fans[mode])
-                drawn = _few_axes((*field, inputs, outputs))  # whose fan-in JAX divides by
-                sample = jax_initializers.variance_scaling(
-                    variance * drawn[0], "fan_in", distribution
-                )
+                variance, drawn = _scaled_variance(shape, scale, mode)
+                sample = jax_initializers.variance_scaling(variance, "fan_in", distribution)
                 return sample(key, drawn, dtype).reshape(shape)
             case "identity", gain:
                 center = tuple(size // 2 for size in shape[:-2])
@@ -83,6 +81,26 @@ class Recipe:
         _, gain = call
         return jax_initializers.orthogonal(gain)(key, shape, dtype)
 
+    def factored(self, shape: tuple[int, ...]) -> tuple["Recipe", np.float32] | None:
+        """A recipe that ignores its shape, and a factor that gives this one's float32 values exactly."""
+        call: list[Any] = [self.kind, *self.arguments]
+        match call:
+            case ("uniform" | "normal" | "truncated_normal", *_):
+                return self, np.float32(1)
+            # Not for "normal", where XLA may merge the factor with another, and so round otherwise.
+            case "variance_scaling", scale, mode, ("uniform" | "truncated_normal") as distribution:
+                scaled, (rows, _) = _scaled_variance(shape, scale, mode)
+                variance = np.float32(scaled / rows)
+                if distribution == "uniform":
+                    return Recipe("uniform", (-1, 1)), np.sqrt(3 * variance)
+                return Recipe("truncated_normal", (1, 0)), np.sqrt(variance) / _TRUNCATED_SPREAD
+        return None
+
+    @property
+    def constant(self) -> float | None:
+        """The value of all elements, if they have one."""
+        return float(self.arguments[0]) if self.kind == "full" else None
+
     def __repr__(self) -> str:
         return f"{self.kind}({', '.join(map(repr, self.arguments))})"
 
@@ -90,6 +108,16 @@ class Recipe:
 def _few_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The shape to draw in. The values are the same in any, and few axes compile far sooner."""
     return shape if len(shape) < 3 else (1, math.prod(shape))
+
+
+def _scaled_variance(
+    shape: tuple[int, ...], scale: float, mode: str
+) -> tuple[float, tuple[int, ...]]:
+    """The variance times the fan-in of the shape to draw in, which JAX divides by; and that shape."""
+    *field, inputs, outputs = shape if len(shape) > 1 else (1, math.prod(shape))
+    fans = {"fan_in": inputs, "fan_out": outputs, "fan_avg": (inputs + outputs) / 2}
+    drawn = _few_axes((*field, inputs, outputs))
+    return scale / (math.prod(field) * fans[mode]) * drawn[0], drawn
 
 
 def full(value: float) -> Initializer:

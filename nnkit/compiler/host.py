@@ -106,6 +106,14 @@ def platform_of(*trees: object) -> str:
     return getattr(device, "platform", device)
 
 
+def is_unplaced(value: object) -> bool:
+    """Whether a value is an array that nothing ties to a device, a mesh or a trace, on CPU."""
+    if not isinstance(value, jax.Array) or not is_readable(value) or value.committed:
+        return False
+    is_traced = isinstance(jax.device_put(value), jax.core.Tracer)
+    return not is_traced and jax.sharding.get_abstract_mesh().empty and platform_of() == "cpu"
+
+
 def to_devices(tree: T, sharding: jax.sharding.Sharding | None) -> T:
     """`jax.device_put` for host arrays that every process holds whole, also across processes."""
     if sharding is None or sharding.is_fully_addressable:

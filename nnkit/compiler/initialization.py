@@ -11,8 +11,16 @@ import numpy as np
 from jax import Array
 
 from nnkit.compiler.caching import jit
+from nnkit.compiler.draws import draw_on_host
 from nnkit.compiler.host import to_devices
-from nnkit.compiler.keys import as_key, derive_key, stable_hash
+from nnkit.compiler.keys import (
+    as_key,
+    derive_key,
+    fold_on_host,
+    host_words,
+    key_from_words,
+    stable_hash,
+)
 from nnkit.compiler.metadata import check_new_heads
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import Specs, leaf_specs
@@ -114,16 +122,23 @@ def drawer() -> Callable[[Array, str, LeafSpec, Sharding], Array]:
     traced = cache(lambda spec, sharding: jit(partial(_draw, spec, sharding)))
 
     def draw(key: Array, path: str, spec: LeafSpec, sharding: Sharding) -> Array:
-        key = _leaf_key(key, stable_hash(path.rpartition("/")[0]), stable_hash(path))
+        tags = stable_hash(path.rpartition("/")[0]), stable_hash(path)
+        words = host_words(key) if sharding is None else None
         try:
+            if words is None:
+                key = _leaf_key(key, *tags)
+            elif (values := draw_on_host(words := fold_on_host(words, *tags), spec)) is None:
+                key = key_from_words(words)
+            else:
+                return jax.device_put(values)
             if is_constant(spec.init):
                 leaf = _draw_compiled(spec, sharding, key)
             else:
                 leaf = traced(spec, sharding)(key)
             # A failed allocation raises only where it is waited for.
             return jax.block_until_ready(leaf) if _bytes(spec, sharding) > _LARGE else leaf
-        except jax.errors.JaxRuntimeError as error:
-            if "memory" not in str(error).lower():
+        except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            if "memory" not in repr(error).lower():
                 raise
             raise OutOfMemoryError(
                 f"There is no memory left for {path!r}, of shape {spec.shape}: {error}"
