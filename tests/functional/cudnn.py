@@ -8,6 +8,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 
 from nnkit.functional.kernels import cudnn_attention
+from nnkit.functional.kernels.variants import run_traced_once
 
 _attention = jax.nn.dot_product_attention
 
@@ -18,39 +19,65 @@ def _all_or_nothing(function):
 
     @mappable.def_vmap
     def mapped(size, batched, *arrays):
-        assert all(batched)
+        assert all(jax.tree.leaves(batched))
         results = jax.vmap(function)(*arrays)
         return results, jax.tree.map(lambda _: True, results)
 
     return mappable
 
 
+def _undefined_from(lengths, x):
+    """What lies past a row's length may be anything."""
+    if lengths is None:
+        return x
+    return jnp.where(
+        (np.arange(x.shape[1], dtype=np.int32)[None] < lengths[:, None])[..., None, None],
+        x,
+        jnp.nan,
+    )
+
+
 def simulate(monkeypatch):
     """Take the CUDA branches on any machine. Returns a list that gets the operands' shardings."""
     shardings = []
 
-    def attention(query, key, value, *, is_causal, scale, implementation):
+    def attention(query, key, value, *, implementation, **options):
+        lengths = [options.pop(f"{name}_seq_lengths") for name in ("query", "key_value")]
         assert implementation == "cudnn"
+        assert query.shape[1] % 2 == key.shape[1] % 2 == 0
+        if options["local_window_size"] is not None:
+            assert options["is_causal"] and options["local_window_size"][1] == 0
         assert query.dtype in (jnp.bfloat16, jnp.float16)
         assert query.shape[3] % 8 == 0
         assert query.shape[3] == value.shape[3] <= 128
         for array in (query, key, value):
             jax.debug.inspect_array_sharding(array, callback=shardings.append)
 
-        def exact(*arrays):  # aligns `is_causal` at the start, as cuDNN does
+        def exact(lengths, *arrays):  # aligns `is_causal` at the start, as cuDNN does
             widened = (array.astype(np.float32) for array in arrays)
-            return _attention(*widened, is_causal=is_causal, scale=scale).astype(query.dtype)
+            sizes = {"query_seq_lengths": lengths[0], "key_value_seq_lengths": lengths[1]}
+            with jax.numpy_dtype_promotion("standard"):
+                return _attention(*widened, **sizes, **options).astype(query.dtype)
 
-        forward = _all_or_nothing(exact)
-        backward = _all_or_nothing(lambda y, *arrays: jax.vjp(exact, *arrays)[1](y))
-        once = partial(_without_derivative, backward)
+        def output(lengths, *arrays):
+            return _undefined_from(lengths[0], exact(lengths, *arrays))
+
+        def gradients(y, lengths, *arrays):
+            results = jax.vjp(partial(exact, lengths), *arrays)[1](y)
+            return tuple(map(_undefined_from, [*lengths, lengths[1]], results))
+
+        forward = _all_or_nothing(output)
+        once = partial(_without_derivative, _all_or_nothing(gradients))
         reverse_only = jax.custom_vjp(lambda *arrays: forward(*arrays))
-        reverse_only.defvjp(lambda *arrays: (forward(*arrays), arrays), lambda a, y: once(y, *a))
-        return reverse_only(query, key, value)
+        reverse_only.defvjp(
+            lambda *arrays: (forward(*arrays), arrays), lambda a, y: (None, *once(y, *a))
+        )
+        return reverse_only(lengths, query, key, value)
 
     def on_cuda(*arrays, default, cuda=None, **_):
         return (cuda or default)(*arrays)
 
+    run_traced_once.clear_cache()
     monkeypatch.setattr(cudnn_attention, "has_device", lambda: True)
     monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
     monkeypatch.setattr(jax.lax, "platform_dependent", on_cuda)

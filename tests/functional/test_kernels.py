@@ -43,7 +43,12 @@ from nnkit.functional.kernels.pooling import (
     TILED_MAXIMA,
 )
 from nnkit.functional.kernels.recurrent import DEFERRED_GRADIENT
-from nnkit.functional.kernels.variants import Kernel, KernelVariant, intercept_kernels
+from nnkit.functional.kernels.variants import (
+    Kernel,
+    KernelVariant,
+    intercept_kernels,
+    run_traced_once,
+)
 from nnkit.functional.linear import FLOAT32_BIAS, int8_product
 from tests.functional import cudnn
 from tests.support import KEY, close, labels, normal
@@ -223,6 +228,7 @@ ROWS = {
     "experts-one-token": routed(1, 5, 3),
     "cudnn-causal": attending(CUDNN, 4, 4, causal=True, groups=4),
     "cudnn-cross": attending(CUDNN, 2, 6),
+    "cudnn-padded": attending(CUDNN, 6, 6, (1, 1, 1, 6), causal=True, window=3),
 }
 
 # The other rows of a variant differ from its first in their indices, not in their derivative rules.
@@ -241,6 +247,9 @@ def _small_programs(monkeypatch):
     monkeypatch.setattr(attention, "BLOCK_SIZE", 4)
     monkeypatch.setattr(pooling, "_MAX_GATHERS", 4)
     monkeypatch.setattr(convolution, "CHUNK_VALUES", 256)
+    run_traced_once.clear_cache()  # a trace holds what was patched when it was made
+    yield
+    run_traced_once.clear_cache()
 
 
 @pytest.fixture
@@ -254,6 +263,7 @@ def with_cudnn(monkeypatch):
 def recording():
     """Gives a set that gets each variant that runs."""
     taken = set()
+    run_traced_once.clear_cache()
 
     def recorded(variant):
         return replace(variant, run=lambda *args: taken.add(variant) or variant.run(*args))
@@ -424,15 +434,23 @@ def test_lowering_takes_the_platforms_first_variant_that_applies(platform, posit
     assert [name for name in operations if f"stablehlo.{name} " in text] == [expected]
 
 
+def test_a_kernel_is_traced_once_for_a_shape_unless_its_options_hold_a_function():
+    calls = []
+    kernel = Kernel(lambda options, x: calls.append(options) or 2 * x)
+    for options in (1, 1, 2, (1, abs), (1, abs)):
+        jax.make_jaxpr(lambda x, options=options: kernel(options, x))(1.0)
+    assert calls == [1, 2, (1, abs), (1, abs)]
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "size", "dtype", "options"),
     [
         (4, 4, 8, np.float32, {}),
-        (3, 3, 8, np.float16, {}),
+        (2, 4, 8, np.float16, {"window": 9}),
         (4, 4, 12, np.float16, {}),
         (4, 4, 136, np.float16, {}),
         (2, 4, 8, np.float16, {"causal": True}),
-        (4, 4, 8, np.float16, {"mask": np.ones((1, 4), bool)}),
+        (4, 4, 8, np.float16, {"mask": np.ones((1, 1, 4, 4), bool)}),
         (4, 4, 8, np.float16, {"dropout": 0.5, "dropout_key": KEY}),
     ],
 )

@@ -48,11 +48,28 @@ class Kernel(Generic[R]):
             return next((each.run for each in variants if each.applies(options, *arrays)), None)
 
         default = first(self.default) or self.reference
-        chosen = {"cpu": first(self.cpu) or default, "cuda": first(self.cuda) or default}
-        special = {name: partial(run, options) for name, run in chosen.items() if run != default}
-        if not special:
-            return default(options, *arrays)
-        return jax.lax.platform_dependent(*arrays, default=partial(default, options), **special)
+        variants = default, first(self.cpu) or default, first(self.cuda) or default
+        run = run_traced_once if _can_reuse_trace(options, arrays) else _run
+        return run(variants, options, *arrays)
+
+
+def _run(variants: Sequence[Callable[..., R]], options: object, *arrays: object) -> R:
+    default, cpu, cuda = variants
+    chosen = {"cpu": cpu, "cuda": cuda}
+    special = {name: partial(run, options) for name, run in chosen.items() if run != default}
+    if not special:
+        return default(options, *arrays)
+    return jax.lax.platform_dependent(*arrays, default=partial(default, options), **special)
+
+
+# JAX traces, differentiates and lowers this once for all layers of one shape. XLA inlines it.
+run_traced_once = jax.jit(_run, static_argnums=(0, 1))
+
+
+def _can_reuse_trace(options: object, arrays: object) -> bool:
+    """Whether this call is traced, and its options hold no function, which may read anything."""
+    is_plain = all(isinstance(leaf, int | float | str) for leaf in jax.tree.leaves(options))
+    return is_plain and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arrays))
 
 
 @contextmanager
