@@ -45,6 +45,10 @@ def _is_nonfinite(leaf: Array) -> Array:
     return ~jnp.isfinite(leaf)
 
 
+def _has_nonfinite_sum(leaf: Array) -> Array:
+    return ~jnp.isfinite(leaf.sum())
+
+
 @partial(jax.jit, static_argnums=0)
 def _flags(test: Callable[[Array], Array], tree: object) -> Array:
     def flag(leaf: Array) -> Array | bool:
@@ -54,7 +58,9 @@ def _flags(test: Callable[[Array], Array], tree: object) -> Array:
 
 
 def _leaves_where(test: Callable[[Array], Array], tree: object) -> list[str]:
-    """The paths of the floating leaves in which `test` holds of any value, with one transfer."""
+    """The paths of the floating leaves in which `test`, for some non-finite values, holds of any."""
+    if not to_host(_flags(_has_nonfinite_sum, tree)).any():  # which needs no flag for each value
+        return []
     flags = to_host(_flags(test, tree))
     pairs = zip(jax.tree.leaves_with_path(tree), flags, strict=True) if flags.any() else ()
     return [leaf_name(path) for (path, _), flag in pairs if flag]
