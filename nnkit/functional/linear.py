@@ -1,6 +1,6 @@
 """Linear maps and embeddings, and the matrix products that stored weights are multiplied by."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,6 +29,7 @@ from nnkit.functional.kernels.variants import Kernel
 
 _THIN_MAX_ROWS = 64
 _THIN_MIN_MATRIX_SIZE = 1 << 18  # below this, the call of a library costs more than it saves
+_CACHE_LINE = 16  # float32 values
 
 
 def _add(_: None, x: Array, bias: Array) -> Array:
@@ -126,6 +127,31 @@ def embedding(ids: ArrayLike, table: ArrayLike, *, padding_id: int | None = None
     rows = rows.astype(jnp.int32) if rows.dtype.itemsize < 4 else rows
     vectors = table.at[rows].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
     return freeze_padding(vectors, rows, checked_padding_id(padding_id, len(table)))
+
+
+def zero_after(arrays: Iterable[Array]) -> Array:
+    """A 0 that XLA cannot know before it has computed the arrays.
+
+    Adding it to an operand puts two operations in order, as `optimization_barrier` on CPU does not.
+    """
+    total = sum(array.astype(jnp.float32).max(initial=0) for array in arrays)
+    return jnp.int32((total > 1) & (total < -1))
+
+
+def prefetched(ids: Array, table: Array) -> Array:
+    """The same ids, once their rows are in the CPU's cache.
+
+    XLA's gather waits for one row after the other. A loop that reads one value of each cache line
+    waits for many at once, which makes a lookup in a large table about twice as fast.
+    """
+
+    def on_cpu(ids: Array, table: Array) -> Array:
+        places = table.at[ids[..., None], jnp.arange(0, table.shape[1], _CACHE_LINE)]
+        values = places.get(mode="clip", wrap_negative_indices=False)
+        return ids + zero_after([values]).astype(ids.dtype)
+
+    table = jax.lax.stop_gradient(table)
+    return jax.lax.platform_dependent(ids, table, cpu=on_cpu, default=lambda ids, _: ids)
 
 
 def _float_product(transposed: bool, x: Array, matrix: Matrix) -> Array:

@@ -1,23 +1,28 @@
 """Linear layers, embeddings, and a learned array as a node."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
+import jax
 from jax import Array
 
 from nnkit import checks, initializers
 from nnkit import functional as F
 from nnkit.checks import Ints
-from nnkit.functional.linear import ZeroRow, checked_padding_id, freeze_padding
+from nnkit.functional.arrays import as_ids
+from nnkit.functional.linear import ZeroRow, checked_padding_id, freeze_padding, prefetched
 from nnkit.graph.context import Context, Forward
 from nnkit.graph.definitions import layer
+from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Node
 from nnkit.graph.traits import Declared, Projection, Traits
 from nnkit.initializers import InitializerLike
 from nnkit.layers.activations import Activation, activator
 from nnkit.layers.common import channels, matrix, optional, param
-from nnkit.weights.plain import Deferred
+from nnkit.weights.plain import Deferred, Plain
 
 _SMALL_NORMAL = initializers.normal(0.02)
+SPARSE_SCOPE = "sparse=True"  # names the operations of a lookup, by which a training step finds it
 
 
 @layer
@@ -80,6 +85,7 @@ def embedding(
     features: int,
     *,
     padding_id: int | None = None,
+    sparse: bool = False,
     table_init: InitializerLike = _SMALL_NORMAL,
     name: str | None = None,
 ) -> Forward:
@@ -87,18 +93,34 @@ def embedding(
 
     The vector of `padding_id` starts as zeros and gets no gradient, as in PyTorch. It is no mask.
 
+    With `sparse=True`, `fit` and `train_step` update only the rows that a step reads, with their
+    optimizer state, as PyTorch's `SparseAdam` does. So a step's time does not grow with the table.
+    The optimizer must be elementwise, and nothing but sparse embeddings may use the table.
+
     Parameters: `table` `(vocab_size, features)`.
     """
     shape = (checks.integer("vocab_size", vocab_size), checks.integer("features", features))
+    checks.flags(sparse=sparse)
     padding_id = checked_padding_id(padding_id, vocab_size)
     if padding_id is not None:
         table_init = ZeroRow(initializers.resolve(table_init), padding_id)
     table = matrix("table", table_init)
 
     def forward(ctx: Context, ids: Array) -> Array:
-        return freeze_padding(table(ctx, shape).rows(ids), ids, padding_id)
+        weight = table(ctx, shape)
+        if sparse and ctx.training and isinstance(weight, Plain):
+            ids = prefetched(as_ids(ids, "Ids"), weight.array)
+        with jax.named_scope(SPARSE_SCOPE) if sparse else nullcontext():
+            return freeze_padding(weight.rows(ids), ids, padding_id)
 
     return Declared(forward, Traits(ids=vocab_size))
+
+
+def sparse_tables(graph: Graph) -> set[str]:
+    """The paths of the tables that a model's embeddings use with `sparse=True`."""
+    layers = [step for step in graph.steps if step.traits.ids and step.layer.options.get("sparse")]
+    paths = [f"{step.owner}/table" for step in layers]
+    return {graph.ties[path].target if path in graph.ties else path for path in paths}
 
 
 @layer(rowwise=True)

@@ -44,6 +44,8 @@ MAX_NODES = 100_000  # a repeat is stored as its iterations, so this bounds thei
 MAX_NESTING = 64
 _MAX_NAME_LENGTH = 1024
 _SCOPE_KINDS = [c.value for c in Construct if c not in (Construct.LOOP, Construct.PINNED)]
+# Release 2 refuses a file that names one of these options, so each is written only where it is set.
+_LATER_FLAGS = {("nnkit.embedding", "sparse")}
 
 _JAX_ACTIVATIONS = """
     celu elu gelu leaky_relu log_sigmoid log_softmax relu relu6 selu sigmoid silu softmax softplus
@@ -81,6 +83,8 @@ class ValueEncoder:
     def layer(self, layer: Layer, depth: int = 0) -> dict[str, Json]:
         options = {}
         for option, value in layer.options.items():
+            if value is False and (layer.kind, option) in _LATER_FLAGS:
+                continue
             if option.rpartition("_")[2] in ("init", "initializer") and callable(value):
                 value = initializers.resolve(value)
                 if not isinstance(value, initializers.Recipe | ForeignInitializer):

@@ -123,6 +123,11 @@ def calls_loss(state: OptState) -> bool:
     return bool(_find(state, *_CALLS_LOSS))
 
 
+def deferring_parts(state: OptState) -> list[OptState]:
+    """The parts of a state that hold some of a step back, to apply it in a later one."""
+    return _find(state, optax.MultiStepsState, optax.ApplyEvery, contrib.SAMState, *_SECOND_COPY)
+
+
 def learning_rate(state: OptState) -> Array:
     """The rate that `optax.inject_hyperparams` has put in the state."""
 

@@ -94,7 +94,7 @@ class Placement:
             return state
 
         def sharding(keys: tuple[object, ...], leaf: Array) -> NamedSharding | None:
-            path = "/".join([str(key.key) for key in keys if hasattr(key, "key")][-2:])
+            path = weight_path(keys)
             is_like_weight = path in weights and weights[path].shape == leaf.shape
             return self.of_leaf(path, leaf.shape) if is_like_weight else self.replicated
 
@@ -129,6 +129,11 @@ class Placement:
         across = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
         votes = to_devices(np.tile(np.array(values, np.int32), (self.mesh.size, 1)), across)
         return [int(value) for value in np.max(to_host(votes), axis=0)]
+
+
+def weight_path(keys: tuple[object, ...]) -> str:
+    """The `layer/leaf` in which a pytree's path ends: of a weight, or of one of its moments."""
+    return "/".join([str(key.key) for key in keys if hasattr(key, "key")][-2:])
 
 
 def is_key(leaf: object) -> bool:

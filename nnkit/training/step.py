@@ -21,13 +21,14 @@ from nnkit.compiler.state import Leaves, ModelState, all_leaves, flat
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import wide
 from nnkit.metrics.totals import merge_totals
-from nnkit.training import ema, nonfinite, optimizers
+from nnkit.training import ema, nonfinite, optimizers, sparse
 from nnkit.training.data.batches import Batch, BatchStack, pick
 from nnkit.training.microbatch import Microbatches, split_batch, transform_microbatches
 from nnkit.training.objective.base import Objective, ObjectiveResult, StepInfo
 from nnkit.training.optimizers import LossFunction, Optimizer, OptState
 from nnkit.training.sharding import Placement, to_host
 from nnkit.training.spans import LoopStep, SpanResult, StepSpan, step_key, training_key
+from nnkit.training.sparse import SparseGradients
 from nnkit.training.state import LossScale, TrainState, cast_like, with_master_weights
 from nnkit.training.sums import EXTRA_LOGS, Counts, Sums, Totals, zero_sums
 
@@ -48,10 +49,12 @@ class Gradient(NamedTuple):
     grads: Leaves
     buffers: Leaves  # with the new running statistics
     sums: Sums
+    tables: SparseGradients  # which `grads` lacks
 
     def plus(self, later: "Gradient") -> "Gradient":
+        """The sum, but for the `tables`: those grow with each part, so the caller lists them."""
         grads = jax.tree.map(jnp.add, self.grads, later.grads)
-        return Gradient(grads, later.buffers, merge_totals(self.sums, later.sums))
+        return Gradient(grads, later.buffers, merge_totals(self.sums, later.sums), {})
 
 
 def make_step(objective: Objective, options: StepOptions) -> "TrainingStep":
@@ -103,10 +106,12 @@ class TrainingStep(LoopStep):
 
         rows = size
         is_one_cpu = objective.options.platform == "cpu" and self.placement.mesh is None
-        if is_one_cpu and objective.options.optimize:  # where smaller microbatches are quicker
+        is_tuned = is_one_cpu and objective.options.optimize
+        if is_tuned:  # smaller microbatches may be quicker
             rows = min(size, objective.microbatch_size(state.model_state, batch))
         if rows == batch.rows:
-            gradient = self._gradient(state, batch, info)
+            large_tables = is_tuned and state.loss_scale is None
+            gradient = self._gradient(state, batch, info, large_tables=large_tables)
         else:
             gradient = self._accumulated_gradient(state, batch, info, rows)
         return self._update(state, gradient, loss_at)
@@ -122,7 +127,12 @@ class TrainingStep(LoopStep):
         return self.objective.loss(result.sums, counts), result
 
     def _gradient(
-        self, state: TrainState, batch: Batch, info: StepInfo, counts: Counts | None = None
+        self,
+        state: TrainState,
+        batch: Batch,
+        info: StepInfo,
+        counts: Counts | None = None,
+        large_tables: bool = False,
     ) -> Gradient:
         def scaled_loss(params: Leaves) -> tuple[Array, tuple[Leaves, Sums]]:
             loss, result = self._loss(state.model_state.replace(params=params), batch, info, counts)
@@ -130,33 +140,38 @@ class TrainingStep(LoopStep):
                 loss *= state.loss_scale.factor.astype(loss.dtype)
             return loss, (result.buffers, result.sums)
 
-        grads, rest = jax.grad(scaled_loss, has_aux=True)(state.model_state.params)
-        return Gradient(grads, *rest)
+        params, graph = state.model_state.params, self.objective.program.written
+        grads, tables, (buffers, sums) = sparse.grad(scaled_loss, params, graph, large_tables)
+        return Gradient(grads, buffers, sums, tables)
 
     def _update(
         self, state: TrainState, gradient: Gradient, loss_at: LossFunction
     ) -> tuple[TrainState, Sums]:
         """The optimizer's update, with the loss scale and the average of the weights."""
-        grads, buffers, sums = gradient
-        params = state.model_state.params
+        grads, buffers, sums, tables = gradient
+        value = self.objective.loss(sums)
+
+        def update(params: Leaves, old: OptState, grads: Leaves) -> sparse.Trained:
+            updates, new = self.optimizer.updates(params, old, grads, value, loss_at)
+            stepped = optimizers.apply_updates(params, updates, old, new, state.lr_scale)
+            return cast_like(stepped, (params, old))
+
+        rows = sparse.RowsRead(update, (state.model_state.params, state.opt_state), grads, tables)
+        grads = rows.grads
         if state.loss_scale is not None:
             factor = state.loss_scale.factor
             grads = jax.tree.map(lambda leaf: leaf / factor.astype(leaf.dtype), grads)
-        value = self.objective.loss(sums)
-        updates, opt_state = self.optimizer.updates(params, state.opt_state, grads, value, loss_at)
-        params, opt_state = optimizers.apply_updates(
-            params, updates, state.opt_state, opt_state, state.lr_scale
-        )
+        trained = update(*rows.trained, grads)
         for name, log in self.objective.step_logs.items():
-            pair = _step_log(log, state, grads, opt_state)
+            pair = _step_log(log, state, grads, trained[1])
             sums = sums | {EXTRA_LOGS: sums.get(EXTRA_LOGS, {}) | {name: pair}}
-        old = (state.model_state.params, state.model_state.buffers, state.opt_state)
-        new = cast_like((params, buffers, opt_state), old)
+        buffers = cast_like(buffers, state.model_state.buffers)
         if state.loss_scale is not None:  # a step that overflows is skipped
             finite = nonfinite.all_finite(grads)
-            new = jax.tree.map(partial(jnp.where, finite), new, old)
+            old = rows.trained, state.model_state.buffers
+            trained, buffers = jax.tree.map(partial(jnp.where, finite), (trained, buffers), old)
             state = replace(state, loss_scale=state.loss_scale.adjusted(finite))
-        params, buffers, opt_state = new
+        params, opt_state = rows.scatter(trained)
         model_state = state.model_state.replace(params=params, buffers=buffers)
         state = replace(state, model_state=model_state, opt_state=opt_state, step=state.step + 1)
         if (decay := self.options.ema) is not None and state._averages is not None:
@@ -180,16 +195,18 @@ class TrainingStep(LoopStep):
             at = info._replace(first_row=part.first_row)
             return self._gradient(_with_buffers(state, buffers), part.batch, at, counts)
 
-        def add(total: Gradient, part: Microbatches) -> tuple[Gradient, None]:
-            return total.plus(gradient(total.buffers, part)), None
+        def add(total: Gradient, part: Microbatches) -> tuple[Gradient, SparseGradients]:
+            new = gradient(total.buffers, part)
+            return total.plus(new), new.tables
 
         even, *rest = split_batch(batch, size)
         buffers = state.model_state.buffers
-        shapes = jax.eval_shape(gradient, buffers, even.first())
-        total, _ = jax.lax.scan(add, zero_sums(shapes)._replace(buffers=buffers), even)
+        shapes = jax.eval_shape(gradient, buffers, even.first())._replace(tables={})
+        total, tables = jax.lax.scan(add, zero_sums(shapes)._replace(buffers=buffers), even)
         for last in rest:
-            total, _ = add(total, last.first())
-        return total
+            total, more = add(total, last.first())
+            tables = sparse.joined([tables, more])
+        return total._replace(tables=tables)
 
     def _accumulated_loss(
         self, state: ModelState, stacks: Sequence[Microbatches], info: StepInfo, counts: Counts
@@ -217,16 +234,18 @@ class TrainingStep(LoopStep):
             batches = [self._compiled_preprocess(part, packed, np.int32(n)) for n, part in numbered]
         shares = [self._counts(state.model_state, batch) for batch in batches]
         counts = jax.tree.map(lambda first, *rest: sum(rest, first), *shares)
-        parts = []
+        parts, tables = [], []
         gradient = None
         first_row = 0
         for batch in batches:
             parts.append(Microbatches(batch, np.full(1, first_row, np.int32)))
-            gradient = self._compiled_gradient(state, gradient, parts[-1], counts, packed)
+            gradient, more = self._compiled_gradient(state, gradient, parts[-1], counts, packed)
+            tables.append(more)
             first_row += parts[-1].rows_each
         # With the parts, the update would be compiled for each combination of their shapes.
         parts = parts if optimizers.calls_loss(state.opt_state) else []
-        return self._compiled_update(state, totals, gradient, parts, counts, packed)
+        tables = sparse.padded_alike(tables)
+        return self._compiled_update(state, totals, gradient, tables, parts, counts, packed)
 
     def _preprocess_part(self, part: Batch, span: Array, number: Array) -> Batch:
         assert self.objective.preprocess is not None
@@ -240,20 +259,22 @@ class TrainingStep(LoopStep):
         part: Microbatches,
         counts: Counts,
         span: Array,
-    ) -> Gradient:
+    ) -> tuple[Gradient, SparseGradients]:
         state = state if total is None else _with_buffers(state, total.buffers)
         batch, first_row = pick(part, 0)
         info = StepInfo(True, step_key(span, 0), state.step, first_row)
-        gradient = self._gradient(state, batch, info, counts)
+        new = self._gradient(state, batch, info, counts)
         if total is None:  # an accumulator takes the size of a total, which later calls can reuse
-            return gradient._replace(sums=merge_totals(zero_sums(gradient.sums), gradient.sums))
-        return total.plus(gradient)
+            sums = merge_totals(zero_sums(new.sums), new.sums)
+            return new._replace(sums=sums, tables={}), new.tables
+        return total.plus(new), new.tables
 
     def _update_from_parts(
         self,
         state: TrainState,
         totals: Totals,
         gradient: Gradient,
+        tables: list[SparseGradients],
         parts: list[Microbatches],
         counts: Counts,
         span: Array,
@@ -268,7 +289,7 @@ class TrainingStep(LoopStep):
             info = StepInfo(True, step_key(span, 0), state.step)
             return self._accumulated_loss(model_state, parts, info, counts)
 
-        new, sums = self._update(state, gradient, loss_at)
+        new, sums = self._update(state, gradient._replace(tables=sparse.joined(tables)), loss_at)
         return SpanResult(new, totals.plus(sums), sums, jnp.int32(1), self.is_finite(new, sums))
 
     # The first state
