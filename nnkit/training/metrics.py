@@ -174,7 +174,7 @@ def make_measure(
         given = Measure(spec.func, dict(spec.keywords))
     else:
         given = Measure(spec, {})
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in given.parameters.values())
+    takes_any = any(str(one).startswith("**") for one in given.parameters.values())
     if given.gives_sums and not (takes_any or "weights" in given.parameters):
         raise BadTypeError(
             f"The metric {given.name} must take weights=None, by which it gets masks and weights."
