@@ -1,19 +1,25 @@
-"""Tables and a plot from the results of `benchmarks.steps`."""
+"""Tables from the results of `benchmarks.steps`."""
 
-import importlib.util
 import statistics
 
 from benchmarks.timing import Timing
-from benchmarks.workloads import GROWTH, MAIN
+from benchmarks.workloads import GROWTH, HELD_OUT, SUITE, TUNED
+
+MEANS = {"tuned on": TUNED, "held out": HELD_OUT, "all": SUITE}
 
 
-def _step(result, first):
-    ratio = "" if result is first else f" ({result['median'] / first['median']:.2f}x)"
-    return f"{Timing(result['median'], result['spread'])}{ratio}"
+def _speed(result, row):
+    """Over that of PyTorch under its faster setting or, without PyTorch, of the first contestant."""
+    peers = [peer for name, peer in row.items() if name.startswith("PyTorch")]
+    return min(peer["median"] for peer in peers or list(row.values())[:1]) / result["median"]
+
+
+def _step(result, row):
+    return f"{Timing(result['median'], result['spread'])} ({_speed(result, row):.2f}x)"
 
 
 def cells(row):
-    return [f"{name}: {_step(result, next(iter(row.values())))}" for name, result in row.items()]
+    return [f"{name}: {_step(result, row)}" for name, result in row.items()]
 
 
 def _table(title, names, rows):
@@ -27,21 +33,18 @@ def tables(results):
 
     def each(write):
         return {
-            label: {name: write(result, row[names[0]]) for name, result in row.items()}
+            label: {name: write(result, row) for name, result in row.items()}
             for label, row in results.items()
         }
 
-    def ratios(name, pairs):
-        return [a[name]["median"] / b["median"] for a, b in pairs if name in a]
-
-    steps = each(_step)
-    if results.keys() >= set(MAIN):
-        pairs = [(results[label], results[label][names[0]]) for label in MAIN]
-        steps[f"geometric mean of the first {len(MAIN)}"] = {
-            name: f"{statistics.geometric_mean(slowdowns):.2f}x"
-            for name in names[1:]
-            if len(slowdowns := ratios(name, pairs)) == len(MAIN)
-        }
+    steps, speeds = each(_step), each(_speed)
+    for title, labels in MEANS.items():
+        if results.keys() >= set(labels):
+            steps[f"geometric mean, {title}"] = {
+                name: f"{statistics.geometric_mean(speeds[label][name] for label in labels):.2f}x"
+                for name in names
+                if all(name in speeds[label] for label in labels)
+            }
     growth = {
         label: {
             name: f"{result['median'] / results[small][name]['median']:.1f}x"
@@ -51,32 +54,9 @@ def tables(results):
         if small in results and large in results
     }
     parts = {
-        "step (time over nnkit's)": steps,
-        "first step": each(lambda result, _: f"{result['first']:.1f} s"),
+        "step (speed over the faster PyTorch)": steps,
+        "init and first step": each(lambda result, _: f"{result['first']:.1f} s"),
         "peak memory": each(lambda result, _: f"{result['peak'] / 1e6:,.0f} MB"),
         "time at ten times the": growth,
     }
     return "\n".join(_table(title, names, rows) for title, rows in parts.items())
-
-
-def plot(results, path):
-    if importlib.util.find_spec("matplotlib") is None:
-        return
-    from matplotlib.figure import Figure
-
-    shown = [label for label in results if label in MAIN] or list(results)
-    columns = min(len(shown), 6)
-    rows = -(-len(shown) // columns)
-    figure = Figure((1.8 * columns, 2.6 * rows), layout="constrained")
-    for place, label in enumerate(shown, start=1):
-        axes = figure.add_subplot(rows, columns, place)
-        row = {name: result for name, result in results[label].items() if name != "nnkit fit"}
-        times = [result["median"] * 1e3 for result in row.values()]
-        errors = [result["median"] * result["spread"] * 1e3 for result in row.values()]
-        colors = ["tab:blue" if name == "nnkit" else "silver" for name in row]
-        axes.bar(list(row), times, yerr=errors, color=colors)
-        axes.set_title(label)
-        axes.tick_params("x", rotation=45)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.supylabel("milliseconds a step", size="medium")
-    figure.savefig(path, metadata={"Date": None})

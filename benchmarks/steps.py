@@ -8,34 +8,44 @@ import argparse
 import importlib
 import importlib.util
 import json
-import multiprocessing
 import os
+import subprocess
 import sys
 import time
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import report
-from benchmarks.timing import Timing, machine, memory, seconds
-from benchmarks.workloads import WORKLOADS
+from benchmarks.timing import PAGES_KEPT, Timing, machine, memory, seconds
+from benchmarks.workloads import SUITE, WORKLOADS
 
-# Each contestant's library, and the options of `contestant` in that library's module.
+
+class Contestant(NamedTuple):
+    library: str
+    options: tuple = ()  # pairs, for `contestant` in that library's module
+    environment: tuple = ()  # pairs
+    python: str = sys.executable
+    checkout: str | None = None  # of nnkit, if not this one
+
+
 CPU = {
-    "nnkit": ("nnkit", {}),
-    "nnkit fit": ("nnkit", {"fit": True}),
-    "nnkit bfloat16": ("nnkit", {"precision": "bfloat16"}),
-    "Flax": ("flax", {}),
-    "Keras": ("keras", {}),
-    "PyTorch": ("torch", {}),
+    "nnkit": Contestant("nnkit"),
+    "nnkit fit": Contestant("nnkit", (("fit", True),)),
+    "nnkit bfloat16": Contestant("nnkit", (("precision", "bfloat16"),)),
+    "Flax": Contestant("flax"),
+    "Keras": Contestant("keras"),
+    "PyTorch": Contestant("torch"),
+    "PyTorch, pages kept": Contestant("torch", environment=tuple(PAGES_KEPT.items())),
 }
 GPU = {
-    "nnkit": ("nnkit", {}),
-    "Flax": ("flax", {}),
-    "Flax, cuDNN": ("flax", {"cudnn": True}),
-    "PyTorch": ("torch", {}),
-    "torch.compile": ("torch", {"compiled": True}),
+    "nnkit": Contestant("nnkit"),
+    "Flax": Contestant("flax"),
+    "Flax, cuDNN": Contestant("flax", (("cudnn", True),)),
+    "PyTorch": Contestant("torch"),
+    "torch.compile": Contestant("torch", (("compiled", True),)),
 }
 ON_REQUEST = ("nnkit bfloat16",)
-ROUND_SECONDS = 1.0
 
 
 def peak_bytes(workload, library):
@@ -46,80 +56,105 @@ def peak_bytes(workload, library):
     return sys.modules["jax"].devices()[0].memory_stats()["peak_bytes_in_use"]
 
 
-def serve(pipe, workload, library, options, checkout=None):
-    """Set a contestant up, then time as many steps as are asked for."""
+def answers(name, library, options, checkout):
+    """In a contestant's process: set up, then time as many steps as each line of input asks for."""
     if checkout is not None:
-        sys.path.insert(0, str(checkout))
+        sys.path.insert(0, checkout)
         assert Path(importlib.import_module("nnkit").__file__).is_relative_to(checkout)
     module = importlib.import_module(f"benchmarks.with_{library}")
-    parameters, take = module.contestant(workload, **options)
-    pipe.send((parameters, seconds(lambda: take(1))))
-    while steps := pipe.recv():
-        pipe.send(seconds(lambda: take(steps)) / steps)
-    pipe.send(peak_bytes(workload, library))
+    start = time.perf_counter()
+    parameters, take = module.contestant(WORKLOADS[name], **dict(options))
+    take(1)
+    yield {"parameters": parameters, "first": time.perf_counter() - start}
+    while steps := int(input()):
+        yield seconds(lambda: take(steps)) / steps
+    yield peak_bytes(WORKLOADS[name], library)
 
 
-def ask(pipe, steps):
-    time.sleep(0.1)  # for the threads of the contestant before to stop spinning
-    pipe.send(steps)
-    return pipe.recv()
+def serve():
+    out = sys.stdout
+    with redirect_stdout(sys.stderr):
+        for answer in answers(*json.loads(sys.argv[1])):
+            print(json.dumps(answer), file=out, flush=True)
 
 
-def warm(pipe, steps):
-    """The second of two timings, since an epoch of a new length compiles."""
-    return [ask(pipe, steps) for _ in range(2)][1]
+def start(name, contestant):
+    arguments = json.dumps([name, contestant.library, contestant.options, contestant.checkout])
+    return subprocess.Popen(
+        [contestant.python, "-c", "from benchmarks.steps import serve; serve()", arguments],
+        env=os.environ | dict(contestant.environment),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
 
 
-def race(workload, contestants, rounds):
-    context, pipes, results, steps = multiprocessing.get_context("spawn"), {}, {}, {}
-    for name, entry in contestants.items():
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, workload, *entry), daemon=True).start()
-        theirs.close()
-        parameters, first = pipes[name].recv()
-        results[name], steps[name] = {"parameters": parameters, "first": first}, 2
-        for _ in range(2 if ask(pipes[name], 1) < ROUND_SECONDS else 0):
-            steps[name] = max(2, round(ROUND_SECONDS / warm(pipes[name], steps[name])))
-        warm(pipes[name], steps[name])
-    assert len({result["parameters"] for result in results.values()}) == 1, results
-    taken = [{name: ask(pipes[name], steps[name]) for name in pipes} for _ in range(rounds)]
-    for name, result in results.items():
-        result.update(Timing.of([row[name] for row in taken])._asdict(), peak=ask(pipes[name], 0))
+def ask(process, steps):
+    time.sleep(0.03)  # for the threads of the contestant before to stop spinning
+    print(steps, file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline())
+
+
+def warm_up(process, round_seconds):
+    """How many steps make a round. An epoch of a new length may compile, so each runs twice."""
+    steps, each = 1, ask(process, 1)
+    while steps == 1 or steps * each < round_seconds / 2:
+        steps = max(2, round(round_seconds / each))
+        each = ask(process, steps)
+        if steps * each > 1.5 * round_seconds:
+            each = ask(process, steps)
+    return steps
+
+
+def race(name, contestants, rounds, round_seconds):
+    processes, results, steps = {}, {}, {}
+    with ExitStack() as stack:
+        for label, contestant in contestants.items():
+            process = processes[label] = stack.enter_context(start(name, contestant))
+            results[label] = json.loads(process.stdout.readline())
+            steps[label] = warm_up(process, round_seconds)
+        assert len({result["parameters"] for result in results.values()}) == 1, results
+        taken = [{k: ask(processes[k], steps[k]) for k in processes} for _ in range(rounds)]
+        for label, result in results.items():
+            timing = Timing.of([row[label] for row in taken])
+            result.update(timing._asdict(), peak=ask(processes[label], 0))
     return results
+
+
+def line_up(workload, given):
+    left_out = (*workload.without, *ON_REQUEST)
+    contestants = {
+        label: contestant
+        for label, contestant in (GPU if workload.half else CPU).items()
+        if importlib.util.find_spec(contestant.library)
+        and (label in given.only if given.only else label not in left_out)
+    }
+    if given.against:
+        contestants["other nnkit"] = Contestant("nnkit", checkout=str(given.against.resolve()))
+    for label, contestant in list(contestants.items()):
+        if given.python and contestant.library == "nnkit":
+            contestants[f"{label}, other JAX"] = contestant._replace(python=given.python)
+    return contestants
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"from {', '.join(WORKLOADS)}")
-    parser.add_argument(
-        "--only", nargs="+", help="the contestants, by default all that are installed"
-    )
+    parser.add_argument("--only", nargs="+", help="the contestants, by default all installed")
     parser.add_argument("--against", type=Path, help="another checkout of nnkit, as a contestant")
+    parser.add_argument("--python", help="an interpreter with another JAX, in which nnkit runs too")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1.0, help="of a contestant's turn")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     given = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # contestants share the GPU
-    results, hardware = {}, machine()
-    for name in given.workloads or [
-        name for name, workload in WORKLOADS.items() if not workload.half
-    ]:
-        workload = WORKLOADS[name]
-        contestants = {
-            label: entry
-            for label, entry in (GPU if workload.half else CPU).items()
-            if importlib.util.find_spec(entry[0])
-            and (
-                label in given.only if given.only else label not in (*workload.without, *ON_REQUEST)
-            )
-        }
-        if given.against:
-            contestants["other nnkit"] = ("nnkit", {}, given.against.resolve())
-        results[name] = race(workload, contestants, given.rounds)
-        print(name, *report.cells(results[name]), sep="  ", flush=True)
     given.out.mkdir(parents=True, exist_ok=True)
-    (given.out / "steps.json").write_text(json.dumps({"machine": hardware, "results": results}))
-    (given.out / "steps.md").write_text(text := f"{hardware}\n\n{report.tables(results)}")
-    report.plot(results, given.out / "steps.svg")
+    results = {}
+    for name in given.workloads or SUITE:
+        results[name] = race(name, line_up(WORKLOADS[name], given), given.rounds, given.seconds)
+        print(name, *report.cells(results[name]), sep="  ", flush=True)
+        (given.out / "steps.json").write_text(json.dumps(results))
+    (given.out / "steps.md").write_text(text := f"{machine()}\n\n{report.tables(results)}")
     print(f"\n{text}")
 
 

@@ -11,6 +11,13 @@ from typing import NamedTuple
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
+# With these, glibc keeps the pages that PyTorch frees, which spares it most of its page faults.
+PAGES_KEPT = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
+}
+
 
 class Timing(NamedTuple):
     median: float

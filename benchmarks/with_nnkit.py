@@ -1,11 +1,13 @@
 """The workloads in nnkit, written the plain way."""
 
+from functools import lru_cache
+
 import jax
 import numpy as np
 import optax
 
 import nnkit as nk
-from benchmarks.workloads import RESNET_STAGES, SMALL_STAGES
+from benchmarks.workloads import MOBILE_STAGES, RESNET_STAGES, SMALL_STAGES
 
 
 def mlp():
@@ -105,8 +107,8 @@ def convnext():
     return x >> nk.global_avg_pool() >> nk.layer_norm() >> nk.dense(10)
 
 
-def unit(width, size, strides=1):
-    conv = nk.conv(width, size, strides=strides, padding=size // 2, use_bias=False)
+def unit(width, size, strides=1, groups=1):
+    conv = nk.conv(width, size, strides=strides, padding=size // 2, groups=groups, use_bias=False)
     return conv >> nk.batch_norm()
 
 
@@ -132,6 +134,74 @@ def resnet50():
     return x >> nk.global_avg_pool() >> nk.dense(1000)
 
 
+def mobilenet():
+    x, given = nk.input("x") >> unit(32, 3, 2) >> nk.relu6(), 32
+    for width, stride in MOBILE_STAGES:
+        wide = 4 * given
+        branch = unit(wide, 1) >> nk.relu6() >> unit(wide, 3, stride, wide) >> nk.relu6()
+        branch = branch >> unit(width, 1)
+        x, given = x >> (nk.residual(branch) if width == given else branch), width
+    return x >> unit(256, 1) >> nk.relu6() >> nk.global_avg_pool() >> nk.dense(10)
+
+
+def seq2seq():
+    ids = nk.input("x")
+    source, target = (ids >> nk.embedding(4000, 256) >> nk.learned_positions(64) for _ in range(2))
+    memory = source >> blocks(2, 256, 4, 0.1, causal=False)
+    attend = nk.layer_norm() >> nk.attention(4, causal=True) >> nk.dropout(0.1)
+    cross = nk.layer_norm() >> nk.attention(4).using(context=memory) >> nk.dropout(0.1)
+    expand = nk.layer_norm() >> nk.dense(1024) >> nk.gelu() >> nk.dense(256) >> nk.dropout(0.1)
+    block = nk.residual(attend) >> nk.residual(cross) >> nk.residual(expand)
+    return target >> nk.repeat(2, block) >> nk.layer_norm() >> nk.dense(4000)
+
+
+def densenet():
+    def normed(width, size):
+        conv = nk.conv(width, size, padding="same", use_bias=False)
+        return nk.batch_norm() >> nk.relu() >> conv
+
+    x = nk.input("x") >> nk.conv(32, 3, padding="same")
+    for width in (64, 96, 128):
+        for _ in range(3):
+            x = nk.concatenate(x, x >> normed(64, 1) >> normed(16, 3))
+        x = x >> normed(width, 1) >> nk.avg_pool(2)
+    return x >> nk.global_avg_pool() >> nk.dense(10)
+
+
+def vgg():
+    x = nk.input("x")
+    for width in (64, 128, 256):
+        x = x >> nk.repeat(2, nk.conv(width, 3, padding="same") >> nk.relu()) >> nk.max_pool(2)
+    return x >> nk.flatten() >> nk.dense(256) >> nk.relu() >> nk.dropout(0.5) >> nk.dense(100)
+
+
+def tagger():
+    both_ways = nk.repeat(2, nk.bidirectional(nk.gru(128)))
+    return nk.input("x") >> nk.embedding(5000, 96) >> both_ways >> nk.dense(17)
+
+
+def tcn():
+    x = nk.input("x") >> nk.conv(64, 1)
+    for dilation in (1, 2, 4, 8, 16, 32):
+        conv = nk.conv(64, 5, padding="causal", dilation=dilation)
+        x = x >> nk.residual(conv >> nk.relu() >> nk.dropout(0.1))
+    return x >> nk.global_avg_pool() >> nk.dense(6)
+
+
+def mixer():
+    swap = nk.fn(lambda x: x.swapaxes(1, 2))
+    tokens = nk.layer_norm() >> swap >> nk.dense(128) >> nk.gelu() >> nk.dense(64) >> swap
+    channels = nk.layer_norm() >> nk.dense(512) >> nk.gelu() >> nk.dense(128)
+    x = nk.input("x") >> nk.conv(128, 8, strides=8) >> nk.reshape((64, 128))
+    x = x >> nk.repeat(4, nk.residual(tokens) >> nk.residual(channels))
+    return x >> nk.global_avg_pool() >> nk.dense(10)
+
+
+def tabular():
+    branch = nk.batch_norm() >> nk.dense(512) >> nk.relu() >> nk.dropout(0.1) >> nk.dense(256)
+    return nk.input("x") >> nk.dense(256) >> nk.repeat(3, nk.residual(branch)) >> nk.dense(7)
+
+
 def options(workload, precision):
     return {
         "loss": "cross_entropy",
@@ -140,17 +210,10 @@ def options(workload, precision):
     }
 
 
-def contestant(workload, fit=False, precision=None):
-    """The number of parameters, and a function that takes some steps and waits for them."""
-    model = globals()[workload.model](*workload.options)
+def stepping(model, start, workload, settings):
     x, y = jax.device_put(workload.batch())
-    start = None
-    if workload.model == "lora":
-        adapted = ["*/query_kernel", "*/value_kernel"]
-        model, start = nk.models.lora(model, nk.build(model)[0](0, x), adapted)
-    init, step = nk.train_step(model, donate=True, **options(workload, precision))
+    init, step = nk.train_step(model, donate=True, **settings)
     state = init(0, x, start=start)
-    data = {}
 
     def take(steps):
         nonlocal state
@@ -158,13 +221,32 @@ def contestant(workload, fit=False, precision=None):
             state, _ = step(state, x, y)
         jax.block_until_ready(state)
 
-    def epoch(steps):
-        if steps not in data:
-            data[steps] = tuple(np.concatenate([a] * steps) for a in workload.batch())
-        settings = {"state": state.model_state, "batch_size": len(x), "progress": False}
-        run = nk.fit(model, data[steps], **settings, **options(workload, precision))
+    return state.model_state, take
+
+
+def fitting(model, start, workload, settings):
+    """Each turn is a whole call of `fit` on arrays, with all that it does before its first step."""
+    x, y = workload.batch()
+    start = start or nk.build(model)[0](0, x)
+
+    @lru_cache(1)
+    def data(steps):
+        return np.concatenate([x] * steps), np.concatenate([y] * steps)
+
+    def take(steps):
+        run = nk.fit(model, data(steps), state=start, batch_size=len(x), progress=False, **settings)
         jax.block_until_ready(run.state)
 
-    return sum(
-        leaf.size for leaf in jax.tree.leaves(state.model_state.params)
-    ), epoch if fit else take
+    return start, take
+
+
+def contestant(workload, fit=False, precision=None):
+    """The number of parameters, and a function that takes some steps and waits for them."""
+    model, start = globals()[workload.model](*workload.options), None
+    if workload.model == "lora":
+        adapted = ["*/query_kernel", "*/value_kernel"]
+        model, start = nk.models.lora(model, nk.build(model)[0](0, workload.batch()[0]), adapted)
+    state, take = (fitting if fit else stepping)(
+        model, start, workload, options(workload, precision)
+    )
+    return sum(leaf.size for leaf in jax.tree.leaves(state.params)), take

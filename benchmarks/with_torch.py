@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as T
 from torch import nn
 
-from benchmarks.workloads import RESNET_STAGES, SMALL_STAGES
+from benchmarks.workloads import MOBILE_STAGES, RESNET_STAGES, SMALL_STAGES
 
 
 class Apply(nn.Module):
@@ -177,8 +177,9 @@ def convnext():
     return [*layers, Apply(lambda x: x.mean((1, 2))), nn.LayerNorm(192), nn.Linear(192, 10)]
 
 
-def unit(given, width, size, stride=1):
-    return [nn.Conv2d(given, width, size, stride, size // 2, bias=False), nn.BatchNorm2d(width)]
+def unit(given, width, size, stride=1, groups=1):
+    conv = nn.Conv2d(given, width, size, stride, size // 2, groups=groups, bias=False)
+    return [conv, nn.BatchNorm2d(width)]
 
 
 def joined(branch, shortcut):
@@ -206,6 +207,96 @@ def resnet50():
             layers.append(joined(branch, shortcut))
             given = 4 * width
     return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(given, 1000)]
+
+
+def mobilenet():
+    layers, given = [*unit(3, 32, 3, 2), nn.ReLU6(True)], 32
+    for width, stride in MOBILE_STAGES:
+        wide = 4 * given
+        branch = [*unit(given, wide, 1), nn.ReLU6(True), *unit(wide, wide, 3, stride, wide)]
+        branch += [nn.ReLU6(True), *unit(wide, width, 1)]
+        layers += [residual(*branch)] if width == given else branch
+        given = width
+    layers += [*unit(given, 256, 1), nn.ReLU6(True)]
+    return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 10)]
+
+
+def seq2seq():
+    def translate(ids, encoder, start, *layers):
+        memory, x = encoder(ids), start(ids)
+        for attention, to_query, to_pair, output, feed in layers:
+            x = attention(x)
+            query = to_query(x).unflatten(-1, (4, -1)).transpose(1, 2)
+            key, value = to_pair(memory).unflatten(-1, (2, 4, -1)).permute(2, 0, 3, 1, 4)
+            mixed = T.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+            x = feed(x + T.dropout(output(mixed), 0.1))
+        return x
+
+    def embed():
+        return nn.Sequential(nn.Embedding(4000, 256), positions(64, 256))
+
+    def layer():
+        attention, feed, _ = blocks(1, 256, 4, 0.1)
+        to_query = nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 256))
+        return nn.ModuleList([attention, to_query, nn.Linear(256, 512), nn.Linear(256, 256), feed])
+
+    encoder = nn.Sequential(embed(), *blocks(2, 256, 4, 0.1, causal=False))
+    body = Apply(translate, encoder, embed(), layer(), layer())
+    return [body, nn.LayerNorm(256), nn.Linear(256, 4000)]
+
+
+def densenet():
+    def normed(given, width, size):
+        conv = nn.Conv2d(given, width, size, padding=size // 2, bias=False)
+        return [nn.BatchNorm2d(given), nn.ReLU(True), conv]
+
+    layers, given = [nn.Conv2d(3, 32, 3, padding=1)], 32
+    for width in (64, 96, 128):
+        for _ in range(3):
+            grow = nn.Sequential(*normed(given, 64, 1), *normed(64, 16, 3))
+            layers.append(Apply(lambda x, grow: torch.cat([x, grow(x)], 1), grow))
+            given += 16
+        layers += [*normed(given, width, 1), nn.AvgPool2d(2)]
+        given = width
+    return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)]
+
+
+def vgg():
+    layers = []
+    for given, width in ((3, 64), (64, 128), (128, 256)):
+        layers += [*conv(given, width), *conv(width, width), nn.MaxPool2d(2)]
+    head = [nn.Linear(4096, 256), nn.ReLU(True), nn.Dropout(0.5), nn.Linear(256, 100)]
+    return [*layers, nn.Flatten(), *head]
+
+
+def tagger():
+    cells = nn.GRU(96, 128, 2, batch_first=True, bidirectional=True)
+    return [nn.Embedding(5000, 96), Apply(lambda x, cells: cells(x)[0], cells), nn.Linear(256, 17)]
+
+
+def tcn():
+    layers = [Apply(lambda x: x.transpose(1, 2)), nn.Conv1d(8, 64, 1)]
+    for dilation in (1, 2, 4, 8, 16, 32):
+        causal = nn.ZeroPad1d((4 * dilation, 0)), nn.Conv1d(64, 64, 5, dilation=dilation)
+        layers.append(residual(*causal, nn.ReLU(True), nn.Dropout(0.1)))
+    return [*layers, Apply(lambda x: x.mean(2)), nn.Linear(64, 6)]
+
+
+def mixer():
+    swap = Apply(lambda x: x.transpose(1, 2))
+    layers = [nn.Conv2d(3, 128, 8, 8), Apply(lambda x: x.movedim(1, -1).flatten(1, 2))]
+    for _ in range(4):
+        tokens = [swap, nn.Linear(64, 128), nn.GELU("tanh"), nn.Linear(128, 64), swap]
+        layers += [residual(nn.LayerNorm(128), *part) for part in (tokens, expand(128, "tanh"))]
+    return [*layers, Apply(lambda x: x.mean(1)), nn.Linear(128, 10)]
+
+
+def tabular():
+    def block():
+        hidden = [nn.Linear(256, 512), nn.ReLU(True), nn.Dropout(0.1)]
+        return residual(nn.BatchNorm1d(256), *hidden, nn.Linear(512, 256))
+
+    return [nn.Linear(100, 256), block(), block(), block(), nn.Linear(256, 7)]
 
 
 def contestant(workload, compiled=False):

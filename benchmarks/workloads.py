@@ -14,7 +14,7 @@ class Workload(NamedTuple):
     target_axes: int = 1  # how many of the batch's leading axes the targets have
     padded: bool = False  # rows end in zeros, after half their length or more
     half: bool = False  # bfloat16 compute and AdamW, in place of float32 and Adam
-    without: tuple = ("nnkit fit", "Keras")  # contestants that run only when asked for
+    without: tuple = ("Keras",)  # contestants that run only when asked for
 
     def batch(self):
         rng = np.random.default_rng(0)
@@ -37,6 +37,10 @@ def bert(shape, vocabulary, depth, width, **others):
     return Workload("bert", shape, 2, vocabulary, options, padded=True, **others)
 
 
+def without_flax(*fields, **others):
+    return Workload(*fields, **others, without=("Keras", "Flax"))
+
+
 WORKLOADS = {
     "mlp": Workload("mlp", (128, 784), 10, without=()),
     "convnet": Workload("convnet", (128, 28, 28, 1), 10, without=()),
@@ -50,6 +54,14 @@ WORKLOADS = {
     "bert": bert((16, 128), 8000, depth=4, width=256),
     "recommender": Workload("recommender", (1024, 2), 5, 200_000),
     "lora": Workload("lora", (4, 128), 1000, 1000, target_axes=2),
+    "mobilenet": without_flax("mobilenet", (32, 64, 64, 3), 10),
+    "seq2seq": without_flax("seq2seq", (16, 64), 4000, 4000, target_axes=2),
+    "densenet": without_flax("densenet", (32, 32, 32, 3), 10),
+    "vgg": without_flax("vgg", (32, 32, 32, 3), 100),
+    "tagger": without_flax("tagger", (32, 60), 17, 5000, target_axes=2),
+    "tcn": without_flax("tcn", (16, 1024, 8), 6),
+    "mixer": without_flax("mixer", (32, 64, 64, 3), 10),
+    "tabular": without_flax("tabular", (512, 100), 7),
     "gpt-batch-80": gpt(batch=80),
     "gpt-depth-40": gpt(depth=40),
     "gpt-length-2560": gpt(batch=2, length=2560),
@@ -62,7 +74,10 @@ WORKLOADS = {
 }
 RESNET_STAGES = ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2))  # width, blocks, first stride
 SMALL_STAGES = ((32, 1), (32, 1), (64, 2), (64, 1), (128, 2), (128, 1))  # width and stride
-MAIN = list(WORKLOADS)[:12]
+MOBILE_STAGES = ((16, 1), (24, 2), (24, 1), (32, 2), (32, 1), (64, 2), (64, 1))
+SUITE = list(WORKLOADS)[:20]
+TUNED = SUITE[:13]
+HELD_OUT = SUITE[13:]  # never profiled, and no choice in the code rests on them
 GROWTH = {
     "batch": ("gpt", "gpt-batch-80"),
     "depth": ("gpt", "gpt-depth-40"),
