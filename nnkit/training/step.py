@@ -17,6 +17,7 @@ from nnkit.compiler.caching import cached, jit, shared_jit
 from nnkit.compiler.initialization import initialize
 from nnkit.compiler.jaxprs import refresh_constants
 from nnkit.compiler.keys import as_key
+from nnkit.compiler.run_once import run_once
 from nnkit.compiler.state import Leaves, ModelState, all_leaves, flat
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import wide
@@ -77,7 +78,7 @@ class TrainingStep(LoopStep):
         self.compile = partial(shared_jit, objective.program.written, settings)
         super().__init__(options.placement, self.compile)
         self.log_shapes = jit(objective.logs).eval_shape
-        self._first_state = jit(self._make_first_state)
+        self._first_state = run_once(self._make_first_state)
         self._debugger = nonfinite.debugger(self._loss, objective.program.graph, self.placement)
         if options.debug:
             self.max_span = 1
