@@ -16,7 +16,7 @@ import nnkit as nk
 from nnkit import functional as F
 from nnkit.functional import normalization
 from nnkit.functional.activations import FLOAT32_GELU
-from nnkit.functional.kernels import attention, convolution, cudnn_attention, pooling
+from nnkit.functional.kernels import attention, convolution, cudnn_attention, pooling, winograd
 from nnkit.functional.kernels.attention import BLOCKWISE, SLIDING_WINDOW
 from nnkit.functional.kernels.convolution import (
     AS_2D,
@@ -25,14 +25,14 @@ from nnkit.functional.kernels.convolution import (
     DEPTHWISE,
     GROUPED_TRANSPOSE,
     PATCH_MATMUL,
+    SUBPIXEL,
     THROUGH_ADJOINT,
-    TILE_MATMUL,
     TUNED_GRADIENTS,
 )
 from nnkit.functional.kernels.cudnn_attention import CUDNN
 from nnkit.functional.kernels.elementwise import GELU_BY_ERF
 from nnkit.functional.kernels.experts import GROUPED_TOKENS
-from nnkit.functional.kernels.matmul import FLOAT32_RESULT, INT8_BLOCKS
+from nnkit.functional.kernels.matmul import FLOAT32_RESULT, INT8_BLOCKS, NARROWING
 from nnkit.functional.kernels.normalization import MASK_AFTER_SUM, ONE_PASS
 from nnkit.functional.kernels.pooling import (
     EQUAL_BINS,
@@ -49,6 +49,7 @@ from nnkit.functional.kernels.variants import (
     intercept_kernels,
     run_traced_once,
 )
+from nnkit.functional.kernels.winograd import WINOGRAD
 from nnkit.functional.linear import FLOAT32_BIAS, int8_product
 from tests.functional import cudnn
 from tests.support import KEY, close, labels, normal
@@ -110,6 +111,14 @@ def recurring(function, gates, *biases, **options):
     )
 
 
+def at_default_precision(function):
+    def call(*args, **options):
+        with jax.default_matmul_precision("default"):
+            return function(*args, **options)
+
+    return call
+
+
 def row(variant, function, *inputs, **options):
     return variant, partial(function, **options), *inputs
 
@@ -142,7 +151,23 @@ ROWS = {
         PATCH_MATMUL, F.conv, IMAGES, (1, 1, 4, 3), strides=(2, 1), padding=[(1, 0), 0]
     ),
     "patches": row(PATCH_MATMUL, F.conv, IMAGES, (3, 1, 4, 3), strides=(3, 2), padding=[(1, 0), 1]),
-    "tiles": row(TILE_MATMUL, F.conv_transpose, IMAGES, (2, 3, 4, 3), strides=(2, 3)),
+    "tiles": row(SUBPIXEL, F.conv_transpose, IMAGES, (2, 3, 4, 3), strides=(2, 3)),
+    "tiles-overlapping": row(
+        SUBPIXEL,
+        F.conv_transpose,
+        IMAGES,
+        (4, 6, 4, 3),
+        strides=(2, 3),
+        padding=[(1, 4), (7, 0)],
+        output_padding=(1, 2),
+    ),
+    "winograd": row(WINOGRAD, at_default_precision(F.conv), (4, 7, 8, 2), (3, 3, 2, 3), padding=1),
+    "winograd-cropping": row(
+        WINOGRAD, at_default_precision(F.conv), (1, 6, 9, 3), (3, 3, 3, 2), padding=[(3, 1), 0]
+    ),
+    "conv-strided": row(
+        CHANNELS_LAST, F.conv, IMAGES, (3, 4, 4, 3), strides=(2, 3), padding=[1, 0]
+    ),
     "few-groups": row(BY_GROUP, F.conv, IMAGES, (3, 2, 2, 6), groups=2, strides=(2, 1)),
     "many-groups": row(BY_GROUP, F.conv, (2, 4, 18), (2, 2, 9), groups=9),
     "volume-transposed": row(AS_2D, F.conv_transpose, (2, 3, 2, 2, 2), (3, 1, 2, 2, 3), strides=2),
@@ -197,6 +222,7 @@ ROWS = {
     "half-gelu": row(FLOAT32_GELU, F.gelu, STEPS),
     "half-bias": row(FLOAT32_BIAS, F.bias, STEPS, (2,)),
     "half-product": row(FLOAT32_RESULT, F.dense, STEPS, (2, 3)),
+    "narrowing-product": row(NARROWING, F.dense, (3, 4, 5), (5, 1)),
     "layer-norm": row(FUSED_LAYER_NORM, F.layer_norm, IMAGES, (5, 4), (5, 4), axis=(2, 3)),
     "rms-norm": row(FUSED_LAYER_NORM, F.rms_norm, IMAGES, (4,)),
     "group-norm": row(FUSED_RESCALE, F.group_norm, IMAGES, (4,), (4,), groups=2),
@@ -247,6 +273,9 @@ def _small_programs(monkeypatch):
     monkeypatch.setattr(attention, "BLOCK_SIZE", 4)
     monkeypatch.setattr(pooling, "_MAX_GATHERS", 4)
     monkeypatch.setattr(convolution, "CHUNK_VALUES", 256)
+    monkeypatch.setattr(convolution, "MAX_RUN", 4)
+    for name in ("CHUNK_VALUES", "MIN_CHANNELS", "MIN_TILES"):
+        monkeypatch.setattr(winograd, name, 1)
     run_traced_once.clear_cache()  # a trace holds what was patched when it was made
     yield
     run_traced_once.clear_cache()
@@ -406,7 +435,12 @@ def test_variants_give_way_to_symbolic_lengths_and_follow_explicit_sharding():
         assert gradient_shape(function, jax.ShapeDtypeStruct(shape, np.float32)) == shape
     with jax.set_mesh(Mesh(jax.devices("cpu")[:2], ("data",), axis_types=(AxisType.Explicit,))):
         x = jax.device_put(normal(4, 4, 4, 4), P("data"))
-        for function in (partial(F.group_norm, groups=2), partial(F.resize, size=7)):
+        for function in (
+            partial(F.group_norm, groups=2),
+            partial(F.resize, size=7),
+            partial(F.conv, kernel=normal(3, 3, 1, 4), groups=4),
+            partial(F.conv_transpose, kernel=normal(2, 2, 4, 4), strides=2),
+        ):
             assert gradient_shape(function, x) == x.shape
 
 

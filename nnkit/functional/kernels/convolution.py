@@ -5,6 +5,8 @@ that are matrix products or split into simpler convolutions.
 """
 
 import math
+import operator
+from collections.abc import Callable
 from functools import partial, reduce
 
 import jax
@@ -12,16 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnkit.functional.arrays import is_static, wide
+from nnkit.functional.arrays import Arrays, is_static, wide
 from nnkit.functional.derivatives import saving_inputs, with_reverse_rule
+from nnkit.functional.kernels.elementwise import materialized
 from nnkit.functional.kernels.matmul import flat_matmul
-from nnkit.functional.kernels.variants import Kernel, KernelVariant
+from nnkit.functional.kernels.variants import Kernel, KernelVariant, is_explicitly_sharded
+from nnkit.functional.kernels.winograd import WINOGRAD
+from nnkit.functional.resampling import gather
 from nnkit.functional.windows import ConvOptions, Window, correlate, dilated_sizes
 
 Gradients = tuple[Array, Array]  # of the input and of the kernel
 
 CHUNK_VALUES = 1 << 18  # in a chunk of the batch, of the input and the cotangent together
 _MAX_UNROLLED_GROUPS = 8
+MAX_RUN = 32  # of the pixels in a row whose products are written out as one sum
 _MAX_DEPTHWISE_TERMS = 49  # each element of the window is a term of the compiled program
 
 
@@ -87,7 +93,9 @@ def _chunked_kernel_gradient(
 
 def _channels_last(options: ConvOptions, x: Array, kernel: Array, cotangent: Array) -> Gradients:
     adjoint = _adjoint_options(options, x, kernel, cotangent)
-    d_x = correlate(adjoint, cotangent, _adjoint_kernel(kernel, options.groups))
+    arguments = adjoint, cotangent, _adjoint_kernel(kernel, options.groups)
+    by_phases = is_static(*x.shape[1:]) and _has_phases(*arguments)
+    d_x = _subpixel(*arguments, correlate) if by_phases else correlate(*arguments)
     return d_x, _chunked_kernel_gradient(options, x, kernel, cotangent)
 
 
@@ -128,7 +136,10 @@ def _backward(options: ConvOptions, inputs: tuple[Array, Array], cotangent: Arra
     return _GRADIENTS(options, *inputs, cotangent)
 
 
-TUNED_GRADIENTS = KernelVariant(with_reverse_rule(correlate, saving_inputs(correlate), _backward))
+TUNED_GRADIENTS = KernelVariant(
+    with_reverse_rule(correlate, saving_inputs(correlate), _backward),
+    lambda _, *arrays: not is_explicitly_sharded(arrays),
+)
 
 
 def _shifted_products(window: Window, x: Array, kernel: Array) -> Array:
@@ -136,22 +147,47 @@ def _shifted_products(window: Window, x: Array, kernel: Array) -> Array:
     rank = len(window.size)
     factors = jnp.expand_dims(wide(kernel), range(rank, 2 * rank))
     pairs = zip(window.slices(x), np.ndindex(window.size), strict=True)
-    return reduce(jnp.add, (wide(pixels) * factors[at] for pixels, at in pairs)).astype(x.dtype)
+    total = reduce(jnp.add, (wide(pixels) * factors[at] for pixels, at in pairs))
+    return materialized(total).astype(x.dtype)
+
+
+def _in_runs(window: Window, x: Array, cotangent: Array) -> tuple[Array, Array]:
+    """The padded input and the cotangent, with their last spatial axis split into runs."""
+    *outer, width, channels = cotangent.shape
+    padded = window.pad(x)
+    if is_static(width) and width <= MAX_RUN:
+        return padded[..., None, :, :], cotangent[..., None, :, :]
+    run = -(-width // -(-width // MAX_RUN)) if is_static(width) else 1
+    count, stride = (width + run - 1) // run, window.strides[-1]
+    filled = jnp.pad(cotangent, [*[(0, 0)] * len(outer), (0, count * run - width), (0, 0)])
+    within = jnp.arange((run - 1) * stride + window.spans[-1])
+    sources = jnp.minimum(
+        run * stride * jnp.arange(count)[:, None] + within[None], padded.shape[-2] - 1
+    )
+    return gather(padded, len(outer), sources), filled.reshape(*outer, count, run, channels)
 
 
 def _depthwise_kernel_gradient(window: Window, x: Array, cotangent: Array) -> Array:
-    """A loop over the window. Unrolled, XLA would recompute the operands for each element."""
-    padded = window.pad(x)
-    strides = (1, *window.strides, 1)
-    reach = dilated_sizes(cotangent.shape, strides)
+    """A loop over the rows of the window, which sums each run of pixels term by term.
 
-    def at(start: Array) -> Array:
+    XLA makes one pass of such a sum. For a `reduce` it would copy the pixels for each weight.
+    """
+    padded, cotangent = _in_runs(window, x, cotangent)
+    strides = (1, *window.strides[:-1], 1, window.dilation[-1], 1)
+    reach = dilated_sizes((*cotangent.shape[:-2], window.size[-1], x.shape[-1]), strides)
+
+    def term(offsets: Arrays, at: int) -> Array:
+        first, column = np.int32(0), np.int32(at * window.strides[-1])
+        start = (first, *offsets, first, column, first)
         covered = jax.lax.dynamic_slice(padded, start, reach, allow_negative_indices=False)
-        pixels = jax.lax.slice(covered, (0,) * x.ndim, reach, strides)
-        return (wide(pixels) * cotangent).sum(range(x.ndim - 1))
+        pixels = jax.lax.slice(covered, (0,) * len(reach), reach, strides)
+        return wide(pixels) * jax.lax.slice_in_dim(cotangent, at, at + 1, axis=-2)
 
-    offsets = np.array(list(np.ndindex(1, *window.size, 1)))
-    return jax.lax.map(at, (offsets * [(1, *window.dilation, 1)]).astype(np.int32))
+    def row(offsets: Array) -> Array:
+        return reduce(jnp.add, map(partial(term, tuple(offsets)), range(cotangent.shape[-2])))
+
+    rows = np.array(list(np.ndindex(window.size[:-1]))) * window.dilation[:-1]
+    return jax.lax.map(row, rows.astype(np.int32)).sum(range(1, x.ndim))
 
 
 def _depthwise_backward(window: Window, inputs: tuple[Array, Array], cotangent: Array) -> Gradients:
@@ -226,22 +262,46 @@ def _patch_matmul(options: ConvOptions, x: Array, kernel: Array) -> Array:
     return _dense(jax.lax.collapse(patches, rank + 1), jax.lax.collapse(kernel, 0, rank + 1))
 
 
-def _has_tiles(options: ConvOptions, x: Array, kernel: Array) -> bool:
-    """Whether this is a transposed convolution in which each pixel becomes a tile of its own."""
-    size = kernel.shape[:-2]
-    full = tuple((length - 1, length - 1) for length in size)
-    plain = ConvOptions((1,) * len(size), full, size, (1,) * len(size), groups=1)
-    return options == plain
+def _has_phases(options: ConvOptions, x: Array, kernel: Array) -> bool:
+    """Whether this is a plain transposed convolution, whose window covers its strides."""
+    steps = (*options.strides, *options.kernel_dilation, options.groups)
+    covers = all(map(operator.ge, kernel.shape[:-2], options.input_dilation))
+    return options.dilates_input and max(steps) == 1 and covers
 
 
-def _tile_matmul(options: ConvOptions, x: Array, kernel: Array) -> Array:
+def _has_equal_phases(options: ConvOptions, x: Array, kernel: Array) -> bool:
+    """Where they are not, `_subpixel` adds weights of zero, through which a NaN would spread."""
+    uneven = any(map(operator.mod, kernel.shape[:-2], options.input_dilation))
+    return _has_phases(options, x, kernel) and not uneven
+
+
+def _subpixel(
+    options: ConvOptions, x: Array, kernel: Array, run: Callable[..., Array] = _best_on_cpu
+) -> Array:
+    """A transposed convolution as an ordinary one that gives each pixel a tile of outputs.
+
+    XLA would multiply by all the zeros between the pixels of the dilated input.
+    """
     *size, channels, features = kernel.shape
-    rank = len(size)
-    matrix = jnp.moveaxis(jnp.flip(kernel, range(rank)), -2, 0).reshape(channels, -1)
-    tiles = flat_matmul(x, matrix).reshape(*x.shape[:-1], *size, features)
+    rank, steps = len(size), options.input_dilation
+    fill, split, padding, crop = [], [], [], []
+    for length, step, (before, after) in zip(size, steps, options.padding, strict=True):
+        taps = -(-length // step)
+        skipped, start = divmod(length - 1 - before, step)
+        fill.append((taps * step - length, 0))
+        split += [taps, step]
+        padding.append((taps - 1 - skipped, after // step))
+        crop.append((-start, after % step + 1 - step, 0))
+    phases = range(1, 2 * rank, 2)
+    tiled = jnp.pad(kernel, [*fill, (0, 0), (0, 0)]).reshape(*split, channels, features)
+    tiled = jnp.moveaxis(jnp.flip(tiled, phases), phases, range(rank + 1, 2 * rank + 1))
+    plain = options._replace(padding=tuple(padding), input_dilation=(1,) * rank)
+    y = run(plain, x, jax.lax.collapse(tiled, rank + 1))
+    tiles = y.reshape(*y.shape[:-1], *steps, features)
     tiles = jnp.moveaxis(tiles, range(rank + 1, 2 * rank + 1), range(2, 2 * rank + 1, 2))
-    lengths = [length * times for length, times in zip(x.shape[1:-1], size, strict=True)]
-    return tiles.reshape(x.shape[0], *lengths, features)
+    lengths = map(operator.mul, y.shape[1:-1], steps)
+    whole = tiles.reshape(x.shape[0], *lengths, features)
+    return jax.lax.pad(whole, jnp.zeros((), x.dtype), [(0, 0, 0), *crop, (0, 0, 0)])
 
 
 def _by_group(options: ConvOptions, x: Array, kernel: Array) -> Array:
@@ -274,9 +334,9 @@ def _3d_as_2d(options: ConvOptions, x: Array, kernel: Array) -> Array:
 
 
 PATCH_MATMUL = KernelVariant(_patch_matmul, _has_patches)
-TILE_MATMUL = KernelVariant(_tile_matmul, _has_tiles)
+SUBPIXEL = KernelVariant(_subpixel, _has_equal_phases)
 DEPTHWISE = KernelVariant(_depthwise, _is_depthwise)
 BY_GROUP = KernelVariant(_by_group, lambda options, *_: options.groups > 1)
 AS_2D = KernelVariant(_3d_as_2d, lambda _, x, kernel: x.ndim == 5 and is_static(x.shape[1]))
 
-CPU_VARIANTS = (PATCH_MATMUL, TILE_MATMUL, DEPTHWISE, BY_GROUP, AS_2D)
+CPU_VARIANTS = (WINOGRAD, PATCH_MATMUL, SUBPIXEL, DEPTHWISE, BY_GROUP, AS_2D)

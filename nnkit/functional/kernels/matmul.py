@@ -89,7 +89,29 @@ FLOAT32_RESULT = KernelVariant(
     lambda _, rows, matrix: _bfloat16_matmul(rows, matrix),
     lambda _, rows, matrix: rows.dtype == jnp.bfloat16,
 )
-_MATMUL = Kernel(lambda _, rows, matrix: rows @ matrix, cpu=[FLOAT32_RESULT])
+
+
+@jax.custom_jvp
+def _narrowing_matmul(rows: Array, matrix: Array) -> Array:
+    return rows @ matrix
+
+
+# The matrix's gradient sums over the rows, for which XLA transposes one operand, slowly. JAX's own
+# rule has it transpose `rows`, and this one the narrower cotangent.
+_narrowing_matmul.defjvps(
+    lambda tangent, _, rows, matrix: tangent @ matrix,
+    lambda tangent, _, rows, matrix: (jax.lax.optimization_barrier(tangent.T) @ rows.T).T,
+)
+
+
+def _is_narrowing(_: None, rows: Array, matrix: Array) -> bool:
+    """Whether that saves more than the transpose of the gradient itself costs."""
+    saved = len(rows) * (matrix.shape[0] - matrix.shape[1]) if is_static(*rows.shape) else 0
+    return saved > 4 * matrix.size
+
+
+NARROWING = KernelVariant(lambda _, rows, matrix: _narrowing_matmul(rows, matrix), _is_narrowing)
+_MATMUL = Kernel(lambda _, rows, matrix: rows @ matrix, cpu=[FLOAT32_RESULT, NARROWING])
 
 
 def flat_matmul(x: Array, matrix: Array) -> Array:

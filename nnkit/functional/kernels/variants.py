@@ -48,9 +48,16 @@ class Kernel(Generic[R]):
             return next((each.run for each in variants if each.applies(options, *arrays)), None)
 
         default = first(self.default) or self.reference
-        variants = default, first(self.cpu) or default, first(self.cuda) or default
+        cpu = None if is_explicitly_sharded(arrays) else first(self.cpu)
+        variants = default, cpu or default, first(self.cuda) or default
         run = run_traced_once if _can_reuse_trace(options, arrays) else _run
         return run(variants, options, *arrays)
+
+
+def is_explicitly_sharded(arrays: object) -> bool:
+    """Whether an array's type holds a sharding. JAX then refuses most reshapes of its batch."""
+    leaves = [leaf for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array)]
+    return any(any(jax.typeof(leaf).sharding.spec) for leaf in leaves)
 
 
 def _run(variants: Sequence[Callable[..., R]], options: object, *arrays: object) -> R:
