@@ -48,6 +48,9 @@ from nnkit.training.sums import Sums, Totals, check_same_names
 
 # How long one compiled call should last: short enough for the progress bar and for Ctrl-C.
 CALL_SECONDS = 0.2
+# Slow steps may take five times as long, to have this many in a call. On CPU, each call starts by
+# faulting in its temporary memory, which can cost a third of a step.
+FEW_STEPS = 12
 
 
 @with_hints
@@ -138,7 +141,7 @@ class Loop:
         # Something is to be done at each multiple of these numbers of steps.
         self._callback_periods = [one.every for one in options.callbacks if one.on_step]
         self._periods = [*self._callback_periods, *filter(None, [options.checkpoint_every])]
-        self._span_size = 1  # as many steps as take `CALL_SECONDS`
+        self._span_size = 1
         self._signal = 0  # the one that any process has received
         self._loader_is_dead = False
         self._checked_state: State | None = None  # so that none is checked twice
@@ -200,8 +203,7 @@ class Loop:
         span = StepSpan(start, start + count, run.step, self._key_data)
         result = self.step.run_span(run.state, run.totals or self._zero_totals(), stack, span)
         finite = bool(result.finite)  # which waits for the device
-        steps_in_time = int(count * CALL_SECONDS / (time.perf_counter() - began))
-        self._span_size = min(max(steps_in_time, 1), self.step.max_span)
+        self._span_size = min(_span_size((time.perf_counter() - began) / count), self.step.max_span)
         run.state, run.totals, self._has_unsaved_work = result.state, result.totals, finite
 
         # Check it.
@@ -363,6 +365,11 @@ class Loop:
                 error.add_note(f"{saved}: resume=True goes on there.")
         with suppress(Exception):  # the error may be immutable, or the state lost with a call
             error.run = self._run.result(interrupted=True)  # type: ignore[attr-defined]
+
+
+def _span_size(step_seconds: float) -> int:
+    in_time = CALL_SECONDS / step_seconds
+    return int(max(in_time, min(5 * in_time, FEW_STEPS), 1))
 
 
 def _sizes(totals: Totals) -> object:

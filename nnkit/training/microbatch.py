@@ -17,7 +17,7 @@ from nnkit.compiler.independence.rows import RowAnalysis
 from nnkit.compiler.state import ModelState
 from nnkit.training.data.batches import Batch
 
-SLICE_BYTES = 24 << 20
+SLICE_BYTES = 16 << 20
 
 
 class Microbatches(NamedTuple):
@@ -77,7 +77,7 @@ def _bytes_per_row(analysis: RowAnalysis, state: ModelState) -> int:
         given = analysis.shapes.get(step.sources[0], []) if step.sources else []
         inner = widths * sum(math.prod(a.shape[1:-1]) for a in given)
         size = max(inner, sum(math.prod(a.shape[1:]) for a in outputs))
-        total += size * max((a.dtype.itemsize for a in outputs), default=0)
+        total += size * max([4, *(a.dtype.itemsize for a in outputs)])  # halves are widened on CPU
     return total
 
 

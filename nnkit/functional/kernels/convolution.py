@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from nnkit.functional.arrays import Arrays, is_static, wide
 from nnkit.functional.derivatives import saving_inputs, with_reverse_rule
@@ -178,7 +179,7 @@ def _depthwise_kernel_gradient(window: Window, x: Array, cotangent: Array) -> Ar
 
     def term(offsets: Arrays, at: int) -> Array:
         first, column = np.int32(0), np.int32(at * window.strides[-1])
-        start = (first, *offsets, first, column, first)
+        start: list[ArrayLike] = [first, *offsets, first, column, first]
         covered = jax.lax.dynamic_slice(padded, start, reach, allow_negative_indices=False)
         pixels = jax.lax.slice(covered, (0,) * len(reach), reach, strides)
         return wide(pixels) * jax.lax.slice_in_dim(cotangent, at, at + 1, axis=-2)

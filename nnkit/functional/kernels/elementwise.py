@@ -15,9 +15,9 @@ def materialized(x: Array) -> Array:
     """`x`, which XLA's CPU backend then computes once, and not anew in each operation that reads it.
 
     XLA repeats any chain of cheap operations, however long, but never a division. A barrier would
-    do only from JAX 0.11.2 on. The divisor is one, in a form that XLA cannot simplify.
+    do only from JAX 0.11.2 on. The divisor is one, in a form that only LLVM simplifies.
     """
-    return x / jax.lax.stop_gradient(jnp.where(jnp.isnan(x), x, 1))
+    return x / jax.lax.stop_gradient(jnp.where(x < x, x, 1))
 
 
 def in_float32(definition: Callable[..., Array]) -> KernelVariant[Array]:

@@ -96,9 +96,9 @@ def _by_chunks(
     step: Callable[..., tuple[Array, Array]], total: Array, arrays: Arrays, shape: tuple[int, ...]
 ) -> tuple[Array, Array]:
     """Loop `total, part = step(total, *chunks)` over the batch, and join the parts to `shape`."""
-    rows, first = shape[0], arrays[0]
+    rows, newest = shape[0], arrays[-1]
     # Each chunk reads the whole transformed kernel, so it should be no smaller.
-    most = max(first.size, math.prod(shape)) // max(CHUNK_VALUES, total.size // 4)
+    most = max(newest.size, math.prod(shape)) // max(CHUNK_VALUES, total.size // 4)
     size = rows // next(count for count in range(max(most, 1), 0, -1) if rows % count == 0)
     if size == rows:
         return step(total, *arrays)
@@ -109,7 +109,7 @@ def _by_chunks(
         return total, jax.lax.dynamic_update_index_in_dim(carry[1], part, index, 0)
 
     # Zeros would be made at the program's start, and so those of all layers be held at once.
-    blank = _split(jnp.full(shape, first[0, 0, 0, 0]), size)
+    blank = _split(jnp.full(shape, newest[0, 0, 0, 0]), size)
     total, parts = jax.lax.fori_loop(0, rows // size, one, (total, blank))
     return total, parts.reshape(shape)
 
