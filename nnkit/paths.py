@@ -1,10 +1,11 @@
-"""Every path that nnkit is given passes through `local_path`."""
+"""Every path that nnkit is given passes through `location`."""
 
 import os
 import re
 from pathlib import Path
 
 from nnkit.errors import BadTypeError, BadValueError
+from nnkit.urls import Url
 
 StrPath = str | os.PathLike[str]
 
@@ -12,19 +13,24 @@ StrPath = str | os.PathLike[str]
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]+):[/\\]")
 
 
-def local_path(path: StrPath) -> Path:
-    """The absolute path on this machine, with `~` as the home folder. A URL is refused."""
+def location(path: StrPath | Url) -> Path | Url:
+    """A URL, or the absolute path on this machine, with `~` as the home folder."""
+    if isinstance(path, Url):
+        return path
     try:
         text = os.fsdecode(path)
     except TypeError:
         raise BadTypeError(
             f"A path must be a string or a Path, got {type(path).__name__}."
         ) from None
+    text = text.removeprefix("file://")
     if scheme := _SCHEME.match(text):
-        raise BadValueError(
-            f"nnkit reads and writes only local paths, and {text!r} has the scheme "
-            f"'{scheme[1]}://'. Mount that storage, or use a local path and copy the files."
-        )
+        if not text.startswith("//", scheme.end() - 1):
+            raise BadValueError(
+                f"This path looks like a URL that has lost a slash of '{scheme[1]}://', as it does "
+                "in a Path. Give a URL as a string."
+            )
+        return Url(text)
     expanded = os.path.expanduser(text)
     if expanded != text and os.path.exists(text) and not os.path.exists(expanded):
         raise BadValueError(
@@ -32,3 +38,10 @@ def local_path(path: StrPath) -> Path:
             f"working folder. Write {expanded!r} or {'./' + text!r}."
         )
     return Path(expanded).absolute()
+
+
+def local_path(path: StrPath) -> Path:
+    """`location`, for where a URL is refused."""
+    if isinstance(found := location(path), Url):
+        raise BadValueError(f"{found} is a URL, and only a local path will do here.")
+    return found

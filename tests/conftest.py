@@ -5,6 +5,7 @@ import importlib.util
 import os
 import random
 import signal
+import uuid
 
 import jax
 import pytest
@@ -98,6 +99,29 @@ def call(request):
     return lambda function, *args: (jax.jit(function) if request.param == "jit" else function)(
         *args
     )
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def bucket(_s3_server, monkeypatch):
+    """The URL of a new bucket on an S3 server on loopback. Child processes reach it too."""
+    import s3fs
+
+    settings = {"ACCESS_KEY_ID": "id", "SECRET_ACCESS_KEY": "key", "EC2_METADATA_DISABLED": "true"}
+    for name, value in (settings | {"ENDPOINT_URL": _s3_server}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    name = uuid.uuid4().hex
+    s3fs.S3FileSystem().mkdir(name)
+    return f"s3://{name}"
 
 
 @pytest.fixture(scope="session")

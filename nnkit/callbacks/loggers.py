@@ -12,7 +12,8 @@ from pathlib import Path
 from nnkit.callbacks.protocol import Callback, Event, History, Logger, check_writable
 from nnkit.display import plots
 from nnkit.errors import file_errors, import_extra, listing, warn
-from nnkit.paths import StrPath, local_path
+from nnkit.paths import StrPath, location
+from nnkit.urls import Url, scratch_folder
 
 
 def _heading(name: str) -> str:
@@ -33,21 +34,38 @@ class _JoinedHistory:
     def epochs_before(event: Event) -> int:
         return max(map(len, event.memory["earlier"].values()), default=0)
 
+    @staticmethod
+    def count_before(event: Event) -> int:
+        """The steps or epochs of the earlier runs."""
+        return max(plots.progress_axis(event.memory["earlier"])[1], default=0)
+
     def history(self, event: Event) -> History:
         before = self.epochs_before(event)
         joined = {name: list(values) for name, values in event.memory["earlier"].items()}
-        for name, values in plots.scalars(event.history).items():
+        own: History = {name: list(values) for name, values in plots.scalars(event.history).items()}
+        unit, counts = plots.progress_axis(own)
+        if unit == "step":
+            offset = self.count_before(event)
+            own["step"] = [offset + count for count in counts]
+        for name, values in own.items():
             column = joined.setdefault(name, [])
-            column += [math.nan] * (before - len(column)) + list(values)
+            column += [math.nan] * (before - len(column)) + values
         self._all = joined
         return joined
+
+
+def _counted(history: History) -> tuple[str, list[int], History]:
+    """A history's unit, the count at each row, and its logs."""
+    unit, counts = plots.progress_axis(history)
+    return unit, counts, {n: a for n, a in history.items() if (n, unit) != ("step", "step")}
 
 
 class _CsvFile:
     """A CSV file of which only the newest rows are written, unless the columns have changed."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path | Url) -> None:
+        self._target = path
+        self._path = path if isinstance(path, Path) else scratch_folder(self) / "log.csv"
         self._joined = _JoinedHistory()
         self._names: list[str] = []
         self._last_epoch = 1
@@ -58,18 +76,18 @@ class _CsvFile:
         self._joined.start(event)
         if event.is_first_process:
             with file_errors("write", self._path):
-                if self._path.is_file():
+                if isinstance(self._target, Path) and self._path.is_file():
                     self._path.open("a").close()
                 else:
-                    check_writable(self._path)
+                    check_writable(self._target)
         self.write(event)
 
     def write(self, event: Event) -> None:
-        columns = self._joined.history(event)
-        epochs = self._joined.epochs_before(event) + event.epoch
+        unit, counts, columns = _counted(self._joined.history(event))
+        names = [unit, *columns]
         if not (event.is_first_process and columns):
             return
-        goes_on = list(columns) == self._names and self._path.is_file()
+        goes_on = names == self._names and self._path.is_file()
         with (
             file_errors("write", self._path),
             self._path.open("r+" if goes_on else "w", newline="", encoding="utf-8") as file,
@@ -79,33 +97,36 @@ class _CsvFile:
                 file.seek(self._last_offset)
                 file.truncate()
             else:
-                writer.writerow(["epoch", *map(_heading, columns)])
-            for epoch in range(self._last_epoch if goes_on else 1, epochs + 1):
+                writer.writerow(map(_heading, names))
+            for epoch in range(self._last_epoch if goes_on else 1, len(counts) + 1):
                 self._last_epoch = epoch
                 self._last_offset = file.tell()
                 row = [
                     values[epoch - 1] if epoch <= len(values) else "" for values in columns.values()
                 ]
-                writer.writerow([epoch, *row])
-        self._names = list(columns)
+                writer.writerow([counts[epoch - 1], *row])
+        self._names = names
+        if isinstance(self._target, Url):
+            self._target.upload(self._path)
 
 
 def csv_logger(path: StrPath) -> Callback:
     """Keep a CSV file with a row for each epoch, also across a resume. It replaces an older file.
 
-    Given to several runs, it goes on counting epochs, and keeps the rows of them all.
+    Its first column counts steps or epochs, as the run does. Given to several runs, it goes on
+    counting, and keeps the rows of them all.
     """
-    file = _CsvFile(local_path(path))
+    file = _CsvFile(location(path))
     return Logger(kind="csv_logger", on_start=file.start, on_epoch=file.write, on_end=file.write)
 
 
 class _EventFile:
     """A TensorBoard file, written directly: `flush` leaves the queue of tensorboardX's writer full."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | Url) -> None:
         self._library = import_extra("tensorboardX", "tensorboard")
-        self._folder = folder
-        self._path = folder
+        self._target = folder
+        self._folder = self._path = folder if isinstance(folder, Path) else scratch_folder(self)
         self._joined = _JoinedHistory()
         self._written: dict[str, tuple[int, float]] = {}  # each log's last epoch and value
 
@@ -125,20 +146,24 @@ class _EventFile:
         name = f"events.out.tfevents.{seconds}.{socket.gethostname()}.{nanoseconds:09d}"
         self._path = self._folder / name
         self._written = {}
-        check_writable(self._path)
-        first = self._joined.epochs_before(event) + 1
+        check_writable(self._target / name)
+        first = self._joined.count_before(event) + 1
         self._append(first, file_version="brain.Event:2")
         # This hides what a run that was cut short wrote from here on, so its epochs come again.
         self._append(first, session_log={"status": "START"})
-        self._write(self._joined.history(event), range(first, first + event.epoch))
+        before = self._joined.epochs_before(event)
+        self._write(self._joined.history(event), range(before + 1, before + event.epoch + 1))
 
-    def _write(self, columns: History, epochs: Sequence[int]) -> None:
+    def _write(self, history: History, epochs: Sequence[int]) -> None:
+        _, counts, columns = _counted(history)
         for epoch, (name, values) in itertools.product(epochs, columns.items()):
             value = values[epoch - 1] if epoch <= len(values) else math.nan
             # `math.nan` itself marks an epoch without a value; another NaN is a value.
             if value is not math.nan and self._written.get(name) != (epoch, value):
                 self._written[name] = epoch, value
-                self._append(epoch, summary=self._library.summary.scalar(name, value))
+                self._append(counts[epoch - 1], summary=self._library.summary.scalar(name, value))
+        if isinstance(self._target, Url):
+            (self._target / self._path.name).upload(self._path)
 
     def write(self, event: Event) -> None:
         if event.is_first_process and event.epoch:
@@ -149,9 +174,9 @@ class _EventFile:
 def tensorboard(directory: StrPath) -> Callback:
     """Write each epoch's scalar logs for TensorBoard. It needs the `tensorboard` extra.
 
-    Given to several runs, it goes on counting epochs.
+    It counts steps or epochs, as the run does. Given to several runs, it goes on counting.
     """
-    file = _EventFile(local_path(directory))
+    file = _EventFile(location(directory))
     return Logger(kind="tensorboard", on_start=file.start, on_epoch=file.write, on_end=file.write)
 
 
@@ -160,7 +185,7 @@ def live_plot(*names: str, path: StrPath | None = None) -> Callback:
 
     They appear in the notebook's cell or in a window or, given a `path`, in that image file.
     """
-    target = None if path is None else local_path(path)
+    target = None if path is None else location(path)
     view = plots.LiveCurves(target)
     joined = _JoinedHistory()
 

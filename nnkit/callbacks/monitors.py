@@ -7,10 +7,11 @@ import numpy as np
 
 from nnkit import checks
 from nnkit.callbacks.protocol import BuiltIn, Callback, Event, Hook, check_readable, check_writable
+from nnkit.compiler.sharding import is_key, to_host
 from nnkit.errors import BadValueError, NonFiniteError
 from nnkit.functional.arrays import is_floating
 from nnkit.graph.graph import Graph
-from nnkit.paths import StrPath, local_path
+from nnkit.paths import StrPath, location
 from nnkit.storage import files
 from nnkit.storage.container import crc
 from nnkit.storage.graphs import ValueEncoder, encode_graph
@@ -118,7 +119,7 @@ def early_stopping(
 
 def _checksums(state: object) -> set[int]:
     """Those of a state's arrays, whichever of them are frozen."""
-    return {crc(array) for array in jax.tree.leaves(state) if is_floating(array.dtype)}
+    return {crc(to_host(array)) for array in jax.tree.leaves(state) if is_floating(array.dtype)}
 
 
 def keep_best(
@@ -129,7 +130,7 @@ def keep_best(
     A second run with this callback has to beat the first, if it starts from that run's weights.
     In `nk.loop` it saves the state, as `nk.save_weights` does.
     """
-    target = local_path(path)
+    target = location(path)
     watched = _Monitor(monitor, mode, 0.0)
     checks.flags(weights_only=weights_only)
     best = None  # of the run before
@@ -145,7 +146,9 @@ def keep_best(
 
     def on_epoch(event: Event) -> None:
         if watched.update(event) == 0:
-            state = event.state  # which every process helps to gather
+            state = event.state
+            if jax.process_count() > 1:  # all of them help to gather it
+                state = jax.tree.map(lambda a: a if is_key(a) else to_host(a), state)
             if event.is_first_process and (weights_only or event.model is None):
                 files.save_weights(target, state)
             elif event.is_first_process:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError, FileError, file_errors, suggestion
 from nnkit.graph.nodes import Model
+from nnkit.urls import Url
 
 Logs = dict[str, Any]  # floats and arrays, and whatever callbacks add
 History = dict[str, list[Any]]
@@ -22,7 +23,8 @@ class Event(Protocol):
     model: Model
     """None in `nk.loop`."""
     epoch: int
-    """The epoch that is running or has just ended, counted from 1; at the start, those done."""
+    """The epoch that is running or has just ended, counted from 1; at the start, those done. Under
+    `validate_every=`, so many steps are an epoch."""
     step: int
     """How many steps have been taken."""
     logs: Logs
@@ -32,8 +34,8 @@ class Event(Protocol):
     memory: Memory
     """This callback's own notes, which checkpoints keep: plain data, arrays and states."""
     state: Any
-    """A copy of the model's state, or of the pytree of `nk.loop`, to keep. Assign to it to replace
-    the run's. Under `ema=` it is the average, and an assignment sets both copies."""
+    """A copy of the model's state, or of the pytree of `nk.loop`, to keep, sharded as the run's is.
+    Assign to it to replace the run's. Under `ema=` it is the average, and an assignment sets both."""
     train_state: Any
     """A copy of the `TrainState`, with the optimizer's state. None in `nk.loop`."""
     lr_scale: float
@@ -113,8 +115,10 @@ def check_reads(callbacks: Sequence[Callback], shapes: LogShapes) -> None:
                 check_readable(name, shapes)
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path | Url) -> None:
     """Make the folder of `path`, and raise if a callback could not put its file there."""
+    if isinstance(path, Url):
+        return path.check_writable()
     if path.is_dir():
         raise FileError(f"Cannot write {path}, which is a folder. Give the name of a file.")
     with file_errors("write", path):

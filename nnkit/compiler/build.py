@@ -13,6 +13,7 @@ from nnkit.compiler.frames import Observer
 from nnkit.compiler.host import platform_of
 from nnkit.compiler.initialization import initialize
 from nnkit.compiler.keys import as_key
+from nnkit.compiler.passes.remat import Remat, checked_remat, with_remat
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import leaf_specs
 from nnkit.compiler.state import ModelState, check_state
@@ -39,6 +40,7 @@ def build(
     mode: str = "inference",
     precision: str | None = None,
     aux: bool = False,
+    remat: Remat = False,
     optimize: bool = True,
     debug: bool = False,
 ) -> tuple[Init, Predict]:
@@ -53,6 +55,9 @@ def build(
     `precision` is None, to follow the state's dtype; "bfloat16" or "float16", to compute in that
     type with float32 weights and outputs; or "float32", which also rules out TF32.
 
+    `remat=True` recomputes each iteration of every `repeat` in the backward pass, to save memory.
+    Globs name the blocks to recompute instead. No name or leaf changes.
+
     `optimize` rewrites the graph for speed, which changes results by rounding at most.
 
     With `debug=True`, `predict` and its gradient raise at the first layer that makes a NaN or an
@@ -65,7 +70,9 @@ def build(
     training = checks.choice("mode", mode, ("inference", "train")) == "train"
     checks.flags(aux=aux, optimize=optimize, debug=debug)
     graph, rewrites = Graph(model), optimize and not debug
-    program = Program(graph, precision, rewrites, platform="cpu")
+    remat = checked_remat(graph, remat)
+    to_run = with_remat(graph, remat)
+    program = Program(to_run, precision, rewrites, graph, "cpu")
     prepare = program.inputs.prepare
 
     def init(key: Array | int, x: object = None, *, start: ModelState | None = None) -> ModelState:
@@ -92,15 +99,15 @@ def build(
     @cache
     def compiled(platform: str) -> Callable[..., Any]:
         chosen = (
-            program if platform == "cpu" else Program(graph, precision, rewrites, None, platform)
+            program if platform == "cpu" else Program(to_run, precision, rewrites, graph, platform)
         )
         if debug:
             return with_nonfinite_checks(graph, partial(apply, chosen))
-        settings = (training, chosen.precision, aux, chosen.graph is graph)
+        settings = (training, chosen.precision, aux, remat, chosen.graph is to_run)
         return shared_jit(graph, settings, lambda *args: apply(chosen, *args))
 
     # Only a rewrite for the CPU makes platforms differ here; kernels are chosen at lowering.
-    everywhere = compiled("cpu") if program.graph is graph else None
+    everywhere = compiled("cpu") if program.graph is to_run else None
 
     def predict(state: ModelState, x: object = None, *, key: Array | int | None = None) -> Any:
         if type(state) is not ModelState:

@@ -16,6 +16,7 @@ from nnkit.display.notebook import CellOutput
 from nnkit.display.tables import printable
 from nnkit.errors import BadValueError, import_extra, suggestion
 from nnkit.storage.container import atomically
+from nnkit.urls import Url
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,9 +49,21 @@ def scalars(history: History) -> dict[str, Sequence[float]]:
     return cast(dict[str, Sequence[float]], kept)
 
 
+def progress_axis(history: History) -> tuple[str, list[int]]:
+    """The unit in which a history counts, "step" or "epoch", and the count at each of its rows."""
+    steps = {row: a for row, a in enumerate(history.get("step", ())) if isinstance(a, int)}
+    counts = [0]
+    for row in range(max(map(len, history.values()), default=0)):
+        counts.append(steps.get(row, counts[-1] + 1))
+    return "step" if steps else "epoch", counts[1:]
+
+
 def curves(history: History, names: Sequence[str], figure: "Figure | None" = None) -> "Figure":
     """Draw a panel for each of `names`, by default all, with its training and validation curves."""
-    logs = scalars(history)
+    unit, counts = progress_axis(history)
+    logs = {
+        name: values for name, values in scalars(history).items() if name != unit or unit == "epoch"
+    }
     names = names or [name for name in logs if not (name.startswith("val_") and name[4:] in logs)]
     if not names:
         raise BadValueError("There is nothing to plot: no epoch has ended.")
@@ -67,11 +80,11 @@ def curves(history: History, names: Sequence[str], figure: "Figure | None" = Non
         for label, values in (("training", logs[name]), ("validation", logs.get(f"val_{name}"))):
             if values:
                 style = ".-" if len(values) < 40 else "-"
-                axes.plot(range(1, len(values) + 1), values, style, label=label)
+                axes.plot(counts[: len(values)], values, style, label=label)
         if len(axes.lines) > 1:
             axes.legend(frameon=False)
         axes.set_title(printable(name), parse_math=False)
-        axes.set_xlabel("epoch")
+        axes.set_xlabel(unit)
         axes.locator_params("x", integer=True, min_n_ticks=1)
         axes.spines[["top", "right"]].set_visible(False)
     return figure
@@ -80,10 +93,10 @@ def curves(history: History, names: Sequence[str], figure: "Figure | None" = Non
 class LiveCurves:
     """Curves that are redrawn during a run, in a file, a cell or a window, in at most a fifth of its time."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | Url | None) -> None:
         _pyplot()  # raises now if the extra is missing
         self._path = path
-        self._format = (path and path.suffix[1:].lower()) or "png"
+        self._format = (path and Path(path.name).suffix[1:].lower()) or "png"
 
     def start(self) -> None:
         """Begin a new figure, or raise if it could not be shown."""

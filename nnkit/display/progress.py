@@ -27,9 +27,12 @@ def _figures(logs: Mapping[str, float]) -> str:
 
 
 class Progress:
-    """The lines and the bar of one run. It shows nothing unless `visible`."""
+    """The lines and the bar of one run. It shows nothing unless `visible`.
 
-    def __init__(self, epochs: int, steps: int | None, visible: bool) -> None:
+    `steps` are those of an epoch or, without `epochs`, of the whole run, which is then counted in steps.
+    """
+
+    def __init__(self, epochs: int | None, steps: int | None, visible: bool) -> None:
         self._epochs = epochs
         self._steps = steps
         self._console = Console(highlight=False, markup=False, emoji=False) if visible else None
@@ -48,6 +51,8 @@ class Progress:
         return time.perf_counter() - self._drawn > _REFRESH_SECONDS
 
     def _label(self, epoch: int) -> str:
+        if self._epochs is None:
+            return "step"
         return f"epoch {epoch:>{len(str(self._epochs))}}/{self._epochs}"
 
     def _show_in_cell(self, *bar: RenderableType) -> None:
@@ -60,7 +65,7 @@ class Progress:
         assert self._console is not None
         self._drawn = time.perf_counter()
         bar = Table.grid(padding=(0, 2))
-        count = f"{step}/{self._steps}" if self._steps else f"step {step}"
+        count = f"{step}/{self._steps}" if self._steps else f"{'step ' * bool(self._epochs)}{step}"
         figures = Text(f"{count}  {_figures(logs)}", no_wrap=True, overflow="ellipsis")
         label = Text(self._label(epoch), no_wrap=True)
         bar.add_row(label, ProgressBar(self._steps, step, width=20), figures)
@@ -73,11 +78,16 @@ class Progress:
         self._live.update(bar, refresh=True)
 
     def epoch(self, epoch: int, steps: int, logs: Mapping[str, float]) -> None:
-        """Print an epoch's line. Its number of `steps` is the length of the next bar."""
-        now = time.perf_counter()
-        self.say(f"{self._label(epoch)}  {now - self._began:5.1f}s  {_figures(logs)}")
+        """Print an epoch's line. `steps` are counted as in the bar."""
+        now, label = time.perf_counter(), self._label(epoch)
+        if self._epochs is not None:
+            self._steps = steps  # the length of the next bar
+        elif self._steps:
+            label += f" {steps:>{len(str(self._steps))}}/{self._steps}"
+        else:
+            label += f" {steps}"
+        self.say(f"{label}  {now - self._began:5.1f}s  {_figures(logs)}")
         self._began = now
-        self._steps = steps
 
     def say(self, line: str) -> None:
         """Print a line that stays, above the bar."""

@@ -5,7 +5,8 @@ from nnkit.compiler.state import ModelState
 from nnkit.errors import import_extra
 from nnkit.export import stablehlo
 from nnkit.graph.nodes import Model
-from nnkit.paths import StrPath, local_path
+from nnkit.paths import StrPath, location
+from nnkit.urls import uploading
 
 
 def export(
@@ -32,11 +33,12 @@ def export(
     >>> program.call(np.ones((3, 4), np.float32)).shape
     (3, 2)
     """
-    path = local_path(path)
-    if path.name.lower().endswith(".onnx"):
+    target = location(path)
+    if target.name.lower().endswith(".onnx"):
         import_extra("onnx_ir", "onnx")
         write = import_extra("nnkit.export.onnx.writer", "onnx").write
     else:
         import_extra("flatbuffers", "export")
         write = stablehlo.write
-    write(path, *inference_program(model, state, precision, x), x)
+    with uploading(target) as local:
+        write(local, *inference_program(model, state, precision, x), x)

@@ -5,7 +5,7 @@ Copies keep their layers' names, so the state of the original serves them too.
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 import jax
@@ -39,12 +39,15 @@ def _copy_scope(
     copies: dict[Scope | None, Scope | None],
     names: Mapping[Scope, str],
     constructs: Mapping[Scope, Construct],
+    recomputed: Collection[Scope] = (),
 ) -> Scope | None:
     """A scope's entry in `copies`. New entries take the name and the construct given for them."""
     for old in lineage(scope):
         if old not in copies:
             construct, name = constructs.get(old, old.construct), names.get(old, old.name)
             copies[old] = Scope(copies[old.parent], construct, name, old.metadata)
+            if old in recomputed:
+                copies[old] = Scope(copies[old], Construct.REMAT)
     return copies[scope]
 
 
@@ -54,11 +57,12 @@ def copy_nodes(
     ties: Mapping[str, Tie] | None = None,
     formats: Mapping[str, WeightFormat] | None = None,
     constructs: Mapping[Scope, Construct] | None = None,
+    recomputed: Collection[Scope] = (),
 ) -> dict[Step, Node]:
     """A copy of each node with its name pinned, so that it keeps that name in any later graph.
 
     `edit` sees each copy in graph order. `ties` and `formats` replace the graph's, and `constructs`
-    changes what some scopes stand for.
+    changes what some scopes stand for. All that is in a `recomputed` scope goes under a remat.
     """
     names = (graph.owners - graph.inputs.keys()) | graph.retired
     ties = graph.ties if ties is None else ties
@@ -78,7 +82,9 @@ def copy_nodes(
             node = dataclasses.replace(
                 node,
                 sources=tuple(copies[source] for source in step.sources),
-                scope=_copy_scope(node.scope, scopes, graph.scope_names, constructs or {}),
+                scope=_copy_scope(
+                    node.scope, scopes, graph.scope_names, constructs or {}, recomputed
+                ),
                 slot=slots[step.owner],
                 use=step.use,
             )
@@ -92,9 +98,10 @@ def copy_model(
     ties: Mapping[str, Tie] | None = None,
     formats: Mapping[str, WeightFormat] | None = None,
     constructs: Mapping[Scope, Construct] | None = None,
+    recomputed: Collection[Scope] = (),
 ) -> Model:
     """The model that ends in the outputs of `copy_nodes`."""
-    copies = copy_nodes(graph, edit, ties, formats, constructs)
+    copies = copy_nodes(graph, edit, ties, formats, constructs, recomputed)
     return jax.tree.unflatten(graph.structure, [copies[step] for step in graph.outputs])
 
 

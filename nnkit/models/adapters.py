@@ -25,7 +25,7 @@ from nnkit.graph.nodes import Model
 from nnkit.graph.surgery import copy_model
 from nnkit.models import bases
 from nnkit.models.selection import Where, matrices_or_kernels
-from nnkit.paths import StrPath
+from nnkit.paths import StrPath, location
 from nnkit.storage import files, migrations
 from nnkit.weights.low_rank import DOWN, UP, LoraFormat
 from nnkit.weights.plain import PLAIN, dense_weight
@@ -160,7 +160,8 @@ def load_adapters(
     that is quantized or in half precision is the same base.
     """
     checks.flags(strict=strict)
-    loaded, description = files.read_state(path)
+    file = location(path)
+    loaded, description = files.read_state(file)
     leaves = all_leaves(check_state(state))
     saved = migrations.adapters(all_leaves(loaded), description, leaves)
     shapes = {name: value.shape for name, (_, value) in leaves.items()}
@@ -168,21 +169,21 @@ def load_adapters(
     missing = [name for name in _adapters(state) if name not in saved]
     if wrong or missing:
         raise BadValueError(
-            f"{path} does not fit these adapters. Missing: {listing(missing)}. "
+            f"{file} does not fit these adapters. Missing: {listing(missing)}. "
             f"Unknown or of another shape: {listing(wrong)}."
         )
     for name, alpha in _alphas(state, model).items():
         if (trained := description.get("alphas", {}).get(name, alpha)) != alpha:
             raise BadValueError(
-                f"The adapter of {name!r} in {path} was saved with alpha={trained:g}, but the "
+                f"The adapter of {name!r} in {file} was saved with alpha={trained:g}, but the "
                 f"model has alpha={alpha:g}. Pass alpha={trained:g} to models.lora."
             )
     base = {name: leaf for name, (_, leaf) in leaves.items() if name not in saved}
-    with files.description_errors(path):
+    with files.description_errors(file):
         other = bases.differences(description, base) if strict else []
     if other:
         raise BadValueError(
-            f"The adapters in {path} were saved with other values of the frozen leaves "
+            f"The adapters in {file} were saved with other values of the frozen leaves "
             f"{listing(other)}. Start from the same base, or pass strict=False to use this one. If "
             "a trained layer was frozen before saving, unfreeze it and save again."
         )

@@ -11,19 +11,21 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from jax.typing import ArrayLike, DTypeLike
 from safetensors import SafetensorError, safe_open
 
+from nnkit.compiler.sharding import placed
 from nnkit.errors import (
     BadFileError,
     BadTypeError,
@@ -32,7 +34,8 @@ from nnkit.errors import (
     ForeignFileError,
     file_errors,
 )
-from nnkit.paths import StrPath, local_path
+from nnkit.paths import StrPath, location
+from nnkit.urls import Url, local_copy, uploading
 
 FORMATS = ("1", "2", "3")
 EXTRA = "__nnkit__/"  # starts the names of tensors that are not leaves of the state
@@ -77,7 +80,7 @@ class TensorEntry(TypedDict):
 class TensorFile(NamedTuple):
     """An open safetensors file, whose header has been checked."""
 
-    path: Path
+    path: Path | Url
     handle: BufferedReader
     data_start: int
     entries: dict[str, TensorEntry]
@@ -121,7 +124,7 @@ class TensorFile(NamedTuple):
         return array
 
 
-def _header_size(path: Path, handle: BufferedReader) -> int:
+def _header_size(path: Path | Url, handle: BufferedReader) -> int:
     size = int.from_bytes(handle.read(_SIZE_BYTES), "little")
     first_character = handle.peek(1)[:1]
     if first_character not in (b"{", b""):
@@ -134,13 +137,13 @@ def _header_size(path: Path, handle: BufferedReader) -> int:
 
 
 @contextmanager
-def open_safetensors(path: StrPath) -> Iterator[TensorFile]:
-    path = local_path(path)
+def open_safetensors(source: StrPath | Url) -> Iterator[TensorFile]:
+    path = location(source)
     # One handle serves the whole read, so a save over the file meanwhile does no harm.
-    with file_errors("read", path), path.open("rb") as handle:
+    with file_errors("read", path), local_copy(path) as local, local.open("rb") as handle:
         size = _header_size(path, handle)
         try:
-            with safe_open(path, "numpy"):  # checks every shape and offset
+            with safe_open(local, "numpy"):  # checks every shape and offset
                 entries = json.loads(handle.read(size))
         except (SafetensorError, ValueError, RecursionError) as error:
             fault = "is truncated or extended" if "incomplete" in str(error) else "was altered"
@@ -149,12 +152,14 @@ def open_safetensors(path: StrPath) -> Iterator[TensorFile]:
         yield TensorFile(path, handle, _SIZE_BYTES + size, entries, metadata)
 
 
-def _checksum(text: str, tensors: Mapping[str, np.ndarray], crcs: Mapping[str, int]) -> str:
-    table = [
-        [name, tensors[name].dtype.name, tensors[name].shape, crcs[name]]
-        for name in sorted(tensors)
-    ]
-    return hashlib.sha256((text + json.dumps(table)).encode()).hexdigest()
+def _checksum(text: str, table: Iterable[Sequence[object]]) -> str:
+    """`table` has the name, dtype, shape and CRC of each tensor."""
+    rows = sorted(table, key=lambda row: str(row[0]))
+    return hashlib.sha256((text + json.dumps(rows)).encode()).hexdigest()
+
+
+def _row(name: str, array: np.ndarray) -> list[object]:
+    return [name, array.dtype.name, array.shape, crc(array)]
 
 
 def _check_format(file: TensorFile) -> None:
@@ -174,18 +179,34 @@ def _check_format(file: TensorFile) -> None:
         )
 
 
-def read(path: StrPath) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+class Destination(NamedTuple):
+    """Which tensors of a file are wanted, and where. Those without a sharding stay with NumPy."""
+
+    sharding: Callable[[str, tuple[int, ...]], jax.sharding.Sharding | None] = lambda *_: None
+    keeps: Callable[[str], bool] = lambda _: True
+
+
+def read(
+    source: StrPath | Url, destination: Destination | None = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The tensors and description of a file, once its checksum has been verified."""
-    tensors = {}
-    pending_crcs = {}
-    with open_safetensors(path) as file, ThreadPoolExecutor(1) as pool:
+    destination = destination or Destination()
+    tensors: dict[str, Any] = {}
+    rows = []
+    with open_safetensors(source) as file, ThreadPoolExecutor(1) as pool:
         _check_format(file)
         for name in file.entries:
-            tensors[name] = file.tensor(name)
-            pending_crcs[name] = pool.submit(crc, tensors[name])
-    crcs = {name: pending.result() for name, pending in pending_crcs.items()}
-    text = file.metadata.get("nnkit.description", "")
-    if _checksum(text, tensors, crcs) != file.metadata.get("nnkit.checksum"):
+            array = file.tensor(name)
+            rows.append(pool.submit(_row, name, array))
+            if destination.keeps(name):
+                fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+                sharding = destination.sharding(name, array.shape) if fits else None
+                tensors[name] = array if sharding is None else placed(array, sharding)
+            if tensors.get(name) is not array:  # so the host holds one such tensor at a time
+                rows[-1].result()
+            del array
+    path, text = file.path, file.metadata.get("nnkit.description", "")
+    if _checksum(text, [row.result() for row in rows]) != file.metadata.get("nnkit.checksum"):
         raise DamagedFileError(f"{path} was altered: its checksum does not match its contents.")
     try:
         return tensors, dict(json.loads(text))
@@ -207,9 +228,13 @@ def flush(path: StrPath) -> None:
 
 
 @contextmanager
-def atomically(path: StrPath) -> Iterator[Path]:
+def atomically(path: StrPath | Url) -> Iterator[Path]:
     """Yield the path of a draft to write, and then move that draft to `path` in one step."""
-    target = local_path(path).resolve()
+    if isinstance(path := location(path), Url):
+        with file_errors("write", path), uploading(path) as draft:
+            yield draft
+        return
+    target = path.resolve()
     with (
         file_errors("write", path),
         tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as folder,
@@ -242,12 +267,20 @@ def _fill_in_checksum(draft: Path, checksum: str) -> None:
 
 
 def write(
-    path: StrPath, leaves: Mapping[str, ArrayLike], description: Mapping[str, object]
+    path: StrPath | Url, leaves: Mapping[str, ArrayLike], description: Mapping[str, object]
 ) -> None:
     """Write a file atomically: whatever goes wrong, an older one at `path` stays whole.
 
     Its format is the oldest that will do: 1, unless a part of the description has a later "format".
     """
+    for name, leaf in leaves.items():
+        if isinstance(leaf, jax.Array) and not (
+            leaf.is_fully_addressable or leaf.is_fully_replicated
+        ):
+            raise BadValueError(
+                f"{name!r} is spread over several processes, so one cannot save it. In all of them, "
+                "first call jax.experimental.multihost_utils.process_allgather(state, tiled=True)."
+            )
     # safetensors would scramble an array that is not contiguous.
     tensors = {name: np.asarray(leaf, order="C") for name, leaf in leaves.items()}
     for name, array in tensors.items():
@@ -261,9 +294,9 @@ def write(
     }
     # For speed, another thread works out the checksum while this one writes.
     with atomically(path) as draft, ThreadPoolExecutor(1) as pool:
-        crcs = pool.submit(lambda: {name: crc(array) for name, array in tensors.items()})
+        table = pool.submit(lambda: [_row(*item) for item in tensors.items()])
         try:
             safetensors.numpy.save_file(tensors, draft, metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from error
-        _fill_in_checksum(draft, _checksum(text, tensors, crcs.result()))
+        _fill_in_checksum(draft, _checksum(text, table.result()))

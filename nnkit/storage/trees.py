@@ -76,7 +76,7 @@ def check_leaves(tree: object) -> None:
             )
 
 
-def _named_leaves(tree: object) -> dict[str, Any]:
+def named_leaves(tree: object) -> dict[str, Any]:
     """A tree's leaves in their order, by the names that they have in a file."""
     if isinstance(tree, ModelState):
         return {name: leaf for name, (_, leaf) in all_leaves(tree).items()}
@@ -97,7 +97,7 @@ def encode_tree(tree: object) -> tuple[dict[str, Array], dict[str, object]]:
         return leaves, {"state": record}
     tensors: dict[str, Any] = {}
     key_impls: dict[str, str | None] = {}
-    for name, leaf in _named_leaves(tree).items():
+    for name, leaf in named_leaves(tree).items():
         key_impls[name] = str(jax.random.key_impl(leaf)) if _is_key(leaf) else None
         if _is_key(leaf):
             leaf = jax.random.key_data(leaf)
@@ -109,7 +109,7 @@ def encode_tree(tree: object) -> tuple[dict[str, Array], dict[str, object]]:
 def _stored_leaves(tensors: Tensors, description: Description) -> dict[str, Any]:
     """The leaves in a file by name, with keys as keys."""
     if "tree" not in description:
-        return _named_leaves(decode_state(tensors, description.get("state", {})))
+        return named_leaves(decode_state(tensors, description.get("state", {})))
     leaves = {name: tensors[name] for name in description["tree"]}
     for name, impl in description["tree"].items():
         if impl is not None:
@@ -140,7 +140,7 @@ def mismatches(tensors: Tensors, description: Description, example: object) -> l
     if isinstance(example, ModelState) == ("tree" in description):
         held = "a pytree that is no ModelState" if "tree" in description else "one ModelState"
         return [f"it holds {held}"]
-    wanted = _named_leaves(example)
+    wanted = named_leaves(example)
     stored = _stored_leaves(tensors, description)
     problems = [f"{name!r} is missing" for name in wanted if name not in stored]
     for name, leaf in stored.items():
@@ -154,11 +154,13 @@ def mismatches(tensors: Tensors, description: Description, example: object) -> l
 def decode_tree(tensors: Tensors, description: Description, example: object) -> Any:
     """The inverse of `encode_tree`, for a file that has no `mismatches`."""
     stored = _stored_leaves(tensors, description)
-    for name, leaf in _named_leaves(example).items():
+    for name, leaf in named_leaves(example).items():
         if _widens(stored[name], leaf):
             stored[name] = stored[name].astype(np.float32)
+        if _is_key(leaf) and getattr(leaf, "committed", True) and leaf.sharding is not None:
+            stored[name] = jax.device_put(stored[name], leaf.sharding)
     if isinstance(example, ModelState):
         state = decode_state(stored, description["state"])
         return replace(state, _metadata=example._metadata | state._metadata)
-    leaves = [on_device(stored[name]) for name in _named_leaves(example)]
+    leaves = [on_device(stored[name]) for name in named_leaves(example)]
     return jax.tree.unflatten(jax.tree.structure(example), leaves)

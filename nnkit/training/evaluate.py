@@ -16,6 +16,7 @@ from nnkit.callbacks.protocol import Logs
 from nnkit.compiler.caching import cached, jit, shared_jit
 from nnkit.compiler.host import to_devices
 from nnkit.compiler.keys import as_key
+from nnkit.compiler.sharding import Placement, Sharding
 from nnkit.compiler.state import ModelState, all_leaves, check_state, from_leaves
 from nnkit.errors import BadValueError, NonFiniteError, listing
 from nnkit.graph.nodes import Model
@@ -33,7 +34,6 @@ from nnkit.training.nonfinite import causes
 from nnkit.training.objective import make_objective
 from nnkit.training.objective.base import Objective, ObjectiveOptions, StepInfo
 from nnkit.training.objective.custom import ObjectiveFunction
-from nnkit.training.sharding import Placement, Sharding
 from nnkit.training.spans import StepSpan, step_key
 from nnkit.training.sums import LAYER_LOSSES, Sums, Totals
 
@@ -54,6 +54,7 @@ def evaluate(
     loss_weights: object = None,
     precision: str | None = None,
     sharding: Sharding = None,
+    per_host: bool = False,
     optimize: bool = True,
 ) -> Logs:
     """The loss and metrics of a model in inference mode, in which every example counts once.
@@ -73,7 +74,9 @@ def evaluate(
         )
     seed = checks.integer("seed", seed, minimum=None)
     state = _sharded(check_state(state), placement)
-    batching = Batching(placement, checks.integer("batch_size", batch_size), seed)
+    checks.flags(per_host=per_host)
+    batch_size = checks.integer("batch_size", batch_size)
+    batching = Batching(placement, batch_size, seed, per_host=per_host)
     source = make_source(goal.formats()[1], data, batching)
     source.prepare(state, training=False)
     evaluator = Evaluator(goal, source, seed, "data")

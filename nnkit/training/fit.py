@@ -8,6 +8,8 @@ import optax
 
 from nnkit import checks
 from nnkit.callbacks.protocol import Callback, Hook, Logs, LogShapes, check_reads
+from nnkit.compiler.passes.remat import Remat
+from nnkit.compiler.sharding import Placement, Sharding
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, listing
 from nnkit.graph.nodes import Model
@@ -23,7 +25,6 @@ from nnkit.training.objective import make_objective
 from nnkit.training.objective.base import ObjectiveOptions, Transform
 from nnkit.training.objective.custom import ObjectiveFunction
 from nnkit.training.run import LoopOptions, Resume, Run
-from nnkit.training.sharding import Placement, Sharding
 from nnkit.training.state import TrainState, as_model_state, half_precision, visible_state
 from nnkit.training.step import StepOptions, TrainingStep, make_step
 from nnkit.training.sums import Sums
@@ -37,11 +38,13 @@ def fit(
     loss: object = None,
     objective: ObjectiveFunction | None = None,
     optimizer: optax.GradientTransformation,
-    epochs: int = 1,
+    epochs: int | None = None,
+    steps: int | None = None,
     batch_size: int = 32,
     shuffle: bool = True,
     metrics: object = (),
     validation: object = None,
+    validate_every: int | None = None,
     state: ModelState | None = None,
     seed: int = 0,
     callbacks: Sequence[Callback | Hook] = (),
@@ -50,9 +53,12 @@ def fit(
     ema: float | None = None,
     accumulate: int = 1,
     precision: str | None = None,
+    remat: Remat = False,
     sharding: Sharding = None,
+    per_host: bool = False,
     checkpoint_dir: StrPath | None = None,
     checkpoint_every: int | None = None,
+    keep_checkpoints: int = 2,
     resume: Resume = False,
     progress: bool = True,
     optimize: bool = True,
@@ -62,16 +68,21 @@ def fit(
 
     Args:
         data: `(x, y)` or `(x, y, weights)` of arrays or dicts of them, which `batch_size` and
-            `shuffle` apply to; or a re-iterable of such batches, taken as they come.
+            `shuffle` apply to; or a re-iterable of such batches, taken as they come. A list of
+            sequences may stand for an array, and a dict or a data set with "labels" for a tuple.
             For an objective, any array, tuple or dict is the whole data.
         loss: a name, one of `nk.losses`, a function that returns unreduced values, or a dict of
             these by output. Behind a final softmax or sigmoid, cross-entropy gets the logits.
         objective: in place of `loss`, a function of `(net, batch, key)` that returns a loss, or
             `(loss, logs)`. `net(x, *, output=None, training=None, key=None)` runs the model.
+        epochs: how many passes over the data to make, by default one.
+        steps: in place of `epochs`, how many steps to take. Data that ends is read again.
         metrics: names or functions; a dict names them or, for several outputs, gives them by output.
             "learning_rate" and "gradient_norm" log the optimizer's steps.
         validation: data on which each epoch ends, logged as `val_loss` and so on; or the fraction
             of the arrays to hold out for that, chosen by `seed` and stratified by class.
+        validate_every: so many steps count as an epoch, for the history, validation and callbacks.
+            The default is a pass over the data or, under `steps` for data without a length, 1,000.
         state: leaves to start from. It is not changed, and missing leaves are made from `seed`.
             If it is in half precision, that is the default `precision`, and what trains is float32.
         callbacks: `nk.callbacks.Callback`s, or functions to call with each epoch's event.
@@ -81,11 +92,13 @@ def fit(
         accumulate: how many batches make one step. That equals a step on one large batch, unless a
             layer or the loss mixes rows, as batch norm and contrastive losses do.
         precision: as in `build`. "float16" also scales the loss.
+        remat: as in `build`.
         optimize: as in `build`. It also slices batches on CPU, and fuses a large head with its loss.
         debug: as in `build`. Each step is first tried under watch, so steps are several times slower.
         sharding: "data", "fsdp", or `(mesh, {glob: PartitionSpec})`, whose axis "data" splits batches.
-        checkpoint_dir: a folder for checkpoints, written every `checkpoint_every` steps or else
-            every epoch. One that holds a run needs `resume=True`.
+        per_host: whether each process gives its own part of every batch, and not the whole.
+        checkpoint_dir: a folder or URL for checkpoints, written every `checkpoint_every` steps or
+            else every epoch, of which `keep_checkpoints` stay. One with a run needs `resume=True`.
         resume: True goes on from the newest checkpoint, and raises if that is of a run with other
             data, code or `state`. "anyway" goes on all the same.
 
@@ -100,7 +113,17 @@ def fit(
     2.0
     """
     options = LoopOptions(
-        epochs, seed, callbacks, checkpoint_dir, checkpoint_every, resume, progress
+        epochs=epochs,
+        steps=steps,
+        validate_every=validate_every,
+        seed=seed,
+        callbacks=callbacks,
+        per_host=per_host,
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=checkpoint_every,
+        keep_checkpoints=keep_checkpoints,
+        resume=resume,
+        progress=progress,
     )
     batch_size = checks.integer("batch_size", batch_size)
     accumulate = checks.integer("accumulate", accumulate)
@@ -111,7 +134,7 @@ def fit(
     # loss= or objective= -> an Objective
     precision, optimize = precision or half_precision(state), optimize and not debug
     asked = ObjectiveOptions(loss, objective, metrics, loss_weights, transform, precision, optimize)
-    goal = make_objective(model, asked._replace(platform=placement.platform(state)))
+    goal = make_objective(model, asked._replace(platform=placement.platform(state), remat=remat))
     if validation is None and goal.host_metrics:
         raise BadValueError(
             f"The metric {listing(goal.host_metrics)} runs on the host, so only in validation: "
@@ -119,8 +142,10 @@ def fit(
         )
 
     # data -> batches
-    batching = Batching(placement, batch_size, options.seed, options.epochs, shuffle, accumulate)
-    sources = make_sources(goal.formats(), data, validation, batching)
+    batching = Batching(
+        placement, batch_size, options.seed, options.epochs or 1, shuffle, accumulate, per_host
+    )
+    sources = make_sources(goal.formats(), data, validation, batching, options.counts_steps)
     batches = sources.training
 
     # objective + optimizer -> the step, and its first state

@@ -24,6 +24,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Literal, Var
 
 from nnkit.compiler.jaxprs import equations, refresh_constants
+from nnkit.compiler.sharding import is_key, shapes_of, to_host, unwrap_key
 from nnkit.compiler.state import Leaves, ModelState, all_leaves
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.arrays import is_floating, lenient
@@ -35,11 +36,11 @@ from nnkit.training.data.sketches import agree, sketch
 from nnkit.training.data.sources import FitData, Source
 from nnkit.training.objective.base import LossWeight, weight_at
 from nnkit.training.optimizers import Optimizer, OptState, has_eval_params
-from nnkit.training.sharding import is_key, shapes_of, to_host, unwrap_key
 from nnkit.training.spans import UserStep, training_key
 from nnkit.training.state import State, TrainState, UserState, visible_state
 from nnkit.training.step import TrainingStep
 from nnkit.training.sums import EXTRA_LOGS, SCHEDULED
+from nnkit.urls import Url
 
 Record = dict[str, Any]  # JSON
 _START = "state to start from"
@@ -67,7 +68,7 @@ class Identity:
         drawn = {_DRAWN: [_versions(), self.drawn]}
         return self.settings | self.contents | self.adjustable | drawn
 
-    def check_settings(self, path: Path, saved: Record, anyway: bool) -> None:
+    def check_settings(self, path: Path | Url, saved: Record, anyway: bool) -> None:
         names = differences(saved, self.settings)
         fixed = [name for name in names if name in _FIXED]
         said = [
@@ -82,7 +83,7 @@ class Identity:
                 f"{'or use another folder' if fixed else _WAYS_ON}."
             )
 
-    def check_contents(self, path: Path, saved: Record, restored: State) -> None:
+    def check_contents(self, path: Path | Url, saved: Record, restored: State) -> None:
         names = differences(saved, self.contents)
         if _START in names and self._has_fair_start(saved, restored):
             names.remove(_START)
@@ -104,7 +105,7 @@ def differences(saved: Record, given: Record) -> list[str]:
     return list(dict.fromkeys(name.partition(" | ")[0] for name in names))
 
 
-def other_run(path: Path, names: list[str]) -> BadValueError:
+def other_run(path: Path | Url, names: list[str]) -> BadValueError:
     return BadValueError(
         f"{path} is from a run that differs in its {', and its '.join(names)}. Go back to that, "
         f"{_WAYS_ON}."

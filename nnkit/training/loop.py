@@ -1,7 +1,8 @@
 """The training loop, which `fit` and the public `loop` share.
 
 For each span of steps: run it, check it, log, call back, checkpoint. The loop counts steps. What
-happens every so many of them only ends a span, and so does the end of an epoch.
+happens every so many of them only ends a span. An epoch is such a period, at whose end the history
+gets a row: a pass over the data, or `validate_every` steps.
 """
 
 import signal
@@ -18,6 +19,7 @@ import numpy as np
 from nnkit import checks
 from nnkit.callbacks.protocol import Callback, Hook, Logs, check_reads
 from nnkit.compiler.host import to_devices
+from nnkit.compiler.sharding import Placement, mark_shared, to_host
 from nnkit.compiler.state import ModelState
 from nnkit.display.progress import Progress
 from nnkit.errors import BadValueError, NonFiniteError, warn
@@ -40,17 +42,17 @@ from nnkit.training.run import (
     RunState,
     Stop,
 )
-from nnkit.training.sharding import Placement, to_host
 from nnkit.training.signals import Signals, Terminated
 from nnkit.training.spans import LoopStep, StepSpan, UserStep, training_key
 from nnkit.training.state import State, UserState
-from nnkit.training.sums import Sums, Totals, check_same_names
+from nnkit.training.sums import EXTRA_LOGS, Sums, Totals, check_same_names
 
 # How long one compiled call should last: short enough for the progress bar and for Ctrl-C.
 CALL_SECONDS = 0.2
 # Slow steps may take five times as long, to have this many in a call. On CPU, each call starts by
 # faulting in its temporary memory, which can cost a third of a step.
 FEW_STEPS = 12
+ENDLESS_EPOCH = 1000  # the default of `validate_every` under `steps=`, for data without a length
 
 
 @with_hints
@@ -59,14 +61,18 @@ def loop(
     state: object,
     data: object,
     *,
-    epochs: int = 1,
+    epochs: int | None = None,
+    steps: int | None = None,
+    validate_every: int | None = None,
     batch_size: int = 32,
     shuffle: bool = True,
     seed: int = 0,
     callbacks: Sequence[Callback | Hook] = (),
     sharding: str | None = None,
+    per_host: bool = False,
     checkpoint_dir: StrPath | None = None,
     checkpoint_every: int | None = None,
+    keep_checkpoints: int = 2,
     resume: Resume = False,
     progress: bool = True,
 ) -> LoopRun:
@@ -91,7 +97,17 @@ def loop(
     3.0
     """
     options = LoopOptions(
-        epochs, seed, callbacks, checkpoint_dir, checkpoint_every, resume, progress
+        epochs=epochs,
+        steps=steps,
+        validate_every=validate_every,
+        seed=seed,
+        callbacks=callbacks,
+        per_host=per_host,
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=checkpoint_every,
+        keep_checkpoints=keep_checkpoints,
+        resume=resume,
+        progress=progress,
     )
     step = checked_function("step", step, "state", "batch", "key")
     batch_size = checks.integer("batch_size", batch_size)
@@ -102,7 +118,9 @@ def loop(
             "a state are weights. To split those, use fit with objective=."
         )
     placement = Placement.of(sharding)
-    batching = Batching(placement, batch_size, options.seed, options.epochs, shuffle)
+    batching = Batching(
+        placement, batch_size, options.seed, options.epochs or 1, shuffle, 1, per_host
+    )
     batches = make_source(BatchFormat(), data, batching)
     batches.prepare(ModelState(), training=True)
     start = UserState.of(state, placement)
@@ -133,14 +151,22 @@ class Loop:
         options = self.options
         self._callbacks = CallbackList(options.callbacks, self.model, undo=bool(options.folder))
         is_shown = options.progress and jax.process_index() == 0
-        self._progress = Progress(options.epochs, self.data.steps, is_shown)
+        # How many steps make an epoch, if that is not a pass over the data.
+        is_endless = options.steps and not self.data.steps
+        self._epoch_steps = options.validate_every or (ENDLESS_EPOCH if is_endless else None)
+        if options.counts_steps:
+            total = options.steps or (self.data.steps and self.data.steps * (options.epochs or 1))
+            self._progress = Progress(None, total, is_shown)
+        else:
+            self._progress = Progress(options.epochs, self.data.steps, is_shown)
         self._signals = Signals()
         self._checkpoints: Checkpoints | None = None
         self._key = training_key(options.seed)
         self._key_data = np.asarray(jax.random.key_data(self._key))
         # Something is to be done at each multiple of these numbers of steps.
         self._callback_periods = [one.every for one in options.callbacks if one.on_step]
-        self._periods = [*self._callback_periods, *filter(None, [options.checkpoint_every])]
+        others = options.checkpoint_every, self._epoch_steps, options.steps
+        self._periods = [*self._callback_periods, *filter(None, others)]
         self._span_size = 1
         self._signal = 0  # the one that any process has received
         self._loader_is_dead = False
@@ -157,10 +183,11 @@ class Loop:
             resources.enter_context(self._signals)
             try:
                 self._start(restored)
-                while run.epoch < self.options.epochs and not self._is_ending:
-                    self._run_epoch()
+                while not (self._is_finished or self._is_ending):
+                    self._run_pass()
                 self._check_finite()
                 self._checkpoint()
+                self._await_checkpoint()
                 self._callbacks.call(run, "on_end", run.last_logs())
             except BaseException as error:
                 self._rescue(error)
@@ -172,26 +199,43 @@ class Loop:
             warn(f"Training was interrupted after step {run.step}.")
         return result
 
-    def _run_epoch(self) -> None:
-        """Run the rest of an epoch. A callback may end it early; a signal leaves it open."""
-        if self._run_steps() or not self._signal:
+    def _run_pass(self) -> None:
+        """Run the rest of a pass over the data. A callback may end its epoch; a signal leaves it open."""
+        run, options = self._run, self.options
+        is_over = self._run_steps()
+        if is_over and options.steps and self.data.is_one_shot:
+            raise mark_shared(
+                BadValueError(
+                    f"The data ended after step {run.step} of steps={options.steps}, and can be "
+                    "read only once. Ask for fewer steps, or pass data whose __iter__ starts again."
+                )
+            )
+        is_stopped = bool(run.stop) and not self._signal
+        if self._epoch_steps is None and run.totals is not None and (is_over or is_stopped):
+            self._end_epoch(ends_pass=is_over or not options.counts_steps)
+        elif is_over:
+            self._end_pass()
+        if run.totals is not None and (is_stopped or self._is_epoch_over):
             self._end_epoch()
-        if self.options.checkpoint_every is None:
-            self._checkpoint()
 
     def _run_steps(self) -> bool:
         """Run spans to the end of the data, and tell whether nothing cut that short."""
-        stacks = self.data.stacks(self._run.position, with_cursors=self._checkpoints is not None)
+        run, steps = self._run, self.options.steps
+        stacks = self.data.stacks(run.position, bool(self._checkpoints), steps and steps - run.step)
         with closing(stacks):
             while stack := self._next_stack(stacks):
                 index = 0
                 while index < stack.steps:
                     if self._is_ending:
                         return False
-                    until_due = [period - self._run.step % period for period in self._periods]
+                    until_due = [period - run.step % period for period in self._periods]
                     count = min(stack.steps - index, self._span_size, *until_due)
                     self._run_span(stack, index, count)
                     index += count
+                    if self._is_epoch_over:
+                        self._end_epoch()
+                    if self._is_finished:
+                        return False
         return not self._loader_is_dead
 
     def _run_span(self, stack: BatchStack, start: int, count: int) -> None:
@@ -209,7 +253,8 @@ class Loop:
         # Check it.
         if not finite:
             stop = int(result.stop)
-            when = f"at step {run.step + stop - start}, in epoch {epoch}"
+            when = f"at step {run.step + stop - start}"
+            when += "" if self.options.counts_steps else f", in epoch {epoch}"
             sums = jax.tree.map(to_host, result.last_sums)
             batches = stack.host_batches(stop - 1)
             raise NonFiniteError(self.step.explain(run.state, sums, batches, when))
@@ -221,15 +266,20 @@ class Loop:
             logs = self.step.logs(jax.tree.map(to_host, result.last_sums))
             run.pending = PendingHook("on_step", epoch, logs)
         if self._progress.due:
-            self._progress.step(epoch, run.position.step, self.step.logs(result.totals.on_host()))
+            self._progress.step(epoch, self._steps_shown, self.step.logs(result.totals.on_host()))
 
         # Call back, and checkpoint.
         self._call_back()
         if (every := self.options.checkpoint_every) and run.step % every == 0:
             self._checkpoint()
 
-    def _end_epoch(self) -> None:
-        """Validate, add a row to the history, turn to the next pass over the data, and call back."""
+    def _end_pass(self) -> None:
+        cursor = self.data.cursor() if self._checkpoints else None
+        self._run.position = Position(self._run.position.passes + 1, 0, cursor)
+        self._has_unsaved_work = True
+
+    def _end_epoch(self, ends_pass: bool = False) -> None:
+        """Validate, add a row to the history, call back, and checkpoint."""
         run = self._run
         assert run.totals is not None
         self._check_finite()
@@ -238,27 +288,52 @@ class Loop:
             logs = self.epoch_logs(run.state, sums) if self.epoch_logs else self.step.logs(sums)
         if self._loader_is_dead:
             return
-        steps, cursor = run.position.step, self.data.cursor() if self._checkpoints else None
-        run.position = Position(run.position.passes + 1, 0, cursor)
+        steps = self._steps_shown
+        if ends_pass:
+            self._end_pass()
         run.epoch += 1
+        if self.options.counts_steps:
+            run.record_step()
         run.record(run.epoch, logs)
         run.totals = None
         run.pending = PendingHook("on_epoch", run.epoch, logs)
         self._has_unsaved_work = True
         self._progress.epoch(run.epoch, steps, logs)
         self._call_back()
+        if self.options.checkpoint_every is None:
+            self._checkpoint()
 
     def _call_back(self) -> None:
         """Call the pending hook, and have all processes agree on what comes next."""
         self._callbacks.call_pending(self._run)
-        votes = self._signals.received, self._run.stop, -self._span_size  # the least size wins
-        self._signal, stop, negated_size = self.step.placement.all_max(*votes)
-        self._run.stop, self._span_size = Stop(stop), -negated_size
+        has_failed = self._checkpoints is not None and self._checkpoints.has_failed
+        votes = self._signals.received, self._run.stop, has_failed, -self._span_size
+        self._signal, stop, failed, negated_size = self.step.placement.all_max(*votes)
+        self._run.stop, self._span_size = Stop(stop), -negated_size  # so the least size wins
         self._signals.raise_deferred()
+        if failed:
+            self._await_checkpoint()
 
     @property
     def _is_ending(self) -> bool:
         return bool(self._signal or self._run.stop)
+
+    @property
+    def _is_finished(self) -> bool:
+        if self.options.epochs is None:
+            return self._run.step >= (self.options.steps or 0)
+        return self._run.position.passes >= self.options.epochs
+
+    @property
+    def _is_epoch_over(self) -> bool:
+        """Whether steps are waiting for their row, but for where a pass is the epoch."""
+        is_due = self._epoch_steps is not None and self._run.step % self._epoch_steps == 0
+        is_last = self.options.counts_steps and self._is_finished
+        return self._run.totals is not None and (is_due or is_last)
+
+    @property
+    def _steps_shown(self) -> int:
+        return self._run.step if self.options.counts_steps else self._run.position.step
 
     def _check_finite(self) -> None:
         if self._checked_state is not self._run.state:
@@ -266,10 +341,20 @@ class Loop:
             self._checked_state = self._run.state
 
     def _checkpoint(self) -> None:
+        """Begin a checkpoint, which is written beside the next steps."""
         if self._checkpoints is not None and self._has_unsaved_work:
             self._check_finite()
+            self._await_checkpoint()
             self._checkpoints.save(self._run)
             self._has_unsaved_work = False
+
+    def _await_checkpoint(self) -> None:
+        if self._checkpoints is not None:
+            try:
+                self._checkpoints.wait()
+            except Exception:
+                self._has_unsaved_work |= self._checked_state is self._run.state
+                raise
 
     def _zero_totals(self) -> Totals:
         """To one device, the compiled call sends them sooner than `to_devices` would."""
@@ -297,6 +382,11 @@ class Loop:
         """Find the shapes of the sums, and raise now what an epoch's last batch would."""
         trace = partial(self.step.sum_shapes, self._run.state, key=self._key)
         self._sum_shapes = trace(self.data.first_batch())
+        if self.options.counts_steps and "step" in [
+            *self._sum_shapes,
+            *self._sum_shapes.get(EXTRA_LOGS, ()),
+        ]:
+            raise BadValueError("A log is named 'step', as is the history's count of steps.")
         if (batch := self.data.short_batch()) is None:
             return
         try:
@@ -319,16 +409,18 @@ class Loop:
         self._callbacks.call(run, "on_start", {})
         if restored is None:
             return
-        has_epochs_left = run.epoch < self.options.epochs
-        if restored.adjustments and (run.stop or not has_epochs_left):
+        has_steps_left = not self._is_finished
+        if restored.adjustments and (run.stop or not has_steps_left):
             raise other_run(restored.path, restored.adjustments)
-        if run.stop and has_epochs_left:
+        if run.stop and has_steps_left:
             self._progress.say(f"a callback stopped this run in epoch {run.epoch}")
         if run.pending is not None:
             self._has_unsaved_work = True
             self._call_back()
         if was_in_callbacks and run.stop and run.totals is not None:
-            self._end_epoch()  # the one in which a callback stopped the run
+            self._end_epoch(not self.options.counts_steps)  # the one in which it was stopped
+        elif self._is_epoch_over:
+            self._end_epoch()
 
     # Signals and errors
 
@@ -348,21 +440,27 @@ class Loop:
             return next(stacks, None)
         return None
 
+    def _save_after(self, error: BaseException) -> None:
+        assert self._checkpoints is not None
+        self._await_checkpoint()
+        if self._has_unsaved_work:
+            self._checkpoint()
+            self._await_checkpoint()
+            saved = f"A checkpoint holds the run up to step {self._run.step}"
+            error.add_note(f"{saved}: resume=True goes on there.")
+
     def _rescue(self, error: BaseException) -> None:
         """Write a checkpoint of the finished steps, note that on the error, and give it the run."""
         # With several processes a save needs them all, and the error may be this one's alone.
-        can_save = self._checkpoints and jax.process_count() == 1 and not self._signals.forced
-        if can_save and self._has_unsaved_work:
+        is_shared = jax.process_count() == 1 or getattr(error, "is_shared", False)
+        if self._checkpoints and is_shared and not self._signals.forced:
             try:
-                self._checkpoint()
+                self._save_after(error)
             except Exception as failure:
                 if repr(failure) != repr(error):
                     error.add_note(
                         f"The steps since the last checkpoint could not be saved: {failure}"
                     )
-            else:
-                saved = f"A checkpoint holds the run up to step {self._run.step}"
-                error.add_note(f"{saved}: resume=True goes on there.")
         with suppress(Exception):  # the error may be immutable, or the state lost with a call
             error.run = self._run.result(interrupted=True)  # type: ignore[attr-defined]
 

@@ -19,6 +19,7 @@ from jax import Array
 
 from nnkit import losses, metrics
 from nnkit.compiler.passes.logits import BINARY, CATEGORICAL, Ending
+from nnkit.compiler.sharding import to_host
 from nnkit.errors import BadTypeError, BadValueError, suggestion
 from nnkit.functional.arrays import describe
 from nnkit.losses.custom import LossInputs, call_unreduced
@@ -26,7 +27,6 @@ from nnkit.losses.reduction import SUM_AND_COUNT, element_weights, reduce_loss
 from nnkit.metrics.base import Metric, OnHost, mean
 from nnkit.training.arguments import is_real
 from nnkit.training.data.batches import Batch
-from nnkit.training.sharding import to_host
 
 PER_TOKEN_LOSSES = (losses.cross_entropy, losses.focal, losses.kl_divergence)
 CATEGORICAL_LOSSES = (*PER_TOKEN_LOSSES, losses.ctc)

@@ -21,6 +21,7 @@ from nnkit.compiler.debug.nonfinite import (
 )
 from nnkit.compiler.frames import Observer
 from nnkit.compiler.host import to_devices
+from nnkit.compiler.sharding import Placement, is_key, to_host
 from nnkit.compiler.state import Leaves, ModelState, flat
 from nnkit.errors import NonFiniteError, listing
 from nnkit.functional.arrays import is_floating
@@ -28,7 +29,6 @@ from nnkit.graph.graph import Graph
 from nnkit.storage.trees import leaf_name
 from nnkit.training.data.batches import Batch
 from nnkit.training.objective.base import Objective, ObjectiveResult, StepInfo
-from nnkit.training.sharding import Placement, is_key, to_host
 from nnkit.training.state import TrainState, UserState
 
 # Raises if the state after so many steps is not fit to be validated, saved or returned.

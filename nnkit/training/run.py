@@ -21,14 +21,14 @@ from nnkit.callbacks.protocol import (
     Memory,
     as_callbacks,
 )
+from nnkit.compiler.sharding import copied
 from nnkit.compiler.state import ModelState
-from nnkit.display.plots import curves
+from nnkit.display.plots import curves, progress_axis
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.arrays import is_floating
 from nnkit.graph.nodes import Model
-from nnkit.paths import StrPath, local_path
+from nnkit.paths import StrPath, location
 from nnkit.training.data.batches import Position
-from nnkit.training.sharding import all_gather, copied
 from nnkit.training.state import State, TrainState, UserState, visible_state, with_visible_state
 from nnkit.training.sums import Totals
 
@@ -43,34 +43,50 @@ class LoopOptions:
 
     def __init__(
         self,
-        epochs: int,
+        *,
+        epochs: int | None,
+        steps: int | None,
+        validate_every: int | None,
         seed: int,
         callbacks: Sequence[Callback | Hook],
+        per_host: bool,
         checkpoint_dir: StrPath | None,
         checkpoint_every: int | None,
+        keep_checkpoints: int,
         resume: Resume,
         progress: bool,
     ) -> None:
+        def count(name: str, value: int | None) -> int | None:
+            return None if value is None else checks.integer(name, value)
+
+        if epochs is not None and steps is not None:
+            raise BadValueError("Give steps= or epochs=, not both: each says how long the run is.")
         self.anyway = isinstance(resume, str)  # whether to resume a run with other data or code
         if self.anyway and resume != "anyway":
             raise BadValueError(f'resume must be True, False or "anyway", got {resume!r}.')
-        checks.flags(resume=self.anyway or resume, progress=progress)
-        if checkpoint_every is not None:
-            checkpoint_every = checks.integer("checkpoint_every", checkpoint_every)
+        checks.flags(resume=self.anyway or resume, progress=progress, per_host=per_host)
+        self.checkpoint_every = count("checkpoint_every", checkpoint_every)
         if checkpoint_dir is None and (resume or checkpoint_every):
             raise BadValueError("resume= and checkpoint_every= need a checkpoint_dir.")
-        self.epochs = checks.integer("epochs", epochs)
+        self.steps = count("steps", steps)
+        self.epochs = count("epochs", epochs) or (None if self.steps else 1)  # passes over the data
+        self.validate_every = count("validate_every", validate_every)
+        self.counts_steps = bool(self.steps or self.validate_every)
+        self.keep_checkpoints = checks.integer("keep_checkpoints", keep_checkpoints)
+        self.per_host = per_host
         self.seed = checks.integer("seed", seed, minimum=None)
         self.callbacks = as_callbacks(callbacks)
-        self.folder = None if checkpoint_dir is None else local_path(checkpoint_dir)
-        self.checkpoint_every = checkpoint_every
+        self.folder = None if checkpoint_dir is None else location(checkpoint_dir)
         self.resume = bool(resume)
         self.progress = progress
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """What `fit` and `loop` return. `history` has one value an epoch for each log."""
+    """What `fit` and `loop` return. `history` has one value an epoch for each log.
+
+    Under `steps=` or `validate_every=`, it also has the `"step"` with which each row ended.
+    """
 
     train_state: TrainState
     history: History
@@ -98,7 +114,8 @@ class Run:
             for name, values in self.history.items()
             if isinstance(values[-1], float)
         ]
-        parts = [f"epochs={max(map(len, self.history.values()), default=0)}", *last]
+        unit, counts = progress_axis(self.history)
+        parts = [f"{unit}s={counts[-1] if counts else 0}", *last]
         if self.interrupted:
             parts.append("interrupted")
         return f"Run({', '.join(parts)})"
@@ -149,6 +166,11 @@ class RunState:
             column = self.history.setdefault(name, [])
             column.extend([_missing(value)] * (epoch - 1 - len(column)))
             column[epoch - 1 : epoch] = [value]
+
+    def record_step(self) -> None:
+        """Note the step with which the newest row ends. Unlike a log, it is an int."""
+        self.record(self.epoch, {"step": self.step})
+        self.history["step"][-1] = self.step
 
     def last_logs(self) -> Logs:
         return {name: column[-1] for name, column in self.history.items() if column}
@@ -257,7 +279,7 @@ class RunEvent:
 
     @property
     def state(self) -> object:
-        return all_gather(copied(visible_state(self._run.state)))
+        return copied(visible_state(self._run.state))
 
     @state.setter
     def state(self, state: object) -> None:
@@ -266,7 +288,7 @@ class RunEvent:
     @property
     def train_state(self) -> TrainState | None:
         state = self._run.state
-        return all_gather(copied(state)) if isinstance(state, TrainState) else None
+        return copied(state) if isinstance(state, TrainState) else None
 
     @train_state.setter
     def train_state(self, _: object) -> None:

@@ -13,13 +13,13 @@ from jax.typing import ArrayLike
 from nnkit.callbacks.protocol import Logs
 from nnkit.compiler.caching import jit
 from nnkit.compiler.keys import as_key, stable_hash
+from nnkit.compiler.sharding import Placement
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.arrays import describe, wide_dtype
 from nnkit.metrics.base import mean
 from nnkit.training.arguments import scalar_logs
 from nnkit.training.data.batches import Batch, BatchStack, pick, row_count
 from nnkit.training.nonfinite import nonfinite_arrays
-from nnkit.training.sharding import Placement
 from nnkit.training.state import State, UserState, cast_like, layout_changes
 from nnkit.training.sums import Sums, Totals, total_and_count
 

@@ -22,13 +22,13 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as
 
 from nnkit.compiler.independence.proof import is_independent
 from nnkit.compiler.jaxprs import as_jaxpr, equations
+from nnkit.compiler.sharding import shapes_of, weight_path
 from nnkit.compiler.state import Leaves, flat, nested
 from nnkit.errors import BadValueError, listing
 from nnkit.functional.linear import prefetched, zero_after
 from nnkit.graph.graph import Graph
 from nnkit.layers.linear import SPARSE_SCOPE, sparse_tables
 from nnkit.training.optimizers import OptState, deferring_parts
-from nnkit.training.sharding import shapes_of, weight_path
 from nnkit.weights.low_rank import DOWN
 
 T = TypeVar("T")

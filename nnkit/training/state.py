@@ -15,13 +15,13 @@ import optax
 from jax import Array
 
 from nnkit.compiler.host import cast_exactly, to_devices
+from nnkit.compiler.sharding import Placement, copied, is_key, put_like, unwrap_key, wrap_key_like
 from nnkit.compiler.state import ModelState, check_state, compute_dtype, flat, nested
 from nnkit.errors import BadTypeError, BadValueError, suggestion
 from nnkit.functional.arrays import describe, is_half, wide
 from nnkit.storage.trees import check_leaves, leaf_name
 from nnkit.training.ema import averaged_leaves, with_averages
 from nnkit.training.optimizers import eval_params, has_eval_params, with_eval_params
-from nnkit.training.sharding import Placement, copied, is_key, put_like, unwrap_key, wrap_key_like
 
 _GROWTH_INTERVAL = 2000  # steps
 

@@ -18,6 +18,7 @@ from nnkit.compiler.initialization import initialize
 from nnkit.compiler.jaxprs import refresh_constants
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.run_once import run_once
+from nnkit.compiler.sharding import Placement, to_host
 from nnkit.compiler.state import Leaves, ModelState, all_leaves, flat
 from nnkit.errors import BadValueError
 from nnkit.functional.arrays import wide
@@ -27,7 +28,6 @@ from nnkit.training.data.batches import Batch, BatchStack, pick
 from nnkit.training.microbatch import Microbatches, split_batch, transform_microbatches
 from nnkit.training.objective.base import Objective, ObjectiveResult, StepInfo
 from nnkit.training.optimizers import LossFunction, Optimizer, OptState
-from nnkit.training.sharding import Placement, to_host
 from nnkit.training.spans import LoopStep, SpanResult, StepSpan, step_key, training_key
 from nnkit.training.sparse import SparseGradients
 from nnkit.training.state import LossScale, TrainState, cast_like, with_master_weights

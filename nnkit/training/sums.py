@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnkit.compiler.sharding import to_host
 from nnkit.errors import BadValueError, listing
 from nnkit.metrics.totals import is_accumulator, merge_totals, zero_totals
-from nnkit.training.sharding import to_host
 
 Sums = dict[str, Any]  # pytrees of arrays, by the log's name
 TotalAndCount = tuple[Array, Array]

@@ -36,6 +36,7 @@ def first_figure(line):
         ("distillation", "--steps=80", 30, 100),
         ("graph_network", "--epochs=2", 30, 100),
         ("physics_informed", "--epochs=30", 0, 1),
+        ("pretraining", "--steps=30", 2, 5),
         ("table", "--epochs=10", 80, 100),
         ("vae", "--epochs=5", 15, 35),
     ],

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import nnkit as nk
-from nnkit.training.sharding import unwrap_key
+from nnkit.compiler.sharding import unwrap_key
 from tests.support import random_state, refused, same
 
 MODEL = nk.input("x", (None, 2)) >> nk.dense(3) >> nk.batch_norm()

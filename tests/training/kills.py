@@ -15,23 +15,25 @@ from tests.support import ROOT, same
 from tests.training import runs
 
 
-def start(folder):
+def start(folder, source, bucket):
     command = [sys.executable, "-m", "tests.training.runs", folder, "--epochs", "60"]
+    command += ["--source", source] if source else []
+    command += ["--checkpoints", f"{bucket}/{folder.name}"] if bucket else []
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
     return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE)
 
 
-def finish(folder):
-    with start(folder) as child:
+def finish(folder, *options):
+    with start(folder, *options) as child:
         child.stdout.read()
     assert child.returncode == 0
     return runs.result(folder)
 
 
-def kill(folder, rng, while_saving):
+def kill(folder, rng, while_saving, *options):
     """Whether the kill cut a save short."""
-    with start(folder) as child:
-        for _ in range(rng.randrange(1, 40)):
+    with start(folder, *options) as child:
+        for _ in range(rng.randrange(1, 30)):
             child.stdout.readline()
         time.sleep(rng.uniform(0, 0.01))
         while while_saving and child.poll() is None and not any(folder.glob("*/.nnkit-*")):
@@ -41,12 +43,12 @@ def kill(folder, rng, while_saving):
     return any(folder.glob("*/.nnkit-*"))
 
 
-def check(count, base):
-    """How many of `count` kills fell inside a save."""
-    rng, expected, inside = random.Random(0), finish(base / "unbroken"), 0
+def check(count, base, source=None, bucket=None):
+    """How many of `count` kills fell inside a local save. At a URL, a write is most of the time."""
+    rng, expected, inside = random.Random(0), finish(base / "unbroken", source, None), 0
     for index in range(count):
-        inside += kill(base / str(index), rng, while_saving=index % 2 == 0)
-        same(finish(base / str(index)), expected)
+        inside += kill(base / str(index), rng, index % 2 == 0 and not bucket, source, bucket)
+        same(finish(base / str(index), source, bucket), expected)
     return inside
 
 

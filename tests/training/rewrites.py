@@ -11,8 +11,8 @@ import pytest
 import nnkit as nk
 from nnkit.compiler import caching
 from nnkit.compiler.passes import logits, loops
+from nnkit.compiler.sharding import Placement
 from nnkit.training.objective import fused_head, supervised
-from nnkit.training.sharding import Placement
 from tests.compiler.random_graphs import WIDTH
 from tests.support import KEY, close, labels, normal, random_state
 

@@ -16,9 +16,11 @@ import jax
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
+from jax.experimental.multihost_utils import process_allgather
 
 import nnkit as nk
-from nnkit.training.sharding import all_gather
+from nnkit.storage import locks
 
 MODEL = (
     nk.input("x", (None, 8))
@@ -101,7 +103,9 @@ def sending(number):
 
 
 def result(folder):
-    return nk.load_weights(folder / "weights", MODEL), json.loads((folder / "history").read_text())
+    return safetensors.numpy.load_file(folder / "weights"), json.loads(
+        (folder / "history").read_text()
+    )
 
 
 def main():
@@ -110,18 +114,29 @@ def main():
     for option in ("--port", "--process", "--stop-at"):
         parser.add_argument(option, type=int)
     parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--source", help="run by steps, on this kind of data")
+    parser.add_argument("--checkpoints", help="a URL, in place of FOLDER/checkpoints")
     given = parser.parse_args()
     options = {"epochs": given.epochs, "progress": True}
+    if given.source:
+        from tests.training.sources import KILLED
+
+        locks.LEASE_SECONDS = 1.0
+        options |= {"epochs": None, "steps": 180, "validate_every": 4, "checkpoint_every": None}
+        options |= KILLED[given.source]()
     if given.port:
         jax.config.update("jax_num_cpu_devices", 2)
         address = f"127.0.0.1:{given.port}"
         jax.distributed.initialize(address, 2, given.process, coordinator_bind_address=address)
         options["sharding"] = "fsdp"
     run = fit(
-        given.folder / "checkpoints", at_step(given.stop_at, sending(signal.SIGTERM)), **options
+        given.checkpoints or given.folder / "checkpoints",
+        at_step(given.stop_at, sending(signal.SIGTERM)),
+        **options,
     )
-    state = all_gather(run.state)
+    state = process_allgather(run.state, tiled=True)
     if not given.process:
+        given.folder.mkdir(exist_ok=True)
         nk.save_weights(given.folder / "weights", state)
         (given.folder / "history").write_text(json.dumps(run.history))
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nnkit as nk
-from nnkit.training import checkpoint
+from nnkit.storage import locks
 from tests.support import refused
 from tests.training import kills
 from tests.training.runs import (
@@ -145,13 +145,13 @@ def test_without_flock_a_killed_run_is_succeeded_and_a_live_one_is_not(tmp_path,
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr("fcntl.flock", flock)
-    monkeypatch.setattr(checkpoint, "LEASE_SECONDS", 0.4)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.4)
     left = {}
 
     def rival():
         left.update({path: path.read_text() for path in tmp_path.glob(".l*")})
         with refused("Another run is using", OSError), ThreadPoolExecutor(1) as pool:
-            pool.submit(checkpoint.lock_folder, tmp_path).result()
+            pool.submit(locks.lock_folder, tmp_path).result()
 
     line(tmp_path, callbacks=[at_step(1, rival)])
     assert any(socket.gethostname() in text for text in left.values())
@@ -160,12 +160,8 @@ def test_without_flock_a_killed_run_is_succeeded_and_a_live_one_is_not(tmp_path,
     assert len(line(tmp_path, epochs=2).history["loss"]) == 2
 
 
-def test_paths_are_local(tmp_path, monkeypatch):
+def test_paths_may_start_at_home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     hooks = [nk.callbacks.csv_logger("~/log.csv"), nk.callbacks.keep_best("~/best", "loss")]
     line("~/run", callbacks=hooks)
     assert {path.name for path in tmp_path.iterdir()} >= {"run", "log.csv", "best"}
-    takers = [nk.callbacks.csv_logger, nk.callbacks.keep_best, nk.callbacks.tensorboard, line]
-    for take in [*takers, lambda path: nk.callbacks.live_plot(path=path)]:
-        with refused("gs://"):
-            take("gs://bucket/run")

@@ -1,5 +1,6 @@
 """Many devices, and two processes, give the results of one device."""
 
+import json
 import os
 import socket
 import subprocess
@@ -13,8 +14,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import nnkit as nk
-from tests.support import ROOT, close, no_compilation, normal, refused
-from tests.training import runs
+from tests.models.hub.checkpoints import checkpoint
+from tests.support import ROOT, close, no_compilation, normal, refused, same
+from tests.training import hosts, runs
 from tests.training.runs import DATA, MODEL, fit
 
 SMALL = nk.input("x", (None, 8)) >> nk.dense(8) >> nk.dropout(0.3) >> nk.dense(8)
@@ -117,7 +119,7 @@ def test_bad_rules():
         fit(sharding=(mesh, {"*/kernel": P("other")}))
 
 
-def two_processes(folder, *stops):
+def two_processes(folder, *stops, module="tests.training.runs"):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -126,7 +128,7 @@ def two_processes(folder, *stops):
             [
                 sys.executable,
                 "-m",
-                "tests.training.runs",
+                module,
                 folder,
                 f"--port={port}",
                 f"--process={i}",
@@ -163,5 +165,49 @@ def test_two_processes_resume_their_run_and_match_one(tmp_path):
     assert codes == [0, 0]
     assert "resuming after step 7" in printed[0]
     expected = runs.unbroken()
-    close(runs.result(tmp_path), (expected.state, expected.history), 1e-4)
+    close(nk.load_weights(tmp_path / "weights", MODEL), expected.state, 1e-4)
+    close(runs.result(tmp_path)[1], expected.history, 1e-4)
     assert_close_runs(fit(tmp_path / "checkpoints", epochs=5), fit(epochs=5))
+
+
+@shardings("fsdp", "rules")
+def test_the_loaders_place_each_leaf_as_fit_does(tmp_path, sharding):
+    seen = []
+    run = fit(tmp_path, lambda event: seen.append(event.state), sharding=sharding, epochs=1)
+    nk.save(tmp_path / "model", MODEL, run.state)
+    example = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), run.state
+    )
+    for state in (
+        seen[0],
+        nk.load(tmp_path / "model", sharding=sharding)[1],
+        nk.load_weights(runs.files(tmp_path)[-1], MODEL, sharding=sharding),
+        nk.load_weights(tmp_path / "model", example),
+        nk.load_weights(tmp_path / "model", run.state),
+    ):
+        same(state, run.state)
+        for leaf, like in zip(jax.tree.leaves(state), jax.tree.leaves(run.state), strict=True):
+            assert leaf.sharding.is_equivalent_to(like.sharding, leaf.ndim)
+    assert not run.state.params["dense_0"]["kernel"].is_fully_replicated
+
+
+def test_from_pretrained_places_a_new_head_too(tmp_path):
+    folder = checkpoint(tmp_path)
+    whole = nk.models.from_pretrained(folder, classes=8)[1]
+    state = nk.models.from_pretrained(folder, classes=8, sharding="fsdp")[1]
+    close(state, whole, 1e-7)
+    assert all(len(leaf.sharding.device_set) == 8 for leaf in jax.tree.leaves(state))
+    assert not state.params["classifier"]["kernel"].is_fully_replicated
+
+
+@pytest.mark.slow
+def test_hosts_that_read_their_own_parts_equal_one_process_on_the_joined_batches(tmp_path):
+    codes, printed = two_processes(tmp_path, 0, 0, module="tests.training.hosts")
+    assert codes == [0, 0], printed
+    expected = {name: hosts.run(name, hosts.joined(name)) for name in hosts.CASES}
+    for name, run in expected.items():
+        close(nk.load_weights(tmp_path / name, run.state), run.state, 1e-4)
+        close(json.loads((tmp_path / f"{name}.json").read_text()), run.history, 1e-4)
+    last = sorted((tmp_path / "batches.run").glob("step-*.safetensors"))[-1]
+    close(nk.load_weights(last, MODEL, sharding="fsdp"), expected["batches"].state, 1e-4)
+    close(nk.load_weights(last, MODEL), expected["batches"].state, 1e-4)

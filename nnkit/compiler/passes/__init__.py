@@ -4,6 +4,7 @@
 | ---------------- | ----------------------- | ------------------------------------------------ |
 | `with_logits`    | a loss is taken         | adds the logits behind each output as an output  |
 | `defer_product`  | the same, to optimize   | leaves a large last product to the loss          |
+| `with_remat`     | `remat=` is given       | puts blocks under `nk.remat`                     |
 | `roll_repeats`   | to optimize, on CPU     | runs a long repeat as a loop                     |
 | `merge_norms`    | `compile` and `export`  | works out weight and spectral norms              |
 | `merge_adapters` | `compile` and `export`  | adds LoRA adapters to their weights              |

@@ -8,14 +8,16 @@ renames. After a kill among them, a complete copy of the new checkpoint stands i
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 import filelock
 
-from nnkit.errors import BadFileError, file_errors
+from nnkit.errors import BadFileError, FileError, file_errors
 from nnkit.storage.container import PARTIAL, flush
+from nnkit.urls import Url
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -70,9 +72,26 @@ def readable(folder: Path) -> Path:
     return folder / _COMPLETE if was_killed else folder
 
 
-@contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
+def replacing(folder: Path | Url) -> AbstractContextManager[Path]:
     """Yield an empty folder to write a checkpoint to, which then replaces the one in `folder`."""
+    return _replacing(folder) if isinstance(folder, Path) else _uploading(folder)
+
+
+@contextmanager
+def _uploading(folder: Url) -> Iterator[Path]:
+    if folder.glob("*config.json"):
+        raise FileError(
+            f"{folder} holds a checkpoint, and files at a URL cannot be replaced all at once. "
+            "Save to a new URL."
+        )
+    with file_errors("write", folder), tempfile.TemporaryDirectory(prefix="nnkit-") as draft:
+        yield Path(draft)
+        for file in sorted(_glob(Path(draft), "**/*"), key=lambda a: a.name.endswith(CONFIG)):
+            (folder / file.as_posix()).upload(draft / file)
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
     work = folder / _WORK
     with file_errors("write", folder):
         folder.mkdir(parents=True, exist_ok=True)

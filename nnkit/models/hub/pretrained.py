@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -23,6 +22,7 @@ from nnkit.compiler.initialization import drawer
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import leaf_specs
+from nnkit.compiler.sharding import Placement, Sharding, placed
 from nnkit.compiler.state import ModelState, from_leaves
 from nnkit.errors import BadFileError, BadValueError, ForeignFileError, listing
 from nnkit.functional.arrays import is_floating, wide_dtype
@@ -53,6 +53,7 @@ def from_pretrained(
     head: str | None = None,
     fresh: bool = False,
     subfolder: StrPath | None = None,
+    sharding: Sharding = None,
 ) -> tuple[Model, ModelState]:
     """Load a checkpoint from a folder, or by name from the Hugging Face hub (the `hub` extra).
 
@@ -62,12 +63,14 @@ def from_pretrained(
     `classes` puts a fresh classifier on the body. `head` asks for another of the builder's heads,
     such as "tokens" with classes, or "answers", which starts fresh unless the checkpoint has it.
     Weights that it lacks of any other head, such as "vocabulary", start fresh only if `fresh`.
+
+    With `sharding`, as in `fit`, each leaf goes to its devices as it is read.
     """
     checks.flags(fresh=fresh)
     if classes is not None:
         checks.integer("classes", classes)
     repository = Repository(name_or_folder, revision, subfolder)
-    return load(repository, dtype, classes=classes, head=head, fresh=fresh)
+    return load(repository, dtype, classes=classes, head=head, fresh=fresh, sharding=sharding)
 
 
 def load(
@@ -79,10 +82,12 @@ def load(
     fresh: bool = False,
     bare: bool = False,
     config: JsonObject | None = None,
+    sharding: Sharding = None,
 ) -> tuple[Model, ModelState]:
     """`from_pretrained` of a repository. `bare` leaves out the head; `config` replaces its own."""
     if not is_floating(dtype := jnp.dtype(dtype)):
         raise BadValueError(f"dtype must be floating, got {dtype}. For int8, use models.quantize.")
+    placement = Placement.for_loading(sharding)
     stored = ModelClass.of(repository.name, config or repository.json(CONFIG))
     new_classes = classes is not None
     new_head = new_classes or head is not None
@@ -98,8 +103,14 @@ def load(
             _drop_stored_head(stored, wanted, tensors)
         links = _links_to_read(wanted, tensors, specs, new_head, new_classes, fresh)
         _check_names(wanted, links, tensors, lenient=wanted.name != stored.name)
-        leaves = _read_leaves(links, tensors, specs)
-    leaves |= {path: _fresh_leaf(path, specs[path]) for path in specs.keys() - leaves.keys()}
+        placement.check_rules(list(specs))
+
+        def put(path: str, array: np.ndarray) -> Array:
+            return placed(array, placement.of_leaf(path, array.shape))
+
+        leaves = _read_leaves(links, tensors, specs, put)
+    for path in [path for path in specs if path not in leaves]:
+        leaves[path] = _fresh_leaf(path, specs[path], placement)
     return model, as_state(specs, leaves)
 
 
@@ -330,7 +341,10 @@ def _check_names(wanted: ModelClass, links: list[Link], tensors: Tensors, lenien
 
 
 def _read_leaves(
-    links: Sequence[Link], tensors: Tensors, specs: Mapping[str, LeafSpec]
+    links: Sequence[Link],
+    tensors: Tensors,
+    specs: Mapping[str, LeafSpec],
+    put: Callable[[str, np.ndarray], Array],
 ) -> dict[str, Array]:
     """Read one link at a time, so that loading needs little memory beside the result."""
 
@@ -342,7 +356,7 @@ def _read_leaves(
     # A tensor that is rearranged is in memory twice, so those go first, while there is room.
     with ThreadPoolExecutor(1) as helper:
         for link in sorted(links, key=copied_size, reverse=True):
-            leaves |= _read_link(link, tensors, specs, helper)
+            leaves |= {a: put(a, b) for a, b in _read_link(link, tensors, specs, helper).items()}
     return leaves
 
 
@@ -354,7 +368,7 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
 
 def _read_link(
     link: Link, tensors: Tensors, specs: Mapping[str, LeafSpec], helper: Executor
-) -> dict[str, Array]:
+) -> dict[str, np.ndarray]:
     first = specs[link.leaves[0]]
     dtype = np.dtype(first.dtype)
     is_copied = link.conversion is not UNCHANGED
@@ -379,12 +393,13 @@ def _read_link(
             first_half = helper.submit(_copy, on_host[:half], value[:half])
             _copy(on_host[half:], value[half:])
             first_half.result()
-        leaves[path] = jax.device_put(on_host, may_alias=True)
+        leaves[path] = on_host
     return leaves
 
 
-def _fresh_leaf(path: str, spec: LeafSpec) -> Array:
+def _fresh_leaf(path: str, spec: LeafSpec, placement: Placement) -> Array:
     """A leaf of a new head. Small kernels keep the body's first gradients small."""
     init = SMALL_NORMAL if path.endswith("kernel") else spec.init
-    value = drawer()(as_key(0), path, replace(spec, init=init, dtype=np.dtype(np.float32)), None)
+    wide = replace(spec, init=init, dtype=np.dtype(np.float32))
+    value = drawer()(as_key(0), path, wide, placement.of_leaf(path, spec.shape))
     return value.astype(np.dtype(spec.dtype))

@@ -1,6 +1,7 @@
-"""The files of a checkpoint, in a folder or at one commit on the Hugging Face hub."""
+"""The files of a checkpoint, in a folder, at a URL, or at one commit on the Hugging Face hub."""
 
 import json
+import os
 from collections.abc import Collection
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -17,7 +18,8 @@ from nnkit.errors import (
     import_extra,
 )
 from nnkit.models.hub.folders import CONFIG, INDEX, WEIGHTS, readable
-from nnkit.paths import StrPath, local_path
+from nnkit.paths import StrPath, location
+from nnkit.urls import Url, scratch_folder
 
 JsonObject = dict[str, Any]
 
@@ -60,24 +62,28 @@ class Repository:
     def __init__(
         self, name_or_folder: StrPath, revision: str | None, subfolder: StrPath | None = None
     ) -> None:
-        path = local_path(name_or_folder)
-        self.name = str(name_or_folder)
+        path = location(name_or_folder)
+        self._url = path if isinstance(path, Url) else None
+        self.name = str(self._url or name_or_folder)
         self.revision = revision
         self._subfolder = PurePosixPath(Path(subfolder or "").as_posix())
         self._listing: Collection[str] | None = None  # the hub's files, if it has ever listed them
         self._absent: set[str] = set()  # without a listing: the files that were asked for in vain
         with file_errors("read", path):
-            is_folder, is_file = bool(self.name) and path.is_dir(), path.is_file()
+            is_folder = isinstance(path, Url) or (bool(self.name) and path.is_dir())
         self.on_hub = not is_folder
-        if is_folder:
+        if is_folder or isinstance(path, Url):
             if revision is not None:
                 raise BadValueError(
                     f"revision= applies to a model on the hub, and {path} is a folder."
                 )
-            self.folder = readable(path / self._subfolder)
+            if isinstance(path, Url):
+                self._listing, self.folder = path.files(), scratch_folder(self) / self._subfolder
+            else:
+                self.folder = readable(path / self._subfolder)
             if not self.has(CONFIG):
                 raise self._missing(CONFIG, self.glob("*"))
-        elif path.suffix == ".gguf" or (is_file and path.suffix):
+        elif path.suffix == ".gguf" or (path.suffix and os.path.isfile(path)):
             advice = _format_advice([path.name]) or "Give the folder that holds it and config.json."
             raise ForeignFileError(f"{self.name} is one file, and no checkpoint's folder. {advice}")
         elif _may_be_on_the_hub(name_or_folder):
@@ -134,10 +140,8 @@ class Repository:
         with file_errors("read", self.folder / file):
             if (self.folder / file).is_file():
                 return True
-        if not self.on_hub:
-            return False
-        if self._listing is not None:
-            return self._path(file) in self._listing
+        if self._listing is not None or not self.on_hub:
+            return self._path(file) in (self._listing or ())
         hub = import_extra("huggingface_hub", "hub")
         # The hub's cache also remembers absent files, so that this works offline.
         cached = hub.try_to_load_from_cache(self.name, self._path(file), revision=self.revision)
@@ -154,6 +158,9 @@ class Repository:
 
     def _download(self, file: str) -> Path | None:
         """A file in the hub's cache, or None if the hub says that there is no such file."""
+        if self._url is not None:
+            (self._url / self._path(file)).download(self.folder / file)
+            return self.folder / file
         hub = import_extra("huggingface_hub", "hub")
         file = self._path(file)
         try:

@@ -22,7 +22,7 @@ from nnkit.models.hub.matching import Match, close, find_match
 from nnkit.models.hub.pretrained import ModelClass
 from nnkit.models.hub.repository import JsonObject, Repository
 from nnkit.models.hub.sentence_transformers import embedding_model, read_embedder, read_modules
-from nnkit.paths import StrPath, local_path
+from nnkit.paths import StrPath, location
 
 Files = dict[str, bytes]
 
@@ -67,7 +67,7 @@ def save_pretrained(
     sentence-transformers has. One that was changed by surgery is compared with those on a random
     example, and refused if it computes something else.
     """
-    target = local_path(folder)
+    target = location(folder)
     repository = Repository(like, revision, subfolder)
     config = repository.json(CONFIG)
     original = ModelClass.of(repository.name, config)

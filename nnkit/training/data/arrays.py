@@ -1,7 +1,9 @@
 """Batches that are cut from arrays, in memory or mapped."""
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
+from types import MappingProxyType
 
 import jax
 import numpy as np
@@ -10,9 +12,8 @@ from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError
 from nnkit.storage.container import aligned
 from nnkit.training.data.batches import Batch, Batching, BatchStack, Position, Stacks, prefetched
-from nnkit.training.data.formats import BatchFormat, check_lengths
+from nnkit.training.data.formats import BatchFormat
 from nnkit.training.data.sketches import data_sketches
-from nnkit.training.sharding import to_host
 
 # A stack has room for one of these sizes, so that more rows seldom need another program.
 _STACK_BYTES = (1 << 18, 1 << 20, 1 << 22, 1 << 24)
@@ -31,49 +32,62 @@ class ArraySource:
     """A step takes `batch_size * accumulate` rows."""
 
     is_repeatable = True  # reading it changes nothing
+    is_one_shot = is_ragged = may_vary = False  # see `StreamSource`
+    first_lengths: Mapping[str, int] = MappingProxyType({})
 
-    def __init__(self, format: BatchFormat, data: object, batching: Batching) -> None:
+    def __init__(self, format: BatchFormat, whole: Batch, batching: Batching) -> None:
         self.format = format
         self.batching = batching
         # How many rows of a step's batch the model sees at a time, if not all.
         self.microbatch_size = batching.batch_size if batching.accumulate > 1 else None
-        whole = format.to_batch(data)
-        check_lengths(whole.named_arrays(), " Batches that have no one length go in a list.")
-        self.data: Batch = jax.tree.map(to_host, Batch(whole.data))
+        self.data = Batch(whole.data)
         self._padded = False
-        self.select(None)
+        self.select(np.arange(self.data.rows))
 
-    def select(self, rows: np.ndarray | None) -> None:
+    def select(self, rows: np.ndarray) -> None:
         """Use only these rows, without copying them. It must come before `prepare`."""
         self._selected = rows
-        self._rows = count = self.data.rows if rows is None else len(rows)
+        self._rows = count = len(rows)
         size = self.batching.batch_size
         self._step_rows = min(size * self.batching.accumulate, count)
         self.steps = math.ceil(count / self._step_rows)  # in an epoch
-        self.example: Batch = jax.tree.map(lambda leaf: leaf[: min(size, count)], self.data)
+        first = self._stacked(np.arange(min(size, count))[None])
+        self.example: Batch = jax.tree.map(lambda leaf: leaf[0], first)
 
-    def prepare(self, state: ModelState, training: bool) -> None:
-        """Check all the data, and decide whether to pad the last batch."""
+    def _stacked(self, rows: np.ndarray) -> Batch:
+        """The data's rows with these numbers, `(steps, size)`."""
+        return jax.tree.map(lambda leaf: leaf[rows], self.data)
+
+    def _decide_on_last_batch(self, state: ModelState, training: bool) -> None:
+        """Whether it is filled up with rows that do not count, and so needs no program of its own."""
         uneven = self._rows % self._step_rows > 0
-        if self.steps > 1:
+        if self.steps > 1 and not self.batching.per_host:
             self._padded = self.format.should_pad(state, self.example, training, uneven)
+
+    def prepare(self, state: ModelState, training: bool, pads: bool | None = None) -> None:
+        """Check all the data. `pads` is given where it is known if sequences may be padded."""
+        self._decide_on_last_batch(state, training)
         self.format.check(state, self.data, self.example.rows)
         if reasons := self.format.why_empty(self.data):
             raise BadValueError(min(reasons))
         self.format.check_example(state, self.example)
 
-    def stacks(self, position: Position, with_cursors: bool = False) -> Stacks:
-        """The rest of an epoch."""
+    def stacks(
+        self, position: Position, with_cursors: bool = False, most: int | None = None
+    ) -> Stacks:
+        """The rest of an epoch, of which no more than `most` steps will be taken."""
         stacks = self._stacks(position)
         return stacks if self.steps <= self._capacity else prefetched(stacks)
+
+    def _generator(self, position: Position) -> np.random.RandomState:
+        """The one generator whose stream NumPy promises never to change."""
+        return np.random.RandomState([self.batching.seed % 2**32, position.passes])
 
     def _stacks(self, position: Position) -> Stacks:
         placement = self.batching.placement
         order = np.arange(self._rows)
         if self.batching.shuffle:
-            # The one generator whose stream NumPy promises never to change.
-            generator = np.random.RandomState([self.batching.seed % 2**32, position.passes])
-            order = generator.permutation(self._rows)
+            order = self._generator(position).permutation(self._rows)
         size, capacity, short = self._step_rows, self._capacity, self._short_rows
         even = order[: self._rows - short]
         for start in range(position.step * size, len(even), capacity * size):
@@ -106,10 +120,7 @@ class ArraySource:
         starts = np.arange(0, len(order), size)[:, None]
         counts = np.minimum(len(order) - starts, size)
         # Padding repeats rows of its own batch, so it is as finite as they are.
-        rows = order[starts + np.arange(size) % counts]
-        if self._selected is not None:
-            rows = self._selected[rows]
-        part = jax.tree.map(lambda leaf: leaf[rows], self.data)
+        part = self._stacked(self._selected[order[starts + np.arange(size) % counts]])
         if self._padded or size == 1 < self._step_rows:
             part = part.with_mask(np.arange(size) < counts)
         return self.format.cast(part)

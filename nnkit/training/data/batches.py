@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from nnkit.training.sharding import Placement, Tree
+from nnkit.compiler.sharding import Placement, Tree, to_host
 
 NamedArrays = list[tuple[str, np.ndarray]]
 
@@ -24,6 +24,7 @@ class Batching(NamedTuple):
     epochs: int = 1
     shuffle: bool = False
     accumulate: int = 1
+    per_host: bool = False  # whether the data is this process's part of each batch
 
 
 class Examples(NamedTuple):
@@ -83,6 +84,7 @@ class StreamCursor(NamedTuple):
     last: Batch | list[float] | None = None  # the latest batch or, in a checkpoint, its sketch
     # The random states when the run began, and a sketch of its first batch.
     first: tuple[dict[str, Any], list[float]] | None = None
+    sizes: dict[str, int] | None = None  # the lengths of that batch, if later ones are padded
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class BatchStack(NamedTuple):
 
     def host_batches(self, index: int) -> list[Batch]:
         """What one of the steps takes."""
-        return jax.tree.map(lambda leaf: leaf[index, ...], self.on_host)
+        return jax.tree.map(lambda leaf: to_host(leaf)[index, ...], self.on_host)
 
 
 Stacks = Generator[BatchStack, None, None]

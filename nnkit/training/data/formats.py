@@ -10,9 +10,12 @@ from jax.tree_util import keystr
 
 from nnkit.compiler.host import as_array, cast_exactly, check_row_order, select_columns
 from nnkit.compiler.inputs import Inputs
+from nnkit.compiler.sharding import to_host
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, listing
 from nnkit.training.data.batches import Batch, NamedArrays
+from nnkit.training.data.padding import Padder
+from nnkit.training.data.ragged import Ragged
 
 KeyPath = tuple[object, ...]
 Columns = dict[str, list[Hashable]]  # those of the first data frame that stood in each place
@@ -58,6 +61,7 @@ class BatchFormat:
     expected = (  # for an error
         "an array (such as np.arange(steps)), a tuple or dict of them, or an iterable of batches"
     )
+    padder: Padder | None = None  # where rows may differ in length
 
     def __init__(self, inputs: Inputs | None = None, columns: Columns | None = None) -> None:
         self._specs = inputs.specs if inputs else {}
@@ -110,6 +114,12 @@ class BatchFormat:
             raise BadValueError(f"A batch must hold an array, got {item!r}.")
         check_row_order(item)
         return Batch(tree, has_rows=False)
+
+    def on_host(self, item: object) -> Batch:
+        """`to_batch`, with no array left on a device."""
+        return jax.tree.map(
+            lambda a: a if isinstance(a, Ragged) else to_host(a), self.to_batch(item)
+        )
 
     def cast(self, batch: Batch) -> Batch:
         """The batch with its host arrays in dtypes that reach the device unchanged."""

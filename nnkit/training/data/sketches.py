@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from nnkit.training.sharding import to_host, unwrap_key
+from nnkit.compiler.sharding import to_host, unwrap_key
 
 _SMALL = 1 << 20  # elements
 _PIECES = 32

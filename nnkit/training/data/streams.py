@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from nnkit.compiler.sharding import shapes_of
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadValueError, NNKitError
 from nnkit.training.data.batches import (
@@ -29,8 +30,9 @@ from nnkit.training.data.batches import (
     prefetched,
 )
 from nnkit.training.data.formats import BatchFormat
+from nnkit.training.data.padding import Sizes
+from nnkit.training.data.ragged import has_ragged, next_size
 from nnkit.training.data.sketches import agree, data_sketches, quick_sketch
-from nnkit.training.sharding import shapes_of, to_host
 
 RandomStates = dict[str, Any]  # by the generator's name
 Pass = tuple[Any, Iterator[object]]  # the iterable's own iterator, and the batches still to come
@@ -92,9 +94,20 @@ def _set_random_states(data: object, states: RandomStates) -> None:
 
 def _length(data: object) -> int | None:
     try:
-        return len(data) if isinstance(data, Sized) else None
+        length = len(data) if isinstance(data, Sized) else None
     except TypeError:  # a PyTorch DataLoader over an IterableDataset
         return None
+    return length if length and length < 2**40 else None  # Grain's endless data has a huge one
+
+
+def _set_epoch(data: object, epoch: int) -> bool:
+    """Tell the data, or its sampler, which pass comes next. False if none wants to know."""
+    batch_sampler = getattr(data, "batch_sampler", None)
+    samplers = [getattr(owner, "sampler", None) for owner in (data, batch_sampler)]
+    owners: Any = {id(a): a for a in (data, batch_sampler, *samplers) if hasattr(a, "set_epoch")}
+    for owner in owners.values():
+        owner.set_epoch(epoch)
+    return bool(owners)
 
 
 def _longest(batch: Batch) -> int:
@@ -102,7 +115,7 @@ def _longest(batch: Batch) -> int:
 
 
 class StreamSource:
-    """A step takes `accumulate` batches. None is ever padded."""
+    """A step takes `accumulate` batches. Sequences are padded to a few sizes, where that is safe."""
 
     microbatch_size = None  # the batches of a step come apart already
 
@@ -115,48 +128,89 @@ class StreamSource:
         self.is_repeatable = isinstance(data, list | tuple)  # reading it changes nothing
         self._has_state_dict = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         # The first batch gives the shapes, and is not lost: the first epoch goes on with it.
+        self._counts_epochs = _set_epoch(data, 0)
         before = _random_states(data)
         iterator = iter(data)
         self._first = list(itertools.islice(iterator, 1))
         if not self._first:
             raise BadValueError("The data is empty: it gave no batch.")
         self._opened: Iterator[object] | None = iterator
-        self._is_one_shot = iterator is data
+        self.is_one_shot = iterator is data
         after = _random_states(data)
         self._random_states = {  # of the generators that it draws from, when this pass began
             name: state
             for name, state in before.items()
             if pickle.dumps(state) != pickle.dumps(after.get(name))
         }
-        self.example = self._to_batch(self._first[0])
+        first = format.on_host(self._first[0])
+        self.is_ragged, self.first_lengths = has_ragged(first), self._lengths(first)
+        self.example = self._whole(self._first[0])
+        self._pads: bool | None = None  # not known until batches differ
         self._origin = self._random_states, quick_sketch(self.example)
-        self._state_shapes = ModelState()
+        self._state_shapes, self._training = ModelState(), False
         self._resumed: StreamCursor | None = None
         self._anyway = False
 
     def rewind(self) -> None:
         """Undo what reading the first batch drew, so that every pass draws alike."""
-        if self._random_states and not self._is_one_shot:
+        if self._random_states and not self.is_one_shot:
             self._reset(self._random_states)
 
-    def prepare(self, state: ModelState, training: bool) -> None:
+    def _whole(self, item: object) -> Batch:
+        """A batch of plain arrays, which are padded no more than that takes."""
+        batch, padder = self.format.on_host(item), self.format.padder
+        return padder.pad(batch, padder.longest(batch)) if padder and has_ragged(batch) else batch
+
+    def _lengths(self, batch: Batch) -> Sizes:
+        """The longest of a batch's sequences, if the format knows of any."""
+        if self.format.padder is None:
+            return {}
+        try:
+            return self.format.padder.longest(batch)
+        except BadValueError:  # arrays with free sizes need not be sequences
+            if has_ragged(batch):
+                raise
+            return {}
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether the first batch looks padded to its longest row, as a collator's is."""
+        masks = [self.example.data.x.get(mask) for mask in self.first_lengths]
+        if not any(mask is not None and mask[:, -1].any() for mask in masks):
+            return False
+        if not self.is_repeatable or self.batching.per_host:
+            return True
+        return any(self._lengths(self.format.on_host(a)) != self.first_lengths for a in self._data)
+
+    def prepare(self, state: ModelState, training: bool, pads: bool | None = None) -> None:
         """Check that all processes get the same data. Each batch is checked as it comes."""
-        self._state_shapes = shapes_of(state)
+        self._state_shapes, self._training, self._pads = shapes_of(state), training, pads
+        if pads is None and (padder := self.format.padder) is not None:
+            if self.is_ragged:
+                padder.require(state, self.example, training)
+            if self.is_ragged or self.may_vary:
+                self._pads = self.is_ragged or not padder.refusal(state, self.example, training)
         leaves = map(np.ascontiguousarray, jax.tree.leaves(self.example))
         checksum = sum(int(leaf.view(np.uint8).sum()) for leaf in leaves) % 2**31
         highest, negated_lowest = self.batching.placement.all_max(checksum, -checksum)
         if highest != -negated_lowest:
             raise BadValueError(
-                "Every process must get the same whole batches; nnkit gives each its share."
+                "The processes got different batches. If each reads its own part of them, pass "
+                "per_host=True."
             )
         self.format.check_example(state, self.example)
 
-    def stacks(self, position: Position, with_cursors: bool = False) -> Stacks:
-        """The rest of an epoch, a step to a stack."""
+    def stacks(
+        self, position: Position, with_cursors: bool = False, most: int | None = None
+    ) -> Stacks:
+        """The rest of an epoch, a step to a stack. Nothing is read beyond `most` steps."""
         done = position.step * self.batching.accumulate
         cursor, self._resumed = self._resumed, None
+        if self._counts_epochs and position.passes and not self.is_one_shot:
+            self._opened = None
+            _set_epoch(self._data, position.passes)
         opened = self._open_at(cursor or StreamCursor(), done)
-        return prefetched(self._stacks(*opened, done, with_cursors))
+        return prefetched(itertools.islice(self._stacks(*opened, done, with_cursors), most))
 
     def _stacks(
         self, iterator: object, items: Iterator[object], done: int, with_cursors: bool
@@ -177,13 +231,28 @@ class StreamSource:
         if reasons:
             raise BadValueError(f"In every batch of the data: {min(reasons)}")
 
-    def _to_batch(self, item: object) -> Batch:
-        return jax.tree.map(to_host, self.format.to_batch(item))
+    def _padded(self, batch: Batch) -> Batch:
+        """The batch at one of a few sizes, if its sequences differ from the first batch's."""
+        padder, lengths, is_ragged = self.format.padder, self._lengths(batch), has_ragged(batch)
+        is_like_first = lengths == self.first_lengths and not self.is_ragged
+        if padder is None or not (is_ragged or (lengths and not is_like_first)):
+            return batch
+        if self._pads is None:
+            self._pads = not padder.refusal(self._state_shapes, self.example, self._training)
+        if is_ragged and not self._pads:
+            raise BadValueError(
+                "Its rows differ in length, and those of the first batch did not, so nnkit has "
+                "not made sure that the model ignores padding. Pad them, or reorder the batches."
+            )
+        if not self._pads:
+            return batch
+        first = self.first_lengths
+        return padder.pad(batch, {m: next_size(n, first.get(m, n)) for m, n in lengths.items()})
 
     def _to_part(self, item: object, number: int) -> Batch:
         """A checked batch, stacked alone."""
         try:
-            batch = self._to_batch(item)
+            batch = self._padded(self.format.on_host(item))
             rows = _longest(batch)
             self.format.check(self._state_shapes, batch, rows)
             batch = self.format.cast(batch)
@@ -218,7 +287,7 @@ class StreamSource:
         """What identifies a list of batches. Other data is known by its first batch."""
         if not self.is_repeatable:
             return {}
-        return data_sketches(name, list(map(self._to_batch, self._data)))
+        return data_sketches(name, list(map(self._whole, self._data)))
 
     def _state_dict(self) -> object:
         return _to_plain(self._data.state_dict()) if self._has_state_dict else None
@@ -229,15 +298,18 @@ class StreamSource:
 
     def cursor(self) -> StreamCursor:
         """Where the data stands between two passes."""
-        states = self._random_states_now()
-        return StreamCursor(source=self._state_dict(), generators=states, first=self._origin)
+        return self._cursor(source=self._state_dict(), generators=self._random_states_now())
+
+    def _cursor(self, **fields: Any) -> StreamCursor:
+        sizes = self.first_lengths if self._pads else None
+        return StreamCursor(**fields, first=self._origin, sizes=sizes)
 
     def _cursor_after(self, iterator: object, part: Batch) -> StreamCursor:
         if self._has_state_dict:
-            return StreamCursor(source=self._state_dict(), first=self._origin)
+            return self._cursor(source=self._state_dict())
         if hasattr(iterator, "get_state"):
-            return StreamCursor(iterator=iterator.get_state(), first=self._origin)
-        return StreamCursor(generators=self._random_states, last=part, first=self._origin)
+            return self._cursor(iterator=iterator.get_state())
+        return self._cursor(generators=self._random_states, last=part)
 
     def _reset(self, states: RandomStates) -> None:
         """Have the next pass start anew, from these random states."""
@@ -247,7 +319,9 @@ class StreamSource:
     def resume(self, cursor: StreamCursor | None, anyway: bool) -> bool:
         """Have the next pass start at a checkpoint's cursor. False if this is surely other data."""
         self._resumed, self._anyway = cursor, anyway
-        if cursor is None or cursor.first is None or anyway or self._is_one_shot:
+        if cursor is not None and cursor.sizes and self._pads is not False:
+            self.first_lengths = cursor.sizes
+        if cursor is None or cursor.first is None or anyway or self.is_one_shot:
             return True
         states, first = cursor.first
         if agree(first, self._origin[1]):
@@ -255,7 +329,7 @@ class StreamSource:
 
         def replay() -> list[float]:
             self._reset(states)
-            return quick_sketch([self._to_batch(a) for a in itertools.islice(self._data, 1)])
+            return quick_sketch([self._whole(item) for item in itertools.islice(self._data, 1)])
 
         # Where two tries from one random state differ, the data has no one first batch.
         replayed = replay()
@@ -264,7 +338,7 @@ class StreamSource:
     def _open_at(self, cursor: StreamCursor, done: int) -> Pass:
         """The pass in which a cursor stands, without the `done` batches behind it."""
         loads = self._has_state_dict and cursor.source is not None
-        if loads or (cursor.generators and not self._is_one_shot):
+        if loads or (cursor.generators and not self.is_one_shot):
             self._reset(cursor.generators or {})
         if loads:
             self._data.load_state_dict(_from_plain(cursor.source))

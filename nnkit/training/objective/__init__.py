@@ -6,6 +6,7 @@
 from typing import Any
 
 from nnkit.compiler.caching import cached
+from nnkit.compiler.passes.remat import checked_remat
 from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
 from nnkit.training.objective.base import Objective, ObjectiveOptions
@@ -18,6 +19,7 @@ def make_objective(model: Model, options: ObjectiveOptions) -> Objective:
     kind = SupervisedObjective if options.objective is None else CustomObjective
     graph = Graph(model)
     own = ObjectiveOptions(*map(_copied, options))
+    own = own._replace(remat=checked_remat(graph, own.remat))
     return cached(graph, (Objective, own), lambda: kind(graph, own))
 
 

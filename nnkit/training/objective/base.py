@@ -42,6 +42,7 @@ class ObjectiveOptions(NamedTuple):
     precision: str | None = None
     optimize: bool = True
     platform: str = "cpu"
+    remat: Any = False
 
 
 class StepInfo(NamedTuple):

@@ -13,6 +13,7 @@ from jax.extend.core import get_opaque_trace_state
 from nnkit import checks, initializers
 from nnkit.compiler.frames import Arguments, Call, Frame, Notes, Observer
 from nnkit.compiler.keys import as_key, derive_key, stable_hash
+from nnkit.compiler.passes.remat import with_remat
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import Specs
 from nnkit.compiler.state import ModelState, all_leaves, check_state
@@ -56,7 +57,8 @@ class CustomObjective(Objective):
 
     def _program_of(self, graph: Graph) -> Program:
         options = self.options
-        return Program(graph, options.precision, options.optimize, platform=options.platform)
+        to_run = with_remat(graph, options.remat)
+        return Program(to_run, options.precision, options.optimize, graph, options.platform)
 
     def program_for(self, output: OutputKey) -> Program:
         """That of one output, which takes the whole state but only the inputs that it needs."""
@@ -139,7 +141,10 @@ class CustomObjective(Objective):
             return self(state, batch, StepInfo(True, key, step)).sums
 
         rewritten = self.options.optimize and self.options.platform == "cpu"
-        return {f"objective or transform | rewritten {rewritten}": (sums, state, batch, key, step)}
+        conditions = (
+            f"rewritten {rewritten}{f', remat {self.options.remat}' if self.options.remat else ''}"
+        )
+        return {f"objective or transform | {conditions}": (sums, state, batch, key, step)}
 
 
 def _loss_and_logs(returned: Any) -> tuple[Array, dict[str, Array]]:

@@ -1,5 +1,6 @@
 """The objective of `loss=`: the model's outputs against targets, on batches `(x, y, weights)`."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,24 +13,29 @@ from jax.tree_util import DictKey, SequenceKey, keystr
 from jax.typing import ArrayLike, DTypeLike
 
 from nnkit.compiler.caching import jit
-from nnkit.compiler.host import as_array, cast_exactly, check_row_order, select_columns
+from nnkit.compiler.host import cast_exactly, check_row_order, select_columns
 from nnkit.compiler.independence.rows import RowAnalysis, Rows, analyze_rows
 from nnkit.compiler.inputs import Shaped
 from nnkit.compiler.passes.logits import Wanted, with_logits
+from nnkit.compiler.passes.remat import with_remat
 from nnkit.compiler.programs import Program, named
+from nnkit.compiler.sharding import to_host
 from nnkit.compiler.state import ModelState
 from nnkit.errors import BadTypeError, BadValueError, NNKitError, listing
 from nnkit.functional.arrays import append_axes, describe, wide
 from nnkit.graph.graph import Graph
 from nnkit.losses.custom import LossInputs
 from nnkit.training.data.batches import Batch, Examples
+from nnkit.training.data.collators import Collated, is_dataset
 from nnkit.training.data.formats import BatchFormat, KeyPath, check_lengths, is_list_of_numbers
+from nnkit.training.data.padding import Padder
+from nnkit.training.data.padding_checks import PaddingChecks
+from nnkit.training.data.ragged import Ragged, as_rows
 from nnkit.training.microbatch import rows_in_cache
 from nnkit.training.objective import base, heads
 from nnkit.training.objective.base import Objective, ObjectiveOptions, ObjectiveResult, StepInfo
 from nnkit.training.objective.heads import OutputHead, part_of
 from nnkit.training.objective.independence import are_independent, resized
-from nnkit.training.sharding import to_host
 from nnkit.training.sums import LAYER_LOSSES, THRESHOLD_SHIFTS, Counts, Sums
 
 _CHECKED_BYTES = 1 << 24  # how much of a large array is checked at a time
@@ -39,7 +45,8 @@ class SupervisedObjective(Objective):
     """It has a head for each output that a loss or a metric reads."""
 
     def __init__(self, graph: Graph, options: ObjectiveOptions) -> None:
-        outputs = jax.tree.unflatten(graph.structure, graph.outputs)
+        to_run = with_remat(graph, options.remat)
+        outputs = jax.tree.unflatten(to_run.structure, to_run.outputs)
         precision = named(options.precision)
         self.keys = heads.output_keys(outputs)
         losses = heads.losses_by_output(options.loss, self.keys)
@@ -56,7 +63,7 @@ class SupervisedObjective(Objective):
             head = OutputHead(key, output, losses.get(key), metrics.get(key, {}), options.platform)
             self.heads.append(head)
             logits.append(Wanted(output, fuse and head.may_fuse))
-        both = with_logits(graph, logits)  # gives the model's outputs, and each head's logits
+        both = with_logits(to_run, logits)  # gives the model's outputs, and each head's logits
         self.program = Program(both, precision, options.optimize, graph, options.platform)
 
         with_loss = [head for head in self.heads if head.loss]
@@ -75,6 +82,7 @@ class SupervisedObjective(Objective):
             # Unlike an `objective=`, this one needs the whole batch's targets, for its `counts`.
             self.preprocess = self._transformed_batch
             self.compiled_transform = jit(partial(self._transformed_batch, first_row=0))
+        self.padding_checks = PaddingChecks(graph, self._of_heads)
         self._row_analyses: dict[Hashable, RowAnalysis] = {}
         self._output_shapes: dict[Hashable, list[Any]] = {}
 
@@ -246,7 +254,8 @@ class SupervisedFormat(BatchFormat):
     """Matches `(x, y)` or `(x, y, weights)` to the model's inputs and heads, and checks it."""
 
     expected = (
-        "(x, y), (x, y, weights) or an iterable of such batches, unless there is an objective="
+        '(x, y), (x, y, weights), a dict or data set with "labels", or an iterable of such batches, '
+        "unless there is an objective="
     )
 
     def __init__(self, objective: SupervisedObjective) -> None:
@@ -254,8 +263,12 @@ class SupervisedFormat(BatchFormat):
         self.objective = objective
         self._inputs = objective.program.inputs
         self._heads = objective.heads
+        self.padder = Padder(self._inputs, objective.padding_checks)
+        self._collated = Collated(self._inputs, self.padder)
 
     def is_arrays(self, data: object) -> bool:
+        if isinstance(data, Mapping) or is_dataset(data):
+            return True
         if not isinstance(data, tuple) or _is_tuple_of_batches(data):
             return False
         if len(data) not in (2, 3):
@@ -265,6 +278,8 @@ class SupervisedFormat(BatchFormat):
         return True
 
     def to_batch(self, item: object) -> Batch:
+        item = self._collated.columns(item) if is_dataset(item) else item
+        item = self._collated(item) if isinstance(item, Mapping) else item
         if not isinstance(item, tuple | list) or len(item) not in (2, 3):
             raise BadTypeError(
                 f"Each batch must be (x, y) or (x, y, weights), got {type(item).__name__}. "
@@ -282,9 +297,10 @@ class SupervisedFormat(BatchFormat):
                     )
         inputs: dict[str, Any] = {**self._inputs.named(x)}
         for name, value in inputs.items():
-            if self._specs[name].columns is None:  # else the input picks its columns by name
-                inputs[name] = self._match_columns(f"input {name!r}", value)
-        inputs = self._inputs.arrays(inputs)
+            spec = self._specs[name]
+            if spec.columns is None:
+                value = self._match_columns(f"input {name!r}", value)
+            inputs[name] = as_rows(spec.label, select_columns(spec.label, value, spec.columns))
         batch = Batch(Examples(inputs, targets, self._arrays_by_head("weights", weights)))
         check_lengths(batch.named_arrays())
         for name, array in inputs.items():
@@ -292,6 +308,8 @@ class SupervisedFormat(BatchFormat):
             shape = array.shape
             if spec.shape and spec.shape[0] and len(spec.shape) == array.ndim:
                 shape = (spec.shape[0], *shape[1:])  # a declared number of rows is a batch's
+            if isinstance(array, Ragged) and spec.shape and spec.shape[1:] and spec.shape[1]:
+                shape = (shape[0], max(shape[1], spec.shape[1]), *shape[2:])  # it is padded to that
             spec.check_shape(shape)
         return batch
 
@@ -324,7 +342,7 @@ class SupervisedFormat(BatchFormat):
                 return tuple(arrays(place, f"{path}[{at}]", a) for at, a in enumerate(value))
             if value is None:
                 return None
-            return as_array(label + path, self._match_columns(place + path, value))
+            return as_rows(label + path, self._match_columns(place + path, value))
 
         return tuple(
             arrays(label if head.key is None else f"{label}[{head.key!r}]", "", part)
@@ -373,7 +391,7 @@ class SupervisedFormat(BatchFormat):
     def class_ids(self, batch: Batch) -> np.ndarray | None:
         """The first targets that are one class a row: integers, bools, or floats that are 0 or 1."""
         for targets in jax.tree.leaves(batch.data.targets):
-            is_one_a_row = targets.size == len(targets)
+            is_one_a_row = math.prod(targets.shape) == len(targets)
             if is_one_a_row and (targets.dtype.kind in "biu" or np.isin(targets, (0, 1)).all()):
                 return np.ravel(targets)
         return None

@@ -1,7 +1,7 @@
 """`sharding=`: where the state and the batches live, on one device or on a mesh."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from nnkit import checks
 from nnkit.compiler.host import platform_of, to_devices
-from nnkit.errors import BadTypeError, BadValueError
+from nnkit.errors import BadTypeError, BadValueError, NNKitError
 from nnkit.graph.naming import matches, matching
 
 Sharding = str | Mesh | tuple[Mesh, Mapping[str, PartitionSpec]] | None
@@ -29,6 +29,11 @@ class Placement:
     mesh: Mesh | None = None
     rules: tuple[tuple[str, PartitionSpec], ...] = ()
     fsdp: bool = False  # whether to shard each leaf on its largest axis that divides
+
+    @staticmethod
+    def for_loading(sharding: Sharding) -> "Placement":
+        """Like `of`, but several processes may each load a whole copy."""
+        return Placement() if sharding is None else Placement.of(sharding)
 
     @staticmethod
     def of(sharding: Sharding) -> "Placement":
@@ -108,12 +113,7 @@ class Placement:
 
     def put_batch(self, batch: Tree, axis: int = 0) -> Tree:
         """Send data to the devices. Rows that do not divide go whole, and the step splits them."""
-        if self.mesh is None:
-            return to_devices(batch, None)
-        shards = self.mesh.shape.get(BATCH_AXIS, 1)
-        shapes = [leaf.shape for leaf in jax.tree.leaves(batch)]
-        even = all(len(shape) > axis and shape[axis] % shards == 0 for shape in shapes)
-        return to_devices(batch, self._by_rows(axis) if even else self.replicated)
+        return to_devices(batch, None if self.mesh is None else self.by_rows_if_even(batch, axis))
 
     def constrain_batch(self, batch: Tree) -> Tree:
         """In compiled code, have each device work on its share of the rows."""
@@ -122,6 +122,13 @@ class Placement:
         shardings = jax.tree.map(lambda a: self._by_rows(0) if a.ndim else self.replicated, batch)
         return jax.lax.with_sharding_constraint(batch, shardings)
 
+    def by_rows_if_even(self, batch: object, axis: int) -> NamedSharding | None:
+        """That of `put_batch`."""
+        shards = self.mesh.shape.get(BATCH_AXIS, 1) if self.mesh else 1
+        shapes = [leaf.shape for leaf in jax.tree.leaves(batch)]
+        even = all(len(shape) > axis and shape[axis] % shards == 0 for shape in shapes)
+        return self._by_rows(axis) if even else self.replicated
+
     def all_max(self, *values: int) -> list[int]:
         """The largest of each value among the processes, all of which must call this."""
         if self.mesh is None or jax.process_count() == 1:
@@ -129,6 +136,28 @@ class Placement:
         across = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
         votes = to_devices(np.tile(np.array(values, np.int32), (self.mesh.size, 1)), across)
         return [int(value) for value in np.max(to_host(votes), axis=0)]
+
+    def together(self, action: Callable[[], Tree]) -> Tree:
+        """Have every process act. If one fails, all raise, so that none waits for the others."""
+        try:
+            result = action()
+        except Exception as error:
+            self.all_max(1 + jax.process_index())
+            mark_shared(error)
+            raise
+        if failed := self.all_max(0)[0]:
+            raise mark_shared(OtherProcessError(f"Process {failed - 1} failed: see its error."))
+        return result
+
+
+class OtherProcessError(NNKitError, RuntimeError):
+    """Another process has raised an error, which names the cause."""
+
+
+def mark_shared(error: Exception) -> Exception:
+    """Note that all processes raise at this point, so they can still write a checkpoint."""
+    error.__dict__["is_shared"] = True
+    return error
 
 
 def weight_path(keys: tuple[object, ...]) -> str:
@@ -167,11 +196,11 @@ def to_host(leaf: ArrayLike) -> np.ndarray:
     return np.asarray(leaf)
 
 
-def all_gather(tree: Tree) -> Tree:
-    """Arrays that this process can use alone. All processes must call this."""
-    if jax.process_count() == 1:
-        return tree
-    return jax.tree.map(lambda a: wrap_key_like(a, jax.device_put(to_host(unwrap_key(a)))), tree)
+def placed(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> Array:
+    """A loaded array on its devices. It waits, so that no transfers pile up on the host."""
+    if sharding is None:
+        return jax.device_put(array, may_alias=True)
+    return jax.block_until_ready(cast(Array, to_devices(array, sharding)))
 
 
 @jax.jit
