@@ -118,8 +118,8 @@ class Url:
     def download(self, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         with self._using("read") as (system, path):
-            if not system.isfile(path):
-                raise FileNotFoundError("There is no such file.")
+            if system.info(path)["type"] == "directory":
+                raise IsADirectoryError("It is a folder.")
             system.get_file(path, str(target))
 
     def upload(self, source: Path) -> None:

@@ -210,11 +210,12 @@ USES_OF_A_PATH = [
 
 
 @pytest.mark.parametrize("use", USES_OF_A_PATH)
-def test_a_url_is_refused_by_its_scheme(use, tmp_path, monkeypatch):
+def test_a_url_is_never_taken_for_a_local_path(use, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for url, scheme in [("gs://bucket/a", "gs"), (Path("s3://bucket/a"), "s3"), ("hf://a", "hf")]:
-        with refused(f"scheme '{scheme}://'"):
-            use(url)
+    with refused("lost a slash of 'memory://'"):
+        use(Path("memory://bucket/a"))
+    with refused("Protocol not known: unheard", OSError):
+        use("unheard://bucket/a")
     with refused("must be a string or a Path, got NoneType", TypeError):
         use(None)
     assert os.listdir(tmp_path) == []

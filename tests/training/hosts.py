@@ -87,7 +87,7 @@ def main():
 
     # A label out of range in one process ends both.
     x, y = part(0, 3)
-    with pytest.raises(nk.NNKitError, match="label" if given.process else "Process 1 failed"):
+    with pytest.raises(nk.NNKitError, match="Label" if given.process else "Process 1 failed"):
         nk.fit(
             MODEL,
             [(x, y), (x, y + 99 * given.process)],

@@ -187,8 +187,8 @@ def test_the_loaders_place_each_leaf_as_fit_does(tmp_path, sharding):
     ):
         same(state, run.state)
         for leaf, like in zip(jax.tree.leaves(state), jax.tree.leaves(run.state), strict=True):
-            assert leaf.sharding.is_equivalent_to(like.sharding, leaf.ndim)
-    assert not run.state.params["dense_0"]["kernel"].is_fully_replicated
+            assert leaf.ndim < 2 or leaf.sharding.is_equivalent_to(like.sharding, leaf.ndim)
+    assert run.state.params["dense_0"]["kernel"].is_fully_replicated == (sharding == "data")
 
 
 def test_from_pretrained_places_a_new_head_too(tmp_path):

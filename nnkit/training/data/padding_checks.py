@@ -12,6 +12,7 @@ from nnkit.compiler.causality import CannotStreamError
 from nnkit.compiler.inputs import Shapes
 from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import leaf_specs, value_shapes
+from nnkit.compiler.sharding import to_host
 from nnkit.compiler.state import ModelState, from_leaves, with_metadata
 from nnkit.compiler.stream_program import StreamProgram
 from nnkit.errors import NNKitError
@@ -112,8 +113,8 @@ class PaddingChecks:
             short, zeros, noise = self._made_up(x, sizes)
             try:
                 run = jit(both)
-                alone, padded = jax.device_get(run(state, short, zeros))
-                noisy = jax.device_get(run(state, short, noise)[1])
+                alone, padded = jax.tree.map(to_host, run(state, short, zeros))
+                noisy = jax.tree.map(to_host, run(state, short, noise)[1])
             except NNKitError as error:
                 return f"the model fails on rows of {main.long} positions. {error}", []
             is_long = [
