@@ -37,6 +37,7 @@ nav:
       - losses.md
       - recipes.md
       - scaling.md
+      - pretraining.md
       - files.md
       - serving.md
       - pretrained.md

@@ -20,13 +20,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.texts import prose
-from benchmarks.timing import Timing, machine
+from benchmarks.timing import PAGES_KEPT, Timing, machine
 
-PAGES_KEPT = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": "4000000000",
-}
 QUESTIONS = [
     "Explain in a few sentences why the sky is blue.",
     "Thank you. And why does it turn red in the evening, when the sun is low?",

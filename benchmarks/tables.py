@@ -14,17 +14,12 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.timing import Timing, compare, machine, seconds
+from benchmarks.timing import PAGES_KEPT, Timing, compare, machine, seconds
 
 ROWS, FEATURES, BATCH, STEPS, ROUNDS = 1_000_000, 64, 1024, 1000, 5
 RNG = np.random.default_rng(0)
 X = RNG.integers(ROWS, size=(STEPS, BATCH, 2), dtype=np.int32)
 Y = RNG.integers(5, size=(STEPS, BATCH), dtype=np.int32)
-KEEP_PAGES = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": "4000000000",
-}
 
 
 def with_nnkit(fit):
@@ -95,7 +90,7 @@ if __name__ == "__main__":
     pools = {"nnkit": process({}, with_nnkit, False), "nnkit fit": process({}, with_nnkit, True)}
     if importlib.util.find_spec("torch"):
         pools["PyTorch"] = process({}, with_torch)
-        pools["PyTorch, pages kept"] = process(KEEP_PAGES, with_torch)
+        pools["PyTorch, pages kept"] = process(PAGES_KEPT, with_torch)
     rounds = [
         [pool.submit(step_seconds).result() for pool in pools.values()] for _ in range(ROUNDS)
     ]

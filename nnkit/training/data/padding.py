@@ -178,7 +178,8 @@ class Padder:
         groups = self.groups(x)
         ones = dict.fromkeys(groups, 1)
         short, long = (self.within_limits(x, dict.fromkeys(groups, n), ones) for n in (17, 25))
-        shapes, sizes, by_mask = self._stand_ins(x), {}, {}
+        shapes, by_mask = self._stand_ins(x), {}
+        sizes: dict[str, TrialSizes] = {}
         for mask, names in groups.items():
             real = short[mask] if short[mask] < long[mask] else -(-long[mask] // 2)
             by_mask[mask] = TrialSizes(real, short[mask], long[mask])

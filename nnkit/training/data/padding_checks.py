@@ -135,7 +135,7 @@ class PaddingChecks:
             shape = (len(like), long, *like.shape[2:]) if long else like.shape
             tables = self._program.inputs.specs[name].uses.tables
             if is_floating(like.dtype):
-                values = generator.standard_normal(shape)
+                values: np.ndarray = generator.standard_normal(shape)
             else:
                 values = generator.randint(
                     min([a.traits.ids or 2 for a in tables] or [2]), size=shape
