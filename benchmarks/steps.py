@@ -122,12 +122,12 @@ def race(name, contestants, rounds, round_seconds):
 
 
 def line_up(workload, given):
-    left_out = (*workload.without, *ON_REQUEST)
     contestants = {
         label: contestant
         for label, contestant in (GPU if workload.half else CPU).items()
         if importlib.util.find_spec(contestant.library)
-        and (label in given.only if given.only else label not in left_out)
+        and label not in workload.without
+        and (label in given.only if given.only else label not in ON_REQUEST)
     }
     if given.against:
         contestants["other nnkit"] = Contestant("nnkit", checkout=str(given.against.resolve()))

@@ -84,7 +84,7 @@ def _bytes_per_row(analysis: RowAnalysis, state: ModelState) -> int:
 def rows_in_cache(analysis: RowAnalysis, state: ModelState, rows: int) -> int:
     """The size of a microbatch on CPU. Each one adds to all gradients, so few are better."""
     weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state.params))
-    most = max(1, max(SLICE_BYTES, 2 * weights) // max(_bytes_per_row(analysis, state), 1))
+    most = max(1, max(SLICE_BYTES, 3 * weights) // max(_bytes_per_row(analysis, state), 1))
     if most >= rows:
         return rows
     # A remainder would compile the model a second time.
