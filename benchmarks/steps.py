@@ -100,9 +100,7 @@ def warm_up(process, round_seconds):
     steps, each = 1, ask(process, 1)
     while steps == 1 or steps * each < round_seconds / 2:
         steps = max(2, round(round_seconds / each))
-        each = ask(process, steps)
-        if steps * each > 1.5 * round_seconds:
-            each = ask(process, steps)
+        each = min(ask(process, steps), ask(process, steps))
     return steps
 
 
