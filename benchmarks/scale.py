@@ -97,27 +97,20 @@ def checkpoints():
         return state | {"small": jax.numpy.tanh(state["small"] @ state["small"])}, {}
 
     def stall():
-        """The longest wait between two steps, and the time for all steps."""
+        """The waits at the first and the second checkpoint, and the time that the second costs."""
         times = []
         noting = nk.callbacks.Callback(on_step=lambda _: times.append(time.perf_counter()))
-        options = {"steps": 1999, "validate_every": 1999, "callbacks": [noting], "progress": False}
+        options = {"steps": 5999, "validate_every": 5999, "callbacks": [noting], "progress": False}
         with tempfile.TemporaryDirectory() as folder:
-            nk.loop(
-                step,
-                state,
-                np.zeros(4096),
-                batch_size=1,
-                checkpoint_dir=folder,
-                checkpoint_every=1000,
-                **options,
-            )
+            options |= {"checkpoint_dir": folder, "checkpoint_every": 2000}
+            nk.loop(step, state, np.zeros(6000), batch_size=1, **options)
             start = time.perf_counter()
             nk.save_weights(Path(folder, "blocking"), state)
             blocking = time.perf_counter() - start
-        gaps = np.diff(times)
-        return blocking, gaps[995:].max(), gaps[999:].sum() - gaps[:999].sum()
+        before, first, second = np.split(np.diff(times), [1995, 3995])
+        return blocking, first.max(), second.max(), second.sum() - before.mean() * len(second)
 
-    names = "a blocking write", "the longest stall", "all time lost"
+    names = "a blocking write", "the first stall", "a later stall", "all time lost to that"
     timings = map(Timing.of, np.abs([stall() for _ in range(5)]).T)
     compare("a checkpoint of 1 GB", dict(zip(names, timings, strict=True)))
 

@@ -73,6 +73,7 @@ class Checkpoints:
         self._lock: FolderLock | UrlLease | None = None
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._copies: dict[str, np.ndarray] = {}
 
     def open(self, start: State, cursor: StreamCursor | None) -> Restored | None:
         """Claim the folder, and read its newest checkpoint that is whole, if it has any."""
@@ -100,6 +101,7 @@ class Checkpoints:
 
     def close(self) -> None:
         self._writer.shutdown()
+        self._copies.clear()
         if self._lock is not None:
             self._lock.release()
 
@@ -123,7 +125,7 @@ class Checkpoints:
             shards = copied(shards) if platform_of(shards) == "cpu" else shards
             folder = self._folder / f"{prefix}.orbax"
             description["orbax"], wait_for_shards = sharded.start_writing(folder, shards)
-        tensors = _snapshot(tensors)
+        tensors = self._snapshot(tensors)
 
         def finish() -> None:
             wait_for_shards()
@@ -135,6 +137,27 @@ class Checkpoints:
                     self._prune(stem, prefix)
 
         self._writing = self._writer.submit(finish)
+
+    def _snapshot(self, tensors: Tensors) -> Tensors:
+        """Host copies, which the next steps leave alone. On CPU, `np.asarray` would share the memory.
+
+        Those copies go into the memory of the ones before, since fresh pages take far longer.
+        """
+        spare, self._copies = self._copies, {}
+
+        def copy(name: str) -> np.ndarray:
+            tensor = tensors[name]
+            if isinstance(tensor, jax.Array) and platform_of(tensor) != "cpu":
+                return np.asarray(tensor)
+            into = spare.pop(name, None)
+            if into is None or (into.shape, into.dtype) != (tensor.shape, tensor.dtype):
+                into = np.empty(tensor.shape, tensor.dtype)
+            np.copyto(into, tensor)
+            self._copies[name] = into
+            return into
+
+        with ThreadPoolExecutor(4) as pool:
+            return dict(zip(tensors, pool.map(copy, tensors), strict=True))
 
     @property
     def has_failed(self) -> bool:
@@ -259,17 +282,6 @@ class Checkpoints:
             return Restored(run, path, [])
         self._identity.check_contents(path, saved, state)
         return Restored(run, path, differences(saved, self._identity.adjustable))
-
-
-def _snapshot(tensors: Tensors) -> Tensors:
-    """Host copies, which the next steps leave alone. On CPU, `np.asarray` would share the memory."""
-
-    def copy(tensor: jax.Array | np.ndarray) -> np.ndarray:
-        is_remote = isinstance(tensor, jax.Array) and platform_of(tensor) != "cpu"
-        return np.asarray(tensor) if is_remote else np.array(tensor)
-
-    with ThreadPoolExecutor(4) as pool:
-        return dict(zip(tensors, pool.map(copy, tensors.values()), strict=True))
 
 
 def _remove(path: Path | Url) -> None:
