@@ -24,7 +24,7 @@ from nnkit.models.families.t5 import t5
 from nnkit.models.families.vgg import vgg
 from nnkit.models.families.vit import vit
 from nnkit.models.families.whisper import whisper
-from nnkit.models.hub.pretrained import from_pretrained
+from nnkit.models.hub.from_pretrained import from_pretrained
 from nnkit.models.hub.saving import save_pretrained
 from nnkit.models.norms import spectral_norm, weight_norm
 from nnkit.models.quantization import quantize

@@ -1,4 +1,4 @@
-"""`from_pretrained`: a Hugging Face checkpoint as an ordinary model and state.
+"""Reading a checkpoint of transformers into a model and a state.
 
 The config names a family and one of its classes. The family builds the model, and its links say
 which tensors of the checkpoint make which leaves of the state.
@@ -17,7 +17,6 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from nnkit import checks
 from nnkit.compiler.initialization import drawer
 from nnkit.compiler.keys import as_key
 from nnkit.compiler.programs import Program
@@ -35,42 +34,12 @@ from nnkit.models.families.links import UNCHANGED, Link, covering, inside
 from nnkit.models.families.parts import SMALL_NORMAL
 from nnkit.models.hub.folders import CONFIG
 from nnkit.models.hub.repository import JsonObject, Repository
-from nnkit.paths import StrPath
 from nnkit.storage.container import TensorFile, aligned, open_safetensors
 
 _NEVER_IMPLEMENTED = """
     quantization_config pruned_heads per_layer_config transformers_weights configuration_files
 """.split()
 _STRIP = 64  # columns
-
-
-def from_pretrained(
-    name_or_folder: StrPath,
-    *,
-    revision: str | None = None,
-    dtype: DTypeLike = "float32",
-    classes: int | None = None,
-    head: str | None = None,
-    fresh: bool = False,
-    subfolder: StrPath | None = None,
-    sharding: Sharding = None,
-) -> tuple[Model, ModelState]:
-    """Load a checkpoint from a folder, or by name from the Hugging Face hub (the `hub` extra).
-
-    The config decides the model, which is that of the builder named after its `model_type`. The
-    weights must be safetensors. A key of the config that nnkit cannot follow raises.
-
-    `classes` puts a fresh classifier on the body. `head` asks for another of the builder's heads,
-    such as "tokens" with classes, or "answers", which starts fresh unless the checkpoint has it.
-    Weights that it lacks of any other head, such as "vocabulary", start fresh only if `fresh`.
-
-    With `sharding`, as in `fit`, each leaf goes to its devices as it is read.
-    """
-    checks.flags(fresh=fresh)
-    if classes is not None:
-        checks.integer("classes", classes)
-    repository = Repository(name_or_folder, revision, subfolder)
-    return load(repository, dtype, classes=classes, head=head, fresh=fresh, sharding=sharding)
 
 
 def load(
