@@ -8,14 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnkit.compiler.causality import without_whole_outputs
-from nnkit.compiler.chunks import CacheKind, Caches, Chunk, StreamedLayer, Write, where_rows
+from nnkit.compiler.chunks import CacheKind, Caches, Chunk, Rows, StreamedLayer, Write, where_rows
 from nnkit.compiler.frames import Arguments, Call, Frame
 from nnkit.graph.graph import Step
 
 
-def call_on_chunk(
-    platform: str, frame: Frame, step: Step, arguments: Arguments, call: Call
-) -> object:
+def call_on_chunk(frame: Frame, step: Step, arguments: Arguments, call: Call) -> object:
     """The observer of every chunk."""
     chunk = frame.chunk
     assert chunk is not None
@@ -23,7 +21,7 @@ def call_on_chunk(
     if layer is None:
         return call(frame.without_chunk(), arguments)
     rows, length = chunk.positions.shape
-    if step.traits.ids is not None and length == 1 and platform == "cpu":
+    if step.traits.ids is not None and length == 1 and chunk.platform == "cpu":
         # Outside a branch, XLA would convert a whole table in half precision for one look-up.
         look_up = partial(call, frame, arguments)
         zeros = partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(look_up))
@@ -74,7 +72,8 @@ def _position_by_position(
 
 def _shared_rows(chunk: Chunk, layer: StreamedLayer) -> int:
     """The rows of a layer's caches if all are constant, and else those of the chunk."""
-    arrays = jax.tree.leaves([chunk.stored.get(path) for path in layer.caches])
+    caches = [chunk.stored.get(path) for path in layer.caches]
+    arrays = jax.tree.leaves([cache for cache in caches if not isinstance(cache, Rows)])
     is_constant = set(layer.caches.values()) == {CacheKind.CONSTANT}
     has_one_time_axis = {*layer.input_axes, *layer.output_axes} <= {1, None}
     return len(arrays[0] if arrays and is_constant and has_one_time_axis else chunk.positions)

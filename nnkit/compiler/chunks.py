@@ -1,9 +1,10 @@
 """One chunk of a stream as the evaluator sees it: its positions, and the caches that layers read."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,11 @@ from nnkit.functional.arrays import append_axes
 from nnkit.graph.scopes import Scope
 
 Caches = dict[str, Any]  # a pytree of arrays with the batch first, by "layer/name"
+T = TypeVar("T")
+
+# On CPU, `reduce_blocks` reads so many positions at a time, which stay in the processor's cache.
+BLOCK = 256
+MOST_BLOCKS = 64
 
 
 class CacheKind(Enum):
@@ -65,6 +71,31 @@ def unpacked(tree: Any) -> Any:
     return jax.tree.map(unpack, tree, is_leaf=lambda leaf: isinstance(leaf, Bits))
 
 
+class Rows(tuple[Any, ...]):
+    """A cache whose rows lie in arrays of their own, so that a batch forms without a copy."""
+
+
+jax.tree_util.register_pytree_node(Rows, lambda rows: (tuple(rows), None), lambda _, a: Rows(a))
+
+
+def split_rows(tree: Any, count: int) -> Rows:
+    if isinstance(tree, Rows):
+        return tree
+    return Rows(jax.tree.map(lambda a, at=at: a[at : at + 1], tree) for at in range(count))
+
+
+def read_cache(cache: Any, iteration: Array | None, cut: Callable[[Array], Array]) -> Any:
+    """A part of each array of a stored cache, as one batch. Only that part is copied."""
+
+    def read(array: Array) -> Array:
+        if iteration is not None:
+            array = jax.lax.dynamic_index_in_dim(array, iteration, 1, False)
+        return cut(array)
+
+    parts = jax.tree.map(read, cache if isinstance(cache, Rows) else Rows([cache]))
+    return unpacked(jax.tree.map(lambda *rows: jnp.concatenate(rows), *parts))
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Write:
@@ -77,6 +108,8 @@ class Write:
     def onto(self, cache: Any) -> Any:
         if self.slots is None:
             return self.value
+        if isinstance(cache, Rows):
+            return Rows(map(Write.onto, split_rows(self, len(cache)), cache))
         slots = jnp.expand_dims(self.slots, range(self.slots.ndim - 1, self.axis))
 
         def write(array: Array, entries: Array) -> Array:
@@ -108,18 +141,14 @@ class Chunk:
     is_dry_run: bool = False  # it only finds the initial caches, and updates do not count
     packs: bool = False  # whether loops hold their caches as `Bits`, which no gradient passes
     iteration: Array | None = None  # in a loop, whose caches have its iterations on axis 1
+    platform: str = "cpu"
+    by_position: set[str] = field(default_factory=set)  # gets the caches of `ctx.reduce_cache`
 
     def load(self, path: str) -> Any:
         """A stored cache. One with fewer rows than the chunk serves runs of rows, such as beams."""
-        cache = self.stored[path]
-        if (iteration := self.iteration) is not None:
-            cache = jax.tree.map(
-                lambda stack: jax.lax.dynamic_index_in_dim(stack, iteration, 1, False), cache
-            )
+        cache = read_cache(self.stored[path], self.iteration, lambda array: array)
         rows = len(self.positions)
-        return jax.tree.map(
-            lambda a: a if len(a) == rows else a.repeat(rows // len(a), axis=0), unpacked(cache)
-        )
+        return jax.tree.map(lambda a: a if len(a) == rows else a.repeat(rows // len(a), 0), cache)
 
     def read(self, path: str, initial: Any) -> Any:
         """What `ctx.cache` gives."""
@@ -135,3 +164,44 @@ def where_rows(keep: Array, tree: Any, other: Any) -> Any:
     return jax.tree.map(
         lambda a, b: jnp.where(append_axes(keep, a.ndim), a, jnp.asarray(b, a.dtype)), tree, other
     )
+
+
+def reduce_blocks(
+    function: Callable[[T, Any, Array], T],
+    initial: T,
+    cache: Any,
+    axis: int,
+    chunk: Chunk | None,
+    path: str,
+    write: Write | None,
+) -> T:
+    """`ctx.reduce_cache`, for a `cache` as it is after `write`. Blocks come from where it is stored."""
+    slots = jax.tree.leaves(cache)[0].shape[axis]
+    size = slots
+    # On an accelerator each block would wait for the host, which only a long chunk earns back.
+    if chunk is not None and (chunk.platform == "cpu" or chunk.positions.shape[1] > BLOCK):
+        size = min(max(BLOCK, slots // MOST_BLOCKS), slots)
+    iteration = pending = None
+    if chunk is not None and write is not None:
+        if write.slots is not None and path in chunk.stored:  # a loop has put the write off
+            cache, iteration, pending = chunk.stored[path], chunk.iteration, write
+        elif isinstance(write.value, Rows):
+            cache = write.value
+
+    def reduce(carry: T, first: Array) -> T:
+        start = jnp.minimum(first, slots - size)
+        cut = partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=axis)
+        block = read_cache(cache, iteration, cut)
+        if pending is not None and pending.slots is not None:
+            block = replace(pending, slots=pending.slots.astype(jnp.int32) - start).onto_copy(block)
+        positions = start + jnp.arange(size, dtype=jnp.int32)
+        return function(carry, block, jnp.where(positions < first, -1, positions))
+
+    if chunk is None or size == slots:
+        return reduce(initial, jnp.int32(0))
+    last = jnp.where(True if chunk.mask is None else chunk.mask, chunk.positions, 0).max()
+
+    def step(carry: T, first: Array) -> tuple[T, None]:
+        return jax.lax.cond(first <= last, reduce, lambda carry, _: carry, carry, first), None
+
+    return jax.lax.scan(step, initial, jnp.arange(0, slots, size, dtype=jnp.int32))[0]

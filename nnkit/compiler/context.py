@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from nnkit import checks, initializers
-from nnkit.compiler.chunks import CacheKind, Write
+from nnkit.compiler.chunks import CacheKind, Rows, Write, reduce_blocks
 from nnkit.compiler.frames import Arguments, Call, Frame, Results
 from nnkit.compiler.keys import derive_key, stable_hash
 from nnkit.compiler.planning import plan
@@ -33,6 +33,8 @@ from nnkit.graph.primitives import input
 from nnkit.graph.scopes import in_scope, stays_in_inference
 from nnkit.graph.weights import LeafSpec, Weight
 from nnkit.initializers import InitializerLike
+
+T = TypeVar("T")
 
 
 def _word(what: str, name: object) -> str:
@@ -236,9 +238,21 @@ class LayerContext:
             initial = frame.usage.caches[path]
             write = Write(jax.tree.map(lambda a, b: a.astype(b.dtype), initial, new))
         elif not in_loop or path in frame.writes:
-            write = Write(new)
+            stored = frame.writes[path].value if path in frame.writes else chunk.stored.get(path)
+            write = Write(write.onto(stored) if isinstance(stored, Rows) and not in_loop else new)
         frame.writes[path] = write  # a loop writes the slots of all its iterations at its end
         return new
+
+    def reduce_cache(
+        self, name: str, function: Callable[[T, Any, Array], T], initial: T, *, axis: int = 1
+    ) -> T:
+        if name not in self._caches:
+            raise BadValueError(f"Ask for {name!r} with ctx.cache before reducing it.")
+        chunk, path, cache = self._frame.chunk, self._cache_path(name), self._caches[name]
+        if chunk is not None:
+            chunk.by_position.add(path)
+        write = self._frame.writes.get(path)
+        return reduce_blocks(function, initial, cache, axis, chunk, path, write)
 
     def _draw(self, purpose: str) -> Array | None:
         key, iteration = self._frame.key, self._frame.iteration

@@ -6,7 +6,6 @@ once. The rest runs for each chunk. `stream.py` is the public face of this, and 
 
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -52,6 +51,8 @@ class Cache:
     max_length: int | None = field(default=None, metadata={"static": True})  # as it was asked for
     limit: int | None = field(default=None, metadata={"static": True})  # that, or the model's own
     origin: Hashable = field(default=None, metadata={"static": True})  # which stream made it
+    # Whether lowering `position` takes a row back, as it does where only KV caches are carried.
+    rewinds: bool = field(default=False, metadata={"static": True})
 
     def __repr__(self) -> str:
         return f"Cache(position={self.position}, {describe(self.layers | self.constants)})"
@@ -225,9 +226,10 @@ class StreamProgram:
             stored=stored,
             is_dry_run=is_dry_run,
             packs=self._packs,
+            platform=self.platform,
         )
-        observer = partial(call_on_chunk, self.platform)
-        results, frame = self._evaluate(store, self._each_chunk, x, cache.encoded, chunk, observer)
+        body = self._each_chunk
+        results, frame = self._evaluate(store, body, x, cache.encoded, chunk, call_on_chunk)
         caches = stored | {path: write.value for path, write in frame.writes.items()}
         constant = {path for path in caches if stream_plan.caches[path] is CacheKind.CONSTANT}
         count = 0 if is_dry_run else times.size if lengths is None else lengths
@@ -237,4 +239,5 @@ class StreamProgram:
             layers={path: caches[path] for path in caches.keys() - constant},
             constants={path: caches[path] for path in constant},
             limit=limit,
+            rewinds=caches.keys() - constant <= chunk.by_position,
         )

@@ -7,18 +7,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from nnkit.compiler.caching import cached
-from nnkit.compiler.host import as_array, platform_of
-from nnkit.compiler.inputs import Inputs
-from nnkit.compiler.passes.folding import merge_norms
-from nnkit.compiler.state import ModelState, check_state
-from nnkit.compiler.stream import given_inputs, input_rows, streamed_inputs
-from nnkit.errors import BadValueError, NonFiniteError, listing
-from nnkit.generation.decoding import Decoder
+from nnkit.compiler.host import as_array
+from nnkit.compiler.state import ModelState
+from nnkit.compiler.stream import given_inputs, input_rows
+from nnkit.errors import BadValueError
+from nnkit.generation.decoding import decoder_of
 from nnkit.generation.logits_processors import Process
 from nnkit.generation.params import MOST_NEW_TOKENS, SamplingParams, limited, sampling_params
-from nnkit.generation.sampling import NAN, Sequences
-from nnkit.graph.graph import Graph
+from nnkit.generation.sampling import NAN, Sequences, no_token_error
 from nnkit.graph.nodes import Model
 
 OnTokens = Callable[[np.ndarray], object]
@@ -63,41 +59,27 @@ def continued(
     *,
     inputs: Mapping[str, object] | None = None,
     stream: OnTokens | None = None,
-    grows: bool = False,
 ) -> Any:
-    """`generate` for checked `params`, which pipelines fill in beyond its options.
-
-    `grows` says that later calls will bring longer prompts, which should then compile nothing.
-    """
+    """`generate` for checked `params`, which pipelines fill in beyond its options."""
     count = limited("max_new_tokens", max_new_tokens, MOST_NEW_TOKENS, minimum=0)
     if stream is not None and params.beams > 1:
         raise BadValueError(
             "Beam search knows its tokens only at the end, so it cannot stream. "
             "Leave out beams or stream."
         )
-    graph, state = merge_norms(Graph(model), check_state(state))
-    specs = Inputs(graph)
+    decoder, state = decoder_of(model, state, inputs)
+    specs = decoder.stream.program.inputs
     given = given_inputs(specs, inputs)
-    names = streamed_inputs(specs, given)
-    if len(names) != 1 or len(graph.outputs) != 1:
-        raise BadValueError(
-            "generate needs a model from ids to logits, whose other inputs are optional or given "
-            f"in inputs=; this one has the inputs {listing(names)} and {len(graph.outputs)} outputs."
-        )
-    settings = names[0], tuple(sorted(given)), platform_of(state)
-    decoder = cached(graph, (Decoder, *settings), lambda: Decoder(graph, *settings))
     prompts = _Prompts.of(ids)
     arrays = input_rows(specs, given, len(prompts.rows), one_example=prompts.form == "one")
 
-    state = jax.device_put(state)
-    search, decode = decoder.start(state, prompts.rows, arrays, count, params, grows)
+    search, decode = decoder.start(state, prompts.rows, arrays, count, params)
     while search.goes_on():
         until = int(search.generated) + (MOST_TOKENS if stream is None else 1)
         search = jax.device_get(decode(search, until))
         tokens = np.array(search.sequences.last())
         if NAN in tokens:
-            cause = "" if params.process is None else ", or process has ruled out every token"
-            raise NonFiniteError(f"The logits for new token {search.generated} hold a NaN{cause}.")
+            raise no_token_error(int(search.generated), params.process is not None)
         if stream is not None:
             stream(tokens)
     return prompts.in_their_form(search.result())

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from nnkit.compiler.caching import jit
 from nnkit.compiler.jaxprs import program_key
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.functional.arrays import describe, is_floating, lenient
@@ -30,6 +31,19 @@ def penalized(logits: Array, ids: Array, lengths: Array, penalty: float) -> Arra
     columns = jnp.where(is_real, ids, logits.shape[1])
     held = jnp.zeros(logits.shape, bool).at[rows, columns].set(True, mode="drop")
     return jnp.where(held, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Chained:
+    """One `process` after another, if there is a second."""
+
+    first: Process
+    second: Process | None
+
+    def __call__(self, logits: Array, ids: Array, lengths: Array) -> Array:
+        logits = self.first(logits, ids, lengths)
+        return logits if self.second is None else self.second(logits, ids, lengths)
 
 
 @dataclass(frozen=True)
@@ -79,3 +93,15 @@ def traced(process: Process, logits: jax.ShapeDtypeStruct, width: int) -> Traced
             "NumPy, and jnp.where in place of `if`."
         ) from error
     return TracedProcess(list(arrays.values()), _Program(program_key(jaxpr), jaxpr))
+
+
+def compiled(process: Process) -> Process:
+    """`process` as a program of its own. It is traced once for each width of the ids."""
+    run, forms = jit(TracedProcess.__call__), dict[int, TracedProcess]()
+
+    def call(logits: Array, ids: Array, lengths: Array) -> Array:
+        if (width := ids.shape[1]) not in forms:
+            forms[width] = traced(process, jax.ShapeDtypeStruct(logits.shape, logits.dtype), width)
+        return run(forms[width], logits, ids, lengths)
+
+    return call

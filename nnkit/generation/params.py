@@ -1,7 +1,7 @@
 """`SamplingParams`: the checked options that decide which tokens are chosen, and which end a row."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from nnkit.errors import BadTypeError, BadValueError
 from nnkit.generation.logits_processors import Process, penalized
 
 NO_TOKEN = -2
+EVERY_TOKEN = 2**31 - 1  # as a top_k
 MOST_NEW_TOKENS = 1 << 20
 MOST_BEAMS = 1 << 12
 
@@ -31,15 +32,22 @@ class SamplingParams:
 
     key: Array | None
     temperature: float
-    top_p: float | None
-    min_p: float | None
+    top_k: int
+    top_p: float
+    min_p: float
     stops: np.ndarray
     repetition_penalty: float | None
     process: Process | None
     length_penalty: float
-    top_k: int | None = field(metadata={"static": True})
     beams: int = field(metadata={"static": True})
     early_stopping: bool | str = field(metadata={"static": True})
+
+    def with_key_folded(self, *numbers: int) -> "SamplingParams":
+        """The same with other samples, which the numbers decide."""
+        key = self.key
+        for number in numbers:
+            key = None if key is None else jax.random.fold_in(key, np.uint32(number))
+        return replace(self, key=key)
 
     def edited(self, logits: Array, ids: Array, lengths: Array) -> Array:
         if self.repetition_penalty is not None:
@@ -99,14 +107,14 @@ def sampling_params(
         )
     return SamplingParams(
         key=as_key(key) if sampling else None,
-        temperature=min(max(heat, 1e-30), 1e30),  # within what float32 can divide by
-        top_p=top_p if sampling else None,
-        min_p=min_p if sampling else None,
+        temperature=float(min(max(heat, 1e-30), 1e30)),  # within what float32 can divide by
+        top_k=min(top_k or EVERY_TOKEN, EVERY_TOKEN),
+        top_p=float(top_p or 1),
+        min_p=float(min_p or 0),
         stops=stops,
         repetition_penalty=repetition_penalty,
         process=process,
         length_penalty=length_penalty,
-        top_k=top_k if sampling else None,
         beams=beams,
         early_stopping=checks.choice("early_stopping", early_stopping, (False, True, "never")),
     )

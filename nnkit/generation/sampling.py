@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnkit import functional as F
 from nnkit.compiler.host import AnyArray
+from nnkit.errors import NonFiniteError
 from nnkit.generation.params import SamplingParams
 
 NAN = -1  # the token of logits that hold a NaN
+# A draw looks among so many of the likeliest tokens, before it sorts them all.
+_CANDIDATES = (64, 2048)
 
 
 class Sequences(NamedTuple):
@@ -66,24 +68,51 @@ def largest(scores: Array, count: int) -> tuple[Array, Array]:
 
 
 def _sampled(logits: Array, params: SamplingParams, key: Array) -> Array:
-    best, ids = largest(logits, params.top_k or logits.shape[1])
-    # Measured from the best, so that no temperature can make that one overflow.
-    scores = jnp.where(best == best[:, :1], 0, (best - best[:, :1]) / params.temperature)
-    if params.top_p is not None:
-        shares = F.softmax(scores)
-        scores = jnp.where(jnp.cumsum(shares, -1) - shares < params.top_p, scores, -jnp.inf)
-    if params.min_p is not None:
-        scores = jnp.where(scores >= jnp.log(params.min_p), scores, -jnp.inf)
-    return ids[jnp.arange(len(ids)), jax.random.categorical(key, scores)]
+    """Lay the kept tokens' probabilities end to end, the likeliest first, and pick a random point."""
+    rows, vocabulary = logits.shape
+    top = logits.max(1, keepdims=True)
+    point = jax.random.uniform(key, (rows, 1), jnp.float32).astype(logits.dtype)
+    keeps_all = params.top_k >= vocabulary
+
+    def weight(logits: Array) -> Array:
+        # Measured from the best, so that no temperature can make that one overflow.
+        return jnp.exp(jnp.where(logits == top, 0, (logits - top) / params.temperature))
+
+    whole = weight(logits).sum(1, keepdims=True)
+
+    def draw(count: int, *more: int) -> Array:
+        best, ids = largest(logits, count)
+        weights = jnp.where(jnp.arange(count)[None] < params.top_k, weight(best), 0)
+        ends = jnp.cumsum(weights, 1)
+        total = jnp.where(keeps_all, whole, ends[:, -1:])
+        is_kept = (ends - weights < params.top_p * total) | (params.top_p >= 1)
+        is_kept &= (weights > 0) & (weights >= params.min_p)
+        goes_on = is_kept[:, -1:] & (count < params.top_k) & bool(more)  # past the candidates
+        kept = jnp.where(goes_on, whole, jnp.where(is_kept, ends, 0).max(1, keepdims=True))
+        place = (is_kept & (ends <= point * kept)).sum(1, keepdims=True)
+        token = jnp.take_along_axis(ids, place.clip(max=is_kept.sum(1, keepdims=True) - 1), 1)[:, 0]
+        if not more:
+            return token
+        is_uncut = keeps_all & (params.top_p >= 1) & (params.min_p <= 0)
+        is_found = (~goes_on | (is_uncut & (place < count))).all()
+        knows_total = keeps_all | (params.top_k <= count)
+        return jax.lax.cond(is_found & knows_total, lambda: token, lambda: draw(*more))
+
+    return draw(*(count for count in _CANDIDATES if 4 * count < vocabulary), vocabulary)
 
 
-def _choose(logits: Array, params: SamplingParams, count: AnyArray) -> Array:
+def choose(logits: Array, params: SamplingParams, count: AnyArray) -> Array:
+    """Each row's next token after `count` new ones. It is `NAN` where the logits allow none."""
     ids = logits.argmax(-1)  # that of a NaN, if there is one
     best = jnp.take_along_axis(logits, ids[:, None], 1, mode="promise_in_bounds")[:, 0]
-    is_bad = jnp.isnan(best) if params.process is None else ~(best > -jnp.inf)
     if params.key is not None:
         ids = _sampled(logits, params, jax.random.fold_in(params.key, count))
-    return jnp.where(is_bad, NAN, ids).astype(jnp.int32)
+    return jnp.where(best > -jnp.inf, ids, NAN).astype(jnp.int32)
+
+
+def no_token_error(number: int, is_edited: bool) -> NonFiniteError:
+    cause = ", or process has ruled out every token" if is_edited else ""
+    return NonFiniteError(f"The logits for new token {number} hold a NaN{cause}.")
 
 
 class SamplingSearch(NamedTuple):
@@ -102,7 +131,7 @@ class SamplingSearch(NamedTuple):
 
     def extended(self, logits: Array, params: SamplingParams) -> tuple["SamplingSearch", None]:
         count, sequences, ends = self
-        chosen = _choose(params.edited(logits, *map(jnp.asarray, sequences)), params, count)
+        chosen = choose(params.edited(logits, *map(jnp.asarray, sequences)), params, count)
         tokens = jnp.where(count < ends, chosen, sequences.last())
         ends = jnp.where(params.is_stop(tokens), jnp.minimum(ends, count + 1), ends)
         return SamplingSearch(count + 1, sequences.followed_by(tokens), ends), None

@@ -84,6 +84,16 @@ class Context(Protocol):
         a copy of the rest. An entry whose slot is past the end is dropped.
         """
 
+    def reduce_cache(
+        self, name: str, function: Callable[[T, Any, Array], T], initial: T, *, axis: int = 1
+    ) -> T:
+        """Fold `function(carry, block, positions)` over the filled blocks of a cache, as it is now.
+
+        It is for a cache with an entry for each position along `axis`. `positions` are those of the
+        block's entries, with -1 for any that an earlier block had. The layer promises that no entry
+        after a query's own position has an effect, so the cache can be cut back or lengthened.
+        """
+
     def key(self) -> Array:
         """A new random key."""
 

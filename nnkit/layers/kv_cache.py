@@ -13,10 +13,6 @@ from nnkit.functional.attention import checked_bias, checked_mask
 from nnkit.functional.kernels.attention import soft_cap
 from nnkit.graph.context import Context
 
-# A long chunk reads only the filled part of a cache, in a few sizes that have at least so many scores.
-FEWEST_SCORES = 256 * 256
-QUERY_BLOCK = 128  # so that the scores stay in the processor's cache
-
 
 class ScoreOptions(NamedTuple):
     scale: float
@@ -46,10 +42,31 @@ def _entries(key: Array, value: Array, visible: Array | None = None) -> KeyValue
     return jax.tree.map(lambda a: a.swapaxes(1, 2), KeyValues(key, value, visible))
 
 
+class _Softmax(NamedTuple):
+    """Attention to the keys so far, with the division left for the end, where there is less to divide."""
+
+    top: Array  # the highest score, `(batch, heads, queries, 1)`
+    total: Array  # of the weights, which are relative to `top`
+    mixed: Array  # the weighted sum of the values
+
+    @staticmethod
+    def empty(query: Array) -> "_Softmax":
+        mixed = wide(jnp.zeros_like(query.swapaxes(1, 2)))
+        return _Softmax(mixed[..., :1] - jnp.inf, mixed[..., :1], mixed)
+
+    def result(self, query: Array) -> Array:
+        return safe_divide(self.mixed, self.total).astype(query.dtype).swapaxes(1, 2)
+
+
 def _attend(
-    options: ScoreOptions, query: Array, cache: KeyValues, seen: Array | None, bias: Array | None
-) -> Array:
-    """`F.attention` for keys and values in the cache's layout, which it does not copy."""
+    options: ScoreOptions,
+    query: Array,
+    before: _Softmax,
+    cache: KeyValues,
+    seen: Array | None,
+    bias: Array | None,
+) -> _Softmax:
+    """Attend to more keys and values, in the cache's layout."""
     batch, queries, heads, size = query.shape
     _, groups, slots, _ = cache.keys.shape
     by_group = query.swapaxes(1, 2).reshape(batch, groups, -1, size)
@@ -59,46 +76,37 @@ def _attend(
         scores += bias.astype(scores.dtype)
     if seen is not None:
         scores = jnp.where(seen, scores, -jnp.inf)
-    # The softmax, with its division left until after the product, where there is less to divide.
-    top = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
-    weights = jnp.exp(scores - jnp.where(top == -jnp.inf, 0, top))
+    top = jnp.maximum(before.top, jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    shift = jnp.where(top == -jnp.inf, 0, top)
+    weights, decay = jnp.exp(scores - shift), jnp.exp(before.top - shift)
     by_group = weights.astype(cache.values.dtype).reshape(batch, groups, -1, slots)
     mixed = jnp.einsum(
         "bgqk,bgkd->bgqd", by_group, cache.values, preferred_element_type=weights.dtype
     )
-    mixed = safe_divide(mixed.reshape(batch, heads, queries, size), weights.sum(-1, keepdims=True))
-    return mixed.astype(query.dtype).swapaxes(1, 2)
+    total = decay * before.total + weights.sum(-1, keepdims=True)
+    return _Softmax(top, total, decay * before.mixed + mixed.reshape(before.mixed.shape))
 
 
 def _attend_to_past(
     options: ScoreOptions,
     query: Array,
     positions: Array,
+    bias: Array | None,
+    before: _Softmax,
     cache: KeyValues,
     key_positions: Array,
-    bias: Array | None,
-    slots: int | None = None,
-) -> Array:
-    """Causal attention to the first `slots` of a cache. A negative position marks an empty one."""
-    cache = jax.tree.map(lambda a: a[:, :, :slots], cache)
-    key_positions = key_positions[:, None, None, :slots]
-    bias = None if bias is None else bias[..., :slots]
-
-    def attend(query: Array, positions: Array, bias: Array | None) -> Array:
-        behind = positions[:, None, :, None] - key_positions
-        seen = (behind >= 0) & (key_positions >= 0)
-        if options.window:
-            seen &= behind < min(options.window, 2**31 - 1)
-        if cache.visible is not None:
-            seen &= cache.visible.mT
-        return _attend(options, query, cache, seen, bias)
-
-    blocks, rest = divmod(query.shape[1], QUERY_BLOCK)
-    if blocks < 2 or rest or bias is not None:
-        return attend(query, positions, bias)
-    parts = [a.reshape(len(a), blocks, -1, *a.shape[2:]).swapaxes(0, 1) for a in (query, positions)]
-    mixed = jax.lax.map(lambda part: attend(part[0], part[1], None), parts)
-    return mixed.swapaxes(0, 1).reshape(query.shape)
+) -> _Softmax:
+    """Causal attention to some entries of a cache. A negative position marks an empty one."""
+    key_positions = jnp.atleast_2d(key_positions)[:, None, None]
+    behind = positions[:, None, :, None] - key_positions
+    seen = (behind >= 0) & (key_positions >= 0)
+    if options.window:
+        seen &= behind < min(options.window, 2**31 - 1)
+    if cache.visible is not None:
+        seen &= cache.visible.mT
+    if bias is not None:
+        bias = jnp.take_along_axis(bias, key_positions, 3, mode="clip")
+    return _attend(options, query, before, cache, seen, bias)
 
 
 def _ring_positions(last: Array, slots: int) -> Array:
@@ -135,14 +143,13 @@ def self_attention(
     is_real = jnp.ones_like(positions, bool) if ctx.time_mask is None else ctx.time_mask
     end = positions[:, :1] + is_real.sum(1, jnp.int32, keepdims=True)
 
+    attend, nothing = (
+        partial(_attend_to_past, options, query, positions, bias),
+        _Softmax.empty(query),
+    )
     if slots == max_length:
-        cache = ctx.update("kv", new, at=jnp.where(is_real, positions, slots), axis=2)
-        in_order = jnp.arange(slots, dtype=jnp.int32)[None]
-        attend = partial(_attend_to_past, options, query, positions, cache, in_order, bias)
-        sizes = [-(-slots * eighths // 8) for eighths in (1, 2, 4, 6)]
-        sizes = [size for size in sizes if size >= length > 1 and size * length >= FEWEST_SCORES]
-        branches = [partial(attend, size) for size in (*sizes, slots)]
-        return jax.lax.switch(sum(jnp.int32(end.max() > size) for size in sizes), branches)
+        ctx.update("kv", new, at=jnp.where(is_real, positions, slots), axis=2)
+        return ctx.reduce_cache("kv", attend, nothing, axis=2).result(query)
 
     stays = is_real & (positions >= end - slots)
     cache = ctx.update("kv", new, at=jnp.where(stays, positions % slots, slots), axis=2)
@@ -150,9 +157,7 @@ def self_attention(
     if length > 1:  # the chunk's last keys have pushed out some that its first queries need
         cache = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), past, new)
         key_positions = jnp.hstack([_ring_positions(positions[:, :1] - 1, slots), positions])
-    if bias is not None:
-        bias = jnp.take_along_axis(bias, key_positions[:, None, None], 3, mode="clip")
-    return _attend_to_past(options, query, positions, cache, key_positions, bias)
+    return attend(nothing, cache, key_positions).result(query)
 
 
 def cross_attention(
@@ -176,4 +181,4 @@ def cross_attention(
         near = jnp.abs(distances) < min(options.window, 2**31 - 1)
         seen = near if seen is None else seen & near
     bias = None if bias is None else checked_bias(bias, (batch, heads, length, keys))
-    return _attend(options, query, cache, seen, bias)
+    return _attend(options, query, _Softmax.empty(query), cache, seen, bias).result(query)

@@ -55,6 +55,7 @@ class Assets:
     processor: Processor
     generation_config: JsonObject
     sentence_config: SentenceConfig
+    slots = 8  # the most texts that are generated at once
 
     def __init__(self, repository: Repository) -> None:
         self.repository = repository

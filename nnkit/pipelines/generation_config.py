@@ -1,15 +1,13 @@
 """How a pipeline generates: a checkpoint's generation_config.json, under the options of a call.
 
 The settings keep transformers' names. `as_sampling_params` translates them for `generate`, and
-`LogitsProcessor` applies those that ban or force tokens.
+`token_rules.py` applies those that ban or force tokens.
 """
 
 import secrets
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -26,18 +24,20 @@ from nnkit.generation.params import (
 )
 from nnkit.models.hub.folders import GENERATION_CONFIG
 from nnkit.models.hub.repository import JsonObject
-from nnkit.pipelines.base import Assets, unknown_option
+from nnkit.pipelines.base import Assets, shown, unknown_option
 
 _OLD_MAX_LENGTH = 20  # which older transformers wrote into configs that set none
 _MAX_SAMPLES = 1 << 16  # of one prompt
 _SAMPLING = ["temperature", "top_k", "top_p", "min_p"]
 _COUNTS = ["max_new_tokens", "min_length", "min_new_tokens", "no_repeat_ngram_size"]
-_TOKEN_LISTS = """
+TOKEN_LISTS = """
     eos_token_id forced_bos_token_id forced_eos_token_id suppress_tokens begin_suppress_tokens
 """.split()
-_OTHERS = "max_length repetition_penalty bos_token_id decoder_start_token_id bad_words_ids".split()
+_OTHERS = """
+    max_length repetition_penalty bos_token_id decoder_start_token_id bad_words_ids stop_strings
+""".split()
 # The keys that are followed, with transformers' defaults.
-_DEFAULTS: JsonObject = dict.fromkeys(_SAMPLING + _COUNTS + _TOKEN_LISTS + _OTHERS) | {
+_DEFAULTS: JsonObject = dict.fromkeys(_SAMPLING + _COUNTS + TOKEN_LISTS + _OTHERS) | {
     "do_sample": False,
     "temperature": 1.0,
     "top_k": 50,
@@ -71,7 +71,7 @@ _NEVER_FOLLOWED: JsonObject = {
     "return_token_timestamps": False,
 } | dict.fromkeys(
     """
-    max_time stop_strings sequence_bias exponential_decay_length_penalty watermarking_config
+    max_time sequence_bias exponential_decay_length_penalty watermarking_config
     dola_layers constraints force_words_ids compression_ratio_threshold logprob_threshold
     no_speech_threshold
     """.split()
@@ -131,7 +131,17 @@ def settings_for(
             f"num_return_sequences={copies} needs do_sample=True: a search gives its best text "
             "alone. Else give num_return_sequences=1."
         )
-    return settings | {name: token_ids(name, settings[name]) for name in _TOKEN_LISTS}
+    settings["stop_strings"] = _stop_strings(settings["stop_strings"])
+    return settings | {name: token_ids(name, settings[name]) for name in TOKEN_LISTS}
+
+
+def _stop_strings(value: object) -> list[str]:
+    strings = [value] if isinstance(value, str) else [] if value is None else value
+    if not isinstance(strings, Collection) or not all(isinstance(s, str) and s for s in strings):
+        raise BadValueError(
+            f"stop_strings must be a string or a list of them, none empty; got {shown(value)}."
+        )
+    return list(strings)
 
 
 def _check_followed(settings: JsonObject, given: Collection[str]) -> None:
@@ -166,7 +176,9 @@ def sampling_key(key: Array | int | None) -> Array:
     return jax.random.fold_in(as_key(secrets.randbits(32)), secrets.randbits(31))
 
 
-def as_sampling_params(settings: JsonObject, key: Array | None, process: Process) -> SamplingParams:
+def as_sampling_params(
+    settings: JsonObject, key: Array | None, process: Process | None
+) -> SamplingParams:
     options = {"stop_token": settings["eos_token_id"]}
     if settings["repetition_penalty"] != 1:
         options["repetition_penalty"] = settings["repetition_penalty"]
@@ -179,93 +191,3 @@ def as_sampling_params(settings: JsonObject, key: Array | None, process: Process
         options["beams"] = settings["num_beams"]
         options |= {name: settings[name] for name in ["length_penalty", "early_stopping"]}
     return sampling_params(process=process, **options)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class LogitsProcessor:
-    """The `process` of `generate` that bans or forces tokens, as transformers' processors do.
-
-    It is a pytree, so that other prompts and limits use the same compiled program.
-    """
-
-    lengths: np.ndarray  # (prompts, 3): the prompt's length, and the least and most with new tokens
-    tokens: dict[str, np.ndarray]  # for each of _TOKEN_LISTS that acts
-    bad_words: np.ndarray  # (words, tokens), padded with -1 in front
-    ngram_size: int = field(metadata={"static": True})
-
-    @staticmethod
-    def of(
-        settings: JsonObject, prompts: Sequence[list[int]], max_new_tokens: Sequence[int]
-    ) -> "LogitsProcessor":
-        starts = np.array([len(prompt) for prompt in prompts])
-        least = np.full_like(starts, settings["min_length"] or 0)
-        if settings["min_new_tokens"] is not None:
-            least = starts + settings["min_new_tokens"]
-        lengths = np.stack([starts, least, starts + np.array(max_new_tokens)], 1).astype(np.int32)
-        tokens = {key: np.array(settings[key], np.int32) for key in _TOKEN_LISTS if settings[key]}
-        if not (settings["min_length"] or settings["min_new_tokens"]):
-            tokens.pop("eos_token_id", None)
-        words = [token_ids("bad_words_ids", word) for word in settings["bad_words_ids"] or ()]
-        stops = [[token] for token in settings["eos_token_id"]]  # which are never banned
-        words = [word for word in words if word and word not in stops]
-        width = max(map(len, words), default=0)
-        bad_words = np.array([[-1] * (width - len(word)) + word for word in words], np.int32)
-        return LogitsProcessor(lengths, tokens, bad_words, settings["no_repeat_ngram_size"] or 0)
-
-    def row_lengths(self, rows: int) -> list[Array]:
-        """The three columns of `lengths`, with a row for each beam of each prompt."""
-        return jnp.split(jnp.repeat(self.lengths, rows // len(self.lengths), 0), 3, 1)
-
-    def __call__(self, logits: Array, ids: Array, lengths: Array) -> Array:
-        if 0 < self.ngram_size <= ids.shape[1]:
-            logits = _ban_repeated_ngrams(logits, ids, lengths, self.ngram_size)
-        if self.bad_words.size:  # ban the last token of each word that a row has begun
-            heads = self.bad_words[None, :, :-1]
-            tail = last_tokens(ids, lengths, heads.shape[2])[:, None]
-            begun = ((heads == tail) | (heads < 0)).all(2)
-            logits = _ban(logits, jnp.broadcast_to(self.bad_words[:, -1], begun.shape), begun)
-        length = lengths[:, None]
-        start, least, most = self.row_lengths(len(logits))
-        if "forced_bos_token_id" in self.tokens:
-            start = jnp.maximum(start, 2)
-        when_each_acts: dict[str, Array | bool] = {  # in transformers' order
-            "eos_token_id": length < least,
-            "forced_bos_token_id": length == 1,
-            "forced_eos_token_id": length + 1 == most,
-            "suppress_tokens": True,
-            "begin_suppress_tokens": length == start,
-        }
-        for name, acts in when_each_acts.items():
-            if (tokens := self.tokens.get(name)) is None:
-                continue
-            listed = jnp.zeros(logits.shape[1], bool).at[tokens].set(True, mode="drop")[None]
-            if name.startswith("forced"):
-                logits = jnp.where(
-                    acts, jnp.where(listed, 0, -jnp.inf).astype(logits.dtype), logits
-                )
-            else:
-                logits = jnp.where(acts & listed, -jnp.inf, logits)
-        return logits
-
-
-def last_tokens(ids: Array, lengths: Array, count: int) -> Array:
-    """The last `count` tokens of each row, with -1 before its start."""
-    positions = lengths[:, None] + jnp.arange(-count, 0, dtype=lengths.dtype)[None]
-    return jnp.where(positions < 0, -1, jnp.take_along_axis(ids, jnp.maximum(positions, 0), 1))
-
-
-def _ban(logits: Array, tokens: Array, where: Array) -> Array:
-    """Ban each row's `tokens` at which `where` holds. Both are `(rows, any)`."""
-    rows = jnp.arange(len(logits))[:, None]
-    return logits.at[rows, jnp.where(where, tokens, logits.shape[1])].set(-jnp.inf, mode="drop")
-
-
-def _ban_repeated_ngrams(logits: Array, ids: Array, lengths: Array, size: int) -> Array:
-    """Ban each token that would complete an n-gram which the row holds already."""
-    count = ids.shape[1] - size + 1
-    tail = last_tokens(ids, lengths, size - 1)
-    repeats = jnp.arange(size - 1, ids.shape[1], dtype=lengths.dtype)[None] < lengths[:, None]
-    for offset in range(size - 1):
-        repeats &= ids[:, offset : offset + count] == tail[:, offset, None]
-    return _ban(logits, ids[:, size - 1 :], repeats)

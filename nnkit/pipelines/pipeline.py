@@ -6,6 +6,7 @@ from jax.typing import DTypeLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError, listing
+from nnkit.generation.params import limited
 from nnkit.models import quantization
 from nnkit.models.families.family import classifies
 from nnkit.models.hub.folders import MODULES
@@ -38,6 +39,7 @@ _ALIASES = {
     "text2text-generation": TextGeneration.task,
 }
 _NOT_TEXT = ("image_size", "num_channels", "num_mel_bins", "vision_config")  # keys of a config
+_MOST_SLOTS = 256
 
 
 def pipeline(
@@ -47,6 +49,7 @@ def pipeline(
     dtype: DTypeLike = "float32",
     quantize: bool = False,
     revision: str | None = None,
+    slots: int = 8,
 ) -> Pipeline:
     """A checkpoint as a function from texts, images or audio to answers. It needs no PyTorch.
 
@@ -68,6 +71,12 @@ def pipeline(
         )
     assets = Assets(Repository(name_or_folder, revision))
     task_type = TASKS[_choose_task(assets, task)]
+    assets.slots = limited("slots", slots, _MOST_SLOTS)
+    if slots != Assets.slots and task_type is not TextGeneration:
+        raise BadValueError(
+            f"slots= is for text generation, and the task is {task_type.task!r}. Give its calls a "
+            "batch_size instead."
+        )
     task_type._load_assets(assets)
     bare = task_type is SentenceEmbedding
     model, state = load(assets.repository, dtype, bare=bare, config=assets.config)

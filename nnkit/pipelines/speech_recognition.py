@@ -23,13 +23,12 @@ from nnkit.pipelines.audio import as_clips
 from nnkit.pipelines.base import Answer, Assets, Pipeline
 from nnkit.pipelines.batching import ModelInputs
 from nnkit.pipelines.generation_config import (
-    LogitsProcessor,
     as_sampling_params,
-    last_tokens,
     read_generation_config,
     sampling_key,
     settings_for,
 )
+from nnkit.pipelines.token_rules import TokenRules, last_tokens
 
 _FRAMES_PER_TICK = 2  # the encoder's stride
 _NGRAM_SIZE_AFTER_LOOP = 4  # the no_repeat_ngram_size for a window in which the model has looped
@@ -83,6 +82,8 @@ class SpeechRecognition(Pipeline):
         settings = settings_for(self._assets.generation_config, options, _CALL_OPTIONS)
         if settings["num_return_sequences"] > 1:
             raise BadValueError("Speech recognition gives one text: give num_return_sequences=1.")
+        if settings["stop_strings"]:
+            raise BadValueError("Speech recognition has no stop strings: give stop_strings=None.")
         settings["language"] = language or settings.get("language")
         settings["task"] = task or settings.get("task")
         timed = settings.get("return_timestamps", False)
@@ -232,7 +233,8 @@ class SpeechRecognition(Pipeline):
         limits = [settings["max_new_tokens"], settings["max_length"], room]
         count = min(next(limit for limit in limits if limit is not None), room)
         stops = settings["eos_token_id"]
-        processor = LogitsProcessor.of(settings, [prompt], [count])
+        rules = TokenRules.of(settings, self._assets.config["vocab_size"])
+        processor = rules.for_prompts(settings, [prompt], [count])
         process: Process = processor
         if timed:
             first = settings["no_timestamps_token_id"] + 1
@@ -296,7 +298,7 @@ def split_segments(
 class _TimestampProcessor:
     """The `process` of `generate` that keeps the time tokens in pairs and in order."""
 
-    others: LogitsProcessor  # which acts first
+    others: TokenRules  # which acts first
     first: int = field(metadata={"static": True})  # the id of time 0
     stop: int = field(metadata={"static": True})  # the ids below it are text
     latest_start: int | None = field(metadata={"static": True})  # in ticks

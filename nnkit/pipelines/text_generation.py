@@ -1,15 +1,17 @@
 """Text generation and chat, with a decoder or an encoder-decoder.
 
-A call has three steps: `_requests` turns prompts into tokens and limits, `_generate` fills in each
-request's new tokens, and `decode_new_tokens` turns those into text.
+A call has three steps: `_jobs` turns prompts into tokens and limits, `_sample` has the scheduler
+fill in each job's new tokens, and `_answer` turns those into a result. Beams take `_search` instead.
 """
 
 import itertools
-from collections import defaultdict
+import threading
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -17,79 +19,91 @@ from jax import Array
 
 from nnkit import checks
 from nnkit.compiler.independence.layers import dependents
+from nnkit.compiler.state import all_leaves
 from nnkit.errors import BadFileError, BadTypeError, BadValueError
 from nnkit.generation.generate import continued
+from nnkit.generation.logits_processors import Chained, Process, compiled, penalized
+from nnkit.generation.params import MOST_NEW_TOKENS, limited
+from nnkit.generation.scheduler import Request, Scheduler, Token, thread_settings
 from nnkit.models.hub.repository import JsonObject
-from nnkit.pipelines.base import Answer, Assets, Tokenizer, as_list, shown
-from nnkit.pipelines.batching import ModelInputs, chunks, next_power_of_two, pad_batch
+from nnkit.pipelines.base import Answer, Assets
+from nnkit.pipelines.batching import (
+    BatchRunner,
+    ModelInputs,
+    bucket_by_length,
+    chunks,
+    next_power_of_two,
+    pad_batch,
+)
+from nnkit.pipelines.examples import as_examples, assistant_mask, example_ids
 from nnkit.pipelines.generation_config import (
-    LogitsProcessor,
     as_sampling_params,
     read_generation_config,
     sampling_key,
     settings_for,
     token_ids,
 )
+from nnkit.pipelines.likelihood import log_likelihoods, scoring_model
+from nnkit.pipelines.new_text import NewText, token_text
+from nnkit.pipelines.prompts import (
+    Prompt,
+    as_prompts,
+    extended,
+    is_continued,
+    prompt_ids,
+    template_options,
+)
 from nnkit.pipelines.text import (
-    WORD_START,
-    Chat,
     Encoding,
     TextPipeline,
-    apply_chat_template,
-    as_string,
+    as_texts,
     context_length,
     rows_to_truncate,
-    run_tokenizer,
     tokenize,
 )
+from nnkit.pipelines.token_rules import TokenRules
 
-Prompt = str | Chat
+T = TypeVar("T")
 
 # Where neither the checkpoint nor the call sets a limit:
-NEW_TOKENS = 256  # of a plain text, and of an answer's first round
+NEW_TOKENS = 256  # of a plain text, and of the first round of a search
 LONGEST_ANSWER = 4096
 _ROUND_GROWTH = 4
 _MIN_SOURCE_LENGTH = 32
-_CALL_OPTIONS = ("stream", "key", "truncation", "return_full_text", "batch_size", "progress")
+_CALL_OPTIONS = """
+    stream key process logprobs details tools chat_template_kwargs truncation return_full_text
+    batch_size progress
+""".split()
+
+_LOCK = threading.Lock()  # so that threads which call at once get the same scheduler
+_penalized = jax.jit(penalized)
+_follow_rules = jax.jit(TokenRules.__call__)
 
 
-@dataclass
-class _Request:
-    """One text to generate. It runs in rounds of growing limits, to keep a short one's cache small."""
+@dataclass(eq=False)
+class _Job:
+    """One text to generate."""
 
     prompt_index: int
     ids: list[int]  # the decoder's prompt
     source: Encoding | None  # the encoder's input
     max_new_tokens: int
-    must_end: bool  # whether it is an error to reach max_new_tokens without a stop token
-    round_limit: int  # the most new tokens by the end of this round
-    is_chat: bool
-    new_tokens: list[int] = field(default_factory=list)
+    must_end: bool  # whether it is an error to reach max_new_tokens without a stop
+    text: NewText
+    cached_tokens: int = 0
+    logprobs: list[Answer] = field(default_factory=list)
 
+    @property
+    def prompt(self) -> list[int]:
+        """The tokens of what the caller gave."""
+        return self.ids if self.source is None else self.source["input_ids"]
 
-@dataclass
-class TextStreamer:
-    """Takes the tokens of one row, and passes on each piece of text once it cannot change."""
-
-    tokenizer: Tokenizer
-    receive: Callable[[str], object]
-    continues: bool  # as in `decode_new_tokens`
-    ids: list[int] = field(default_factory=list)
-    sent: int = 0  # characters
-
-    def __call__(self, tokens: np.ndarray) -> None:
-        self.ids.append(int(tokens[0]))
-        text = decode_new_tokens(self.tokenizer, self.ids, self.continues)
-        text = text.rstrip("\ufffd")  # a character of which not all bytes have come
-        if self.tokenizer.clean_up_tokenization_spaces:  # which joins "do n ' t" only at its end
-            text = text.rsplit(" ", 3)[0]
-        self.send(text)
-
-    def send(self, text: str) -> None:
-        """Pass on what is new in the text so far."""
-        if len(text) > self.sent:
-            self.receive(text[self.sent :])
-            self.sent = len(text)
+    def has_ended(self, settings: JsonObject) -> bool:
+        """Whether the text came to a stop, rather than to its limit."""
+        tokens = self.text.ids
+        was_forced = len(tokens) == self.max_new_tokens and settings["forced_eos_token_id"]
+        has_stop_token = bool(tokens) and tokens[-1] in settings["eos_token_id"] and not was_forced
+        return has_stop_token or self.text.has_stopped
 
 
 class TextGeneration(TextPipeline):
@@ -116,6 +130,23 @@ class TextGeneration(TextPipeline):
         positions = self._assets.config.get("max_position_embeddings")
         return context_length(dependents(self._graph, {"ids"}), positions)
 
+    def _made_once(self, name: str, make: Callable[[], T]) -> T:
+        """What `make` gave for the state as it is now: its dicts may have been edited since."""
+        leaves = {path: leaf for path, (_, leaf) in all_leaves(self.state).items()}
+        key = thread_settings(self.state), {path: id(leaf) for path, leaf in leaves.items()}
+        with _LOCK:
+            if name not in vars(self) or vars(self)[name][0] != key:
+                vars(self)[name] = key, make(), leaves  # which keep their ids while they live
+            return vars(self)[name][1]
+
+    @property
+    def _scheduler(self) -> Scheduler:
+        def make() -> Scheduler:
+            (inputs,) = self._padded_sources({"input_ids": [0]} if self._has_encoder else None, 1)
+            return Scheduler(self.model, self.state, self._assets.slots, inputs)
+
+        return self._made_once("_last_scheduler", make)
+
     def __call__(
         self,
         prompts: Any,
@@ -123,47 +154,190 @@ class TextGeneration(TextPipeline):
         *,
         stream: Callable[[str], object] | None = None,
         key: Array | int | None = None,
+        process: Process | None = None,
+        logprobs: int | None = None,
+        details: bool = False,
+        tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         truncation: bool = False,
         return_full_text: bool = True,
         batch_size: int | None = None,
         progress: bool = True,
         **options: Any,
     ) -> Any:
-        """For each text or chat, `[{"generated_text": ...}]`.
+        """For each text or chat, `[{"generated_text": ...}]`. Calls from any threads share a batch.
 
-        `options` are keys of generation_config.json, such as `max_new_tokens`, and win over the
-        checkpoint's. `stream` gets each new piece of text. Samples differ from call to call, unless
-        `key` is given. A prompt or an answer that does not fit the context raises, unless
-        `truncation` allows cutting it.
+        `options` are keys of generation_config.json, such as `max_new_tokens` and `stop_strings`,
+        and win over the checkpoint's. `stream` gets each new piece of text. Samples differ from
+        call to call, unless `key` is given. `process` edits the logits, as in `generate`. `tools`
+        and `chat_template_kwargs` go to the chat template. A prompt or an answer that does not fit
+        the context raises, unless `truncation` allows cutting it.
+
+        `logprobs=n` adds "logprobs", with the `n` likeliest tokens at each step, and `details`
+        adds "finish_reason" and "usage".
         """
-        checks.flags(truncation=truncation, return_full_text=return_full_text)
-        settings = settings_for(self._assets.generation_config, options, _CALL_OPTIONS)
-        items, single = _as_prompts(prompts)
-        requests = self._requests(items, settings, truncation)
-        continues = [_is_continued(item) and not self._has_encoder for item in items]
-        streamer = None
-        if stream is not None and requests:
-            _check_stream(stream, len(requests), settings)
-            streamer = TextStreamer(self.tokenizer, stream, continues[0])
+        checks.flags(truncation=truncation, return_full_text=return_full_text, details=details)
+        settings = self._settings(options)
+        logprobs = None if logprobs is None else checks.integer("logprobs", logprobs, 0)
+        batch_size = None if batch_size is None else checks.integer("batch_size", batch_size)
+        items, single = as_prompts(prompts)
+        _check_call(stream, process, logprobs, len(items), settings)
+        template = template_options(tools, chat_template_kwargs)
+        jobs = self._jobs(items, settings, template, truncation, stream)
 
-        self._generate(requests, settings, key, streamer, batch_size, progress)
+        # The longest go first, so that the caches get their size once.
+        order = sorted(
+            (job for job in jobs if job.max_new_tokens), key=lambda job: -len(job.prompt)
+        )
+        with self._progress(len(order), progress) as report:
+            done = itertools.count(1)
+
+            def finish(job: _Job) -> None:
+                self._check_end(job, settings)
+                report(next(done))
+
+            if settings["num_beams"] > 1:
+                self._search(order, settings, process, batch_size, finish)
+            else:
+                self._sample(order, settings, key, process, logprobs, batch_size, finish)
 
         answers: list[list[Answer]] = [[] for _ in items]
-        is_full = return_full_text and not self._has_encoder
-        for request in requests:
-            index = request.prompt_index
-            text = decode_new_tokens(self.tokenizer, request.new_tokens, continues[index])
-            if streamer:
-                streamer.send(text)
-            result = _extended(items[index], text) if is_full else text
-            answers[index].append({"generated_text": result})
+        for job in jobs:
+            text = job.text.finish()
+            is_full = return_full_text and not self._has_encoder
+            answer: Answer = {
+                "generated_text": extended(items[job.prompt_index], text) if is_full else text
+            }
+            answer |= {} if logprobs is None else {"logprobs": job.logprobs}
+            answers[job.prompt_index].append(answer | (_details(job, settings) if details else {}))
         return answers[0] if single else answers
+
+    def warm_up(self, max_length: int | None = None) -> None:
+        """Compile now, so that no later call does, whatever its settings and whoever runs beside it.
+
+        That holds for prompts of up to `max_length` tokens, by default the context, as long as a
+        prompt and its answer are within 256 more. A new `process`, beams and `score` do compile.
+        """
+        context = self._context if self._has_encoder else self._decoder_context
+        if max_length is None and context is None:
+            raise BadValueError(
+                f"{self._assets.name} sets no limit to a text's length. Give warm_up the "
+                "max_length, in tokens, of the longest prompt that it will read."
+            )
+        length = limited(
+            "max_length", context if max_length is None else max_length, MOST_NEW_TOKENS
+        )
+        source = {"input_ids": [0]} if self._has_encoder else None
+        job = _Job(0, [0], source, 1, False, NewText(self.tokenizer, False))
+        edits = {"repetition_penalty": 2.0, "min_length": 1}
+        requests = [
+            request
+            for options in ({"do_sample": False}, {"do_sample": True})
+            for request in self._requests(
+                [job], settings_for(edits, options, ()), None, None, length
+            )
+        ]
+        self._scheduler.warm_up(length, requests)
+
+    def score(self, texts: Any, /, *, batch_size: int | None = None) -> Any:
+        """The log-likelihood of each text or chat: the sum over its tokens after the first.
+
+        An encoder-decoder takes a list of `(source, target)`, and sums over the whole target.
+        """
+        sources: list[Encoding] = []
+        if self._has_encoder:
+            pairs, single = as_texts(texts, pairs=True)
+            if any(isinstance(pair, str) for pair in pairs):
+                raise BadTypeError("An encoder-decoder scores a list of (source, target) pairs.")
+            sources = self._sources([pair[0] for pair in pairs], False)
+            start = self._start_token(self._assets.generation_config)
+            rows = [[start, *example_ids(self.tokenizer, pair[1], {})] for pair in pairs]
+        else:
+            items, single = as_prompts(texts)
+            rows = [example_ids(self.tokenizer, item, {}) for item in items]
+        self._check_lengths(rows, "Split or shorten it.")
+
+        def other_inputs(indices: list[int]) -> ModelInputs:
+            if not sources:
+                return {}
+            batch = [sources[index] for index in indices]
+            length = self._source_length(max(len(source["input_ids"]) for source in batch))
+            return self._collate_sources(batch, length)
+
+        def make() -> BatchRunner:
+            return BatchRunner(scoring_model(self._graph), self.state)
+
+        runner, lengths = self._made_once("_last_scorer", make), [len(row) - 1 for row in rows]
+        tokens = self._batch_size(None, *self._batch_tokens)
+        most = (
+            tokens // self._source_length(max(len(s["input_ids"]) for s in sources))
+            if sources
+            else tokens
+        )
+        most = max(most, 1) if batch_size is None else checks.integer("batch_size", batch_size)
+        price = tokens * runner.price(sum(lengths) / tokens)
+        buckets = bucket_by_length(lengths, self._decoder_context, tokens, most, price)
+        totals = log_likelihoods(runner, rows, buckets, other_inputs)
+        return float(totals[0]) if single else totals
+
+    def examples(
+        self,
+        conversations: Any,
+        /,
+        *,
+        tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        truncation: bool = False,
+    ) -> tuple[list[np.ndarray], list[np.ndarray], list[np.ndarray]]:
+        """Texts or chats as `(x, y, weights)` for `fit`, in rows of unequal length.
+
+        `y` holds each next token. Its weight is 1 in a text and in the assistant's turns of a chat,
+        and 0 elsewhere. An example past the context raises, unless `truncation` keeps its start.
+        """
+        checks.flags(truncation=truncation)
+        if self._has_encoder:
+            raise BadValueError(
+                "examples is for decoders. Give an encoder-decoder the sources of encode, with the "
+                "targets' tokens as ids and as targets, one step apart."
+            )
+        rows, masks, limit = [], [], self._decoder_context if truncation else None
+        for index, (example, own_tools) in enumerate(as_examples(conversations)):
+            options = template_options(
+                tools if own_tools is None else own_tools, chat_template_kwargs
+            )
+            rows.append(example_ids(self.tokenizer, example, options)[:limit])
+            mask = np.ones(len(rows[-1]), bool)
+            if not isinstance(example, str):
+                mask = assistant_mask(self.tokenizer, example, options, f"Chat {index}")[:limit]
+                if not mask[1:].any():
+                    raise BadValueError(
+                        f"Chat {index} has no token of the assistant's among its {len(mask)} tokens"
+                        f"{' that fit the context' * truncation}. Drop the chat."
+                    )
+            masks.append(mask[1:].astype(np.float32))
+        self._check_lengths(rows, "Shorten it, or give truncation=True to keep its start.")
+        arrays = [np.array(row, np.int32) for row in rows]
+        return [row[:-1] for row in arrays], [row[1:].copy() for row in arrays], masks
+
+    def _check_lengths(self, rows: list[list[int]], remedy: str) -> None:
+        """Raise unless each row has a token to predict, and fits the context."""
+        context = self._decoder_context
+        for index, row in enumerate(rows):
+            if len(row) < 2:
+                raise BadValueError(
+                    f"Text {index} has fewer than two tokens, and the model predicts only those "
+                    "after the first. Put tokenizer.bos_token before it, or drop it."
+                )
+            if context is not None and len(row) > context:
+                raise BadValueError(
+                    f"Text {index} has {len(row)} tokens, and the context holds {context}. {remedy}"
+                )
 
     def encode(self, prompts: Any, /, *, truncation: bool = False) -> ModelInputs:
         """The model's inputs, padded at the end. An encoder-decoder's `ids` hold its start alone."""
-        items, settings = _as_prompts(prompts)[0], self._assets.generation_config
+        items, settings = as_prompts(prompts)[0], self._assets.generation_config
         if not self._has_encoder:
-            rows = self._decoder_prompts(items, settings, 0, truncation)
+            rows = self._decoder_prompts(items, settings, {}, 0, truncation)
             return self._collate([{"input_ids": ids} for ids in rows])
         starts = np.full((len(items), 1), self._start_token(settings), np.int32)
         return self._collate_sources(self._sources(items, truncation)) | {"ids": starts}
@@ -190,11 +364,31 @@ class TextGeneration(TextPipeline):
         inputs = self._collate(rows, length)
         return {"source": inputs["ids"], "source_mask": inputs["mask"]}
 
+    def _source_length(self, tokens: int) -> int:
+        length = max(next_power_of_two(tokens), _MIN_SOURCE_LENGTH)
+        return min(length, self._context or length)
+
+    def _padded_sources(self, source: Encoding | None, longest: int) -> list[ModelInputs]:
+        """An encoder's inputs in each size from its own to that of the `longest` source."""
+        if source is None:
+            return [{}]
+        own = len(source["input_ids"])
+        sizes = {self._source_length(min(own << n, max(own, longest))) for n in range(32)}
+        return [self._collate_sources([source], size) for size in sorted(sizes)]
+
     def _decoder_prompts(
-        self, prompts: Sequence[Prompt], settings: JsonObject, room: int, truncation: bool
+        self,
+        prompts: Sequence[Prompt],
+        settings: JsonObject,
+        template: JsonObject,
+        room: int,
+        truncation: bool,
     ) -> list[list[int]]:
         """The prompts' ids. `truncation` cuts one that fills the context, to leave `room` after it."""
-        rows = [_prompt_ids(self.tokenizer, p) or [self._start_token(settings)] for p in prompts]
+        rows = [
+            prompt_ids(self.tokenizer, prompt, template) or [self._start_token(settings)]
+            for prompt in prompts
+        ]
         if (context := self._decoder_context) is None:
             return rows
         kept = context - min(room, context // 2)
@@ -204,109 +398,170 @@ class TextGeneration(TextPipeline):
             rows[index] = bos + ids[len(ids) - kept + len(bos) :]
         return rows
 
-    def _requests(
-        self, prompts: Sequence[Prompt], settings: JsonObject, truncation: bool
-    ) -> list[_Request]:
-        """A request for each text to generate, which is `num_return_sequences` for each prompt."""
+    def _settings(self, options: JsonObject) -> JsonObject:
+        """Those of a call. A special token is no part of the text, so as a stop string it is an id."""
+        settings = settings_for(self._assets.generation_config, options, _CALL_OPTIONS)
+        added = self.tokenizer.added_tokens_decoder.items() if settings["stop_strings"] else ()
+        stops = [at for at, it in added if it.special and it.content in settings["stop_strings"]]
+        return settings | {"eos_token_id": settings["eos_token_id"] + stops}
+
+    def _jobs(
+        self,
+        prompts: Sequence[Prompt],
+        settings: JsonObject,
+        template: JsonObject,
+        truncation: bool,
+        stream: Callable[[str], object] | None,
+    ) -> list[_Job]:
+        """A job for each text to generate, which is `num_return_sequences` for each prompt."""
         sources: Sequence[Encoding | None] = [None] * len(prompts)
         if self._has_encoder:
+            if template:
+                raise BadValueError("An encoder-decoder has no chat template to take options.")
             sources = self._sources(prompts, truncation)
             rows = [[self._start_token(settings)]] * len(prompts)
         else:
             room = NEW_TOKENS if settings["max_new_tokens"] is None else settings["max_new_tokens"]
-            rows = self._decoder_prompts(prompts, settings, room, truncation)
+            rows = self._decoder_prompts(prompts, settings, template, room, truncation)
         context, can_end = self._decoder_context, bool(settings["eos_token_id"])
-        requests = []
+        jobs = []
         for index, (prompt, ids, source) in enumerate(zip(prompts, rows, sources, strict=True)):
             # An answer has an end of its own, which it can fall short of. A plain text has none.
-            is_chat = isinstance(prompt, list)
-            is_answer = can_end and (self._has_encoder or is_chat)
+            is_answer = can_end and (self._has_encoder or isinstance(prompt, list))
             wanted = _wanted_tokens(settings, len(ids))
             count = (LONGEST_ANSWER if is_answer else NEW_TOKENS) if wanted is None else wanted
             most = count if context is None else min(count, context - len(ids))
             must_end = not truncation and (is_answer if wanted is None else most < wanted)
-            round_limit = min(most, NEW_TOKENS) if wanted is None else most
+            continues = is_continued(prompt) and not self._has_encoder
             for _ in range(settings["num_return_sequences"]):
-                requests.append(_Request(index, ids, source, most, must_end, round_limit, is_chat))
-        return requests
+                text = NewText(self.tokenizer, continues, settings["stop_strings"], stream)
+                jobs.append(_Job(index, ids, source, most, must_end, text))
+        return jobs
 
-    def _generate(
+    def _requests(
         self,
-        requests: list[_Request],
+        jobs: Sequence[_Job],
         settings: JsonObject,
         key: Array | int | None,
-        streamer: TextStreamer | None,
+        process: Process | None,
+        longest_source: int,
+    ) -> Iterator[Request]:
+        """The scheduler's request for each job, made when it is needed."""
+        base = sampling_key(key) if settings["do_sample"] or key is not None else None
+        params = as_sampling_params(settings, base, None)
+        vocabulary = self._scheduler.logits.shape[1]
+        rules = TokenRules.of(settings, vocabulary) if TokenRules.act(settings) else None
+        own = [] if process is None else [compiled(process)]
+        seen = Counter[int]()
+        for job in jobs:
+            edits: list[Callable[..., Array]] = []
+            if params.repetition_penalty is not None:
+                edits.append(partial(_penalized, penalty=float(params.repetition_penalty)))
+            if rules is not None:
+                row = rules.for_prompts(settings, [job.ids], [job.max_new_tokens])
+                edits.append(partial(_follow_rules, row))
+            # A prompt's samples do not depend on what else is in the list, and its copies differ.
+            checksum = zlib.crc32(np.array(job.prompt, "<u4").tobytes())
+            seen[checksum] += 1
+            row_params = params.with_key_folded(checksum, seen[checksum])
+            inputs = self._padded_sources(job.source, longest_source)
+            yield Request(list(job.ids), job.max_new_tokens, row_params, edits + own, inputs)
+
+    def _sample(
+        self,
+        jobs: list[_Job],
+        settings: JsonObject,
+        key: Array | int | None,
+        process: Process | None,
+        logprobs: int | None,
         batch_size: int | None,
-        progress: bool,
+        finish: Callable[[_Job], None],
     ) -> None:
-        """Fill in each request's `new_tokens`. This alone decides what runs together, and when."""
-        beams = settings["num_beams"]
+        """Fill in the jobs' new tokens from the running batch, which this thread waits for."""
+        running: dict[Request, _Job] = {}
+
+        def requests() -> Iterator[Request]:
+            longest = self._context or len(jobs[0].prompt) if self._has_encoder and jobs else 0
+            made = self._requests(jobs, settings, key, process, longest)
+            for request, job in zip(made, jobs, strict=True):
+                request.logprobs, running[request] = logprobs, job
+                yield request
+
+        def receive(request: Request, token: Token) -> bool:
+            job = running[request]
+            if token.logprobs:
+                own, *top = (
+                    {"token": token_text(self.tokenizer, at), "logprob": value}
+                    for at, value in token.logprobs
+                )
+                job.logprobs.append(own | {"top": top})
+            is_over = job.text.add(token.id) or token.is_last
+            if is_over:
+                had_source = job.source is not None and request.had_inputs
+                job.cached_tokens = len(job.prompt) if had_source else request.cached
+                finish(running.pop(request))
+            return is_over
+
+        slots = self._assets.slots
+        self._scheduler.run(requests(), min(batch_size or slots, slots), receive)
+
+    def _search(
+        self,
+        jobs: list[_Job],
+        settings: JsonObject,
+        process: Process | None,
+        batch_size: int | None,
+        finish: Callable[[_Job], None],
+    ) -> None:
+        """Fill them in by beam search, in rounds of growing limits that keep short ones' caches small."""
+        beams, vocabulary = settings["num_beams"], self._scheduler.logits.shape[1]
         size = self._batch_size(
             batch_size, cpu=max(16 // beams, 1), accelerator=max(64 // beams, 1)
         )
-        keys: Iterator[Array | None] = itertools.repeat(None)
-        if settings["do_sample"] or key is not None:  # making a key compiles too
-            keys = map(partial(jax.random.fold_in, sampling_key(key)), itertools.count())
-        batches, done = _batches(requests, size), 0
-        with self._progress(len(requests), progress) as report:
-            while batches:
-                unfinished = []
-                for batch in batches:
+        rules = TokenRules.of(settings, vocabulary)
+        is_limited = settings["max_new_tokens"] is not None or settings["max_length"] is not None
+        limit = MOST_NEW_TOKENS if is_limited else NEW_TOKENS
+        while jobs:
+            by_count: dict[int, list[_Job]] = {}
+            for job in jobs:
+                by_count.setdefault(min(job.max_new_tokens, limit), []).append(job)
+            jobs, limit = [], _ROUND_GROWTH * limit
+            for count, group in by_count.items():
+                for batch in chunks(group, size):
                     rows = pad_batch(batch, min(next_power_of_two(len(batch)), size))
-                    results = self._run_round(rows, settings, next(keys), streamer)
-                    for request, tokens in zip(batch, results, strict=False):
-                        request.new_tokens = tokens
-                        if self._start_next_round(request, settings):
-                            unfinished.append(request)
+                    ids, inputs = [job.ids for job in rows], None
+                    if sources := [job.source for job in rows if job.source is not None]:
+                        length = self._source_length(max(len(job.prompt) for job in rows))
+                        inputs = self._collate_sources(sources, length)
+                    edit = rules.for_prompts(settings, ids, [job.max_new_tokens for job in rows])
+                    params = as_sampling_params(settings, None, Chained(edit, process))
+                    results = continued(self.model, self.state, ids, count, params, inputs=inputs)
+                    for job, row in zip(batch, results, strict=False):
+                        job.text.ids = row[len(job.ids) :].tolist()
+                        if job.has_ended(settings) or count == job.max_new_tokens:
+                            finish(job)
                         else:
-                            done += 1
-                    report(done)
-                batches = _batches(unfinished, size)
+                            jobs.append(job)
 
-    def _run_round(
-        self,
-        batch: list[_Request],
-        settings: JsonObject,
-        key: Array | None,
-        streamer: TextStreamer | None,
-    ) -> list[list[int]]:
-        """All new tokens so far, after one round of requests that have the same limit."""
-        inputs = None
-        if sources := [request.source for request in batch if request.source is not None]:
-            longest = max(len(source["input_ids"]) for source in sources)
-            length = max(next_power_of_two(longest), _MIN_SOURCE_LENGTH)
-            inputs = self._collate_sources(sources, min(length, self._context or length))
-        prompts = [request.ids for request in batch]
-        processor = LogitsProcessor.of(settings, prompts, [r.max_new_tokens for r in batch])
-        params = as_sampling_params(settings, key, processor)
-        ids = [request.ids + request.new_tokens for request in batch]
-        count = batch[0].round_limit - len(batch[0].new_tokens)
-        grows = batch[0].is_chat and len(batch) == params.beams == 1
-        rows = continued(
-            self.model, self.state, ids, count, params, inputs=inputs, stream=streamer, grows=grows
-        )
-        return [row[len(prompt) :].tolist() for row, prompt in zip(rows, prompts, strict=True)]
-
-    def _start_next_round(self, request: _Request, settings: JsonObject) -> bool:
-        """Raise the request's limit and return True, unless its text is finished."""
-        tokens, limit, most = request.new_tokens, request.round_limit, request.max_new_tokens
-        was_forced = len(tokens) == most and settings["forced_eos_token_id"]
-        has_stopped = tokens and tokens[-1] in settings["eos_token_id"] and not was_forced
-        if has_stopped or not tokens or len(tokens) < limit:
-            return False
-        if limit < most:
-            request.round_limit = min(_ROUND_GROWTH * limit, most)
-            request.new_tokens = tokens if settings["num_beams"] == 1 else []  # beams start again
-            return True
-        if not request.must_end:
-            return False
-        why = "the most without a max_new_tokens."
-        if len(request.ids) + most == self._decoder_context:
+    def _check_end(self, job: _Job, settings: JsonObject) -> None:
+        if job.has_ended(settings) or not job.must_end:
+            return
+        most, why = job.max_new_tokens, "the most without a max_new_tokens."
+        if len(job.ids) + most == self._decoder_context:
             why = f"which fill the context of {self._decoder_context}. Shorten the prompt."
         raise BadValueError(
-            f"The text for prompt {request.prompt_index} has not ended after {most} new tokens, {why} "
+            f"The text for prompt {job.prompt_index} has not ended after {most} new tokens, {why} "
             f"To take it as far as it goes, give max_new_tokens={most} or truncation=True."
         )
+
+
+def _details(job: _Job, settings: JsonObject) -> Answer:
+    usage = {
+        "prompt_tokens": len(job.prompt),
+        "cached_tokens": job.cached_tokens,
+        "completion_tokens": len(job.text.ids),
+    }
+    return {"finish_reason": "stop" if job.has_ended(settings) else "length", "usage": usage}
 
 
 def _wanted_tokens(settings: JsonObject, length: int) -> int | None:
@@ -321,81 +576,23 @@ def _wanted_tokens(settings: JsonObject, length: int) -> int | None:
     return settings["max_length"] - length
 
 
-def _batches(requests: list[_Request], size: int) -> list[list[_Request]]:
-    """Batches of one round limit and of similar lengths."""
-    by_limit = defaultdict(list)
-    for request in sorted(
-        requests, key=lambda r: -len(r.source["input_ids"] if r.source else r.ids)
-    ):
-        by_limit[request.round_limit].append(request)
-    return [batch for group in by_limit.values() for batch in chunks(group, size)]
-
-
-def _as_prompt(item: object, label: str) -> Prompt:
-    if not isinstance(item, tuple | list | np.ndarray):
-        return as_string(item, label)
-    messages = [dict(message) for message in item if isinstance(message, Mapping)]
-    is_whole = all({"role", "content"} <= message.keys() for message in messages)
-    if not messages or len(messages) < len(item) or not is_whole:
-        raise BadTypeError(
-            f'{label} must be a string, or a chat: a list of dicts with "role" and "content". '
-            f"Got {shown(item)}."
-        )
-    return messages
-
-
-def _as_prompts(value: object) -> tuple[list[Prompt], bool]:
-    """The texts or chats, and whether there was a single one."""
-    items, single = as_list(value, "a text, a chat", lambda value: isinstance(value, str))
-    if items and isinstance(items[0], Mapping):
-        items, single = [items], True
-    return [_as_prompt(item, f"Prompt {index}") for index, item in enumerate(items)], single
-
-
-def _is_continued(prompt: Prompt) -> bool:
-    """Whether new text continues the prompt, rather than answering it in a new message."""
-    return isinstance(prompt, str) or prompt[-1]["role"] == "assistant"
-
-
-def _prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
-    if isinstance(prompt, str):
-        return run_tokenizer(tokenizer, [prompt])[0]["input_ids"]
-    if not tokenizer.chat_template:
-        raise BadValueError("This checkpoint has no chat template. Pass its prompt as a string.")
-    continues = _is_continued(prompt)
-    text = apply_chat_template(
-        tokenizer, prompt, add_generation_prompt=not continues, continue_final_message=continues
-    )
-    return run_tokenizer(tokenizer, [text], add_special_tokens=False)[0]["input_ids"]
-
-
-def _extended(prompt: Prompt, text: str) -> Prompt:
-    """The text or chat with the new text at its end."""
-    if isinstance(prompt, str):
-        return prompt + text
-    if _is_continued(prompt):
-        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + text}]
-    return [*prompt, {"role": "assistant", "content": text}]
-
-
-def decode_new_tokens(tokenizer: Tokenizer, ids: Sequence[int], continues: bool) -> str:
-    """The new text. If it `continues` a text, it keeps the leading spaces that SentencePiece drops."""
-    text = tokenizer.decode(ids, skip_special_tokens=True)
-    if not continues:
-        return text
-    tokens = tokenizer.convert_ids_to_tokens(ids, skip_special_tokens=True)
-    pieces = "".join(filter(None, tokens)).replace("<0x20>", WORD_START)  # a space as a byte
-    spaces = len(pieces) - len(pieces.lstrip(WORD_START))
-    return " " * spaces + text.lstrip(" ") if spaces else text
-
-
-def _check_stream(stream: object, texts: int, settings: JsonObject) -> None:
-    if not callable(stream):
+def _check_call(
+    stream: object, process: object, logprobs: int | None, prompts: int, settings: JsonObject
+) -> None:
+    if stream is not None and not callable(stream):
         raise BadTypeError(f"stream must be a function of each new piece of text, got {stream!r}.")
-    if texts > 1:
+    if process is not None and not callable(process):
+        raise BadTypeError(f"process must be a function (logits, ids, lengths), got {process!r}.")
+    if stream is not None and (texts := prompts * settings["num_return_sequences"]) > 1:
         raise BadValueError(f"stream follows one text, and this call makes {texts}.")
-    if settings["num_beams"] > 1:
-        raise BadValueError(
-            f"A search with {settings['num_beams']} beams knows its text only at the end. To "
-            "stream, give num_beams=1."
-        )
+    stepwise = {
+        "stream": stream,
+        "logprobs": logprobs,
+        "stop_strings": settings["stop_strings"] or None,
+    }
+    for name, value in stepwise.items():
+        if value is not None and settings["num_beams"] > 1:
+            raise BadValueError(
+                f"A search with {settings['num_beams']} beams knows its text only at the end. For "
+                f"{name}, give num_beams=1; for beams, {name}=None."
+            )

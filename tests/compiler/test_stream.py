@@ -7,7 +7,7 @@ import pytest
 
 import nnkit as nk
 from nnkit import models
-from nnkit.layers import kv_cache
+from nnkit.compiler import chunks
 from tests.compiler.streams import streamed
 from tests.support import (
     close,
@@ -129,9 +129,8 @@ def test_chunks_of_unequal_lengths_equal_predict(name):
     close(streamed(model, state, DATA, max_length=9), predicted(model, state, DATA), 1e-4)
 
 
-def test_a_long_chunk_reads_the_filled_part_of_the_cache(monkeypatch):
-    monkeypatch.setattr(kv_cache, "FEWEST_SCORES", 1)
-    monkeypatch.setattr(kv_cache, "QUERY_BLOCK", 1)
+def test_attention_reads_the_filled_blocks_of_its_cache(monkeypatch):
+    monkeypatch.setattr(chunks, "BLOCK", 3)
     model = X >> nk.attention(2, causal=True, kv_heads=1).using(bias=BIAS, mask=POSITIVE) >> CAUSAL
     state = random_state(model, DATA)
     got = streamed(model, state, DATA, widths=(2,), max_length=13)

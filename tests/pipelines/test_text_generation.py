@@ -1,12 +1,11 @@
 """Text generation: its limits, settings, samples and streams."""
 
-import numpy as np
 import pytest
 import transformers
 
 from nnkit import models
 from nnkit.pipelines import text_generation
-from nnkit.pipelines.text_generation import TextStreamer, decode_new_tokens
+from nnkit.pipelines.new_text import NewText, decode_new_tokens
 from tests.pipelines.checkpoints import VOCABULARY, edited
 from tests.support import (
     no_compilation,
@@ -124,7 +123,7 @@ def test_a_setting_that_is_not_followed_is_refused_where_it_acts(write, folders,
     with refused("num_beam_groups=2, which nnkit does not follow"):
         pipe("a", num_beams=2)
     pipe = writer(stop_strings=["b"], do_sample=True, num_beams=2, **dict.fromkeys(idle))
-    with refused("stop_strings=.'b'., do_sample=True, which nnkit does not follow with beams"):
+    with refused("do_sample=True, which nnkit does not follow with beams"):
         pipe("a")
     assert pipe("a", stop_strings=None, do_sample=False, num_beams=1) == expected
 
@@ -145,8 +144,8 @@ def test_a_stream_keeps_characters_whole_and_the_first_space():
     tokenizer = transformers.LlamaTokenizer({token: at for at, token in enumerate(tokens)}, [])
     ids = [3, 5, 6, 5, 6, 4, 3]
     pieces = []
-    stream = TextStreamer(tokenizer, pieces.append, continues=True)
+    stream = NewText(tokenizer, continues=True, stream=pieces.append)
     for token in ids:
-        stream(np.array([token]))
+        stream.add(token)
     assert pieces == [" a", "é", "é", "b", " a"]
     assert decode_new_tokens(tokenizer, ids, continues=False) == "aééb a"
