@@ -51,8 +51,22 @@ def token_time(path, tokens):
     return 1 / json.loads(done.stdout)[0]["avg_ts"]
 
 
-def contestants(folder, tokens, **sizes):
+def batch_time(path, rows, prompt, tokens):
+    """The seconds to read `rows` prompts of so many tokens, and to add `tokens` to each."""
+    threads = len(os.sched_getaffinity(0))
+    options = f"-c 2048 -npp {prompt} -ntg {tokens} -npl {rows} -t {threads} --output-format jsonl"
+    command = ["llama-batched-bench", "-m", path, *options.split()]
+    done = subprocess.run(command, check=True, capture_output=True, text=True)
+    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))["t"]
+
+
+def files(folder, **sizes):
     paths = {kind: folder / f"{kind}.gguf" for kind in ("F32", "Q8_0")}
     write(paths["F32"], **sizes)
     subprocess.run(["llama-quantize", *paths.values(), "Q8_0"], check=True, capture_output=True)
+    return paths
+
+
+def contestants(folder, tokens, **sizes):
+    paths = files(folder, **sizes)
     return {f"llama.cpp {kind}": partial(token_time, path, tokens) for kind, path in paths.items()}

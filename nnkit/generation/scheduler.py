@@ -218,7 +218,7 @@ class Scheduler:
 
     @property
     def _expected_rows(self) -> int:
-        return len(self._running) + len(self._waiting)
+        return min(len(self._running) + len(self._waiting), len(self._slots.all))
 
     def _decode(self) -> None:
         """One new token for each row that has read its prompt."""

@@ -235,7 +235,7 @@ class Slots:
         sizes = [size for size in self._batch_sizes if size >= rows]
         compiled = [size for size in sizes if self._key(like, size, 1) in self._compiled]
         if not compiled:
-            return next((size for size in sizes if size >= expected), sizes[-1])
+            return next(size for size in sizes if size >= expected)
         closest = self._key(like, sizes[0], 1)
         self._padded_steps[closest] += 1
         return sizes[0] if self._padded_steps[closest] > PATIENCE else compiled[0]

@@ -116,7 +116,8 @@ def test_each_caller_gets_what_it_gets_alone(name, monkeypatch):
         return turns
 
     with ThreadPoolExecutor(5) as pool:
-        turns = [turn for turns in pool.map(converse, range(10)) for turn in turns]
+        turns = [turn for turns in pool.map(converse, range(8)) for turn in turns]
+    turns += converse(8) + converse(9)
     assert any(cached for _, cached, _ in turns) and served._slots.capacity > 32
 
     predict = nk.build(model)[1]
