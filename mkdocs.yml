@@ -42,6 +42,8 @@ nav:
       - serving.md
       - pretrained.md
       - pipelines.md
+      - serving-text.md
+      - fine-tuning.md
       - generation.md
       - streaming.md
       - pytorch.md

@@ -112,7 +112,9 @@ def latency(chat, options):
             has_begun.set()
 
         with ThreadPoolExecutor(1) as pool:
-            running = pool.submit(chat, text(PROMPT), max_new_tokens=24, eos_token_id=[], stream=tick)
+            running = pool.submit(
+                chat, text(PROMPT), max_new_tokens=24, eos_token_id=[], stream=tick
+            )
             has_begun.wait()
             first_token(text(1000))
             running.result()
@@ -139,7 +141,9 @@ def memory(chat, options):
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * 4096
         arrays = sum(array.nbytes for array in jax.live_arrays())
         done = part * options.requests // 5
-        print(f"  {done:6} requests: {arrays / 1e6:.0f} MB of arrays, {resident / 1e6:.0f} MB resident")
+        print(
+            f"  {done:6} requests: {arrays / 1e6:.0f} MB of arrays, {resident / 1e6:.0f} MB resident"
+        )
 
 
 if __name__ == "__main__":

@@ -14,11 +14,11 @@ from concurrent.futures import CancelledError
 import uvicorn
 from fastapi import FastAPI
 from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, ConfigDict
 
 import nnkit as nk
-from nnkit import models
 
 
 class Completion(BaseModel):
@@ -67,7 +67,11 @@ def make_app(chat):
 
     @app.post("/v1/chat/completions")
     async def complete(body: Completion):
-        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": body.model}
+        head = {
+            "id": f"chatcmpl-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": body.model,
+        }
         parts = generate(body)
         first = await anext(parts)  # so that a bad request fails before the response has begun
         if not body.stream:
@@ -100,13 +104,15 @@ def make_app(chat):
         return StreamingResponse(events(first), media_type="text/event-stream")
 
     @app.exception_handler(nk.NNKitError)
+    @app.exception_handler(RequestValidationError)
     def refuse(request, error):
-        return JSONResponse({"error": {"message": str(error)}}, 400)
+        cause = error if isinstance(error, nk.NNKitError) else error.errors()
+        return JSONResponse({"error": {"message": str(cause)}}, 400)
 
     return app
 
 
 if __name__ == "__main__":
-    chat = models.pipeline("HuggingFaceTB/SmolLM2-135M-Instruct", slots=8)
+    chat = nk.models.pipeline("HuggingFaceTB/SmolLM2-135M-Instruct", slots=8)
     chat.warm_up(max_length=2048)
     uvicorn.run(make_app(chat), host="127.0.0.1", port=8000)

@@ -5,77 +5,58 @@ fill in each job's new tokens, and `_answer` turns those into a result. Beams ta
 """
 
 import itertools
-import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from nnkit import checks
-from nnkit.compiler.independence.layers import dependents
-from nnkit.compiler.state import all_leaves
-from nnkit.errors import BadFileError, BadTypeError, BadValueError
+from nnkit.errors import BadTypeError, BadValueError
 from nnkit.generation.generate import continued
 from nnkit.generation.logits_processors import Chained, Process, compiled, penalized
 from nnkit.generation.params import MOST_NEW_TOKENS, limited
-from nnkit.generation.scheduler import Request, Scheduler, Token, thread_settings
+from nnkit.generation.scheduler import Request, Scheduler, Token
 from nnkit.models.hub.repository import JsonObject
-from nnkit.pipelines.base import Answer, Assets
+from nnkit.pipelines.base import Answer
 from nnkit.pipelines.batching import (
-    BatchRunner,
-    ModelInputs,
-    bucket_by_length,
     chunks,
     next_power_of_two,
     pad_batch,
 )
-from nnkit.pipelines.examples import as_examples, assistant_mask, example_ids
 from nnkit.pipelines.generation_config import (
     as_sampling_params,
-    read_generation_config,
     sampling_key,
     settings_for,
-    token_ids,
 )
-from nnkit.pipelines.likelihood import log_likelihoods, scoring_model
+from nnkit.pipelines.language_model import LanguageModel
 from nnkit.pipelines.new_text import NewText, token_text
 from nnkit.pipelines.prompts import (
     Prompt,
     as_prompts,
     extended,
     is_continued,
-    prompt_ids,
     template_options,
 )
 from nnkit.pipelines.text import (
     Encoding,
-    TextPipeline,
-    as_texts,
-    context_length,
-    rows_to_truncate,
-    tokenize,
 )
 from nnkit.pipelines.token_rules import TokenRules
-
-T = TypeVar("T")
 
 # Where neither the checkpoint nor the call sets a limit:
 NEW_TOKENS = 256  # of a plain text, and of the first round of a search
 LONGEST_ANSWER = 4096
 _ROUND_GROWTH = 4
-_MIN_SOURCE_LENGTH = 32
 _CALL_OPTIONS = """
     stream key process logprobs details tools chat_template_kwargs truncation return_full_text
     batch_size progress
 """.split()
 
-_LOCK = threading.Lock()  # so that threads which call at once get the same scheduler
 _penalized = jax.jit(penalized)
 _follow_rules = jax.jit(TokenRules.__call__)
 
@@ -106,38 +87,8 @@ class _Job:
         return has_stop_token or self.text.has_stopped
 
 
-class TextGeneration(TextPipeline):
+class TextGeneration(LanguageModel):
     task = "text-generation"
-    _architectures = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-    _output_axes = ("batch", "time", "vocabulary")
-    _progress_unit = ("texts", 16)
-
-    @classmethod
-    def _load_assets(cls, assets: Assets) -> None:
-        assets.load_tokenizer()
-        assets.generation_config = read_generation_config(assets)
-
-    @property
-    def _has_encoder(self) -> bool:
-        return "source" in self._graph.inputs
-
-    @property
-    def _input_names(self) -> tuple[str, ...]:
-        return ("source", "source_mask", "ids") if self._has_encoder else ("ids",)
-
-    @cached_property
-    def _decoder_context(self) -> int | None:
-        positions = self._assets.config.get("max_position_embeddings")
-        return context_length(dependents(self._graph, {"ids"}), positions)
-
-    def _made_once(self, name: str, make: Callable[[], T]) -> T:
-        """What `make` gave for the state as it is now: its dicts may have been edited since."""
-        leaves = {path: leaf for path, (_, leaf) in all_leaves(self.state).items()}
-        key = thread_settings(self.state), {path: id(leaf) for path, leaf in leaves.items()}
-        with _LOCK:
-            if name not in vars(self) or vars(self)[name][0] != key:
-                vars(self)[name] = key, make(), leaves  # which keep their ids while they live
-            return vars(self)[name][1]
 
     @property
     def _scheduler(self) -> Scheduler:
@@ -238,165 +189,6 @@ class TextGeneration(TextPipeline):
             )
         ]
         self._scheduler.warm_up(length, requests)
-
-    def score(self, texts: Any, /, *, batch_size: int | None = None) -> Any:
-        """The log-likelihood of each text or chat: the sum over its tokens after the first.
-
-        An encoder-decoder takes a list of `(source, target)`, and sums over the whole target.
-        """
-        sources: list[Encoding] = []
-        if self._has_encoder:
-            pairs, single = as_texts(texts, pairs=True)
-            if any(isinstance(pair, str) for pair in pairs):
-                raise BadTypeError("An encoder-decoder scores a list of (source, target) pairs.")
-            sources = self._sources([pair[0] for pair in pairs], False)
-            start = self._start_token(self._assets.generation_config)
-            rows = [[start, *example_ids(self.tokenizer, pair[1], {})] for pair in pairs]
-        else:
-            items, single = as_prompts(texts)
-            rows = [example_ids(self.tokenizer, item, {}) for item in items]
-        self._check_lengths(rows, "Split or shorten it.")
-
-        def other_inputs(indices: list[int]) -> ModelInputs:
-            if not sources:
-                return {}
-            batch = [sources[index] for index in indices]
-            length = self._source_length(max(len(source["input_ids"]) for source in batch))
-            return self._collate_sources(batch, length)
-
-        def make() -> BatchRunner:
-            return BatchRunner(scoring_model(self._graph), self.state)
-
-        runner, lengths = self._made_once("_last_scorer", make), [len(row) - 1 for row in rows]
-        tokens = self._batch_size(None, *self._batch_tokens)
-        most = (
-            tokens // self._source_length(max(len(s["input_ids"]) for s in sources))
-            if sources
-            else tokens
-        )
-        most = max(most, 1) if batch_size is None else checks.integer("batch_size", batch_size)
-        price = tokens * runner.price(sum(lengths) / tokens)
-        buckets = bucket_by_length(lengths, self._decoder_context, tokens, most, price)
-        totals = log_likelihoods(runner, rows, buckets, other_inputs)
-        return float(totals[0]) if single else totals
-
-    def examples(
-        self,
-        conversations: Any,
-        /,
-        *,
-        tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        truncation: bool = False,
-    ) -> tuple[list[np.ndarray], list[np.ndarray], list[np.ndarray]]:
-        """Texts or chats as `(x, y, weights)` for `fit`, in rows of unequal length.
-
-        `y` holds each next token. Its weight is 1 in a text and in the assistant's turns of a chat,
-        and 0 elsewhere. An example past the context raises, unless `truncation` keeps its start.
-        """
-        checks.flags(truncation=truncation)
-        if self._has_encoder:
-            raise BadValueError(
-                "examples is for decoders. Give an encoder-decoder the sources of encode, with the "
-                "targets' tokens as ids and as targets, one step apart."
-            )
-        rows, masks, limit = [], [], self._decoder_context if truncation else None
-        for index, (example, own_tools) in enumerate(as_examples(conversations)):
-            options = template_options(
-                tools if own_tools is None else own_tools, chat_template_kwargs
-            )
-            rows.append(example_ids(self.tokenizer, example, options)[:limit])
-            mask = np.ones(len(rows[-1]), bool)
-            if not isinstance(example, str):
-                mask = assistant_mask(self.tokenizer, example, options, f"Chat {index}")[:limit]
-                if not mask[1:].any():
-                    raise BadValueError(
-                        f"Chat {index} has no token of the assistant's among its {len(mask)} tokens"
-                        f"{' that fit the context' * truncation}. Drop the chat."
-                    )
-            masks.append(mask[1:].astype(np.float32))
-        self._check_lengths(rows, "Shorten it, or give truncation=True to keep its start.")
-        arrays = [np.array(row, np.int32) for row in rows]
-        return [row[:-1] for row in arrays], [row[1:].copy() for row in arrays], masks
-
-    def _check_lengths(self, rows: list[list[int]], remedy: str) -> None:
-        """Raise unless each row has a token to predict, and fits the context."""
-        context = self._decoder_context
-        for index, row in enumerate(rows):
-            if len(row) < 2:
-                raise BadValueError(
-                    f"Text {index} has fewer than two tokens, and the model predicts only those "
-                    "after the first. Put tokenizer.bos_token before it, or drop it."
-                )
-            if context is not None and len(row) > context:
-                raise BadValueError(
-                    f"Text {index} has {len(row)} tokens, and the context holds {context}. {remedy}"
-                )
-
-    def encode(self, prompts: Any, /, *, truncation: bool = False) -> ModelInputs:
-        """The model's inputs, padded at the end. An encoder-decoder's `ids` hold its start alone."""
-        items, settings = as_prompts(prompts)[0], self._assets.generation_config
-        if not self._has_encoder:
-            rows = self._decoder_prompts(items, settings, {}, 0, truncation)
-            return self._collate([{"input_ids": ids} for ids in rows])
-        starts = np.full((len(items), 1), self._start_token(settings), np.int32)
-        return self._collate_sources(self._sources(items, truncation)) | {"ids": starts}
-
-    def _start_token(self, settings: JsonObject) -> int:
-        """The token from which a decoder starts without a prompt."""
-        names = ["decoder_start_token_id"] * self._has_encoder + ["bos_token_id"]
-        for name, values in itertools.product(names, [settings, self._assets.config]):
-            if values.get(name) is not None:
-                if len(tokens := set(token_ids(name, values[name]))) != 1:
-                    raise BadValueError(f"{name} must be one token, got {values[name]!r}.")
-                return tokens.pop()
-        if self._has_encoder:
-            raise BadFileError(f"{self._assets.name} has no decoder_start_token_id.")
-        raise BadValueError("A prompt is empty, and this model has no token to start a text with.")
-
-    def _sources(self, prompts: Sequence[Prompt], truncation: bool) -> list[Encoding]:
-        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-        if len(texts) < len(prompts):
-            raise BadValueError("An encoder-decoder takes no chat. Pass its prompt as a string.")
-        return tokenize(self.tokenizer, texts, self._context, truncation)
-
-    def _collate_sources(self, rows: Sequence[Encoding], length: int | None = None) -> ModelInputs:
-        inputs = self._collate(rows, length)
-        return {"source": inputs["ids"], "source_mask": inputs["mask"]}
-
-    def _source_length(self, tokens: int) -> int:
-        length = max(next_power_of_two(tokens), _MIN_SOURCE_LENGTH)
-        return min(length, self._context or length)
-
-    def _padded_sources(self, source: Encoding | None, longest: int) -> list[ModelInputs]:
-        """An encoder's inputs in each size from its own to that of the `longest` source."""
-        if source is None:
-            return [{}]
-        own = len(source["input_ids"])
-        sizes = {self._source_length(min(own << n, max(own, longest))) for n in range(32)}
-        return [self._collate_sources([source], size) for size in sorted(sizes)]
-
-    def _decoder_prompts(
-        self,
-        prompts: Sequence[Prompt],
-        settings: JsonObject,
-        template: JsonObject,
-        room: int,
-        truncation: bool,
-    ) -> list[list[int]]:
-        """The prompts' ids. `truncation` cuts one that fills the context, to leave `room` after it."""
-        rows = [
-            prompt_ids(self.tokenizer, prompt, template) or [self._start_token(settings)]
-            for prompt in prompts
-        ]
-        if (context := self._decoder_context) is None:
-            return rows
-        kept = context - min(room, context // 2)
-        for index in rows_to_truncate(rows, context - min(room, 1), truncation, "end"):
-            ids = rows[index]
-            bos = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
-            rows[index] = bos + ids[len(ids) - kept + len(bos) :]
-        return rows
 
     def _settings(self, options: JsonObject) -> JsonObject:
         """Those of a call. A special token is no part of the text, so as a stop string it is an id."""
