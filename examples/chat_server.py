@@ -57,9 +57,9 @@ def make_app(chat):
         options = {name: value for name, value in options.items() if value is not None}
         options |= {"stream": stream, "details": True, "return_full_text": False}
         call = asyncio.ensure_future(run_in_threadpool(chat, body.messages, **options))
-        call.add_done_callback(lambda _: pieces.put_nowait(None))
+        call.add_done_callback(lambda done: pieces.put_nowait(done.exception()))
         try:
-            while (piece := await pieces.get()) is not None:
+            while isinstance(piece := await pieces.get(), str):
                 yield piece
             yield call.result()[0]
         finally:
