@@ -1,5 +1,7 @@
 """Audio as an input: from what users hold to one channel of floats at a model's sampling rate."""
 
+import io
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,17 +9,20 @@ import numpy as np
 
 from nnkit import checks
 from nnkit.compiler.host import as_array
-from nnkit.errors import BadTypeError, BadValueError, import_extra
+from nnkit.errors import BadFileError, BadTypeError, BadValueError, file_errors, import_extra
+from nnkit.paths import local_path
 from nnkit.pipelines.base import as_list, shown
 
 _MAX_CHANNELS = 8
+_MAX_TAGS = 2048  # bytes that may follow a file's audio
 _MAX_PEAK = 8  # a filter may overshoot 1, but not by this much
+_KEYS = ("raw", "array", "bytes", "path")  # of a dict, as transformers and datasets name them
 _FORMS = 'Pass {"raw": array, "sampling_rate": rate}, (array, rate), or sampling_rate=.'
 
 
 def as_clips(value: object, rate: object, model_rate: int) -> tuple[list[np.ndarray], bool]:
     """The clips at the model's rate, and whether there was a single one. `rate` is the call's."""
-    items, single = as_list(value, "an array of samples with its rate", _is_one_clip)
+    items, single = as_list(value, "an audio file, or samples with their rate,", _is_one_clip)
     return [_as_clip(item, rate, model_rate, f"Clip {i}") for i, item in enumerate(items)], single
 
 
@@ -49,25 +54,69 @@ def _has_rate(value: object) -> bool:
 def _is_one_clip(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return _has_rate(value) or (len(value) > 0 and _is_number(value[0]))
-    is_array = hasattr(value, "shape") and getattr(value, "dtype", None) != np.dtype(object)
-    return is_array or isinstance(value, Mapping | str | bytes)
+    is_column = getattr(getattr(value, "dtype", None), "kind", None) in ("O", "U", "T")
+    is_array = hasattr(value, "shape") and not is_column
+    return is_array or isinstance(value, Mapping) or _is_file(value)
+
+
+def _is_file(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | bytes | bytearray | io.IOBase)
+
+
+def _read(file: Any, label: str) -> tuple[np.ndarray, int]:
+    """The mean of the channels of a file, and its rate. `file` is a path, bytes or an open file."""
+    soundfile = import_extra("soundfile", "pipelines")
+    if isinstance(file, str | os.PathLike):
+        file = local_path(file)
+        label = f"{label} ({file})"
+        with file_errors("read", file):
+            file = file.read_bytes()
+    elif isinstance(file, io.TextIOBase):
+        raise BadTypeError(f"{label} is a file that is open for text. Open it with 'rb'.")
+    elif isinstance(file, io.IOBase):
+        with file_errors("read", label):
+            file = file.read()
+    stream = io.BytesIO(file)
+    try:
+        with soundfile.SoundFile(stream) as sound:
+            # All at once: soundfile seeks between two reads, which garbles an MP3.
+            samples = sound.read(sound.frames, "float32", always_2d=True)
+            unread, may_stop_early = len(file) - stream.tell(), sound.format in ("MP3", "OGG")
+    except (soundfile.LibsndfileError, ValueError, MemoryError) as error:
+        reason = getattr(error, "error_string", "Its header gives no length that could be read.")
+        raise BadFileError(
+            f"{label} is damaged, or is no audio that soundfile reads. {reason} It reads WAV, "
+            "FLAC, Ogg and MP3, among others. Convert M4A, WebM or a video to one of them, and "
+            "pass samples without a header as an array."
+        ) from None
+    if unread > _MAX_TAGS and (may_stop_early or not len(samples)):
+        raise BadFileError(
+            f"{label} goes on for {unread:,} bytes past the {len(samples) / sound.samplerate:.1f} "
+            "seconds that its header tells of, as a stream or files that were joined do. soundfile "
+            "would leave those unread. Convert it first, as with `ffmpeg -i FILE out.wav`."
+        )
+    return samples.mean(1), sound.samplerate
 
 
 def _samples_and_rate(clip: Any, rate: object, label: str) -> tuple[object, int]:
     stated = None
     if isinstance(clip, Mapping):
         stated = clip.get("sampling_rate")
-        clip = clip.get("raw", clip.get("array"))
+        clip = next((clip[key] for key in _KEYS if clip.get(key) is not None), clip)
     elif _has_rate(clip):
         clip, stated = sorted(clip, key=_is_number)
-    if not hasattr(clip, "shape") and not isinstance(clip, tuple | list):
+    rates = [stated, rate]
+    if _is_file(clip):
+        clip, stored = _read(clip, label)
+        rates.insert(0, stored)
+    elif not hasattr(clip, "shape") and not isinstance(clip, tuple | list):
         raise BadTypeError(
-            f"{label} must be an array of samples, got {shown(clip)}. Read a file with "
-            f"scipy.io.wavfile.read or soundfile.read. {_FORMS}"
+            f"{label} must be a file's path or bytes, or an array of samples; got {shown(clip)}."
         )
-    if stated is not None and rate is not None and stated != rate:
-        raise BadValueError(f"{label} has the rate {stated}, and the call says {rate}.")
-    rate = rate if stated is None else stated
+    rate, *others = [given for given in rates if given is not None] or [None]
+    for other in others:
+        if other != rate:
+            raise BadValueError(f"{label} has the rate {rate}, and the call says {other}.")
     if rate is None:
         raise BadValueError(f"{label} needs its sampling rate. {_FORMS}")
     if not (hertz := checks.number("sampling_rate", rate, 1000, ends="[)")).is_integer():

@@ -6,8 +6,10 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -33,7 +35,7 @@ from nnkit.models.hub.folders import CONFIG, PROCESSOR_FILES, TOKENIZER_CONFIG, 
 from nnkit.models.hub.pretrained import ModelClass
 from nnkit.models.hub.repository import JsonObject, Repository
 from nnkit.models.hub.sentence_transformers import SentenceConfig
-from nnkit.pipelines.batching import BatchRunner, ListProgress, ModelInputs
+from nnkit.pipelines.batching import BatchRunner, ListProgress, ModelInputs, ModelOutputs
 from nnkit.pipelines.tokenizer_class import tokenizer_class
 
 T = TypeVar("T")
@@ -132,6 +134,7 @@ class Pipeline:
     task: ClassVar[str]
     _architectures: ClassVar[tuple[str, ...]]  # how the names of transformers' classes for it end
     _output_axes: ClassVar[tuple[str, ...]]  # of its model; it has labels if the last is "classes"
+    _output_keys: ClassVar[tuple[str, ...]] = ()  # if its model gives a dict of such outputs
     _classifier_tasks: ClassVar[tuple[str, ...]] = ()  # what `replace` with a new head can give
     _progress_unit: ClassVar[tuple[str, int]]  # what progress counts, and from how many it shows
 
@@ -161,6 +164,23 @@ class Pipeline:
 
     def encode(self, inputs: Any, /) -> ModelInputs:
         """The model's inputs, as NumPy arrays by name, for `fit` or `predict`."""
+        raise NotImplementedError
+
+    def warm_up(self, max_length: int | None = None) -> None:
+        """Compile now, so that no later call with the default `batch_size` does.
+
+        That holds for lists of any size, and texts of up to `max_length` tokens: by default, the
+        model's context.
+        """
+        if max_length is not None:
+            raise BadValueError(
+                f"max_length counts the tokens of a text, and the task {self.task!r} reads none. "
+                "Call warm_up() without it."
+            )
+        self._compile()
+
+    def _compile(self) -> None:
+        """`warm_up` of a task whose model reads inputs of one size."""
         raise NotImplementedError
 
     @property
@@ -201,7 +221,7 @@ class Pipeline:
         self,
         batches: Sequence[Sequence[int]],
         inputs: Iterable[ModelInputs],
-        postprocess: Callable[[int, np.ndarray], T],
+        postprocess: Callable[[int, ModelOutputs], T],
         progress: bool,
     ) -> list[T]:
         """`postprocess(index, output)` for each item in order. `batches` holds the items' indices."""
@@ -209,8 +229,8 @@ class Pipeline:
         total = sum(map(len, batches))
         with self._progress(total, progress) as report:
             for indices, outputs in zip(batches, self._runner(inputs), strict=True):
-                for index, output in zip(indices, outputs, strict=False):  # less the padding rows
-                    results[index] = postprocess(index, output)
+                for row, index in enumerate(indices):  # any further rows are padding
+                    results[index] = postprocess(index, jax.tree.map(itemgetter(row), outputs))
                 report(len(results))
         return [results[index] for index in range(total)]
 
@@ -255,6 +275,23 @@ class Pipeline:
                 f"has {listing(program.inputs.specs)}."
             )
         require_fit(program, self.state, None, "The state")
+        if self._output_keys:
+            self._check_dict_output()
+        else:
+            self._check_one_output()
+
+    def _check_dict_output(self) -> None:
+        outputs = self.model if isinstance(self.model, Mapping) else {}
+        for key in self._output_keys:
+            rank = len(output_shape(Graph(outputs[key]))) if key in outputs else 0
+            if not rank or (rank != len(self._output_axes) and "..." not in self._output_axes):
+                raise BadValueError(
+                    f"The task {self.task!r} needs a model that gives a dict with "
+                    f"{listing(self._output_keys)}, each of shape ({', '.join(self._output_axes)}). "
+                    "For a model with a new head, also give its labels=."
+                )
+
+    def _check_one_output(self) -> None:
         shape = output_shape(self._graph)
         if len(shape) != len(self._output_axes):
             raise BadValueError(
@@ -308,8 +345,8 @@ def unknown_option(name: str, known: Iterable[str]) -> BadTypeError:
 
 def _with_known_options(method: Callable[..., T]) -> Callable[..., T]:
     """Make an unknown keyword an error that lists the known ones, unless the method takes any."""
-    spec = inspect.getfullargspec(method)
-    known = spec.args[2:] + spec.kwonlyargs  # all but `self` and the inputs
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    known = [option.name for option in parameters if option.kind != option.POSITIONAL_ONLY]
 
     @functools.wraps(method)
     def checked(*args: object, **options: object) -> T:
@@ -318,7 +355,7 @@ def _with_known_options(method: Callable[..., T]) -> Callable[..., T]:
                 raise unknown_option(name, known)
         return method(*args, **options)
 
-    return method if spec.varkw else checked
+    return method if inspect.getfullargspec(method).varkw else checked
 
 
 def shown(value: object) -> str:

@@ -4,9 +4,9 @@ import math
 import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -24,12 +24,16 @@ from nnkit.graph.nodes import Model
 
 T = TypeVar("T")
 ModelInputs = dict[str, np.ndarray]
+ModelOutputs: TypeAlias = Any  # a NumPy array, or a dict of them
+BatchShape = tuple[int, int]  # rows and length
 
 _MIN_LENGTH = 16
 _MANY_BATCHES = 8
 # Few shapes serve a list of up to so many batches, until a pipeline has read so many in all.
 _SHORT_LIST, _FIRST_BATCHES = 16, 64
 _WEIGHTS_PER_COMPILATION = 130e6  # a batch through so many takes about as long as one
+_SMALL_BATCH = 1 / 8  # of a full one
+_BATCH_OVERHEAD = 1 / 32  # of a full batch's time, which any batch takes to read the weights
 _THREADS = 2  # on CPU, a second batch uses the cores that the first leaves idle between products
 _MAX_PENDING = 8
 _SECONDS_BETWEEN_LINES = 10
@@ -117,15 +121,54 @@ def _padded_lengths(lengths: np.ndarray, min_saving: int) -> list[int]:
     return sizes
 
 
+def warm_up_shapes(max_length: int, context: int | None, tokens: int) -> set[BatchShape]:
+    """Few shapes that serve any list of texts: one row, a small batch, and a full one of `tokens`.
+
+    The lengths are powers of two. Full batches, where padding costs most, also have one in between.
+    """
+    longest = _next_size(max_length)
+    longest = min(longest, context or longest)
+
+    def shape(budget: float, length: int) -> BatchShape:
+        length = min(length, longest)
+        return max(int(budget / length), 1), length
+
+    powers = [_MIN_LENGTH << doublings for doublings in range(longest.bit_length())]
+    small = {shape(budget, length) for length in powers for budget in (1, tokens * _SMALL_BATCH)}
+    return small | {shape(tokens, power * quarters // 4) for power in powers for quarters in (3, 4)}
+
+
+def bucket_by_shape(
+    lengths: Sequence[int], shapes: Collection[BatchShape], tokens: int
+) -> list[Bucket]:
+    """Batches of the given shapes, the longest texts first. A full batch has about `tokens`.
+
+    Each takes the shape that costs least for each real token in it.
+    """
+    order = np.argsort(np.negative(lengths), kind="stable").tolist()
+
+    def cost(bucket: Bucket) -> float:
+        real = sum(lengths[index] for index in bucket.indices)
+        return (bucket.rows * bucket.length + tokens * _BATCH_OVERHEAD) / real
+
+    buckets: list[Bucket] = []
+    start = 0
+    while start < len(order):
+        choices = [Bucket(order[start : start + rows], rows, length) for rows, length in shapes]
+        buckets.append(min((b for b in choices if b.length >= lengths[order[start]]), key=cost))
+        start += buckets[-1].rows
+    return buckets
+
+
 class BatchRunner:
-    """Runs a model with one output, optimized for inference, on a stream of batches."""
+    """Runs a model, optimized for inference, on a stream of batches."""
 
     def __init__(self, model: Model, state: ModelState) -> None:
         self._leaves = all_leaves(state)
         program, state = inference_program(model, state, None)
 
-        def forward(state: ModelState, inputs: ModelInputs) -> Array:
-            return wide(program.apply(state, inputs, False).outputs)
+        def forward(state: ModelState, inputs: ModelInputs) -> Array | dict[str, Array]:
+            return jax.tree.map(wide, program.apply(state, inputs, False).outputs)
 
         self._inputs = program.inputs
         self._state = jax.device_put(state)
@@ -158,18 +201,24 @@ class BatchRunner:
             future = self._compiled[shapes] = pool.submit(lowered.compile)
         return future
 
-    def _output(self, compiled: Future[jax.stages.Compiled], inputs: ModelInputs) -> np.ndarray:
-        output = np.asarray(compiled.result()(self._state, inputs))
-        if not (output < np.inf).all():
+    def compile(self, batches: Iterable[ModelInputs]) -> None:
+        """Compile for the shapes of these batches, without running them."""
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for future in [self._compiled_for(inputs, pool) for inputs in batches]:
+                future.result()
+
+    def _output(self, compiled: Future[jax.stages.Compiled], inputs: ModelInputs) -> ModelOutputs:
+        output = jax.tree.map(np.asarray, compiled.result()(self._state, inputs))
+        if not all((array < np.inf).all() for array in jax.tree.leaves(output)):
             raise NonFiniteError(
                 "The model's output holds a NaN or an infinity. In float16 the cause is likely an "
                 "overflow: use bfloat16 or float32. Else nk.build(model, debug=True) names the layer."
             )
         return output
 
-    def __call__(self, batches: Iterable[ModelInputs]) -> Iterator[np.ndarray]:
+    def __call__(self, batches: Iterable[ModelInputs]) -> Iterator[ModelOutputs]:
         """The output for each batch, in at least float32."""
-        pending: deque[Future[np.ndarray]] = deque()
+        pending: deque[Future[ModelOutputs]] = deque()
         pool, compilers = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
         try:
             for inputs in batches:

@@ -41,6 +41,13 @@ def score_function(graph: Graph, for_logits: ScoreFunction = softmax) -> ScoreFu
     return np.asarray if end is not None and end.squash in ("softmax", "sigmoid") else for_logits
 
 
+def logit_function(graph: Graph) -> ScoreFunction:
+    """The identity, or the logarithm if the model ends in a softmax or a sigmoid of its own."""
+    if score_function(graph) is softmax:
+        return np.asarray
+    return lambda scores: np.log(np.maximum(scores, np.finfo(scores.dtype).tiny))
+
+
 def top_indices(scores: np.ndarray, count: int | None) -> list[int]:
     return np.argsort(-scores, kind="stable")[:count].tolist()
 

@@ -136,6 +136,10 @@ class SentenceEmbedding(_SentencePipeline):
             inputs["prompt_length"] = np.array([len(row["prompt"]) for row in rows], np.int32)
         return inputs
 
+    def _example_rows(self) -> list[Encoding]:
+        (row,) = super()._example_rows()
+        return [row, row | {"prompt": []}] if "prompt_length" in self._graph.inputs else [row]
+
     def encode(
         self,
         texts: Any,

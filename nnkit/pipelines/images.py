@@ -11,11 +11,12 @@ from nnkit.compiler.host import as_array
 from nnkit.errors import BadFileError, BadTypeError, BadValueError, file_errors, import_extra
 from nnkit.paths import local_path
 from nnkit.pipelines.base import Assets, Pipeline, as_list, shown
-from nnkit.pipelines.batching import ModelInputs, chunks, next_power_of_two, pad_batch
+from nnkit.pipelines.batching import ModelInputs, ModelOutputs, chunks, next_power_of_two, pad_batch
 
 T = TypeVar("T")
 PilImage: TypeAlias = Any
 
+_BATCH_SIZES = (8, 64)  # on CPU, and on an accelerator
 _CHANNELS = (1, 3, 4)
 _OVERSHOOT = 0.25  # of white, by which resampling may ring at an edge
 
@@ -52,16 +53,29 @@ class ImagePipeline(Pipeline):
             return {"images": self.encode(np.zeros((8, 8, 3), np.uint8))["images"][:0]}
         return {"images": np.stack(self._preprocess(items, range(len(items))))}
 
+    def _compile(self) -> None:
+        wide, tall = (
+            self.encode(np.zeros(shape, np.uint8))["images"] for shape in [(8, 16), (16, 8)]
+        )
+        if wide.shape != tall.shape:
+            raise BadValueError(
+                f"The image processor of {self._assets.name} gives an image a shape that depends on "
+                "its own, and each shape compiles. In place of warm_up, call the pipeline on an "
+                "image of each size that it will read."
+            )
+        doublings = self._batch_size(None, *_BATCH_SIZES).bit_length()
+        self._runner.compile({"images": wide.repeat(1 << n, 0)} for n in range(doublings))
+
     def _predict(
         self,
         images: object,
-        postprocess: Callable[[int, np.ndarray], T],
+        postprocess: Callable[[int, ModelOutputs], T],
         batch_size: int | None,
         progress: bool,
     ) -> T | list[T]:
         """Run the model, and give `postprocess(index, output)` for one image or for each of a list."""
         items, single = as_list(images, "an image", _is_one_image)
-        size = self._batch_size(batch_size, cpu=8, accelerator=64)
+        size = self._batch_size(batch_size, *_BATCH_SIZES)
         rows = min(next_power_of_two(len(items)), size)
         batches = chunks(range(len(items)), size)
         arrays = (pad_batch(self._preprocess(items, indices), rows) for indices in batches)

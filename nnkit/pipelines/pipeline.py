@@ -18,15 +18,20 @@ from nnkit.pipelines.base import TASKS, Assets, Pipeline
 from nnkit.pipelines.classification import ImageClassification, TextClassification
 from nnkit.pipelines.embedding import Reranking, SentenceEmbedding
 from nnkit.pipelines.fill_mask import FillMask
+from nnkit.pipelines.image_features import ImageFeatureExtraction
+from nnkit.pipelines.question_answering import QuestionAnswering
 from nnkit.pipelines.speech_recognition import SpeechRecognition
 from nnkit.pipelines.text_generation import TextGeneration
 from nnkit.pipelines.token_classification import TokenClassification
+from nnkit.pipelines.zero_shot import ZeroShotClassification
 
 # The tasks that need a head. Of those that share one, the first is the default.
 _WITH_HEADS = (
     TextClassification,
     Reranking,
+    ZeroShotClassification,
     TokenClassification,
+    QuestionAnswering,
     FillMask,
     ImageClassification,
     SpeechRecognition,
@@ -38,8 +43,9 @@ _ALIASES = {
     "ner": TokenClassification.task,
     "text2text-generation": TextGeneration.task,
 }
-_NOT_TEXT = ("image_size", "num_channels", "num_mel_bins", "vision_config")  # keys of a config
 _MOST_SLOTS = 256
+_IMAGES_ALONE = ("image_size", "num_channels")  # keys of a config
+_NOT_TEXT = (*_IMAGES_ALONE, "num_mel_bins", "vision_config")
 
 
 def pipeline(
@@ -54,12 +60,13 @@ def pipeline(
     """A checkpoint as a function from texts, images or audio to answers. It needs no PyTorch.
 
     `task` defaults to the one that the checkpoint was made for: "sentence-embedding", "reranking",
-    "text-classification", "token-classification", "fill-mask", "text-generation",
-    "image-classification" or "automatic-speech-recognition". `quantize=True` stores the matrices
-    as int8, in the fast form of `models.quantize`. It needs the `pipelines` extra.
+    "text-classification", "zero-shot-classification", "token-classification", "question-answering",
+    "fill-mask", "text-generation", "image-classification", "image-feature-extraction" or
+    "automatic-speech-recognition". `quantize=True` stores the matrices as int8, in the fast form
+    of `models.quantize`. It needs the `pipelines` extra.
 
     The result has `model` and `state`; `encode(inputs)`, which gives the model's inputs, ready for
-    `fit`; and `replace(model=, state=, labels=)`.
+    `fit`; `replace(model=, state=, labels=)`; and `warm_up()`, which compiles ahead of the calls.
     """
     checks.flags(quantize=quantize)
     names = [*TASKS, *_ALIASES]
@@ -78,7 +85,7 @@ def pipeline(
             "batch_size instead."
         )
     task_type._load_assets(assets)
-    bare = task_type is SentenceEmbedding
+    bare = task_type in (SentenceEmbedding, ImageFeatureExtraction)
     model, state = load(assets.repository, dtype, bare=bare, config=assets.config)
     has_labels = task_type._output_axes[-1] == "classes"
     result = task_type(assets, model, state, assets.labels if has_labels else None)
@@ -96,6 +103,8 @@ def _choose_task(assets: Assets, wanted: str | None) -> str:
         tasks = [task for task in tasks if task != TextGeneration.task]
     elif assets.bare_head in ("tokens", "pooled"):
         tasks.append(SentenceEmbedding.task)
+    if any(key in assets.config for key in _IMAGES_ALONE):
+        tasks.append(ImageFeatureExtraction.task)
     if wanted in tasks:
         return wanted
     if wanted is None:

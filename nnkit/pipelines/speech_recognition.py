@@ -75,9 +75,10 @@ class SpeechRecognition(Pipeline):
     ) -> Any:
         """For each clip of any length, `{"text"}`; with `return_timestamps`, also `"chunks"`.
 
-        A clip is `{"raw": array, "sampling_rate": rate}`, `(array, rate)`, or an array beside
-        `sampling_rate`. The language is detected unless given, and `task="translate"` gives
-        English. `key`, `truncation` and `options` are those of text generation.
+        A clip is a file's path or bytes, `{"raw": array, "sampling_rate": rate}`, `(array, rate)`,
+        or an array beside `sampling_rate`. The language is detected unless given, and
+        `task="translate"` gives English. `key`, `truncation` and `options` are those of text
+        generation.
         """
         settings = settings_for(self._assets.generation_config, options, _CALL_OPTIONS)
         if settings["num_return_sequences"] > 1:
@@ -127,6 +128,16 @@ class SpeechRecognition(Pipeline):
         start = self._assets.generation_config["decoder_start_token_id"]
         return {"source": source, "ids": np.full((len(clips), 1), start, np.int32)}
 
+    def _compile(self) -> None:
+        """Decode a silent window in each way that `_transcribe` may: timed or not, and after a loop."""
+        settings = settings_for(self._assets.generation_config, {}, _CALL_OPTIONS)
+        window = self._features(np.zeros(1, np.float32))
+        key = jax.random.fold_in(sampling_key(None), 0)
+        has_times = "no_timestamps_token_id" in settings
+        ways = [(settings, False), (settings, has_times), (_against_loops(settings), has_times)]
+        for way, timed in ways:
+            self._decode_window(window, self._prompt(window, way, timed), way, timed, key)
+
     def _features(self, samples: np.ndarray) -> np.ndarray:
         """The log-mel spectrogram, `(frames, mels)`, padded with silence to at least one window."""
         extractor = self._assets.processor
@@ -172,7 +183,7 @@ class SpeechRecognition(Pipeline):
             if ran_out and not timed and "no_timestamps_token_id" in settings:
                 return self._transcribe(samples, settings, True, truncation, key, report)
             if ran_out and _has_no_segment(tokens, first) and not settings["no_repeat_ngram_size"]:
-                stricter = settings | {"no_repeat_ngram_size": _NGRAM_SIZE_AFTER_LOOP}
+                stricter = _against_loops(settings)
                 tokens, ran_out = self._decode_window(window, prompt, stricter, timed, window_key)
             if ran_out and _has_no_segment(tokens, first):
                 seconds = frame * extractor.hop_length / extractor.sampling_rate
@@ -261,6 +272,11 @@ class SpeechRecognition(Pipeline):
         ]
         text = "".join(chunk["text"] for chunk in chunks)
         return {"text": text, "chunks": chunks} if timed else {"text": text}
+
+
+def _against_loops(settings: JsonObject) -> JsonObject:
+    size = settings["no_repeat_ngram_size"] or _NGRAM_SIZE_AFTER_LOOP
+    return settings | {"no_repeat_ngram_size": size}
 
 
 def _has_no_segment(tokens: list[int], first: int) -> bool:

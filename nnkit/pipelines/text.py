@@ -1,5 +1,6 @@
 """Text as an input: from what users hold to strings, to tokens, and to padded batches."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -7,10 +8,19 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from nnkit import checks
-from nnkit.errors import BadTypeError, BadValueError, import_extra, listing
+from nnkit.errors import BadFileError, BadTypeError, BadValueError, import_extra, listing
 from nnkit.graph.graph import Step
 from nnkit.pipelines.base import Assets, Pipeline, Tokenizer, as_list, shown
-from nnkit.pipelines.batching import ModelInputs, bucket_by_length, pad_batch
+from nnkit.pipelines.batching import (
+    BatchShape,
+    Bucket,
+    ModelInputs,
+    ModelOutputs,
+    bucket_by_length,
+    bucket_by_shape,
+    pad_batch,
+    warm_up_shapes,
+)
 
 T = TypeVar("T")
 Text = str | tuple[str, str]
@@ -29,10 +39,16 @@ class TextPipeline(Pipeline):
     _classifier_tasks = ("text-classification", "token-classification")
     _progress_unit = ("texts", 200)
     _batch_tokens: ClassVar[tuple[int, int]] = (1024, 16384)  # on CPU, and on an accelerator
+    _needs_offsets: ClassVar[bool] = False  # whether its answers are places in a text
 
     @classmethod
     def _load_assets(cls, assets: Assets) -> None:
         assets.load_tokenizer()
+        if cls._needs_offsets and not assets.tokenizer.is_fast:
+            raise BadFileError(
+                f"The tokenizer of {assets.name} does not tell where each token stands in the "
+                f"text, which the task {cls.task!r} needs. Use one that has a tokenizer.json."
+            )
 
     @property
     def _input_names(self) -> tuple[str, ...]:
@@ -68,19 +84,51 @@ class TextPipeline(Pipeline):
         """The model's inputs for `fit` or `predict`, padded at the end to the longest text."""
         return self._collate(self._tokenize(texts, truncation)[0])
 
+    def warm_up(self, max_length: int | None = None) -> None:
+        context = self._context
+        limits = [context, None if max_length is None else checks.integer("max_length", max_length)]
+        if not any(limits):
+            raise BadValueError(
+                f"{self._assets.name} sets no limit to a text's length. Give warm_up the "
+                "max_length, in tokens, of the longest text that it will read."
+            )
+        tokens = self._batch_size(None, *self._batch_tokens)
+        shapes = warm_up_shapes(min(filter(None, limits)), context, tokens)
+        self._runner.compile(
+            self._collate([row] * rows, length)
+            for row in self._example_rows()
+            for rows, length in sorted(shapes)
+        )
+        self._warm_shapes.update(shapes)
+
+    def _example_rows(self) -> list[Encoding]:
+        """A row of one token for each set of inputs that a call may give the model."""
+        return [{key: [0] for key in run_tokenizer(self.tokenizer, [""])[0]}]
+
+    @functools.cached_property
+    def _warm_shapes(self) -> set[BatchShape]:
+        """The shapes that `warm_up` has compiled."""
+        return set()
+
+    def _buckets(self, lengths: list[int], batch_size: int | None) -> list[Bucket]:
+        """The batches for rows of these lengths, in the shapes of `warm_up` if they hold all."""
+        tokens, warm = self._batch_size(None, *self._batch_tokens), sorted(self._warm_shapes)
+        longest = max(lengths, default=0)
+        if batch_size is None and any(length >= longest for _, length in warm):
+            return bucket_by_shape(lengths, warm, tokens)
+        max_rows = tokens if batch_size is None else checks.integer("batch_size", batch_size)
+        price = tokens * self._runner.price(sum(lengths) / tokens)
+        return bucket_by_length(lengths, self._context, tokens, max_rows, price)
+
     def _predict(
         self,
         rows: Sequence[Encoding],
-        postprocess: Callable[[int, np.ndarray], T],
+        postprocess: Callable[[int, ModelOutputs], T],
         batch_size: int | None,
         progress: bool,
     ) -> list[T]:
         """Run the model on the rows, and give `postprocess(index, output)` for each."""
-        lengths = [len(row["input_ids"]) for row in rows]
-        tokens = self._batch_size(None, *self._batch_tokens)
-        max_rows = tokens if batch_size is None else checks.integer("batch_size", batch_size)
-        price = tokens * self._runner.price(sum(lengths) / tokens)
-        buckets = bucket_by_length(lengths, self._context, tokens, max_rows, price)
+        buckets = self._buckets([len(row["input_ids"]) for row in rows], batch_size)
         inputs = (
             self._collate([rows[index] for index in pad_batch(indices, count)], length)
             for indices, count, length in buckets
@@ -122,16 +170,22 @@ def _as_text(item: object, label: str, pairs: bool) -> Text:
     return as_string(item[0], label), as_string(item[1], f"The second part of {label.lower()}")
 
 
+def _is_one_text(value: object) -> bool:
+    return isinstance(value, str) or (
+        isinstance(value, Mapping) and isinstance(value.get("text"), str)
+    )
+
+
 def as_texts(value: object, *, pairs: bool) -> tuple[list[Text], bool]:
     """The texts, of which some may be `pairs`, and whether there was a single one."""
-
-    def is_one(value: object) -> bool:
-        return isinstance(value, str) or (
-            isinstance(value, Mapping) and isinstance(value.get("text"), str)
-        )
-
-    items, single = as_list(value, "a text", is_one)
+    items, single = as_list(value, "a text", _is_one_text)
     return [_as_text(item, f"Text {index}", pairs) for index, item in enumerate(items)], single
+
+
+def as_strings(value: object, noun: str) -> tuple[list[str], bool]:
+    """`as_texts` without pairs. An error calls each text by the `noun`."""
+    items, single = as_list(value, f"a {noun.lower()}", _is_one_text)
+    return [str(_as_text(item, f"{noun} {i}", False)) for i, item in enumerate(items)], single
 
 
 def apply_chat_template(tokenizer: Tokenizer, chat: Chat, /, **options: object) -> str:
@@ -154,6 +208,9 @@ def run_tokenizer(tokenizer: Tokenizer, texts: Sequence[Text], **options: object
                 )
             for position, index in enumerate(batch):
                 rows[index] = {key: column[position] for key, column in table.items()}
+                if "offset_mapping" in table:
+                    rows[index]["word_ids"] = table.word_ids(position)
+                    rows[index]["sequence_ids"] = table.sequence_ids(position)
     return [rows[index] for index in range(len(texts))]
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnkit import checks
-from nnkit.errors import BadFileError, BadValueError
-from nnkit.pipelines.base import Answer, Assets, Tokenizer
+from nnkit.errors import BadValueError
+from nnkit.pipelines.base import Answer, Tokenizer
 from nnkit.pipelines.classification import score_function
 from nnkit.pipelines.text import WORD_START, Encoding, TextPipeline, as_texts, tokenize
 
@@ -29,15 +29,7 @@ class TokenClassification(TextPipeline):
     task = "token-classification"
     _architectures = ("ForTokenClassification",)
     _output_axes = ("batch", "time", "classes")
-
-    @classmethod
-    def _load_assets(cls, assets: Assets) -> None:
-        assets.load_tokenizer()
-        if not assets.tokenizer.is_fast:
-            raise BadFileError(
-                f"The tokenizer of {assets.name} does not tell where each token stands in the "
-                "text, which token classification needs. Use one that has a tokenizer.json."
-            )
+    _needs_offsets = True
 
     def __call__(
         self,

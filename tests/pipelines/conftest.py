@@ -23,6 +23,7 @@ def folders(tmp_path_factory):
         "sentence-embedding": bert("BertModel"),
         "text-classification": bert("BertForSequenceClassification", classes=2),
         "token-classification": bert("BertForTokenClassification", classes=3, head="tokens"),
+        "question-answering": bert("BertForQuestionAnswering", head="answers"),
         "fill-mask": bert("BertForMaskedLM", head="vocabulary"),
         "text-generation": written(
             tmp_path_factory.mktemp("gpt2"), models.gpt2(**TEXT_SIZES), "GPT2LMHeadModel", gpt2
@@ -38,10 +39,23 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def pipes(folders):
-    rerank = models.pipeline(folders["text-classification"], task="reranking")
-    return {task: models.pipeline(folder) for task, folder in folders.items()} | {
-        "reranking": rerank
+    others = {
+        "reranking": "text-classification",
+        "image-feature-extraction": "image-classification",
     }
+    pipes = {task: models.pipeline(folder) for task, folder in folders.items()}
+    return pipes | {task: models.pipeline(folders[of], task=task) for task, of in others.items()}
+
+
+@pytest.fixture(scope="session")
+def zero_shot(folders):
+    pipe = models.pipeline(folders["text-classification"], task="zero-shot-classification")
+    return pipe.replace(labels=["not_entailment", "entailment"])
+
+
+@pytest.fixture
+def answer(pipes):
+    return pipes["question-answering"]
 
 
 @pytest.fixture

@@ -97,6 +97,70 @@ def test_image_classification(tmp_path):
     assert_answers(ours(pixels, top_k=9), theirs(picture, top_k=9))
 
 
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ("contradiction", "neutral", "entailment"),
+        sweep(("ENTAILMENT", "NEUTRAL", "CONTRADICTION")),
+        sweep(("entailment", "not_entailment")),
+    ],
+)
+def test_zero_shot_classification(classes, tmp_path):
+    names = {
+        "id2label": dict(enumerate(classes)),
+        "label2id": {c: i for i, c in enumerate(classes)},
+    }
+    folder = saved(tmp_path, "BertForSequenceClassification", word_pieces(), **ENCODER, **names)
+    task = "zero-shot-classification"
+    ours, theirs = models.pipeline(folder, task=task), transformers.pipeline(task, folder)
+    texts = [TEXTS[0], TEXTS[2], LONG]
+    for candidates in (["cat", "a dog", "why"], "cat, sat", "cat"):
+        for call in ({}, {"multi_label": True, "hypothesis_template": "the {}?"}):
+            assert_answers(
+                ours(texts, candidates, truncation=True, **call), theirs(texts, candidates, **call)
+            )
+    assert_answers(ours(texts[0], "cat, sat"), theirs(texts[0], "cat, sat"))
+
+
+def assert_features(folder, images, has_pooler=True):
+    """As transformers' pipeline, but with channels last, and no pooler that the checkpoint lacks."""
+    task = "image-feature-extraction"
+    pillow = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    ours, theirs = (
+        models.pipeline(folder, task=task),
+        transformers.pipeline(task, folder, image_processor=pillow),
+    )
+    hidden = np.array(theirs(images))
+    pooled = np.array(theirs(images, pool=True)) if has_pooler else hidden[:, :, 0]
+    close(np.array(ours(images)), np.moveaxis(hidden, 2, -1) if hidden.ndim == 5 else hidden, 1e-3)
+    close(np.array(ours(images, pool=True)), pooled.reshape(len(images), 1, -1), 1e-3)
+    close(ours(images[0], pool=True), pooled[0].reshape(1, -1), 1e-3)
+
+
+PATCHES = SIZES | {"image_size": 12, "patch_size": 4}
+STAGES = {"hidden_sizes": [8, 8], "depths": [1, 1]}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("ViTModel", PATCHES),
+        sweep("ViTForImageClassification", PATCHES),
+        sweep("Dinov2ForImageClassification", PATCHES),
+        sweep("CLIPVisionModel", PATCHES),
+        sweep("CLIPVisionModelWithProjection", PATCHES),
+        sweep("ConvNextModel", STAGES | {"num_stages": 2}),
+    ],
+)
+def test_image_feature_extraction(architecture, options, tmp_path):
+    processor = transformers.ViTImageProcessorPil(size={"height": 12, "width": 12})
+    folder = saved(tmp_path, architecture, processor, **options)
+    images = [Image.fromarray(pixels) for pixels in labels(256, 3, 20, 30, 3).astype(np.uint8)]
+    assert_features(folder, images, has_pooler=architecture != "ViTForImageClassification")
+    if architecture.endswith("Model"):
+        assert models.pipeline(folder).task == "image-feature-extraction"
+
+
 def embedder(folder, *later, **options):
     encoder = saved(folder / "encoder", "BertModel", word_pieces(), **ENCODER)
     first = modules.Transformer(encoder, max_seq_length=CONTEXT - 8)
@@ -212,3 +276,23 @@ def test_real_answers(name, texts, call):
     pillow = None if texts else transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
     theirs = transformers.pipeline(ours.task, name, image_processor=pillow)
     assert_answers(ours(inputs, **call), theirs(inputs, **call))
+
+
+@pytest.mark.download
+@pytest.mark.sweep
+def test_real_zero_shot_classification():
+    name, task = "facebook/bart-large-mnli", "zero-shot-classification"
+    ours, theirs = models.pipeline(name, task=task), transformers.pipeline(task, name)
+    for call in ({}, {"multi_label": True}):
+        arguments = PROSE[:2], ["politics", "cinema", "business"]
+        assert_answers(ours(*arguments, **call), theirs(*arguments, **call))
+
+
+@pytest.mark.download
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "name", ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"]
+)
+def test_real_image_features(name):
+    photographs = sorted(Path(sklearn.datasets.__file__).parent.glob("images/*.jpg"))
+    assert_features(name, list(map(str, photographs)), has_pooler="vit" not in name)

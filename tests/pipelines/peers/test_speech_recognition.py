@@ -4,6 +4,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import scipy.io.wavfile
@@ -12,7 +13,7 @@ import transformers
 
 from nnkit import models
 from tests.pipelines.peers.tiny import edit, saved
-from tests.support import close, normal, refused
+from tests.support import close, no_compilation, normal, refused
 
 
 def whisper_folder(folder):
@@ -117,6 +118,27 @@ def test_samples_of_speech_differ_unless_a_key_is_given(listeners):
     assert sample() != sample() and sample(key=1) == sample(key=1)
 
 
+def test_speech_from_a_file(listeners, tmp_path):
+    samples = (normal(12000) * 3000).astype(np.int16)
+    scipy.io.wavfile.write(tmp_path / "a.wav", 8000, samples)
+    close(
+        listeners[0].encode(tmp_path / "a.wav", truncation=True),
+        listeners[0].encode(samples, 8000, truncation=True),
+    )
+
+
+@pytest.mark.sweep
+def test_no_speech_compiles_after_warm_up(tmp_path):
+    jax.clear_caches()
+    edit(whisper_folder(tmp_path) / "generation_config.json", max_new_tokens=None)
+    ours = models.pipeline(tmp_path)
+    ours.warm_up()
+    with no_compilation():
+        ours([(normal(count), 16000) for count in (0, 900, 16000, 50000)])
+        ours((normal(900), 8000), return_timestamps=True, language="de", task="translate")
+        ours((normal(900), 8000), return_timestamps=True, no_repeat_ngram_size=4)
+
+
 def speech(repeats):
     """Two sentences from the synthesizer eSpeak NG, with pauses, at 16 kHz."""
     rate, samples = scipy.io.wavfile.read(Path(__file__).with_name("speech.wav"))
@@ -143,6 +165,7 @@ def test_real_speech(repeats, call):
     assert "go to the park" in theirs["text"]
     assert ours({"raw": samples, "sampling_rate": 16000}, **call) == theirs
     assert "go to the park" in ours(as_read, **call)["text"]
+    assert ours(Path(__file__).with_name("speech.wav"), **call) == ours(as_read, **call)
 
 
 @pytest.mark.download
@@ -150,5 +173,9 @@ def test_real_speech(repeats, call):
 def test_speech_after_a_window_in_which_the_model_loops():
     tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(30 * 16000) / 16000)
     samples = np.concatenate([tone, speech(1)[0]])
-    text = models.pipeline("openai/whisper-tiny")((samples, 16000), language="en")["text"]
+    ours = models.pipeline("openai/whisper-tiny")
+    ours.warm_up()
+    with no_compilation():
+        text = ours((samples, 16000), language="en")["text"]
+        assert "go to the park" in ours(speech(1)[1])["text"]
     assert "go to the park" in text and len(text) < 400
