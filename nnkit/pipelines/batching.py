@@ -124,7 +124,8 @@ def _padded_lengths(lengths: np.ndarray, min_saving: int) -> list[int]:
 def warm_up_shapes(max_length: int, context: int | None, tokens: int) -> set[BatchShape]:
     """Few shapes that serve any list of texts: one row, a small batch, and a full one of `tokens`.
 
-    The lengths are powers of two. Full batches, where padding costs most, also have one in between.
+    The first two are padded to powers of two. Full batches have every size that a long list may
+    use without a warm-up, since half as many made it up to a tenth slower.
     """
     longest = _next_size(max_length)
     longest = min(longest, context or longest)
@@ -135,7 +136,7 @@ def warm_up_shapes(max_length: int, context: int | None, tokens: int) -> set[Bat
 
     powers = [_MIN_LENGTH << doublings for doublings in range(longest.bit_length())]
     small = {shape(budget, length) for length in powers for budget in (1, tokens * _SMALL_BATCH)}
-    return small | {shape(tokens, power * quarters // 4) for power in powers for quarters in (3, 4)}
+    return small | {shape(tokens, size) for size in set(map(_next_size, range(5, longest + 1)))}
 
 
 def bucket_by_shape(

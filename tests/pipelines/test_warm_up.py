@@ -32,7 +32,7 @@ def texts_of(count, longest):
 @pytest.mark.parametrize("tokens", [256, 1024, 16384])
 def test_few_shapes_hold_any_list_with_little_padding(context, tokens):
     shapes = warm_up_shapes(context, context, tokens)
-    assert len(shapes) <= 3 * context.bit_length()
+    assert len(shapes) <= 4 * context.bit_length()
     assert max(length for _, length in shapes) == context
     for count in (0, 1, 5, 3000):
         lengths = (1 + labels(context, count)).tolist()
@@ -41,7 +41,7 @@ def test_few_shapes_hold_any_list_with_little_padding(context, tokens):
         for places, rows, length in batches:
             assert (rows, length) in shapes and len(places) <= rows
             assert max(lengths[place] for place in places) <= length
-    assert context < 512 or sum(b.rows * b.length for b in batches) < 1.25 * sum(lengths)
+    assert context < 512 or sum(b.rows * b.length for b in batches) < 1.15 * sum(lengths)
     assert bucket_by_shape([1], shapes, tokens)[0][1:] == (1, min(16, context))
 
 
@@ -65,7 +65,7 @@ def test_no_text_compiles(task, pipes, zero_shot):
     pipe = pipes.get(task, zero_shot).replace()
     before = compilations()
     pipe.warm_up(10**6 if task == "reranking" else None)
-    assert compilations() - before <= 12
+    assert compilations() - before <= 17
     with no_compilation():
         for count in COUNTS:
             for longest in (3, 20, 55):
