@@ -345,8 +345,9 @@ def unknown_option(name: str, known: Iterable[str]) -> BadTypeError:
 
 def _with_known_options(method: Callable[..., T]) -> Callable[..., T]:
     """Make an unknown keyword an error that lists the known ones, unless the method takes any."""
-    parameters = list(inspect.signature(method).parameters.values())[1:]
-    known = [option.name for option in parameters if option.kind != option.POSITIONAL_ONLY]
+    spec = inspect.getfullargspec(method)
+    unnamed = max(method.__code__.co_posonlyargcount, 1)  # `self`, and the inputs of most tasks
+    known = spec.args[unnamed:] + spec.kwonlyargs
 
     @functools.wraps(method)
     def checked(*args: object, **options: object) -> T:
@@ -355,7 +356,7 @@ def _with_known_options(method: Callable[..., T]) -> Callable[..., T]:
                 raise unknown_option(name, known)
         return method(*args, **options)
 
-    return method if inspect.getfullargspec(method).varkw else checked
+    return method if spec.varkw else checked
 
 
 def shown(value: object) -> str:

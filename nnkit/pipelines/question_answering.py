@@ -61,10 +61,8 @@ class QuestionAnswering(TextPipeline):
         context is read in windows of `max_seq_len` tokens that overlap by `doc_stride`.
         `handle_impossible_answer` lets the empty answer compete.
         """
-        count, longest = (
-            checks.integer("top_k", top_k),
-            checks.integer("max_answer_len", max_answer_len),
-        )
+        count = checks.integer("top_k", top_k)
+        longest = checks.integer("max_answer_len", max_answer_len)
         checks.flags(
             handle_impossible_answer=handle_impossible_answer, align_to_words=align_to_words
         )
@@ -84,11 +82,10 @@ class QuestionAnswering(TextPipeline):
             return _best_spans(examples[index], part, start, end, count, longest)
 
         rows = [_row(examples[index], part) for index, part in windows]
+        found = self._predict(rows, read, batch_size, progress)
         scores: list[dict[Span, float]] = [{} for _ in examples]
-        for (index, _), found in zip(
-            windows, self._predict(rows, read, batch_size, progress), strict=True
-        ):
-            for span, score in found.items():
+        for (index, _), spans in zip(windows, found, strict=True):
+            for span, score in spans.items():
                 # One window is enough to hold an answer, and all must agree that there is none.
                 combine = min if span == _NO_ANSWER else max
                 if span != _NO_ANSWER or handle_impossible_answer:

@@ -99,7 +99,6 @@ class ZeroShotClassification(TextPipeline):
         hypotheses = _hypotheses(template, labels)
         pairs = [(text, hypothesis) for text in texts for hypothesis in hypotheses]
         rows = run_tokenizer(tokenizer, pairs)
-        ids = chunks([row["input_ids"] for row in rows], len(labels))
         if context is None or all(len(row["input_ids"]) <= context for row in rows):
             return rows
         alone = run_tokenizer(tokenizer, [("", hypothesis) for hypothesis in hypotheses])
@@ -109,6 +108,7 @@ class ZeroShotClassification(TextPipeline):
                     f"The hypothesis for {shown(label)} fills the context of {context} tokens, and "
                     "leaves no room for a text. Shorten the label or hypothesis_template."
                 )
+        ids = chunks([row["input_ids"] for row in rows], len(labels))
         kept = "end" if tokenizer.truncation_side == "left" else "start"
         rows_to_truncate([max(each, key=len) for each in ids], context, truncation, kept)
         return run_tokenizer(tokenizer, pairs, truncation="only_first", max_length=context)

@@ -3,11 +3,13 @@
 import pickle
 
 import numpy as np
+import pytest
 
 import nnkit as nk
 from tests.support import close, labels, refused
 
 
+@pytest.mark.sweep
 def test_the_features_are_what_the_classifier_reads(pipes):
     extract, classify = pipes["image-feature-extraction"], pipes["image-classification"]
     images = labels(256, 3, 9, 9, 3)

@@ -35,6 +35,7 @@ def test_contradiction_is_found_by_its_name(zero_shot, folders):
         pipe.replace(labels=["entailment", "x", "y"])("a", "b")
 
 
+@pytest.mark.sweep
 def test_a_model_that_ends_in_a_softmax(zero_shot):
     logits = nk.build(zero_shot.model)[1](zero_shot.state, zero_shot.encode("a", "b"))
     squashed = zero_shot.replace(model=zero_shot.model >> nk.softmax())
