@@ -129,14 +129,12 @@ class SpeechRecognition(Pipeline):
         return {"source": source, "ids": np.full((len(clips), 1), start, np.int32)}
 
     def _compile(self) -> None:
-        """Decode a silent window in each way that `_transcribe` may: timed or not, and after a loop."""
+        """Decode a silent window in each way that `_transcribe` may: timed or not."""
         settings = settings_for(self._assets.generation_config, {}, _CALL_OPTIONS)
         window = self._features(np.zeros(1, np.float32))
         key = jax.random.fold_in(sampling_key(None), 0)
-        has_times = "no_timestamps_token_id" in settings
-        ways = [(settings, False), (settings, has_times), (_against_loops(settings), has_times)]
-        for way, timed in ways:
-            self._decode_window(window, self._prompt(window, way, timed), way, timed, key)
+        for timed in {False, "no_timestamps_token_id" in settings}:
+            self._decode_window(window, self._prompt(window, settings, timed), settings, timed, key)
 
     def _features(self, samples: np.ndarray) -> np.ndarray:
         """The log-mel spectrogram, `(frames, mels)`, padded with silence to at least one window."""
@@ -183,7 +181,7 @@ class SpeechRecognition(Pipeline):
             if ran_out and not timed and "no_timestamps_token_id" in settings:
                 return self._transcribe(samples, settings, True, truncation, key, report)
             if ran_out and _has_no_segment(tokens, first) and not settings["no_repeat_ngram_size"]:
-                stricter = _against_loops(settings)
+                stricter = settings | {"no_repeat_ngram_size": _NGRAM_SIZE_AFTER_LOOP}
                 tokens, ran_out = self._decode_window(window, prompt, stricter, timed, window_key)
             if ran_out and _has_no_segment(tokens, first):
                 seconds = frame * extractor.hop_length / extractor.sampling_rate
@@ -272,11 +270,6 @@ class SpeechRecognition(Pipeline):
         ]
         text = "".join(chunk["text"] for chunk in chunks)
         return {"text": text, "chunks": chunks} if timed else {"text": text}
-
-
-def _against_loops(settings: JsonObject) -> JsonObject:
-    size = settings["no_repeat_ngram_size"] or _NGRAM_SIZE_AFTER_LOOP
-    return settings | {"no_repeat_ngram_size": size}
 
 
 def _has_no_segment(tokens: list[int], first: int) -> bool:
