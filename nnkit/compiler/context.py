@@ -33,6 +33,7 @@ from nnkit.graph.primitives import input
 from nnkit.graph.scopes import in_scope, stays_in_inference
 from nnkit.graph.weights import LeafSpec, Weight
 from nnkit.initializers import InitializerLike
+from nnkit.weights.low_rank import LowRank
 
 T = TypeVar("T")
 
@@ -157,7 +158,10 @@ class LayerContext:
                 f"The weight {name!r} must be a matrix or a kernel, got shape {spec.shape}. "
                 "For a vector, use ctx.param."
             )
-        return self._trainable(name, replace(spec, weight_axes=axes)).astype(self.dtype)
+        weight = self._trainable(name, replace(spec, weight_axes=axes)).astype(self.dtype)
+        if isinstance(weight, LowRank) and weight.dropout and self.training:
+            return replace(weight, key=self.key())
+        return weight
 
     def param(
         self, name: str, shape: Sequence[int], init: InitializerLike, dtype: DTypeLike | None = None

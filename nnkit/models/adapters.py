@@ -41,6 +41,7 @@ def lora(
     *,
     rank: int = 8,
     alpha: float = 16.0,
+    dropout: float = 0.0,
     key: Array | int = 0,
 ) -> tuple[Model, ModelState]:
     """Freeze a model, and add `alpha / rank * down @ up` to the weights that `where` matches.
@@ -49,6 +50,10 @@ def lora(
     `up` starts as zeros, so the model starts as it was. The adapters of `layer/kernel` are the
     leaves `kernel_lora_down` `(in, rank)` and `kernel_lora_up` `(rank, out)`. They are at least
     float32, also on a base in half precision, which goes on computing in its own dtype.
+
+    In training, `dropout` is applied to each adapter's input, and not to that of its base. An
+    embedding's lookup has none. A recurrent layer, or another that uses its weight as one array,
+    drops the same features for the whole batch.
 
     A glob reaches convolutions only if it matches nothing else: "*" leaves them out of a model
     that has a dense layer, and `["*", "*conv*"]` takes both. Their `down` is
@@ -64,6 +69,7 @@ def lora(
     if (rank := checks.integer("rank", rank)) > MAX_RANK:
         raise BadValueError(f"rank must be at most {MAX_RANK}, got {rank}. 8 to 64 are usual.")
     alpha = checks.positive("alpha", alpha)
+    dropout = checks.rate(dropout, "dropout")
     paths = matrices_or_kernels(graph, state, where)
     formats = dict(graph.formats)
     frozen = state.freeze("*")
@@ -76,7 +82,7 @@ def lora(
             raise BadValueError(
                 f"{path!r} already has an adapter. Merge it first, with merge_lora."
             )
-        formats[path] = format = LoraFormat(base, rank, alpha)
+        formats[path] = format = LoraFormat(base, rank, alpha, dropout)
         parts = {suffix: arrays[path + suffix] for suffix in ("", *base.suffixes)}
         matrix = dense_weight.eval_shape(base, parts)
         for suffix, spec in format.adapter_specs(matrix.shape).items():

@@ -1,9 +1,10 @@
 """LoRA: a weight of any format, plus the product of two thin matrices."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -28,28 +29,39 @@ class LowRank:
     down: Array  # for a convolution, a kernel with `rank` output channels
     up: Array
     scale: float = field(metadata={"static": True})
+    dropout: float = field(default=0.0, metadata={"static": True})  # of the adapter's input
+    key: Array | None = None  # of that dropout, which `ctx.weight` sets in training
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.base.shape
+
+    def dropped(self, x: Array) -> Array:
+        """What the adapter sees of an input."""
+        return x if self.key is None else F.dropout(self.key, x, self.dropout)
+
+    def thin(self, x: Array) -> Array:
+        return F.dense(self.dropped(x), self.down)
 
     def update(self, thin: Array) -> Array:
         """The adapter's term, from what `down` has given."""
         return F.dense(thin * self.scale, self.up)
 
     def matmul(self, x: Array, bias: Array | None = None) -> Array:
-        return self.base.matmul(x, bias) + self.update(F.dense(x, self.down))
+        return self.base.matmul(x, bias) + self.update(self.thin(x))
 
     def rows(self, ids: Array) -> Array:
         return self.base.rows(ids) + self.update(F.embedding(ids, self.down))
 
     def dense(self) -> Array:
-        return self.base.dense() + self.update(self.down)
+        # There is no input to drop from. To drop a row of `down` drops that feature of every input.
+        kept = self.dropped(jnp.ones((*self.down.shape[:-1], 1), self.down.dtype))
+        return self.base.dense() + self.update(self.down * kept)
 
     def transposed(self) -> Weight:
         if self.down.ndim > 2:
             return Plain(self.dense().T)
-        return LowRank(self.base.transposed(), self.up.T, self.down.T, self.scale)
+        return replace(self, base=self.base.transposed(), down=self.up.T, up=self.down.T)
 
     def astype(self, dtype: DTypeLike) -> "LowRank":
         down, up = self.down.astype(dtype), self.up.astype(dtype)
@@ -63,6 +75,7 @@ class LoraFormat:
     base: WeightFormat
     rank: int
     alpha: float
+    dropout: float = 0.0
 
     @property
     def suffixes(self) -> tuple[str, ...]:
@@ -77,7 +90,7 @@ class LoraFormat:
     def load(self, spec: LeafSpec, read: ReadLeaf, update: UpdateLeaf) -> Weight:
         base = self.base.load(spec, read, update)
         down, up = (read(*item) for item in self.adapter_specs(spec.shape).items())
-        return LowRank(base, down, up, self.alpha / self.rank)
+        return LowRank(base, down, up, self.alpha / self.rank, self.dropout)
 
 
 def base_format(format: WeightFormat) -> WeightFormat:
@@ -90,16 +103,12 @@ def with_base(format: WeightFormat, base: WeightFormat) -> WeightFormat:
     return replace(format, base=base) if isinstance(format, LoraFormat) else base
 
 
-def convolved(
-    convolve: Callable[[Array, Array | None], Array],
-    kernel: Weight,
-    bias: Array | None,
-    groups: int,
-) -> Array:
-    """`convolve(kernel, bias)` for a kernel of any format."""
+def convolved(convolve: partial[Array], kernel: Weight, bias: Array | None, groups: int) -> Array:
+    """`convolve(kernel, bias)` for a kernel of any format. `convolve` holds the input and options."""
     if not isinstance(kernel, LowRank):
         return convolve(kernel.dense(), bias)
     base = convolve(kernel.base.dense(), bias)
+    convolve = partial(convolve.func, kernel.dropped(*convolve.args), **convolve.keywords)
     if groups == 1:
         return base + kernel.update(convolve(kernel.down, None))
     # Each group reads channels of its own, so there is no thin result for all of them.
