@@ -12,10 +12,10 @@ from optax import MaskedNode
 
 from nnkit.compiler.host import is_readable
 from nnkit.compiler.metadata import NO_METADATA, StateMetadata, check_weights_match, metadata_for
-from nnkit.errors import BadTypeError, BadValueError, listing
+from nnkit.errors import BadTypeError, BadValueError, listing, suggestion
 from nnkit.functional.arrays import common_dtype, describe, is_half
 from nnkit.graph.graph import Graph
-from nnkit.graph.naming import matches, matching
+from nnkit.graph.naming import matches, matching, prefixes
 from nnkit.graph.scopes import check_name
 
 Leaves = dict[str, dict[str, Array]]
@@ -115,6 +115,33 @@ class ModelState:
         leaves = {f"{scope}/{path}": leaf for path, leaf in all_leaves(self).items()}
         marks = [f"{scope}/{path}" for path in self.frozen_buffers]
         return from_leaves(leaves, marks, self._metadata.under(scope))
+
+    def within(self, scope: str) -> "ModelState":
+        """The part of this state that is inside the block `scope`: the inverse of `under`.
+
+        >>> state = nk.build(nk.input("x", (None, 4)) >> nk.dense(2))[0](0)
+        >>> list((state.under("policy") | state.under("reference")).within("policy").params)
+        ['dense_0']
+        """
+        if not isinstance(scope, str):
+            raise BadTypeError(f"within takes the name of a block, got {scope!r}.")
+        leaves = all_leaves(self)
+        blocks = dict.fromkeys(
+            name for layer in nested(leaves.items()) for name in prefixes(layer)[:-1]
+        )
+        if scope not in blocks:
+            raise BadValueError(
+                f"The state has no layer inside a block {scope!r}. {suggestion(scope, blocks)}"
+            )
+
+        def inside(entries: Mapping[str, T]) -> dict[str, T]:
+            start = f"{scope}/"
+            return {k.removeprefix(start): v for k, v in entries.items() if k.startswith(start)}
+
+        metadata = {name: inside(entries) for name, entries in self._metadata.dicts().items()}
+        leaves = {path: leaf for path, leaf in inside(leaves).items() if "/" in path}
+        marks = inside(dict.fromkeys(self.frozen_buffers))
+        return from_leaves(leaves, marks, StateMetadata.of(**metadata))
 
     def __or__(self, other: "ModelState") -> "ModelState":
         """The leaves of both states, which may have no path in common."""

@@ -156,3 +156,17 @@ def test_renaming_or_adding_an_output_changes_no_other_or_is_refused(seed):
     with suppress(nk.NNKitError):
         started = nk.build(new)[0](0, start=state)
         same(weights_behind(new, started)["d"], weights_behind(old, state)["d"])
+
+
+def test_within_undoes_under():
+    model = X >> nk.dense(4) >> nk.batch_norm()
+    adapted = nk.models.lora(model, random_state(model), "dense_0", alpha=3)[1]
+    joined = adapted.under("all/policy") | initial(HEADS).under("all/policy_2")
+    for part, state in [("policy", adapted), ("policy_2", initial(HEADS))]:
+        same(joined.within(f"all/{part}"), state)  # the structure holds the marks and the metadata
+        same(joined.within("all").within(part), state)
+    for name in ("policy", "all/policy/dense_0", "all/", ""):
+        with refused("no layer inside a block.*'all/policy'"):
+            joined.within(name)
+    with refused("name of a block", TypeError):
+        joined.within(None)
