@@ -28,6 +28,7 @@ from nnkit.models.hub.from_pretrained import from_pretrained
 from nnkit.models.hub.saving import save_pretrained
 from nnkit.models.norms import spectral_norm, weight_norm
 from nnkit.models.quantization import quantize
+from nnkit.models.vocabulary import resize_vocabulary
 from nnkit.pipelines.pipeline import pipeline
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "quantize",
     "qwen2",
     "qwen3",
+    "resize_vocabulary",
     "resnet",
     "roberta",
     "save_adapters",
