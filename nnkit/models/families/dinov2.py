@@ -81,6 +81,12 @@ BLOCK = {
     "mlp.weights_out": links.linear("mlp/down/"),
     "layer_scale2": links.single("lambda1", "mlp_scale/scale"),
 }
+RENAMED = {
+    "attention": vit.ATTENTION,
+    "mlp.gate_proj": links.linear("mlp/gate/"),
+    "mlp.up_proj": links.linear("mlp/up/"),
+    "mlp.down_proj": links.linear("mlp/down/"),
+}
 
 
 def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
@@ -96,6 +102,7 @@ FAMILIES["dinov2"] = Family(
     OPTIONS,
     image_architectures("Dinov2", "dinov2."),
     vit.OUTSIDE_BLOCKS | links.blocks("encoder.layer", BLOCK),
+    modules=vit.OUTSIDE_BLOCKS | links.blocks("encoder.layer", BLOCK | RENAMED),
     fixed={"is_causal": False},
     spare=r"embeddings\.mask_token",
     derive=_derive,

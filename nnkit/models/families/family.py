@@ -46,6 +46,8 @@ class Family(NamedTuple):
     derive: Callable[[Config, HeadSpec, Options], Options] = lambda *_: {}
     defaults: Mapping[str, object] = _EMPTY  # of options, where a config's are not the builder's
     copies: Mapping[str, str] = _EMPTY  # as `Architecture.copies`, for every architecture
+    # In place of `tensors`, if transformers 5 renames modules as it loads them. peft uses these names.
+    modules: LinksByModule = _EMPTY
     classes: int = 2  # of a config that gives no number
     zeros: Collection[str] = ()  # tensors that a checkpoint may leave out, as they are zero
     ties: Callable[[Config], bool] = lambda config: config.get("tie_word_embeddings", True)

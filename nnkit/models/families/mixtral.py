@@ -67,6 +67,14 @@ MOE = {
     "block_sparse_moe.experts.*.w2": links.linear("mlp/down_", STACKED),
 }
 TENSORS = decoders.TENSORS | links.blocks("layers", MOE)
+MODULES = decoders.TENSORS | links.blocks("layers", {"mlp.gate": links.linear("mlp/router_")})
+# transformers 5 holds all the experts in two tensors, which are no modules.
+MODULES = {name: rows for name, rows in MODULES.items() if not name.endswith("_proj")}
 FAMILIES["mixtral"] = decoders.family(
-    mixtral, OPTIONS, decoders.architectures("Mixtral"), tensors=TENSORS, fixed=FIXED
+    mixtral,
+    OPTIONS,
+    decoders.architectures("Mixtral"),
+    tensors=TENSORS,
+    fixed=FIXED,
+    modules=MODULES,
 )

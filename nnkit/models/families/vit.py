@@ -72,6 +72,9 @@ BLOCK: links.LinksByModule = {
     "output.dense": links.linear("down/"),
 }
 TENSORS = OUTSIDE_BLOCKS | links.blocks("encoder.layer", BLOCK) | links.POOLER
+ATTENTION = links.attention("q_proj k_proj v_proj o_proj")
+RENAMED = {"attention": ATTENTION, "mlp.fc1": links.linear("up/"), "mlp.fc2": links.linear("down/")}
+MODULES = OUTSIDE_BLOCKS | links.blocks("layers", BLOCK | RENAMED) | links.POOLER
 ARCHITECTURES = image_architectures("ViT", "vit.")
 SPARE = r"pooler\..*"
 
@@ -81,4 +84,6 @@ def _derive(config: Config, head: HeadSpec, options: Options) -> Options:
     return read_patches(config, 224, 16) | {"pooler": head.pooler and head.classes is None}
 
 
-FAMILIES["vit"] = Family(vit, OPTIONS, ARCHITECTURES, TENSORS, FIXED, SPARE, _derive)
+FAMILIES["vit"] = Family(
+    vit, OPTIONS, ARCHITECTURES, TENSORS, FIXED, SPARE, _derive, modules=MODULES
+)

@@ -21,8 +21,11 @@ from nnkit.urls import Url
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"  # of peft
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 MODULES = "modules.json"  # of sentence-transformers
 
@@ -32,12 +35,12 @@ TOKENIZER_FILES = """
     chat_template.jinja additional_chat_templates/*.jinja
 """.split()
 PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
-_VOCABULARY_FILES = """
+VOCABULARY_FILES = """
     vocab.txt vocab.json merges.txt bpe.codes spiece.model sentencepiece.bpe.model tokenizer.model
     tokenizer.model.v* tokenizer.[0-9]*.json tekken.json tiktoken.model normalizer.json
     chat_template.json sentencepiece.model spm.model
 """.split()
-PREPROCESSING_FILES = TOKENIZER_FILES + PROCESSOR_FILES + _VOCABULARY_FILES
+PREPROCESSING_FILES = TOKENIZER_FILES + PROCESSOR_FILES + VOCABULARY_FILES
 SENTENCE_FILES = [MODULES, "config_sentence_transformers.json", "sentence_*_config.json"]
 _MODEL_FILES = """
     config.json model.safetensors model.safetensors.index.json model-*-of-*.safetensors
@@ -65,10 +68,18 @@ def parse_modules(text: bytes, source: object) -> list[tuple[str, PurePosixPath]
     return modules
 
 
+def _is_config(file: Path) -> bool:
+    return file in (Path(CONFIG), Path(ADAPTER_CONFIG))
+
+
+def _has_config(folder: Path) -> bool:
+    return (folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists()
+
+
 def readable(folder: Path) -> Path:
     """The folder or, if a save was killed while it swapped the files, that save's complete copy."""
     with file_errors("read", folder):
-        was_killed = not (folder / CONFIG).exists() and (folder / _COMPLETE / CONFIG).exists()
+        was_killed = not _has_config(folder) and _has_config(folder / _COMPLETE)
     return folder / _COMPLETE if was_killed else folder
 
 
@@ -107,7 +118,7 @@ def _replacing(folder: Path) -> Iterator[Path]:
                 _swap(folder)
             finally:
                 # Where even the undoing failed, the complete copy is the only model there is.
-                if (folder / CONFIG).exists() or not (work / "old" / CONFIG).exists():
+                if _has_config(folder) or not _has_config(work / "old"):
                     shutil.rmtree(work, ignore_errors=True)
 
 
@@ -130,10 +141,11 @@ def _glob(folder: Path, *patterns: str) -> set[Path]:
 
 def _flush_with_permissions(draft: Path, folder: Path) -> None:
     """Flush each new file, and give it the mode of the one it replaces, or else the new config's."""
-    for file in sorted(_glob(draft, "**/*"), key=lambda file: file == Path(CONFIG)):
+    files = sorted(_glob(draft, "**/*"), key=_is_config)
+    for file in files:
         flush(draft / file)
         with suppress(OSError):  # some file systems have no permissions
-            example = folder / file if (folder / file).is_file() else draft / CONFIG
+            example = folder / file if (folder / file).is_file() else draft / files[-1]
             shutil.copymode(example, draft / file)
 
 
@@ -143,7 +155,7 @@ def _outdated(folder: Path, new: Path, old: Path) -> set[Path]:
     After a kill, some have been moved to `old` already.
     """
     had_model = (folder / CONFIG).exists() or (old / CONFIG).exists()
-    patterns = _MODEL_FILES + SENTENCE_FILES
+    patterns = _MODEL_FILES + ([] if (new / ADAPTER_CONFIG).exists() else SENTENCE_FILES)
     # A tokenizer or settings in a folder without a model were put there for this one.
     for group in (PREPROCESSING_FILES, [GENERATION_CONFIG]):
         if had_model or _glob(new, *group):
@@ -170,8 +182,8 @@ def _swap(folder: Path) -> None:
     new, old = folder / _WORK / "new", folder / _WORK / "old"
     shutil.rmtree(new, ignore_errors=True)
     shutil.copytree(folder / _COMPLETE, new, copy_function=_link_or_copy)
-    leaving = sorted(_outdated(folder, new, old), key=lambda file: (file != Path(CONFIG), file))
-    coming = sorted(_glob(new, "**/*"), key=lambda file: (file == Path(CONFIG), file))
+    leaving = sorted(_outdated(folder, new, old), key=lambda file: (not _is_config(file), file))
+    coming = sorted(_glob(new, "**/*"), key=lambda file: (_is_config(file), file))
     moves = [(folder / file, old / file) for file in leaving]
     moves += [(new / file, folder / file) for file in coming]
     begun = []

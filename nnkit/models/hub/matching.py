@@ -4,7 +4,7 @@ Each class of the family is built as a reference. The model matches one if its w
 it is the same graph or gives the same outputs on a random example.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -68,19 +68,41 @@ def find_match(like: ModelClass, model: Model, state: ModelState) -> Match:
     )
 
 
+def exact_match(
+    like: ModelClass, model: Model, shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[ModelClass, int | None] | None:
+    """The class with the model's own graph, if any, and its number of labels. It reads no weight."""
+    plain = copy_model(graph := Graph(model), formats={})
+    names = dict.fromkeys([like.name, *like.family.architectures])
+    for candidate, classes, reference in _references(like, names, graph, shapes):
+        if reference == plain:
+            return candidate, classes
+    return None
+
+
+def _references(
+    like: ModelClass, names: Iterable[str], graph: Graph, shapes: Mapping[str, tuple[int, ...]]
+) -> Iterator[tuple[ModelClass, int | None, Model]]:
+    """Each named class, with as many labels as the model would have, and its model."""
+    kernels = [shape for path, shape in shapes.items() if path.endswith("kernel")]
+    last = shapes.get("classifier/kernel") or (kernels[-1] if kernels else None)
+    tied = "head/kernel" in graph.ties and like.family.ties(like.config)
+    for name in names:
+        candidate = like._replace(name=name)
+        classes = last[-1] if last and classifies(name) else None
+        head = HeadSpec(candidate.architecture.head, classes, tied, "pooler/kernel" in shapes)
+        yield candidate, classes, candidate.build(head)
+
+
 def _search(
     like: ModelClass, names: Iterable[str], model: Model, leaves: FlatLeaves
 ) -> Match | str:
     """The first of the named classes that the model is, or for each a line on why it is not."""
     graph = Graph(model)
-    kernels = [leaf for path, leaf in leaves.items() if path.endswith("kernel")]
-    tied = "head/kernel" in graph.ties and like.family.ties(like.config)
+    shapes = {path: leaf.shape for path, leaf in leaves.items()}
     reasons = ""
-    for name in names:
-        candidate = like._replace(name=name)
-        classes = kernels[-1].shape[-1] if kernels and classifies(name) else None
-        head = HeadSpec(candidate.architecture.head, classes, tied, "pooler/kernel" in leaves)
-        reference = candidate.build(head)
+    for candidate, classes, reference in _references(like, names, graph, shapes):
+        name = candidate.name
         renamed = _renamed(graph, leaves, leaf_specs(Program(Graph(reference))))
         if isinstance(renamed, str):
             reasons += f"  {name}: {renamed}\n"

@@ -17,7 +17,14 @@ from nnkit.errors import (
     file_errors,
     import_extra,
 )
-from nnkit.models.hub.folders import CONFIG, INDEX, WEIGHTS, readable
+from nnkit.models.hub.folders import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    INDEX,
+    WEIGHTS,
+    readable,
+)
 from nnkit.paths import StrPath, location
 from nnkit.urls import Url, scratch_folder
 
@@ -30,10 +37,8 @@ _PICKLED = (
 _USE_ORIGINAL = "Use the checkpoint that it was made from, with config.json and safetensors."
 _OTHER_FORMATS = {
     "*.gguf": f"nnkit does not read the GGUF format. {_USE_ORIGINAL}",
-    "adapter_config.json": (
-        "It holds a peft adapter, which nnkit does not apply. Merge it into its base with peft's "
-        "merge_and_unload, and save the result."
-    ),
+    "adapter_model.bin": _PICKLED,
+    ADAPTER_CONFIG: "It holds a peft adapter, which needs its base and adapter_model.safetensors.",
     "model_index.json": "It is a pipeline of the library diffusers. subfolder= picks one part.",
     "open_clip_config.json": "It is a checkpoint of the library open_clip. Use nk.from_torch.",
     **dict.fromkeys(["pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt"], _PICKLED),
@@ -49,12 +54,12 @@ def _format_advice(files: Collection[str]) -> str:
     return ""
 
 
-def _may_be_on_the_hub(name: StrPath) -> bool:
+def may_be_on_the_hub(name: StrPath) -> bool:
     return isinstance(name, str) and not name.startswith((".", "/", "~")) and name.count("/") <= 1
 
 
 class Repository:
-    """A folder, if there is one of that name, and otherwise a model on the hub.
+    """A folder, if there is one of that name, and otherwise a model or adapter on the hub.
 
     On the hub, `revision` is the commit that the config came from. All other files come from it.
     """
@@ -72,6 +77,10 @@ class Repository:
         with file_errors("read", path):
             is_folder = isinstance(path, Url) or (bool(self.name) and path.is_dir())
         self.on_hub = not is_folder
+        # What opens it again, from any working folder.
+        self.location = (
+            str(path / str(self._subfolder) if subfolder else path) if is_folder else self.name
+        )
         if is_folder or isinstance(path, Url):
             if revision is not None:
                 raise BadValueError(
@@ -81,12 +90,12 @@ class Repository:
                 self._listing, self.folder = path.files(), scratch_folder(self) / self._subfolder
             else:
                 self.folder = readable(path / self._subfolder)
-            if not self.has(CONFIG):
+            if not (self.has(CONFIG) or self.has(ADAPTER_CONFIG)):
                 raise self._missing(CONFIG, self.glob("*"))
         elif path.suffix == ".gguf" or (path.suffix and os.path.isfile(path)):
             advice = _format_advice([path.name]) or "Give the folder that holds it and config.json."
             raise ForeignFileError(f"{self.name} is one file, and no checkpoint's folder. {advice}")
-        elif _may_be_on_the_hub(name_or_folder):
+        elif may_be_on_the_hub(name_or_folder):
             self._pin_commit()
         else:
             raise MissingFileError(f"There is no folder {path}.")
@@ -94,7 +103,7 @@ class Repository:
     def _pin_commit(self) -> None:
         """Settle on a commit, and learn which files it has."""
         hub = import_extra("huggingface_hub", "hub")
-        if (config := self._download(CONFIG)) is None:
+        if (config := self._download_config()) is None:
             files = []
             with suppress(Exception):
                 files = hub.list_repo_files(self.name, revision=self.revision)
@@ -111,11 +120,26 @@ class Repository:
             hub.snapshot_download(
                 self.name,
                 revision=self.revision,
-                allow_patterns=self._path(CONFIG),
+                allow_patterns=self._path(config.name),
                 tqdm_class=Silent,
             )
             tree = hub.get_cached_repo_tree(self.name, revision=self.revision)
             self._listing = {file.path for file in tree}
+
+    def _download_config(self) -> Path | None:
+        """The config of a model, or else that of an adapter."""
+        try:
+            return self._download(CONFIG) or self._download(ADAPTER_CONFIG)
+        except MissingFileError:  # offline, the cache may not know that an adapter has no CONFIG
+            with suppress(MissingFileError):
+                if config := self._download(ADAPTER_CONFIG):
+                    return config
+            raise
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it holds a peft adapter, and no model's weights."""
+        return bool(self.glob(ADAPTER_CONFIG)) and not (self.glob(WEIGHTS) or self.glob(INDEX))
 
     def _path(self, file: str) -> str:
         return str(self._subfolder / file)
@@ -153,7 +177,9 @@ class Repository:
         """The local path of a file, which is downloaded if need be."""
         path = self.folder / file
         if not (self.has(file) and (path.is_file() or self._download(file))):
-            raise self._missing(file, ())
+            raise self._missing(
+                file, self.glob("adapter_*") if file in (CONFIG, ADAPTER_WEIGHTS) else ()
+            )
         return path
 
     def _download(self, file: str) -> Path | None:
@@ -217,11 +243,11 @@ class Repository:
 
     def weight_files(self) -> list[Path]:
         """The one file of weights, or else the shards that an index lists."""
-        if self.glob("adapter_config.json"):
+        if self.glob(ADAPTER_CONFIG):
             raise ForeignFileError(
-                f"{self.name} holds a peft adapter beside its weights, and nnkit does not apply "
-                "it. Merge it with peft's merge_and_unload and save the result, or, for the base "
-                "alone, load a copy of the folder without adapter_config.json."
+                f"{self.name} holds a peft adapter beside its weights, which may or may not have "
+                "it merged in. Move the adapter_* files to a folder of their own, and give that as "
+                "adapter= if it is to be applied."
             )
         if self.glob(WEIGHTS) or (not self.glob(INDEX) and self.has(WEIGHTS)):
             return [self.fetch(WEIGHTS)]

@@ -1,13 +1,17 @@
-"""`save_pretrained`: a model as a folder that transformers and sentence-transformers load."""
+"""`save_pretrained`: a model as a folder that transformers, sentence-transformers or peft loads."""
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 from jax.typing import DTypeLike
 from safetensors import SafetensorError
 
+from nnkit import checks
 from nnkit.compiler.initialization import require_fit
 from nnkit.compiler.programs import Program
 from nnkit.compiler.state import ModelState, check_state, compute_dtype
@@ -17,15 +21,21 @@ from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
 from nnkit.models.families.family import classifies
 from nnkit.models.hub import folders
-from nnkit.models.hub.folders import CONFIG, MODULES, WEIGHTS
+from nnkit.models.hub.folders import CONFIG, MODULES, TOKENIZER, WEIGHTS
 from nnkit.models.hub.matching import Match, close, find_match
+from nnkit.models.hub.peft.loading import Adapter, base_of
+from nnkit.models.hub.peft.modules import LABELS
+from nnkit.models.hub.peft.saving import AdapterFiles, adapter_files
 from nnkit.models.hub.pretrained import ModelClass
 from nnkit.models.hub.repository import JsonObject, Repository
 from nnkit.models.hub.sentence_transformers import embedding_model, read_embedder, read_modules
+from nnkit.models.vocabulary import token_embeddings
 from nnkit.paths import StrPath, location
+from nnkit.urls import Url
 
 Files = dict[str, bytes]
 
+_TOKENIZER_FILES = folders.TOKENIZER_FILES + folders.VOCABULARY_FILES
 # The keys of a config that describe its head.
 _HEAD_KEYS = """
     id2label label2id num_labels _num_labels problem_type sentence_transformers
@@ -52,6 +62,7 @@ def save_pretrained(
     state: ModelState,
     *,
     like: StrPath,
+    merge: bool = True,
     labels: Iterable[str] | None = None,
     revision: str | None = None,
     subfolder: StrPath | None = None,
@@ -63,15 +74,26 @@ def save_pretrained(
     otherwise keep `like`'s names if there are as many. Adapters are merged, and int8 is expanded.
     A checkpoint that is in `folder` is replaced as a whole or, if the save fails, not at all.
 
+    With `merge=False` the folder is an adapter for `like`, which peft loads. It holds the LoRA
+    adapters, a new head, and whatever else is trainable. The other weights must be those of `like`,
+    which may be quantized or in half precision. If `like` is an adapter, its base is meant.
+
     The model must be one of transformers' architectures, or an encoder with a pooling that
     sentence-transformers has. One that was changed by surgery is compared with those on a random
     example, and refused if it computes something else.
     """
+    checks.flags(merge=merge)
     target = location(folder)
-    repository = Repository(like, revision, subfolder)
-    config = repository.json(CONFIG)
+    source = Repository(like, revision, subfolder)
+    repository = base_of(source) if source.is_adapter else source
+    config = _with_vocabulary_size(repository.json(CONFIG), Graph(model))
     original = ModelClass.of(repository.name, config)
     require_fit(Program(Graph(model)), check_state(state), None, "The state")
+    if labels is None and source.is_adapter:
+        labels = Adapter.read(source).labels
+    if not merge:
+        _save_adapter(target, adapter_files(repository, original, model, state), labels)
+        return
     match = find_match(original, model, state)
     keeps_head = match.model_class.name == original.name and match.classes in (
         None,
@@ -85,6 +107,12 @@ def save_pretrained(
     original.family.complete(config, tensors)
 
     files = _preprocessing_files(repository, match)
+    if source.is_adapter and source.has(TOKENIZER):
+        files = _with_tokenizer(
+            files, {n: source.read(n) for n in source.matching(_TOKENIZER_FILES)}
+        )
+    if tokenizer := _extended_tokenizer(target, files):
+        files = _with_tokenizer(files, tokenizer)
     # The sentence-transformers files also fit a bare encoder, unless they are a reranker's.
     is_bare = not match.model_class.architecture.tensors
     keeps_modules = keeps_head or (is_bare and not classifies(original.name))
@@ -93,15 +121,66 @@ def save_pretrained(
     elif keeps_modules:
         files |= _sentence_files(repository)
 
+    _write(target, {CONFIG: _json(config, sort_keys=True)} | files, WEIGHTS, tensors, {})
+
+
+def _write(
+    target: Path | Url,
+    files: Files,
+    weights: str,
+    tensors: dict[str, np.ndarray],
+    metadata: dict[str, str],
+) -> None:
     with folders.replacing(target) as draft:
-        (draft / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
         for name, content in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
         try:
-            safetensors.numpy.save_file(tensors, draft / WEIGHTS, {"format": "pt"})
+            safetensors.numpy.save_file(tensors, draft / weights, {"format": "pt"} | metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from error
+
+
+def _save_adapter(target: Path | Url, adapter: AdapterFiles, labels: Iterable[str] | None) -> None:
+    if isinstance(target, Path) and (folders.readable(target) / CONFIG).exists():
+        raise BadValueError(
+            f"{target} holds a whole model, which an adapter would replace. Save to another folder."
+        )
+    metadata = dict(adapter.metadata)
+    if labels is not None:
+        metadata[LABELS] = json.dumps(_label_names(labels, adapter.classes))
+    files = {folders.ADAPTER_CONFIG: _json(adapter.config, sort_keys=True)}
+    _write(target, files, folders.ADAPTER_WEIGHTS, adapter.tensors, metadata)
+
+
+def _with_vocabulary_size(config: JsonObject, graph: Graph) -> JsonObject:
+    """The config with as many tokens as the model has, which `resize_vocabulary` may have changed."""
+    if len(sizes := list(token_embeddings(graph).values())) != 1:
+        return config
+    size = {"vocab_size": sizes[0]}
+    if config.get("model_type") != "clip":
+        return config | size
+    sections = [key for key in ("text_config", "text_config_dict") if config.get(key)]
+    return config | {key: config.get(key, {}) | size for key in sections or ["text_config"]}
+
+
+def _with_tokenizer(files: Files, tokenizer: Files) -> Files:
+    """The files, with those of another tokenizer in place of their own."""
+    others = [name for name in files if not any(fnmatchcase(name, a) for a in _TOKENIZER_FILES)]
+    return {name: files[name] for name in others} | tokenizer
+
+
+def _extended_tokenizer(target: Path | Url, files: Files) -> Files:
+    """The tokenizer that is in the folder already, if it is that of `files` with tokens added."""
+    if not isinstance(target, Path):
+        return {}
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        own, theirs = json.loads((target / TOKENIZER).read_bytes()), json.loads(files[TOKENIZER])
+        has_more = len(own["added_tokens"]) > len(theirs["added_tokens"])
+        if has_more and own["model"]["vocab"] == theirs["model"]["vocab"]:
+            paths = [path for pattern in _TOKENIZER_FILES for path in target.glob(pattern)]
+            return {path.relative_to(target).as_posix(): path.read_bytes() for path in paths}
+    return {}
 
 
 def _tensors(match: Match, dtype: DTypeLike) -> dict[str, np.ndarray]:
@@ -155,7 +234,7 @@ def _label_names(labels: Iterable[str], classes: int | None) -> list[str]:
 def _preprocessing_files(repository: Repository, match: Match) -> Files:
     """The tokenizer and the preprocessor of `like` and, for a language model, how it generates."""
     inputs = Graph(match.reference).inputs
-    needed = [folders.TOKENIZER_CONFIG, "tokenizer.json"] if "ids" in inputs else []
+    needed = [folders.TOKENIZER_CONFIG, TOKENIZER] if "ids" in inputs else []
     if "images" in inputs or ("source" in inputs and "source_mask" not in inputs):
         needed.append("preprocessor_config.json")
     names = repository.matching(folders.PREPROCESSING_FILES, needed=needed)
@@ -253,5 +332,5 @@ def _new_modules(match: Match) -> Files:
     )
 
 
-def _json(value: object) -> bytes:
-    return (json.dumps(value, indent=2) + "\n").encode()
+def _json(value: object, sort_keys: bool = False) -> bytes:
+    return (json.dumps(value, indent=2, sort_keys=sort_keys) + "\n").encode()
