@@ -211,6 +211,11 @@ def _config(
     outdated = ["torch_dtype", "auto_map", *([] if keeps_head else _HEAD_KEYS)]
     config = {key: value for key, value in original.items() if key not in outdated}
     config["architectures"] = [match.model_class.name]
+    # An adapter may have untied the head. In T5 and BART, that key stands for more than this tie.
+    family, architecture = match.model_class.family, match.model_class.architecture
+    is_untied = architecture.tie is not None and not Graph(match.reference).ties
+    if is_untied and family.ties(match.model_class.config) and not family.copies:
+        config["tie_word_embeddings"] = False
     if labels is None and match.classes is not None and not keeps_head:
         labels = [f"LABEL_{index}" for index in range(match.classes)]
     if labels is not None:

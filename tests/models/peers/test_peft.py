@@ -92,8 +92,11 @@ def edit(folder, **changes):
 
 
 def matrices(peer):
-    """All dense layers and convolutions but a tied head and those in groups."""
-    kinds = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, transformers.Conv1D)
+    """All dense layers and 2D convolutions, but a tied head and those in groups.
+
+    transformers' Whisper does not run once peft has wrapped its 1D convolutions.
+    """
+    kinds = (torch.nn.Linear, torch.nn.Conv2d, transformers.Conv1D)
     head = peer.get_output_embeddings()
     return [
         name
@@ -130,7 +133,8 @@ def test_all_that_lora_reaches_is_saved(family, tmp_path):
 def test_any_weight_may_train_beside_the_adapters(architecture, tmp_path):
     base = base_at(tmp_path, architecture)
     model, state = loaded(base)
-    first = next(path for path in flat(state.params) if path.endswith("kernel"))
+    kernels = [path for path in flat(state.params) if path.endswith("kernel")]
+    first = next(path for path in kernels if not path.startswith("encoder/conv"))
     model, state = models.lora(model, state, first)
     state = state.unfreeze("*")
     if "Mixtral" in architecture:
@@ -187,7 +191,9 @@ def test_a_tie_is_cut_where_peft_treats_its_sides_apart(case, tmp_path):
     assert_agree(model, state, peer)
     assert_saves(model, shaken(state), base, tmp_path / "ours")
     models.save_pretrained(tmp_path / "merged", model, state, like=tmp_path / "theirs")
-    assert_agree(model, state, reopened(tmp_path / "merged", GPT2))
+    merged = reopened(tmp_path / "merged", GPT2)
+    assert not merged.config.tie_word_embeddings
+    assert_agree(model, state, merged)
 
 
 @sweep

@@ -166,8 +166,8 @@ class _Change(NamedTuple):
         return _Change(None if copy is None else copy.T, factors and factors.transposed())
 
     def equals(self, other: "_Change") -> bool:
-        same_parts = jax.tree.structure(self) == jax.tree.structure(other)
-        return same_parts and jax.tree.all(jax.tree.map(np.array_equal, self, other))
+        ours, theirs = jax.tree.leaves(self), jax.tree.leaves(other)
+        return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
 
 
 def add_adapter(
@@ -218,8 +218,8 @@ def add_adapter(
     graph, state = _resolve_ties(graph, state, uses, adapter, model_class)
     trained = {path: change.copy for path, [change, *_] in uses.items() if change.copy is not None}
     graph, state = _with_leaves(graph, state, trained, trained, placement)
-    factors = {path: change.factors for path, [change, *_] in uses.items() if change.factors}
-    return _with_factors(graph, state, factors, adapter, placement)
+    adapted = {path: change.factors for path, [change, *_] in uses.items() if change.factors}
+    return _with_factors(graph, state, adapted, adapter, placement)
 
 
 def _links(

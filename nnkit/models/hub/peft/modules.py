@@ -140,10 +140,11 @@ def module_links(
             link._replace(tensors=(name,)) for name in copies if name.partition(".")[0] in sides
         ]
         links += inside(prefix.removesuffix("."), users or [link])
-    # The head of a masked language model computes in a module of which checkpoints leave out all.
-    names = {(HEAD if n.endswith("weight") else "head/bias",): (n,) for n in architecture.copies}
-    head = covering(architecture.tensors, shapes)
-    return links + [link._replace(tensors=names.get(link.leaves, link.tensors)) for link in head]
+    # The head of a masked language model is a module that its checkpoints store only as copies.
+    names = {HEAD if name.endswith("weight") else "head/bias": name for name in architecture.copies}
+    for link in covering(architecture.tensors, shapes):
+        links.append(link._replace(tensors=(names.get(link.leaves[0], link.tensors[0]),)))
+    return links
 
 
 @contextmanager

@@ -130,7 +130,7 @@ def adapter_files(
 
     whole = _whole_modules(weights, links, new, HEADS.get(task or "", ()))
     adapters = _adapters(weights, [link for link in links if not is_inside(module_of(link), whole)])
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for link in links:
         module, is_whole = module_of(link), is_inside(module_of(link), whole)
         if module in adapters and is_weight(link):
@@ -171,7 +171,9 @@ def _compare(weights: _Weights, stored: Tensors) -> tuple[set[str], set[str]]:
     )
     tables = {f"{layer}/table" for layer in token_embeddings(weights.graph)}
     vocabulary = {HEAD, "head/bias", *tables}
-    changed, new, tied = set(), set(), set()
+    changed: set[str] = set()
+    new: set[str] = set()
+    tied: set[str] = set()  # in the checkpoint
     for link in body + head:
         names = link.tensors
         if link.leaves == (HEAD,) and names[0] not in stored:
