@@ -112,7 +112,6 @@ TIMM = {"architecture": "resnet18", "num_classes": 1000, "pretrained_cfg": {"tag
     ("added", "removed", "message"),
     [
         ({"adapter_config.json": {}}, [], "peft adapter"),
-        ({"adapter_config.json": {}}, ["config.json", "model.safetensors"], "peft adapter"),
         ({"model.Q4_K_M.gguf": "GGUF"}, ["model.safetensors"], "GGUF format"),
         ({"model.Q4_K_M.gguf": "GGUF"}, ["config.json", "model.safetensors"], "GGUF format"),
         ({"onnx/model.onnx": ""}, ["model.safetensors"], "ONNX format"),

@@ -154,6 +154,7 @@ OPTIONS = {
     "one layer": {"layers_to_transform": 0},
     "layers by name": {"layers_to_transform": [1], "layers_pattern": "layers"},
     "all biases": {"bias": "all"},
+    "biases in a copy": {"bias": "all", "modules_to_save": ["layers.0.mlp"]},
     "some biases": {"bias": "lora_only", "target_modules": ["up_proj"]},
     "embedding and head": {"target_modules": ["embed_tokens", "lm_head"]},
     "gaussian": {"init_lora_weights": "gaussian", "task_type": "CAUSAL_LM", "lora_dropout": 0.2},
@@ -167,7 +168,8 @@ def test_options_that_are_followed(case, tmp_path):
     peer = adapted(tmp_path / "theirs", load_peer(base), **OPTIONS[case])
     model, state = loaded(base, adapter=tmp_path / "theirs")
     assert_agree(model, state, peer)
-    trainable = sum(a.numel() for a in peer.parameters() if a.requires_grad)
+    used = [a for name, a in peer.named_parameters() if "original_module" not in name]
+    trainable = sum(a.numel() for a in used if a.requires_grad)
     assert sum(a.size for a in jax.tree.leaves(state.params)) == trainable
     assert_saves(model, shaken(state), base, tmp_path / "ours")
     saved = peft.LoraConfig.from_pretrained(tmp_path / "ours")

@@ -247,6 +247,10 @@ def _links(
         return re.fullmatch(family.spare, name.removeprefix(prefix)) is not None
 
     unknown = sorted(name for name in given - _tensor_names(links + stored) if not is_spare(name))
+    if adapter.config["bias"] != "none":  # peft then writes a copy's biases again, under odd names
+        unknown = [
+            name for name in unknown if not (name in adapter.copies and name.endswith(".bias"))
+        ]
     if unknown:
         raise adapter.misfit(base, f"the model has nothing for its {listing(unknown, 4)}")
     for link in filter(is_weight, links):
