@@ -57,7 +57,7 @@ def test_a_lookup_has_no_dropout():
     close(trained_output(model, state, ids), nk.build(model)[1](state, ids))
 
 
-@pytest.mark.parametrize("kind", swept(["gru", "moe", "depthwise_conv", "repeat"], ["gru"]))
+@pytest.mark.parametrize("kind", swept(["gru", "moe", "depthwise_conv", "repeat"], []))
 def test_other_layers_drop_and_have_gradients(kind):
     layers = {
         "gru": nk.gru(4),

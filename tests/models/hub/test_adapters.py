@@ -21,7 +21,7 @@ from nnkit.models.hub.repository import Repository
 from tests.models.hub.checkpoints import GENERATING, checkpoint, contents, write
 from tests.models.hub.server import NAME, serving
 from tests.models.hub.test_folders import copied, intercepted, visible
-from tests.support import close, labels, random_like, refused, same
+from tests.support import close, labels, random_like, refused, same, swept
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -142,8 +142,8 @@ def test_folders_that_are_not_what_was_asked_for(adapter, saved, writer):
         models.from_pretrained(adapter)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("activations", [None, False, True])
+@pytest.mark.parametrize("dtype", swept(["float32", "bfloat16"], ["bfloat16"]))
+@pytest.mark.parametrize("activations", swept([None, False, True], [True]))
 def test_a_base_that_is_quantized_or_in_half_precision(dtype, activations, saved, writer, tmp_path):
     base = models.from_pretrained(writer, dtype=dtype)
     if activations is not None:
@@ -212,6 +212,7 @@ def test_a_save_that_fails_or_is_killed_leaves_one_whole_adapter(ours, adapter, 
     assert failing > 8
 
 
+@pytest.mark.sweep
 def test_an_adapter_is_sharded_like_its_base(ours, saved):
     model, state = models.from_pretrained(saved, sharding="fsdp")
     assert all(
@@ -220,6 +221,7 @@ def test_an_adapter_is_sharded_like_its_base(ours, saved):
     close(output(model, state), output(*ours))
 
 
+@pytest.mark.sweep
 def test_a_tokenizer_with_added_tokens_stays_with_its_model(writer, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(writer)
     tokenizer.add_tokens(["<tool>"])
