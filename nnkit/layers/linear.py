@@ -47,7 +47,7 @@ def dense(
     def factors(ctx: Context, x: Array) -> Deferred:
         return Deferred(x, kernel(ctx, (channels(x), units)), bias(ctx, (units,)))
 
-    traits = replace(traits, positionwise=traits.rowwise)
+    traits = replace(traits, positionwise=traits.rowwise, draws_by_row=traits.rowwise is True)
     if activation is None:
         traits = replace(traits, linear_in="kernel", projection=Projection(units, factors))
     return Declared(lambda ctx, x: activate(ctx, factors(ctx, x).logits()), traits)
@@ -113,7 +113,7 @@ def embedding(
         with jax.named_scope(SPARSE_SCOPE) if sparse else nullcontext():
             return freeze_padding(weight.rows(ids), ids, padding_id)
 
-    return Declared(forward, Traits(ids=vocab_size))
+    return Declared(forward, Traits(ids=vocab_size, draws_by_row=True))
 
 
 def sparse_tables(graph: Graph) -> set[str]:
@@ -153,7 +153,7 @@ def swiglu(
         gated = F.silu(gate(ctx, shape).matmul(x)) * up(ctx, shape).matmul(x)
         return down(ctx, shape[::-1]).matmul(gated)
 
-    return forward
+    return Declared(forward, Traits(draws_by_row=True))
 
 
 @layer(rowwise=True)

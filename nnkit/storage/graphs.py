@@ -248,6 +248,16 @@ def _decode_format(
     return LoraFormat(base, rank, alpha) if rank else base
 
 
+def _encode_dropouts(formats: Mapping[str, WeightFormat]) -> dict[str, object]:
+    """The dropout rates of adapters, if any has one. Release 2 would train without them."""
+    rates = {path: f.dropout for path, f in formats.items() if isinstance(f, LoraFormat)}
+    return {"format": 3, "dropouts": rates} if any(rates.values()) else {}
+
+
+def _with_dropout(format: WeightFormat, rate: float) -> WeightFormat:
+    return replace(format, dropout=checks.rate(rate)) if isinstance(format, LoraFormat) else format
+
+
 def encode_graph(graph: Graph, encoder: ValueEncoder) -> dict[str, object]:
     """The "graph" entry of a file. Nodes and scopes refer to earlier ones by their numbers."""
     numbers = {step: number for number, step in enumerate(graph.steps)}
@@ -294,6 +304,7 @@ def encode_graph(graph: Graph, encoder: ValueEncoder) -> dict[str, object]:
         "retired": sorted(graph.retired),
         "ties": sorted([view, *tie] for view, tie in graph.ties.items()),
         "forms": formats,
+        **_encode_dropouts(graph.formats),
     }
 
 
@@ -310,10 +321,14 @@ def decode_graph(record: Mapping[str, Any], decoder: ValueDecoder) -> Model:
 
     entries = [(entry, decoder.layer(entry["layer"])) for entry in record["nodes"]]
     owners = {_name(e["owner"]) for e, layer in entries if layer.traits.role is not Role.INPUT}
+    dropouts = dict(record.get("dropouts", {}))
     metadata = GraphMetadata(
         tuple(sorted(owners.union(map(_name, record["retired"])))),
         tuple((_name(view), Tie(_name(target), bool(t))) for view, target, t in record["ties"]),
-        tuple((_name(path), _decode_format(*fields)) for path, *fields in record["forms"]),
+        tuple(
+            (_name(path), _with_dropout(_decode_format(*fields), dropouts.get(path, 0.0)))
+            for path, *fields in record["forms"]
+        ),
     )
     home = Scope(None, Construct.PINNED, metadata=metadata)
     slots = {owner: Slot(owner, home) for owner in owners}

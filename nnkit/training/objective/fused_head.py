@@ -19,6 +19,7 @@ from nnkit.functional.arrays import is_floating, wide, wide_dtype
 from nnkit.functional.derivatives import with_reverse_rule
 from nnkit.losses.reduction import element_weights
 from nnkit.training.sums import sum_over_first_axis
+from nnkit.weights.low_rank import LowRank
 from nnkit.weights.plain import Deferred, Plain
 
 CHUNK_LOGITS = {"cpu": 1 << 22, "accelerator": 1 << 28}
@@ -106,9 +107,15 @@ def chunked_sums(
         factors = chunks(head.x.astype(kernel.dtype)), kernel, head.bias
         return _fused(score, factors, chunks(ids), chunks(weights))
 
-    @jax.checkpoint  # other weight formats have small gradients or none, so they just compute twice
-    def sums(chunk: Chunk) -> HeadSums:
-        return score(head._replace(x=chunk[0]).logits(), *chunk[1:])
+    # An adapter's dropout draws by row, so its first product is taken before the rows are cut up.
+    adapter = head.kernel if isinstance(head.kernel, LowRank) else None
 
-    each = jax.lax.map(sums, (chunks(head.x), chunks(ids), chunks(weights)))
+    @jax.checkpoint  # other weight formats have small gradients or none, so they just compute twice
+    def sums(chunk: tuple[Array, ...]) -> HeadSums:
+        x, ids, weights, *thin = chunk
+        logits = (adapter.base if adapter else head.kernel).matmul(x, head.bias)
+        return score(logits + adapter.update(*thin) if adapter else logits, ids, weights)
+
+    thin = [adapter.thin(head.x)] if adapter else []
+    each = jax.lax.map(sums, tuple(map(chunks, [head.x, ids, weights, *thin])))
     return sum_over_first_axis(each)
