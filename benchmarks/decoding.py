@@ -7,6 +7,7 @@ prompt out. First calls and memory are measured in a fresh process each.
 import argparse
 import importlib.util
 import json
+import math
 import os
 import shutil
 import statistics
@@ -25,8 +26,12 @@ import numpy as np
 import nnkit as nk
 from benchmarks.timing import Timing, compare, extra_memory, machine, seconds
 from nnkit import models
+from nnkit.models.hub.pretrained import load
+from nnkit.models.hub.repository import Repository
+from nnkit.storage.container import open_safetensors
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 SMOL_SIZES = {
     "vocab_size": 49152,
     "width": 576,
@@ -49,6 +54,7 @@ FORMS = {
     "bfloat16": lambda model, state: (model, jax.tree.map(lambda a: a.astype(jnp.bfloat16), state)),
     "int8": models.quantize,
     "int8, activations": partial(models.quantize, activations=True),
+    "int4": partial(models.quantize, bits=4),
 }
 
 
@@ -81,8 +87,8 @@ def with_transformers(tokens):
 def pretrained(options):
     base = models.from_pretrained(SMOL)
     contestants = {}
-    for name, form in FORMS.items():
-        generate = partial(models.generate, *form(*base), PROMPT)
+    for name in options.forms:
+        generate = partial(models.generate, *FORMS[name](*base), PROMPT)
         contestants[f"nnkit {name}"] = per_token(generate, options.tokens)
     if importlib.util.find_spec("transformers"):
         contestants |= with_transformers(options.tokens)
@@ -92,6 +98,20 @@ def pretrained(options):
 
             contestants |= with_llama_cpp.contestants(Path(folder), options.tokens, **SMOL_SIZES)
         race(f"{SMOL}: a token at batch 1", contestants, options.rounds)
+
+
+def rows(options):
+    """nnkit's forms alone: steps of several rows, and the reading of a prompt."""
+    base = models.from_pretrained(SMOL)
+    forms = {name: partial(models.generate, *FORMS[name](*base)) for name in options.forms}
+    for batch in options.batches:
+        ids = np.tile(PROMPT, (batch, 1))
+        steps = {name: per_token(partial(run, ids), options.tokens) for name, run in forms.items()}
+        race(f"{SMOL}: a step at batch {batch}", steps, options.rounds)
+    if options.prompt:
+        prompt = np.resize(PROMPT, options.prompt)
+        reads = {name: partial(seconds, partial(run, prompt, 1)) for name, run in forms.items()}
+        race(f"{SMOL}: the first token after a prompt of {len(prompt)}", reads, options.rounds)
 
 
 def billion(options):
@@ -125,12 +145,42 @@ def first_call(form):
     print(json.dumps([*taken, size, peak]))
 
 
-def in_a_fresh_process(checkout, form):
+def load_once(name, quantize):
+    """Print, as JSON, what loading takes in this process."""
+    repository, loaded = Repository(name, None), []
+    repository.weight_files()  # which downloads them
+    jax.block_until_ready(jnp.ones(2) + 1)  # starts the compiler, as any use of a model does
+
+    def call():
+        loaded.extend(jax.block_until_ready(load(repository, "float32", quantize=quantize)))
+
+    taken = []
+    peak = extra_memory(lambda: taken.append(seconds(call)))
+    print(json.dumps([*taken, sum(leaf.nbytes for leaf in jax.tree.leaves(loaded[1])), peak]))
+
+
+def loading(options):
+    for name in options.models:
+        largest = 0
+        for path in Repository(name, None).weight_files():
+            with open_safetensors(path) as file:
+                largest = max(largest, *(4 * math.prod(e["shape"]) for e in file.entries.values()))
+        print(f"\n{name}, whose largest tensor is {largest / 1e6:.0f} MB in float32")
+        print(f"  {'quantize=':<12}{'time':>14}   MB: weights, peak, 1.3 x weights + that tensor")
+        for quantize in (False, "int8", "int4"):
+            call = f"load_once({name!r}, {quantize!r})"
+            runs = [in_a_fresh_process(None, call) for _ in range(options.rounds)]
+            times, (size, *_), peaks = zip(*runs, strict=True)
+            sizes = (size, statistics.median(peaks), 1.3 * size + largest)
+            cells = "".join(f"{each / 1e6:8.0f}" for each in sizes)
+            print(f"  {quantize!s:<12}{Timing.of(times)!s:>14}       {cells}")
+
+
+def in_a_fresh_process(checkout, call):
     ours = Path(__file__).parent.parent
     code = (
         f"import sys; sys.path[:0] = [{str(checkout or ours)!r}]; import nnkit; "
-        f"sys.path[0] = {str(ours)!r}; from benchmarks.decoding import first_call; "
-        f"first_call({form!r})"
+        f"sys.path[0] = {str(ours)!r}; from benchmarks import decoding; decoding.{call}"
     )
     done = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE)
     return json.loads(done.stdout)
@@ -142,8 +192,8 @@ def first_calls(options):
         runs |= {f"other {form}": (options.against, form) for form in options.forms[:1]}
     results = {name: [] for name in runs}
     for _ in range(options.rounds):
-        for name, run in runs.items():
-            results[name].append(in_a_fresh_process(*run))
+        for name, (checkout, form) in runs.items():
+            results[name].append(in_a_fresh_process(checkout, f"first_call({form!r})"))
     timings = {name: Timing.of([row[0] for row in rows]) for name, rows in results.items()}
     compare(f"{SMOL}: the first call of generate, for two tokens", timings)
     print("\nMegabytes of weights, and by which that call, with its compilation, raises the peak")
@@ -154,14 +204,19 @@ def first_calls(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = {"tokens": pretrained, "first": first_calls, "billion": billion}
+    parts = {"tokens": pretrained, "rows": rows, "first": first_calls, "billion": billion}
+    parts |= {"loading": loading}
     parser.add_argument("part", nargs="?", choices=parts, default="tokens")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=24)
-    parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS), help="for first")
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS))
+    parser.add_argument("--prompt", type=int, default=256, help="for rows: its length, or 0")
+    parser.add_argument("--models", nargs="+", default=[SMOL, GPT2], help="for loading")
     parser.add_argument("--against", help="for first: another checkout, run in the first form")
     parser.add_argument("--depth", type=int, default=BILLION["depth"], help="for billion")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32], help="for billion")
+    parser.add_argument(
+        "--batches", type=int, nargs="+", default=[1, 32], help="for billion and rows"
+    )
     options = parser.parse_args()
     print(machine())
     parts[options.part](options)

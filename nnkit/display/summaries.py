@@ -20,11 +20,14 @@ from nnkit.compiler.programs import Program
 from nnkit.compiler.shapes import leaf_specs, value_shapes
 from nnkit.compiler.state import ModelState, all_leaves
 from nnkit.display.tables import Row, Table, printable
+from nnkit.functional.kernels.int4 import PER_WORD
 from nnkit.graph.fingerprints import fingerprint
 from nnkit.graph.graph import Graph, Step
 from nnkit.graph.nodes import Model
 from nnkit.graph.scopes import Construct, Scope, lineage
 from nnkit.graph.weights import LeafSpec
+from nnkit.weights.int4 import Int4Format
+from nnkit.weights.low_rank import base_format
 
 _MOST_PARTS = 40  # in an outline for which no depth is asked
 _HEADINGS = ("layer", "kind", "output shape", "parameters", "bytes", "")
@@ -131,9 +134,12 @@ def _sizes(program: Program, state: ModelState | None, x: object) -> dict[Step, 
     for path, (group, leaf) in leaves.items():
         owner = graph.owner_of(path.rpartition("/")[0])
         if step := first_use.get(owner) or first_use.get(viewers.get(path)):
-            is_int8_weight = group == "buffers" and path in graph.formats
+            is_quantized = group == "buffers" and path in graph.formats
+            is_packed = is_quantized and isinstance(base_format(graph.formats[path]), Int4Format)
             count = math.prod(leaf.shape)
-            sizes[step]["frozen" if is_int8_weight else group] += count
+            sizes[step]["frozen" if is_quantized else group] += count * (
+                PER_WORD if is_packed else 1
+            )
             sizes[step]["bytes"] += count * np.dtype(leaf.dtype).itemsize
     for step in graph.steps:
         first = first_use[step.owner]

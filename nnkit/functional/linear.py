@@ -22,6 +22,8 @@ from nnkit.functional.arrays import (
     wide_dtype,
     with_min_rank,
 )
+from nnkit.functional.derivatives import with_reverse_rule
+from nnkit.functional.kernels import int4
 from nnkit.functional.kernels import matmul as tuned
 from nnkit.functional.kernels.elementwise import in_float32
 from nnkit.functional.kernels.matmul import Matrix, as_array, dot, flat_matmul
@@ -200,3 +202,28 @@ def _straight_through(
 ) -> tuple[Array, Array]:
     x, matrix = arrays
     return rounded_product(transposed, x, matrix), int8_product(transposed, tangents[0], matrix)
+
+
+_INT4_PRODUCT = Kernel(int4.unpacked_product, cpu=[int4.FUSED_UNPACKING, int4.INT4_BLOCKS])
+
+
+def _int4_forward(transposed: bool, x: Array, words: Array, steps: Array) -> tuple[Array, object]:
+    return _INT4_PRODUCT(transposed, x, words, steps), (jnp.zeros((), x.dtype), words, steps)
+
+
+def _int4_backward(
+    transposed: bool, residuals: tuple[Array, Array, Array], cotangent: Array
+) -> tuple[object, ...]:
+    """Unpack the matrix again. JAX's own rule would keep its floats from the forward pass."""
+    like, words, steps = residuals
+    # Without the barrier, XLA would see that both passes unpack the same, and keep them after all.
+    cotangent, words = jax.lax.optimization_barrier((cotangent.astype(like.dtype), words))
+    return _INT4_PRODUCT(not transposed, cotangent, words, steps).astype(like.dtype), None, None
+
+
+_int4_product = with_reverse_rule(_INT4_PRODUCT, _int4_forward, _int4_backward)
+
+
+def int4_product(transposed: bool, x: Array, words: Array, steps: Array) -> Array:
+    """`float_product` with a constant matrix of four-bit levels, as `kernels/int4.py` has it."""
+    return _int4_product(transposed, x, words, jax.lax.stop_gradient(steps))

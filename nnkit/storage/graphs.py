@@ -33,6 +33,7 @@ from nnkit.graph.scopes import (
 from nnkit.graph.traits import Role
 from nnkit.graph.weights import WeightFormat
 from nnkit.storage.container import EXTRA
+from nnkit.weights.int4 import GROUP_SIZES, Int4Format
 from nnkit.weights.low_rank import LoraFormat, base_format
 from nnkit.weights.normalized import Norm, SpectralNorm, WeightNorm
 from nnkit.weights.plain import PLAIN
@@ -221,9 +222,14 @@ def _name(name: object) -> str:
 
 
 def _encode_format(format: WeightFormat) -> list[object]:
-    """`[rank, alpha, int8]`, then `[rounds inputs, transposed, norm]` if any of those is set."""
+    """`[rank, alpha, int8]`, then `[rounds inputs, transposed, norm]` if any of those is set.
+
+    Four bits go on with the size of their groups.
+    """
     base = base_format(format)
     adapter = [format.rank, format.alpha] if isinstance(format, LoraFormat) else [0, 0.0]
+    if isinstance(base, Int4Format):
+        return [*adapter, False, False, base.is_transposed, "", base.group_size]
     int8 = base if isinstance(base, Int8Format) else Int8Format()
     more = [int8.rounds_inputs, int8.is_transposed, base.name if isinstance(base, Norm) else ""]
     return [*adapter, int8 is base, *(more if any(more) else ())]
@@ -236,6 +242,7 @@ def _decode_format(
     rounds: bool = False,
     transposed: bool = False,
     norm: str = "",
+    group_size: int = 0,
 ) -> WeightFormat:
     rank, alpha = checks.integer("rank", rank, 0), checks.number("alpha", alpha)
     floats: dict[str, WeightFormat] = {
@@ -244,6 +251,10 @@ def _decode_format(
         "spectral": SpectralNorm(),
     }
     bases = {"": Int8Format(bool(rounds), bool(transposed))} if int8 else floats
+    if group_size:
+        bases = {
+            "": Int4Format(checks.choice("group size", group_size, GROUP_SIZES), bool(transposed))
+        }
     base = bases[checks.choice("norm", norm, list(bases))]
     return LoraFormat(base, rank, alpha) if rank else base
 
@@ -296,8 +307,9 @@ def encode_graph(graph: Graph, encoder: ValueEncoder) -> dict[str, object]:
     needs_format_2 = any(record["kind"] == Construct.INFERENCE.value for record in scope_records)
     formats = sorted([path, *_encode_format(format)] for path, format in graph.formats.items())
     needs_format_2 |= any(len(entry) > 4 for entry in formats)
+    needs_format_3 = any(len(entry) > 7 for entry in formats)
     return {
-        **({"format": 2} if needs_format_2 else {}),
+        **({"format": 3} if needs_format_3 else {"format": 2} if needs_format_2 else {}),
         "scopes": scope_records,
         "nodes": node_records,
         "outputs": encoder.value(outputs),

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from nnkit.functional.kernels.matmul import OneOf, as_array
 from nnkit.functional.linear import thin_dense
 from nnkit.graph.weights import Weight
+from nnkit.weights.int4 import Int4
 from nnkit.weights.low_rank import LowRank
 from nnkit.weights.plain import Plain
 from nnkit.weights.quantized import Int8
@@ -53,4 +54,6 @@ def in_place(weight: Weight, matrix: OneOf, on_copy: Callable[[], None]) -> Weig
     """A weight that has no norm, with `matrix` in place of the one that it stores."""
     if isinstance(weight, LowRank):
         return replace(weight, base=in_place(weight.base, matrix, on_copy))
-    return replace(weight, levels=matrix) if isinstance(weight, Int8) else InPlace(matrix, on_copy)
+    if isinstance(weight, Int8 | Int4):
+        return replace(weight, levels=matrix)
+    return InPlace(matrix, on_copy)

@@ -1,4 +1,4 @@
-"""A quantized weight: integers from -127 to 127, with one step size for each stored column or row."""
+"""A weight in int8: integers from -127 to 127, with one step size for each stored column or row."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,7 +19,7 @@ from nnkit.graph.weights import LeafSpec, ReadLeaf, UpdateLeaf, Weight
 STEP = "_step"  # ends the name of the leaf that holds the step sizes
 
 
-def _transposed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+def transposed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """That of the transpose of a matrix, or of each in a stack."""
     return (*shape[:-2], shape[-1], shape[-2])
 
@@ -48,7 +48,7 @@ class Int8:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return _transposed_shape(self.levels.shape) if self.is_transposed else self.levels.shape
+        return transposed_shape(self.levels.shape) if self.is_transposed else self.levels.shape
 
     def _oriented(self, stored: Array) -> Array:
         return stored.mT if self.is_transposed else stored
@@ -89,7 +89,10 @@ class Int8:
 
 
 def _never_initialized(*_: object) -> Array:
-    raise BadValueError("int8 leaves come only from models.quantize: pass start=state.")
+    raise BadValueError("Quantized leaves come only from models.quantize: pass start=state.")
+
+
+buffer_spec = partial(LeafSpec, init=_never_initialized, is_buffer=True)
 
 
 @dataclass(frozen=True)
@@ -101,16 +104,15 @@ class Int8Format:
     suffixes = (STEP,)
 
     def load(self, spec: LeafSpec, read: ReadLeaf, update: UpdateLeaf) -> Weight:
-        *stack, rows, columns = _transposed_shape(spec.shape) if self.is_transposed else spec.shape
+        *stack, rows, columns = transposed_shape(spec.shape) if self.is_transposed else spec.shape
         shape = (*stack, rows, 1) if self.is_transposed else (*stack, 1, columns)
-        buffer = partial(LeafSpec, init=_never_initialized, is_buffer=True)
-        steps = read(STEP, buffer(shape))
+        steps = read(STEP, buffer_spec(shape))
         levels = read(
-            "", buffer((*stack, rows, columns), dtype=np.int8, weight_axes=spec.weight_axes)
+            "", buffer_spec((*stack, rows, columns), dtype=np.int8, weight_axes=spec.weight_axes)
         )
         return Int8(levels, steps, steps.dtype, self.rounds_inputs, self.is_transposed)
 
-    def store(self, matrix: Array) -> dict[str, Array]:
+    def store(self, matrix: Array | np.ndarray) -> dict[str, Array]:
         """The leaves that come nearest to a matrix, by their suffixes."""
         stored, axis = (matrix.mT, -1) if self.is_transposed else (matrix, -2)
         return dict(zip(("", STEP), _round_to_int8(stored, axis), strict=True))

@@ -10,8 +10,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -27,6 +28,7 @@ from nnkit.errors import BadFileError, BadValueError, ForeignFileError, listing
 from nnkit.functional.arrays import is_floating, wide_dtype
 from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
+from nnkit.graph.surgery import copy_model
 from nnkit.graph.weights import LeafSpec
 from nnkit.models.families.config import Config
 from nnkit.models.families.family import FAMILIES, Architecture, Family, HeadSpec, classifies
@@ -34,12 +36,16 @@ from nnkit.models.families.links import UNCHANGED, Link, covering, inside
 from nnkit.models.families.parts import SMALL_NORMAL
 from nnkit.models.hub.folders import CONFIG
 from nnkit.models.hub.repository import JsonObject, Repository
+from nnkit.models.quantization import quantized_formats
 from nnkit.storage.container import TensorFile, aligned, open_safetensors
+from nnkit.weights.int4 import Int4Format, Quantized
 
 _NEVER_IMPLEMENTED = """
     quantization_config pruned_heads per_layer_config transformers_weights configuration_files
 """.split()
 _STRIP = 64  # columns
+
+Quantize = bool | Literal["int8", "int4"]
 
 
 def load(
@@ -52,10 +58,13 @@ def load(
     bare: bool = False,
     config: JsonObject | None = None,
     sharding: Sharding = None,
+    quantize: Quantize = False,
 ) -> tuple[Model, ModelState]:
     """`from_pretrained` of a repository. `bare` leaves out the head; `config` replaces its own."""
     if not is_floating(dtype := jnp.dtype(dtype)):
-        raise BadValueError(f"dtype must be floating, got {dtype}. For int8, use models.quantize.")
+        raise BadValueError(f'dtype must be floating, got {dtype}. For int8, pass quantize="int8".')
+    if not (isinstance(quantize, bool | str) and quantize in (False, True, "int8", "int4")):
+        raise BadValueError(f'quantize is False, True, "int8" or "int4", got {quantize!r}.')
     placement = Placement.for_loading(sharding)
     stored = ModelClass.of(repository.name, config or repository.json(CONFIG))
     new_classes = classes is not None
@@ -72,20 +81,27 @@ def load(
             _drop_stored_head(stored, wanted, tensors)
         links = _links_to_read(wanted, tensors, specs, new_head, new_classes, fresh)
         _check_names(wanted, links, tensors, lenient=wanted.name != stored.name)
-        placement.check_rules(list(specs))
+        formats = _quantized_formats(wanted, model, links, specs, quantize) if quantize else {}
+        buffers = [path + end for path, format in formats.items() for end in ("", *format.suffixes)]
+        placement.check_rules([*specs, *buffers])
 
         def put(path: str, array: np.ndarray) -> Array:
             return placed(array, placement.of_leaf(path, array.shape))
 
-        leaves = _read_leaves(links, tensors, specs, put)
+        leaves = _read_leaves(links, tensors, specs, formats, put)
     for path in [path for path in specs if path not in leaves]:
         leaves[path] = _fresh_leaf(path, specs[path], placement)
-    return model, as_state(specs, leaves)
+    if formats:
+        model = copy_model(Graph(model), formats=dict(formats))
+    return model, as_state(specs, leaves, buffers)
 
 
-def as_state(specs: Mapping[str, LeafSpec], leaves: Mapping[str, Array]) -> ModelState:
+def as_state(
+    specs: Mapping[str, LeafSpec], leaves: Mapping[str, Array], frozen_buffers: Collection[str] = ()
+) -> ModelState:
     groups = {path: "buffers" if spec.is_buffer else "params" for path, spec in specs.items()}
-    return from_leaves({path: (groups[path], leaves[path]) for path in specs}, ())
+    groups |= dict.fromkeys(frozen_buffers, "buffers")
+    return from_leaves({path: (groups[path], leaves[path]) for path in groups}, frozen_buffers)
 
 
 class ModelClass(NamedTuple):
@@ -309,24 +325,50 @@ def _check_names(wanted: ModelClass, links: list[Link], tensors: Tensors, lenien
         )
 
 
+def _quantized_formats(
+    wanted: ModelClass,
+    model: Model,
+    links: Sequence[Link],
+    specs: Mapping[str, LeafSpec],
+    quantize: Quantize,
+) -> dict[str, Quantized]:
+    """The format of each matrix that is read. Those that start fresh stay floats, to be trained."""
+    read = [path for link in links for path in link.leaves]
+    shapes = {path: specs[path].shape for path in read if specs[path].weight_axes == 2}
+    if not shapes:
+        raise BadValueError(
+            f"{wanted.source} gives this model no matrix to quantize: convolutions and a fresh "
+            "head stay floats. Leave out quantize=."
+        )
+    if quantize == "int4":
+        return quantized_formats(Graph(model), shapes, bits=4)
+    return quantized_formats(Graph(model), shapes, bits=8, activations=True)
+
+
 def _read_leaves(
     links: Sequence[Link],
     tensors: Tensors,
     specs: Mapping[str, LeafSpec],
+    formats: Mapping[str, Quantized],
     put: Callable[[str, np.ndarray], Array],
 ) -> dict[str, Array]:
     """Read one link at a time, so that loading needs little memory beside the result."""
 
     def copied_size(link: Link) -> int:
         sizes = [math.prod(specs[path].shape) for path in link.leaves]
-        return 0 if link.conversion is UNCHANGED else sum(sizes)
+        return sum(sizes) if _is_copied(link, formats) else 0
 
     leaves: dict[str, Array] = {}
-    # A tensor that is rearranged is in memory twice, so those go first, while there is room.
+    # A tensor that is copied is in memory twice, so those go first, while there is room.
     with ThreadPoolExecutor(1) as helper:
         for link in sorted(links, key=copied_size, reverse=True):
-            leaves |= {a: put(a, b) for a, b in _read_link(link, tensors, specs, helper).items()}
+            arrays = _read_link(link, tensors, specs, formats, helper)
+            leaves |= {path: put(path, arrays.pop(path)) for path in list(arrays)}
     return leaves
+
+
+def _is_copied(link: Link, formats: Mapping[str, Quantized]) -> bool:
+    return link.conversion is not UNCHANGED or link.leaves[0] in formats
 
 
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
@@ -335,12 +377,37 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
         target[..., start : start + _STRIP] = source[..., start : start + _STRIP]
 
 
+def _quantized(matrix: np.ndarray, dtype: DTypeLike, format: Quantized) -> dict[str, np.ndarray]:
+    """`format.store(matrix.astype(dtype))` in strips, so that the floats are in memory only once."""
+    shapes = jax.eval_shape(format.store, jax.ShapeDtypeStruct(matrix.shape, dtype))
+    leaves = {end: aligned(leaf.shape, leaf.dtype) for end, leaf in shapes.items()}
+    # Four bits round each group of stored rows by itself, and int8 each column of the matrix.
+    if isinstance(format, Int4Format):
+        axis, stored_axis, size = -1 if format.is_transposed else -2, -2, format.group_size
+    else:
+        axis, stored_axis, size = -1, -2 if format.is_transposed else -1, _STRIP
+    length = matrix.shape[axis]
+    for start in range(0, length, size):
+        strip = matrix.swapaxes(axis, 0)[start : start + size].swapaxes(axis, 0)
+        for end, part in format.store(np.asarray(strip, dtype, order="C")).items():
+            whole = leaves[end].swapaxes(stored_axis, 0)
+            first = start * len(whole) // length
+            whole[first : first + part.shape[stored_axis]] = np.asarray(part).swapaxes(
+                stored_axis, 0
+            )
+    return leaves
+
+
 def _read_link(
-    link: Link, tensors: Tensors, specs: Mapping[str, LeafSpec], helper: Executor
+    link: Link,
+    tensors: Tensors,
+    specs: Mapping[str, LeafSpec],
+    formats: Mapping[str, Quantized],
+    helper: Executor,
 ) -> dict[str, np.ndarray]:
     first = specs[link.leaves[0]]
     dtype = np.dtype(first.dtype)
-    is_copied = link.conversion is not UNCHANGED
+    is_copied = _is_copied(link, formats)
     # A copy that is made anyway also widens the values.
     as_stored = link.conversion.computes or (is_copied and dtype == np.float32)
     arrays = [tensors.read(name, None if as_stored else dtype) for name in link.tensors]
@@ -356,6 +423,9 @@ def _read_link(
     for path, value in zip(link.leaves, values, strict=True):
         if value.shape != specs[path].shape:
             raise BadFileError(f"{need}: it gives {value.shape}.")
+        if path in formats:
+            leaves |= {path + end: a for end, a in _quantized(value, dtype, formats[path]).items()}
+            continue
         on_host = value
         if is_copied:  # JAX takes an aligned array without another copy
             on_host, half = aligned(value.shape, dtype), len(value) // 2
