@@ -250,7 +250,9 @@ def _decode_format(
         "weight": WeightNorm(),
         "spectral": SpectralNorm(),
     }
-    bases = {"": Int8Format(bool(rounds), bool(transposed))} if int8 else floats
+    bases: Mapping[str, WeightFormat] = (
+        {"": Int8Format(bool(rounds), bool(transposed))} if int8 else floats
+    )
     if group_size:
         bases = {
             "": Int4Format(checks.choice("group size", group_size, GROUP_SIZES), bool(transposed))

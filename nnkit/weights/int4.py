@@ -1,5 +1,6 @@
 """A weight in four bits: integers from -8 to 7, with one step size for each group of them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -21,6 +22,7 @@ GROUP_SIZES = (8, 16, 32, 64, 128, 256)
 ROW_STEP = "_row_step"  # in place of `STEP`, where the groups lie along the weight's rows
 # The levels at which a group's peak, its value of the largest magnitude, is tried.
 _PEAK_LEVELS = (-8.0, -8.25, -8.5, -7.75, -7.5, -7.25, -7.0, -6.75)
+_MAX_COLUMNS = 4096  # that are rounded together
 MAX_ERROR = 2  # in steps: the peak lies at -9 at most, and a value as large of the other sign at 7
 
 Pair = tuple[Array, Array]
@@ -34,7 +36,7 @@ def _importance(rows: Array) -> Array:
     """How much an error in each row counts: the inverse of the row's variance, among these rows.
 
     Training gives small weights to an input that is large. GPT-2 has a few such inputs, and without
-    this its perplexity grows tenfold. Few columns say little, so there the rows count more alike.
+    this its perplexity grows several times. Few columns say little, so there the rows count more alike.
     """
     variances = safe_divide(rows, jnp.abs(rows).max()).var(1, keepdims=True)
     relative = safe_divide(variances, variances.mean()) + 8 / rows.shape[1]
@@ -64,22 +66,32 @@ def _round_group(rows: Array) -> tuple[Array, Array]:
     gains = safe_divide(products**2, squares)  # by how much each fit lowers the squared error
     best = jnp.take_along_axis(safe_divide(squares, products), gains.argmax(0)[None], 0)
     steps = (peaks / jnp.clip(best, -9, -6)).astype(rows.dtype)
-    return pack(_nearest(safe_divide(values, wide(steps)))), steps[0]
+    return pack(_nearest(safe_divide(values, wide(steps)))), steps
 
 
 @partial(jax.jit, static_argnums=0)
 def _round_to_int4(format: "Int4Format", matrix: Array) -> tuple[Array, Array]:
-    """The words and steps of a matrix, or of a stack. It takes a group at a time, to save memory."""
+    """The words and steps of a matrix, or of a stack. It takes a tile at a time, to save memory."""
     if matrix.ndim > 2:
         return jax.lax.map(partial(_round_to_int4, format), matrix)
-    axis, size = int(format.is_transposed), format.group_size
+    order = slice(None, None, -1 if format.is_transposed else 1)
+    (length, columns), size = matrix.shape[order], format.group_size
+    across = -(-columns // _MAX_COLUMNS)
+    width = -(-columns // across)
 
-    def group(start: Array) -> tuple[Array, Array]:
-        rows = jax.lax.dynamic_slice_in_dim(matrix, start, size, axis)
-        return _round_group(rows.T if axis else rows)
+    def add_tile(number: Array, leaves: Pair) -> Pair:
+        group = number // across
+        column = jnp.minimum(number % across * width, columns - width)  # the last may overlap
+        tile = jax.lax.dynamic_slice(matrix, (group * size, column)[order], [size, width][order])
+        words, steps = _round_group(tile.T if format.is_transposed else tile)
+        return (
+            jax.lax.dynamic_update_slice(leaves[0], words, (group * len(words), column)),
+            jax.lax.dynamic_update_slice(leaves[1], steps, (group, column)),
+        )
 
-    words, steps = jax.lax.map(group, jnp.arange(0, matrix.shape[axis], size))
-    return jax.lax.collapse(words, 0, 2), steps
+    words = jnp.zeros((length // PER_WORD, columns), jnp.uint32)
+    steps = jnp.zeros((length // size, columns), matrix.dtype)
+    return jax.lax.fori_loop(0, len(steps) * across, add_tile, (words, steps))
 
 
 @jax.tree_util.register_dataclass
@@ -149,7 +161,7 @@ class Int4Format:
         *stack, rows, columns = transposed_shape(spec.shape) if self.is_transposed else spec.shape
         words = buffer_spec((*stack, rows // PER_WORD, columns), dtype=np.uint32)
         # Rounded up, so that rows beyond the last whole group are refused for this leaf's shape.
-        steps = read(*self.suffixes, buffer_spec((*stack, -(-rows // self.group_size), columns)))
+        steps = read(self.suffixes[0], buffer_spec((*stack, -(-rows // self.group_size), columns)))
         levels = read("", replace(words, weight_axes=spec.weight_axes))
         return Int4(levels, steps, steps.dtype, self.is_transposed)
 
@@ -159,3 +171,11 @@ class Int4Format:
 
 
 Quantized = Int8Format | Int4Format
+
+
+def stored_int4(leaves: Mapping[str, Array], path: str) -> Int4 | None:
+    """The weight at `path` if it has four bits, known by a state's leaves without their model."""
+    steps = leaves.get(path + STEP, leaves.get(path + ROW_STEP))
+    if steps is None or leaves[path].dtype != np.uint32:
+        return None
+    return Int4(leaves[path], steps, steps.dtype, path + ROW_STEP in leaves)

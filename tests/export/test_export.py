@@ -130,6 +130,7 @@ WEIGHT_FORMATS = {
     "int8": models.quantize,
     "int8 activations": lambda *plain: models.quantize(*plain, activations=True),
     "lora on int8": lambda *plain: adapted(*models.quantize(*plain)),
+    "int4": lambda *plain: models.quantize(*plain, bits=4, group_size=8),
     "weight norm": lambda *plain: models.weight_norm(*plain, "*"),
 }
 
@@ -139,8 +140,11 @@ def test_every_format_of_weight_exports_and_is_stored_once(name, tmp_path):
     model, state = WEIGHT_FORMATS[name](TIED, random_state(TIED))
     run = exported(tmp_path, model, state)
     agrees(run, model, state, IDS, tolerance=1e-3 if "activations" in name else 1e-4)
-    tables = [array for array in stored(run).values() if array.size == 50 * 16]
-    assert [table.dtype for table in tables] == [np.int8 if "int8" in name else np.float32]
+    tables = [array.dtype for array in stored(run).values() if array.size == 50 * 16]
+    if name == "int4":
+        assert not tables and np.uint32 in [array.dtype for array in stored(run).values()]
+    else:
+        assert tables == [np.int8 if "int8" in name else np.float32]
 
 
 @pytest.mark.parametrize("change", [WEIGHT_FORMATS["tie"], WEIGHT_FORMATS["int8"]])

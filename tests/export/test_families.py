@@ -1,4 +1,4 @@
-"""Each pretrained family exports with free sizes, also with adapters and in int8."""
+"""Each pretrained family exports with free sizes, also with adapters and quantized."""
 
 import pytest
 
@@ -43,3 +43,13 @@ def test_every_family_exports_in_int8(name, tmp_path):
     model, x = family(name)
     model, state = models.quantize(model, random_state(model, x))
     agrees(exported(tmp_path, model, state, x), model, state, x, tolerance=2e-4)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("suffix", ["onnx", "stablehlo"])
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "t5", "clip"])
+def test_a_family_exports_in_four_bits(name, suffix, tmp_path):
+    model, x = family(name)
+    model, state = models.quantize(model, random_state(model, x), bits=4, group_size=8)
+    run = exported(tmp_path, model, state, x, suffix)
+    agrees(run, model, state, example(name, rows=2, length=10), tolerance=2e-4)

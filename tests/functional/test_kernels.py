@@ -32,6 +32,7 @@ from nnkit.functional.kernels.convolution import (
 from nnkit.functional.kernels.cudnn_attention import CUDNN
 from nnkit.functional.kernels.elementwise import GELU_BY_ERF
 from nnkit.functional.kernels.experts import GROUPED_TOKENS
+from nnkit.functional.kernels.int4 import FUSED_UNPACKING, INT4_BLOCKS
 from nnkit.functional.kernels.matmul import FLOAT32_RESULT, INT8_BLOCKS, NARROWING
 from nnkit.functional.kernels.normalization import MASK_AFTER_SUM, ONE_PASS
 from nnkit.functional.kernels.pooling import (
@@ -50,13 +51,14 @@ from nnkit.functional.kernels.variants import (
     run_traced_once,
 )
 from nnkit.functional.kernels.winograd import WINOGRAD
-from nnkit.functional.linear import FLOAT32_BIAS, int8_product
+from nnkit.functional.linear import FLOAT32_BIAS, int4_product, int8_product
 from tests.functional import cudnn
 from tests.support import KEY, close, labels, normal
 
 IMAGES, STEPS = (3, 7, 5, 4), (3, 4, 2)
 KEPT = np.array([[1, 1, 0, 0], [1, 1, 1, 1], [0, 1, 0, 1]], bool)
 LEVELS = (labels(255, 131, 3) - 127).astype(np.int8)
+PACKED = labels(2**31, 4, 2051).astype(np.uint32) * 3, normal(2, 2051) / 200
 QUICKLY = {"xla_backend_optimization_level": 0}  # for programs whose machine code is not on trial
 KERNELS = [found for found in gc.get_objects() if type(found) is Kernel]
 VARIANT_LISTS = [(kernel, name) for kernel in KERNELS for name in ("cpu", "cuda", "default")]
@@ -133,6 +135,8 @@ ROWS = {
     ),
     "int8": (INT8_BLOCKS, lambda x: int8_product(False, x, LEVELS) / 1000, (2, 131)),
     "int8-transposed": (INT8_BLOCKS, lambda x: int8_product(True, x, LEVELS) / 100, (2, 3)),
+    "int4-few-rows": (FUSED_UNPACKING, lambda x: int4_product(False, x, *PACKED), (2, 32)),
+    "int4": (INT4_BLOCKS, lambda x: int4_product(False, x, *PACKED), (4, 32)),
     "even-bins": row(EQUAL_BINS, F.adaptive_avg_pool, (2, 6, 4, 3), size=(2, 4)),
     "depthwise": row(DEPTHWISE, F.conv, IMAGES, (3, 2, 1, 4), groups=4, padding=1),
     "depthwise-strided": row(

@@ -49,6 +49,7 @@ def turns(monkeypatch):
 CASES = {
     "llama": (lambda: started(LLAMA), True),
     "int8-lora": (lambda: adapted(*models.quantize(*started(LLAMA))), True),
+    "int4-lora": (lambda: adapted(*models.quantize(*started(LLAMA), bits=4, group_size=8)), True),
     "activations": (lambda: models.quantize(*started(LLAMA), activations=True), True),
     "spectral": (lambda: models.spectral_norm(*started(LLAMA >> nk.dense(31)), "*/mlp"), True),
     "recurrent": (lambda: started(EMBEDDED >> nk.repeat(4, MIXED) >> nk.dense(31)), True),
@@ -112,3 +113,11 @@ def test_tokens_come_in_few_calls_unless_they_stream(monkeypatch):
     table[99, 7] = np.nan
     with refused("new token 70 hold a NaN", FloatingPointError):
         generate(model, state, [[0], [30]], 150)
+
+
+@pytest.mark.sweep
+def test_the_steps_of_four_bits_do_not_stop_a_loop(turns, monkeypatch):
+    monkeypatch.setattr(rolled_repeat, "MOST_COPIED", 0)
+    model = EMBEDDED >> nk.dense(64) >> nk.repeat(4, nk.residual(nk.swiglu(64))) >> nk.dense(31)
+    generate(*models.quantize(*started(model), bits=4), PROMPTS, 2)
+    assert turns

@@ -1,4 +1,4 @@
-"""Passes for inference that work out norms, adapters and batch norms into plain weights."""
+"""Passes for inference that work out norms, quantization, adapters and batch norms into plain weights."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -15,6 +15,7 @@ from nnkit.graph.nodes import Node
 from nnkit.graph.surgery import copy_model
 from nnkit.graph.traits import Affine
 from nnkit.graph.weights import WeightFormat
+from nnkit.weights.int4 import Quantized
 from nnkit.weights.low_rank import DOWN, base_format, with_base
 from nnkit.weights.normalized import Norm
 from nnkit.weights.plain import PLAIN, dense_weight
@@ -30,9 +31,10 @@ def _rebuilt(
 ) -> tuple[Graph, ModelState]:
     if formats == graph.formats:
         return graph, state
-    return Graph(copy_model(graph, formats=formats)), from_leaves(
-        leaves, state.frozen_buffers, state._metadata
-    )
+    marks = [
+        path for path in state.frozen_buffers if path in leaves and leaves[path][0] == "buffers"
+    ]
+    return Graph(copy_model(graph, formats=formats)), from_leaves(leaves, marks, state._metadata)
 
 
 def merge_norms(
@@ -44,6 +46,19 @@ def merge_norms(
         norm = base_format(format)
         if isinstance(norm, Norm) and path in leaves and (paths is None or path in paths):
             leaves[path] = leaves[path][0], dense_weight(norm, _take_weight(leaves, path, norm))
+            formats[path] = with_base(format, PLAIN)
+    return _rebuilt(graph, state, formats, leaves)
+
+
+def dequantize(graph: Graph, state: ModelState, paths: Collection[str]) -> tuple[Graph, ModelState]:
+    """Store those weights of `paths` that are quantized as frozen floats, at least float32."""
+    leaves, formats = all_leaves(state), dict(graph.formats)
+    for path, format in graph.formats.items():
+        base = base_format(format)
+        if isinstance(base, Quantized) and path in leaves and path in paths:
+            parts = _take_weight(leaves, path, base)
+            parts |= {end: wide(parts[end]) for end in base.suffixes}
+            leaves[path] = "frozen", dense_weight(base, parts)
             formats[path] = with_base(format, PLAIN)
     return _rebuilt(graph, state, formats, leaves)
 

@@ -5,7 +5,7 @@ with the first row in its lowest bits. Each row of `steps` scales a group of con
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from nnkit.functional.kernels.matmul import dot
 from nnkit.functional.kernels.variants import KernelVariant
 
 PER_WORD = 8
-_SHIFTS = 4 * np.arange(PER_WORD, dtype=np.uint32)
 _FUSED_MAX_ROWS = 3
 _FUSED_BLOCK = 1 << 21  # weights
 _UNPACKED_BLOCK = 1 << 16  # weights, for every 16 rows of `x`
@@ -29,10 +28,10 @@ Product = Callable[[bool, Array, Array, Array], Array]
 def pack(levels: Array) -> Array:
     """The words of a matrix of whole numbers from -8 to 7."""
     nibbles = (levels + 8).astype(jnp.uint32).reshape(-1, PER_WORD, levels.shape[1])
-    return sum(nibbles[:, at] << shift for at, shift in enumerate(_SHIFTS))
+    return reduce(jnp.bitwise_or, (nibbles[:, at] << 4 * at for at in range(PER_WORD)))
 
 
-def level(words: Array, place: Array | np.ndarray) -> Array:
+def level(words: Array, place: Array | np.ndarray | np.integer) -> Array:
     """The level at a place from 0 to 7 in each word, as int32."""
     return ((words >> (4 * place).astype(np.uint32)) & 15).astype(jnp.int32) - 8
 

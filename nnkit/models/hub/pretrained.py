@@ -387,9 +387,12 @@ def _quantized(matrix: np.ndarray, dtype: DTypeLike, format: Quantized) -> dict[
     else:
         axis, stored_axis, size = -1, -2 if format.is_transposed else -1, _STRIP
     length = matrix.shape[axis]
+    floats = aligned((matrix.size // length * size,), dtype)
     for start in range(0, length, size):
-        strip = matrix.swapaxes(axis, 0)[start : start + size].swapaxes(axis, 0)
-        for end, part in format.store(np.asarray(strip, dtype, order="C")).items():
+        source = matrix.swapaxes(axis, 0)[start : start + size].swapaxes(axis, 0)
+        strip = floats[: source.size].reshape(source.shape)
+        strip[...] = source
+        for end, part in format.store(strip).items():
             whole = leaves[end].swapaxes(stored_axis, 0)
             first = start * len(whole) // length
             whole[first : first + part.shape[stored_axis]] = np.asarray(part).swapaxes(
@@ -419,7 +422,7 @@ def _read_link(
         values = link.conversion.load(*arrays)
     except (ValueError, IndexError) as error:
         raise BadFileError(f"{need}: {error}.") from None
-    leaves = {}
+    leaves: dict[str, np.ndarray] = {}
     for path, value in zip(link.leaves, values, strict=True):
         if value.shape != specs[path].shape:
             raise BadFileError(f"{need}: it gives {value.shape}.")

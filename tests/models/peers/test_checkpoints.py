@@ -27,6 +27,7 @@ from tests.models.peers.families import (
 )
 from tests.models.peers.test_configs import GPT, assert_agrees, small
 from tests.support import close, python, refused, same
+from tests.weights.test_int4 import as_floats
 
 
 @pytest.mark.slow
@@ -233,6 +234,15 @@ def test_an_int8_pooler_that_the_model_has_lost_is_saved(activations, tmp_path):
     save_pretrained(tmp_path / "out", model, state, like=tmp_path / "in")
     saved = reopened(tmp_path / "out", "BertModel").pooler.dense.weight
     close(saved.detach().numpy(), peer.pooler.dense.weight.detach().numpy(), 0.01)
+
+
+@pytest.mark.sweep
+def test_four_bits_are_saved_as_floats_with_a_pooler_that_the_model_has_lost(tmp_path):
+    written(tmp_path / "in", "BertModel")
+    body, state = models.quantize(*loaded(tmp_path / "in"), bits=4, group_size=8)
+    model = nk.extract(body, body["hidden"]) >> nk.mean(1)
+    save_pretrained(tmp_path / "out", model, state, like=tmp_path / "in")
+    close(loaded(tmp_path / "out")[1], as_floats(state).unfreeze("*"))
 
 
 @pytest.mark.parametrize("activations", [False, True])
