@@ -46,7 +46,7 @@ def test_every_family_exports_in_int8(name, tmp_path):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("suffix", ["onnx", "stablehlo"])
+@pytest.mark.parametrize("suffix", ["onnx", "jax"])
 @pytest.mark.parametrize("name", ["gpt2", "mixtral", "t5", "clip"])
 def test_a_family_exports_in_four_bits(name, suffix, tmp_path):
     model, x = family(name)

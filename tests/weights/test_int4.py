@@ -221,7 +221,8 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", swept(LAYERS, ["moe"]))
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_and_its_gradient(name):
     base, x = nk.input("x", (None, 5, 16)) >> LAYERS[name](), normal(2, 5, 16)
     model, state = models.quantize(base, random_state(base), bits=4, group_size=8)
