@@ -109,7 +109,10 @@ def _from_lists(
 
 def _copies_much(lists: Lists, copied: set[str]) -> bool:
     sizes = {path: arrays[0].nbytes * len(arrays) for path, arrays in lists.items()}
-    return sum(sizes[path] for path in copied) > max(MOST_COPIED, sum(sizes.values()) // 8)
+    # Four bits count as the floats that they stand for, or their steps alone would be too much.
+    packed = sum(sizes[path] for path, arrays in lists.items() if arrays[0].dtype == np.uint32)
+    total = sum(sizes.values()) + 7 * packed
+    return sum(sizes[path] for path in copied) > max(MOST_COPIED, total // 8)
 
 
 def _roll(

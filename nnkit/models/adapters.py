@@ -8,7 +8,7 @@ from jax import Array
 from nnkit import checks
 from nnkit.compiler.initialization import check_memory, drawer
 from nnkit.compiler.keys import as_key
-from nnkit.compiler.passes.folding import merge_adapters, merge_norms
+from nnkit.compiler.passes.folding import dequantize, merge_adapters, merge_norms
 from nnkit.compiler.state import (
     Leaf,
     ModelState,
@@ -29,7 +29,6 @@ from nnkit.paths import StrPath, location
 from nnkit.storage import files, migrations
 from nnkit.weights.low_rank import DOWN, UP, LoraFormat
 from nnkit.weights.plain import PLAIN, dense_weight
-from nnkit.weights.quantized import Int8Format
 
 MAX_RANK = 16_384
 
@@ -103,17 +102,13 @@ def merge_lora(model: Model, state: ModelState) -> tuple[Model, ModelState]:
     """Add the adapters to their weights, which stay frozen. `nk.compile` does this by itself.
 
     The sum is at least float32, since half precision would round a small update away. It takes in
-    the weight's norm too, if that has one.
+    the weight's norm too, if that has one. A quantized weight becomes floats if it has an adapter.
     """
     graph = Graph(model)
-    adapted = {
-        p: format.base for p, format in graph.formats.items() if isinstance(format, LoraFormat)
-    }
-    if fixed := [path for path, base in adapted.items() if isinstance(base, Int8Format)]:
-        raise BadValueError(f"Adapters cannot be merged into the int8 weights {listing(fixed)}.")
+    adapted = {path for path, format in graph.formats.items() if isinstance(format, LoraFormat)}
     _adapters(state)
     check_metadata(state, graph)
-    graph, state = merge_adapters(*merge_norms(graph, state, adapted))
+    graph, state = merge_adapters(*dequantize(*merge_norms(graph, state, adapted), adapted))
     return graph.model, state
 
 

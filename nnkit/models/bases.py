@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from nnkit.storage import migrations
+from nnkit.weights.int4 import MAX_ERROR, ROW_STEP, Int4, stored_int4
 from nnkit.weights.quantized import STEP
 
 _VALUES = 8
@@ -29,17 +30,28 @@ def _rounding(values: np.ndarray) -> tuple[float, float]:
     return 1e-5, 1e-9
 
 
-def _sample(leaf: Array, step: Array | None) -> str:
+def _with_steps(leaf: Array | Int4, step: Array | None) -> tuple[np.ndarray, np.ndarray]:
+    """A weight's values, and steps of which rounding has moved each by at most half."""
+    if isinstance(leaf, Int4):
+        weight = np.nan_to_num(leaf.astype(np.float32).dense(), posinf=0, neginf=0)
+        steps = 2 * MAX_ERROR * np.abs(np.asarray(leaf.steps, np.float32))
+        steps = steps.repeat(weight.size // steps.size, -2)
+        return weight, steps.mT if leaf.is_transposed else steps
     weight = np.nan_to_num(np.array(leaf, np.float32, ndmin=1), copy=False, posinf=0, neginf=0)
     steps = np.zeros((), np.float32) if step is None else np.asarray(step).astype(np.float32)
     if step is not None:
         weight *= steps
         if steps.shape[-1] == 1:  # stored as its transpose
             weight, steps = weight.mT, steps.mT
+    return weight, steps
+
+
+def _sample(leaf: Array | Int4, step: Array | None) -> str:
+    weight, steps = _with_steps(leaf, step)
     places = np.random.RandomState(0).randint(weight.size, size=_VALUES)
     values = weight.flat[places]
     # What was quantized may have been in half precision before.
-    relative, absolute = _rounding(values) if step is None else (2**-7, 2**-24)
+    relative, absolute = (2**-7, 2**-24) if steps.ndim else _rounding(values)
     margin = absolute + np.broadcast_to(steps, weight.shape).flat[places].max() / 2
     rows = weight.reshape(-1, weight.shape[-1])
     down, across = (np.cos(np.arange(size) ** 1.5).astype(np.float32) for size in rows.shape)
@@ -49,10 +61,13 @@ def _sample(leaf: Array, step: Array | None) -> str:
 
 
 def samples(base: Mapping[str, Array]) -> dict[str, str]:
-    """Those of each weight, whether it is floats or int8 levels with their steps."""
-    steps = {path + STEP for path, leaf in base.items() if leaf.dtype == np.int8}
+    """Those of each weight, whether it is floats or quantized levels with their steps."""
+    quantized = [path for path, leaf in base.items() if leaf.dtype in (np.int8, np.uint32)]
+    steps = {path + end for path in quantized for end in (STEP, ROW_STEP)}
     return {
-        path: _sample(leaf, base.get(path + STEP) if path + STEP in steps else None)
+        path: _sample(
+            stored_int4(base, path) or leaf, base.get(path + STEP) if path + STEP in steps else None
+        )
         for path, leaf in base.items()
         if path not in steps and leaf.size
     }

@@ -26,7 +26,7 @@ def _normed(model: Model, state: ModelState, where: Where, norm: Norm) -> tuple[
         if isinstance(old := base_format(graph.formats[path]), Norm):
             raise BadValueError(f"{path!r} already has a {old.name} norm. Leave it out of where=.")
         raise BadValueError(
-            f"{path!r} is int8 or has an adapter, and a norm acts on plain weights. "
+            f"{path!r} is quantized or has an adapter, and a norm acts on plain weights. "
             f"Call {norm.name}_norm before quantize and lora."
         )
     return copy_model(graph, formats=graph.formats | dict.fromkeys(paths, norm)), paths

@@ -81,8 +81,7 @@ def test_lora_on_an_int8_base():
     state = tuned(model, start)
     same(state.buffers, start.buffers)
     close(nk.compile(model, state)(IDS), output(model, state), 1e-3)
-    with refused("cannot be merged"):
-        models.merge_lora(model, state)
+    close(output(*models.merge_lora(model, state)), output(model, state), 1e-3)
 
 
 def dense_model(kernel):

@@ -24,6 +24,7 @@ from nnkit.graph.surgery import copy_model, extract
 from nnkit.graph.weights import LeafSpec
 from nnkit.models.families.family import HeadSpec, classifies
 from nnkit.models.hub.pretrained import ModelClass, as_state
+from nnkit.weights.int4 import stored_int4
 from nnkit.weights.quantized import STEP
 
 FlatLeaves = dict[str, Array]  # by their paths
@@ -130,7 +131,9 @@ def _plain_leaves(graph: Graph, specs: Mapping[str, LeafSpec], state: ModelState
 
     # Surgery may have left a layer out of the model, such as a pooler, that transformers needs.
     pooler = {path: stored[path] for path in ("pooler/kernel", "pooler/bias") if path in stored}
-    if (steps := stored.get("pooler/kernel" + STEP)) is not None:
+    if (packed := stored_int4(stored, "pooler/kernel")) is not None:
+        pooler["pooler/kernel"] = packed.dense()
+    elif (steps := stored.get("pooler/kernel" + STEP)) is not None:
         kernel = pooler["pooler/kernel"].astype(steps.dtype) * steps
         pooler["pooler/kernel"] = kernel if steps.shape[0] == 1 else kernel.T
     return pooler | {path: plain(path) for path in specs}
