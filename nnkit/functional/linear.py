@@ -166,7 +166,7 @@ def _int8_product(transposed: bool, x: Array, matrix: Matrix) -> Array:
     return _float_product(transposed, x, as_array(matrix))
 
 
-float_product = Kernel(_float_product, cpu=[tuned.TWO_ROWS])
+float_product = Kernel(_float_product, cpu=[tuned.MATRIX_FIRST, tuned.TWO_ROWS])
 int8_product = Kernel(_int8_product, cpu=[tuned.INT8_BLOCKS])
 # The same, where `x` holds whole numbers within `INT16_LIMIT`.
 _integer_product = Kernel(_int8_product, cpu=[tuned.SPLIT_BYTES])
@@ -178,10 +178,10 @@ def is_thin(x: Array, matrix: Array) -> bool:
     return few_rows and matrix.size >= _THIN_MIN_MATRIX_SIZE and x.dtype == matrix.dtype
 
 
-def thin_dense(x: Array, matrix: Matrix, bias: Array | None) -> Array:
-    """A faster `dense` for a product that `is_thin`."""
-    y = float_product(False, x.reshape(-1, x.shape[-1]), matrix)
-    return add_bias(y.astype(x.dtype), bias).reshape(*x.shape[:-1], matrix.shape[1])
+def thin_dense(x: Array, matrix: Matrix, bias: Array | None, transposed: bool = False) -> Array:
+    """A faster `dense`, with the matrix or its transpose, for a product that `is_thin`."""
+    y = float_product(transposed, x.reshape(-1, x.shape[-1]), matrix)
+    return add_bias(y.astype(x.dtype), bias).reshape(*x.shape[:-1], y.shape[1])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

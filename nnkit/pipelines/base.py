@@ -58,22 +58,34 @@ class Assets:
     generation_config: JsonObject
     sentence_config: SentenceConfig
     slots = 8  # the most texts that are generated at once
+    has_new_head = False  # from an adapter
+    _adapters_labels: list[str] | None = None
 
     def __init__(self, repository: Repository) -> None:
-        self.repository = repository
+        self.repository = self.tokenizer_repository = repository
         self.name = repository.name
         self.config = repository.json(CONFIG)
         stored = ModelClass.of(self.name, self.config)
         self.architecture, self.classes = stored.name, stored.classes
         self.bare_head = stored.bare().architecture.head
 
+    def set_head(self, architecture: str, classes: int | None, labels: list[str] | None) -> None:
+        """Follow an adapter's head. A new one has none of the checkpoint's labels or settings."""
+        classes = classes or self.classes
+        self.has_new_head = (architecture, classes) != (self.architecture, self.classes)
+        if self.has_new_head:
+            labels = labels or [f"LABEL_{index}" for index in range(classes)]
+        self.architecture, self.classes, self._adapters_labels = architecture, classes, labels
+
     @property
     def labels(self) -> tuple[str, ...]:
+        if self._adapters_labels:
+            return tuple(self._adapters_labels)
         names = self.config.get("id2label") or {}
         return tuple(names.get(str(index), f"LABEL_{index}") for index in range(self.classes))
 
     def load_tokenizer(self, **options: object) -> None:
-        repository = self.repository
+        repository = self.tokenizer_repository
         # Files are fetched first: transformers takes one that it cannot download for absent.
         repository.fetch_all(TOKENIZER_FILES, needed=[TOKENIZER_CONFIG])
         name = tokenizer_class(self.config, repository.optional_json(TOKENIZER_CONFIG))
@@ -83,7 +95,7 @@ class Assets:
             repository.fetch_all(files)
         if files and any(map(repository.glob, [*files, "tokenizer.json"])):
             options["local_files_only"] = True  # or it would ask the hub for each absent file
-        self.tokenizer = self._load(loader, "tokenizer", options)
+        self.tokenizer = _load(repository, loader, "tokenizer", options)
         if not repository.glob("tokenizer.json"):
             repository.fetch_all(self.tokenizer.vocab_files_names.values())
         # Where the files are missing, transformers makes a tokenizer of special tokens alone.
@@ -94,19 +106,22 @@ class Assets:
 
     def load_processor(self, auto_class: str, noun: str, **options: object) -> None:
         self.repository.fetch_all(PROCESSOR_FILES)
-        self.processor = self._load(_from_transformers(auto_class), noun, options)
+        self.processor = _load(self.repository, _from_transformers(auto_class), noun, options)
 
-    def _load(self, loader: Any, noun: str, options: JsonObject) -> Tokenizer | Processor:
-        where = self.name if self.repository.on_hub else str(self.repository.folder)
-        try:
-            return loader.from_pretrained(
-                where, revision=self.repository.revision, trust_remote_code=False, **options
-            )
-        except Exception as error:  # transformers and tokenizers raise all kinds, bare ones too
-            raise BadFileError(
-                f"Cannot load the {noun} of {self.name}. A pipeline needs its files beside the "
-                f"weights, and runs no code that a checkpoint brings. transformers says: {error}"
-            ) from error
+
+def _load(
+    repository: Repository, loader: Any, noun: str, options: JsonObject
+) -> Tokenizer | Processor:
+    where = repository.name if repository.on_hub else str(repository.folder)
+    try:
+        return loader.from_pretrained(
+            where, revision=repository.revision, trust_remote_code=False, **options
+        )
+    except Exception as error:  # transformers and tokenizers raise all kinds, bare ones too
+        raise BadFileError(
+            f"Cannot load the {noun} of {repository.name}. A pipeline needs its files beside the "
+            f"weights, and runs no code that a checkpoint brings. transformers says: {error}"
+        ) from error
 
 
 def _from_transformers(name: str) -> Any:
@@ -237,7 +252,8 @@ class Pipeline:
     def _has_stored_head(self, classes: int) -> bool:
         """Whether the checkpoint's settings for its head apply, by the rule of `save_pretrained`."""
         assets = self._assets
-        return assets.architecture.endswith(self._architectures) and classes == assets.classes
+        fits = assets.architecture.endswith(self._architectures) and classes == assets.classes
+        return fits and not assets.has_new_head
 
     def replace(
         self,

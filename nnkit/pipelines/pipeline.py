@@ -1,16 +1,14 @@
 """`pipeline`: a checkpoint as a function from text, images or audio to answers."""
 
-from dataclasses import replace
-
 from jax.typing import DTypeLike
 
 from nnkit import checks
 from nnkit.errors import BadValueError, listing
 from nnkit.generation.params import limited
-from nnkit.models import quantization
 from nnkit.models.families.family import classifies
-from nnkit.models.hub.folders import MODULES
-from nnkit.models.hub.pretrained import load
+from nnkit.models.hub.folders import MODULES, TOKENIZER_CONFIG
+from nnkit.models.hub.peft.loading import add_adapter, base_and_adapter
+from nnkit.models.hub.pretrained import Quantize, load
 from nnkit.models.hub.repository import Repository
 from nnkit.models.hub.sentence_transformers import reranker_activation
 from nnkit.paths import StrPath, local_path
@@ -53,7 +51,8 @@ def pipeline(
     *,
     task: str | None = None,
     dtype: DTypeLike = "float32",
-    quantize: bool = False,
+    quantize: Quantize = False,
+    adapter: StrPath | None = None,
     revision: str | None = None,
     slots: int = 8,
 ) -> Pipeline:
@@ -62,13 +61,13 @@ def pipeline(
     `task` defaults to the one that the checkpoint was made for: "sentence-embedding", "reranking",
     "text-classification", "zero-shot-classification", "token-classification", "question-answering",
     "fill-mask", "text-generation", "image-classification", "image-feature-extraction" or
-    "automatic-speech-recognition". `quantize=True` stores the matrices as int8, in the fast form
-    of `models.quantize`. It needs the `pipelines` extra.
+    "automatic-speech-recognition". `quantize` and `adapter` are those of `from_pretrained`, and the
+    checkpoint may be an adapter too. `slots` is the most texts that are generated at once. It needs
+    the `pipelines` extra.
 
     The result has `model` and `state`; `encode(inputs)`, which gives the model's inputs, ready for
     `fit`; `replace(model=, state=, labels=)`; and `warm_up()`, which compiles ahead of the calls.
     """
-    checks.flags(quantize=quantize)
     names = [*TASKS, *_ALIASES]
     if task is not None:
         task = _ALIASES.get(checks.choice("task", task, names), task)
@@ -76,7 +75,13 @@ def pipeline(
         raise BadValueError(
             f"pipeline takes the checkpoint first: pipeline(name, task={name_or_folder!r})."
         )
-    assets = Assets(Repository(name_or_folder, revision))
+    base, lora = base_and_adapter(Repository(name_or_folder, revision), adapter)
+    assets = Assets(base)
+    classes, head = (None, None) if lora is None else lora.head(base)
+    if lora is not None:
+        assets.set_head(lora.model_class(base).name, classes, lora.labels)
+        if lora.repository.has(TOKENIZER_CONFIG):  # which may have added tokens, or a chat template
+            assets.tokenizer_repository = lora.repository
     task_type = TASKS[_choose_task(assets, task)]
     assets.slots = limited("slots", slots, _MOST_SLOTS)
     if slots != Assets.slots and task_type is not TextGeneration:
@@ -86,13 +91,21 @@ def pipeline(
         )
     task_type._load_assets(assets)
     bare = task_type in (SentenceEmbedding, ImageFeatureExtraction)
-    model, state = load(assets.repository, dtype, bare=bare, config=assets.config)
+    classes, head = (None, None) if bare else (classes, head)
+    model, state = load(
+        base,
+        dtype,
+        classes=classes,
+        head=head,
+        fresh=lora is not None,
+        bare=bare,
+        config=assets.config,
+        quantize=quantize,
+    )
+    if lora is not None:
+        model, state = add_adapter(model, state, lora, base)
     has_labels = task_type._output_axes[-1] == "classes"
-    result = task_type(assets, model, state, assets.labels if has_labels else None)
-    if quantize:  # only now, since a task may have added layers
-        model, state = quantization.quantize(result.model, result.state, activations=True)
-        result = replace(result, model=model, state=state)
-    return result
+    return task_type(assets, model, state, assets.labels if has_labels else None)
 
 
 def _choose_task(assets: Assets, wanted: str | None) -> str:
@@ -108,7 +121,7 @@ def _choose_task(assets: Assets, wanted: str | None) -> str:
     if wanted in tasks:
         return wanted
     if wanted is None:
-        if Reranking.task in tasks and reranker_activation(repository):
+        if Reranking.task in tasks and not assets.has_new_head and reranker_activation(repository):
             return Reranking.task
         # Many embedding models keep the name of the class that they were pretrained as.
         may_embed = SentenceEmbedding.task in tasks and not classifies(architecture)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from nnkit.graph.weights import LeafSpec, ReadLeaf, UpdateLeaf, Weight, WeightFo
 @dataclass(frozen=True)
 class Plain:
     array: Array
+    is_transposed: bool = field(default=False, metadata={"static": True})  # from how it is stored
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -29,8 +30,11 @@ class Plain:
 
     def matmul(self, x: Array, bias: Array | None = None) -> Array:
         x = floating(x)
-        multiply = thin_dense if is_thin(x, self.array) else F.dense
-        return multiply(x, self.array, bias)
+        if not is_thin(x, self.array):
+            return F.dense(x, self.array, bias)
+        return thin_dense(
+            x, self.array.T if self.is_transposed else self.array, bias, self.is_transposed
+        )
 
     def rows(self, ids: Array) -> Array:
         return F.embedding(ids, self.array)
@@ -39,10 +43,14 @@ class Plain:
         return self.array
 
     def transposed(self) -> "Plain":
-        return Plain(self.array.T)  # XLA takes the transpose into the product
+        return Plain(
+            self.array.T, not self.is_transposed
+        )  # XLA takes the transpose into the product
 
     def astype(self, dtype: DTypeLike) -> "Plain":
-        return Plain(self.array.astype(dtype)) if is_floating(self.array.dtype) else self
+        return (
+            replace(self, array=self.array.astype(dtype)) if is_floating(self.array.dtype) else self
+        )
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from nnkit.functional.kernels.matmul import INT8_BLOCKS, INT16_LIMIT, SPLIT_BYTES, TWO_ROWS, OneOf
+from nnkit.functional.kernels.matmul import (
+    INT8_BLOCKS,
+    INT16_LIMIT,
+    MATRIX_FIRST,
+    SPLIT_BYTES,
+    TWO_ROWS,
+    OneOf,
+)
 from nnkit.functional.linear import float_product, int8_product, rounded_product, thin_dense
 from nnkit.weights.plain import Plain
 from nnkit.weights.quantized import Int8
@@ -27,6 +34,7 @@ from tests.support import close, labels, normal
 LEVELS = (labels(256, 263, 3) - 128).astype(np.int8)
 ROWS = {
     "two-rows": (TWO_ROWS, thin_dense, (1, 1, 5), (5, 3), (3,)),
+    "matrix-first": (MATRIX_FIRST, lambda x, w: thin_dense(x, w, None, True), (1, 1, 5), (3, 5)),
     "larger-blocks": (INT8_BLOCKS, lambda x: int8_product(False, x, LEVELS) / 1000, (17, 263)),
     "two-bytes": (SPLIT_BYTES, lambda x: rounded_product(False, x, LEVELS) / 1000, (3, 263)),
     "two-bytes-transposed": (SPLIT_BYTES, lambda x: rounded_product(True, x, LEVELS) / 100, (1, 3)),

@@ -22,7 +22,6 @@ CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "vocab_size": len(TOKENS),
-    "hidden_size": 16,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "intermediate_size": 24,
@@ -32,14 +31,14 @@ CONFIG = {
 }
 
 
-def chat_folder(folder):
+def chat_folder(folder, width=16):
     (like := folder / "like").mkdir()
-    (like / "config.json").write_text(json.dumps(CONFIG))
+    (like / "config.json").write_text(json.dumps(CONFIG | {"hidden_size": width}))
     vocabulary = {token: at for at, token in enumerate(TOKENS)}
     specials = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "</s>"}
     tokenizer = transformers.GPT2Tokenizer(vocabulary, MERGES, chat_template=TEMPLATE, **specials)
     tokenizer.save_pretrained(like)
-    sizes = {"width": 16, "depth": 1, "heads": 2, "hidden": 24, "max_length": CONTEXT}
+    sizes = {"width": width, "depth": 1, "heads": 2, "hidden": 24, "max_length": CONTEXT}
     model = models.llama(vocab_size=len(TOKENS), **sizes)
     models.save_pretrained(folder / "model", model, random_state(model), like=like)
     return folder / "model"

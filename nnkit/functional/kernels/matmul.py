@@ -129,6 +129,15 @@ def _as_two_rows(transposed: bool, x: Array, matrix: Matrix) -> Array:
     return jax.lax.optimization_barrier(dot(transposed, rows, matrix, wide_dtype(x.dtype)))[:1]
 
 
+def _matrix_first(_: bool, x: Array, matrix: Matrix) -> Array:
+    """`x @ matrix.T` as the transpose of `matrix @ x.T`, as a tied head needs it.
+
+    The library repacks its second operand, which is then the small one.
+    """
+    columns = jax.lax.optimization_barrier(jnp.pad(x, ((0, int(len(x) == 1)), (0, 0))).T)
+    return jax.lax.optimization_barrier(dot(False, as_array(matrix), columns, x.dtype)).T[: len(x)]
+
+
 def _block_size(x: Array) -> int:
     """The rows in a block of an int8 matrix: 64 for every 16 rows of `x`."""
     return 64 * max(-(-len(x) // 16), 1)
@@ -176,6 +185,10 @@ def _split_bytes(transposed: bool, x: Array, matrix: Matrix) -> Array:
 
 
 TWO_ROWS = KernelVariant(_as_two_rows, lambda _, x, matrix: is_static(x.shape[0]) and len(x) == 1)
+MATRIX_FIRST = KernelVariant(
+    _matrix_first,
+    lambda transposed, x, _: transposed and is_static(*x.shape) and x.dtype.itemsize > 2,
+)
 INT8_BLOCKS = KernelVariant(_int8_blocks, _has_blocks)
 SPLIT_BYTES = KernelVariant(
     _split_bytes, lambda _, x, matrix: is_static(*x.shape) and x.shape[1] < _MAX_INT8_TERMS

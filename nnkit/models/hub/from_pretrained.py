@@ -7,7 +7,7 @@ from nnkit.compiler.sharding import Sharding
 from nnkit.compiler.state import ModelState
 from nnkit.graph.nodes import Model
 from nnkit.models.hub.peft.loading import add_adapter, base_and_adapter
-from nnkit.models.hub.pretrained import load
+from nnkit.models.hub.pretrained import Quantize, load
 from nnkit.models.hub.repository import Repository
 from nnkit.paths import StrPath
 
@@ -19,6 +19,7 @@ def from_pretrained(
     strict: bool = True,
     revision: str | None = None,
     dtype: DTypeLike = "float32",
+    quantize: Quantize = False,
     classes: int | None = None,
     head: str | None = None,
     fresh: bool = False,
@@ -39,6 +40,7 @@ def from_pretrained(
     place of the checkpoint is put on the base that it names. One for another base raises; with
     `strict=False`, only if its shapes do not fit.
 
+    `quantize="int8"` or `"int4"` stores the matrices as `models.quantize` does, a tensor at a time.
     With `sharding`, as in `fit`, each leaf goes to its devices as it is read.
     """
     checks.flags(fresh=fresh, strict=strict)
@@ -48,7 +50,9 @@ def from_pretrained(
     base, lora = base_and_adapter(repository, adapter)
     if lora is not None and classes is None and head is None:
         (classes, head), fresh = lora.head(base), True
-    model, state = load(base, dtype, classes=classes, head=head, fresh=fresh, sharding=sharding)
+    model, state = load(
+        base, dtype, classes=classes, head=head, fresh=fresh, sharding=sharding, quantize=quantize
+    )
     if lora is None:
         return model, state
     return add_adapter(model, state, lora, base, strict=strict, sharding=sharding)

@@ -61,13 +61,17 @@ def base_of(adapter: Repository) -> Repository:
 class Adapter:
     """The contents of an adapter's folder, by the names of peft's modules and tensors."""
 
-    name: str
+    repository: Repository
     config: LoraConfig
     factors: dict[str, Factors]
     copies: Arrays  # of `modules_to_save`. Each serves one module, even if the base's is tied.
     replacements: Arrays  # of the base's own tensors: biases, or an embedding with added tokens
     samples: dict[str, str]  # of some tensors of the base, if nnkit saved it
     labels: list[str] | None  # of a classifier's classes, likewise
+
+    @property
+    def name(self) -> str:
+        return self.repository.name
 
     @staticmethod
     def read(repository: Repository) -> "Adapter":
@@ -97,7 +101,7 @@ class Adapter:
         factors = {name: _factors(repository.name, config, name, pairs[name]) for name in pairs}
         if not factors:
             raise BadFileError(f"The adapter {repository.name} has no tensor lora_A or lora_B.")
-        return Adapter(repository.name, config, factors, copies, replacements, samples, labels)
+        return Adapter(repository, config, factors, copies, replacements, samples, labels)
 
     def model_class(self, base: Repository) -> ModelClass:
         """The class that peft wrapped, which may have another head than the base's checkpoint."""
