@@ -188,7 +188,7 @@ def reduce_blocks(
         elif isinstance(write.value, Rows):
             cache = write.value
 
-    def reduce(carry: T, first: Array) -> T:
+    def reduce(carry: T, first: Array, size: int = size) -> T:
         start = jnp.minimum(first, slots - size)
         cut = partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=axis)
         block = read_cache(cache, iteration, cut)
@@ -204,4 +204,10 @@ def reduce_blocks(
     def step(carry: T, first: Array) -> tuple[T, None]:
         return jax.lax.cond(first <= last, reduce, lambda carry, _: carry, carry, first), None
 
-    return jax.lax.scan(step, initial, jnp.arange(0, slots, size, dtype=jnp.int32))[0]
+    def in_blocks(carry: T) -> T:
+        return jax.lax.scan(step, carry, jnp.arange(0, slots, size, dtype=jnp.int32))[0]
+
+    if len(chunk.positions) == 1:
+        return in_blocks(initial)
+    half = size // 2  # to a batch of short rows, the empty part of a block is a sixth of a step
+    return jax.lax.cond(last < half, lambda it: reduce(it, jnp.int32(0), half), in_blocks, initial)

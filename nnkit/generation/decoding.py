@@ -53,15 +53,14 @@ def bucket(length: int, limit: int | None) -> int:
     return min(max(32, 1 << (length - 1).bit_length()), limit or 1 << 62)
 
 
-def check_memory(state: ModelState, arrays: object, rows: int, capacity: int) -> None:
+def check_memory(state: ModelState, arrays: object, rows: int, capacity: int, advice: str) -> None:
     """Raise on arrays that the state's devices could not hold: XLA would abort the process."""
     size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
     devices = {device for leaf in jax.tree.leaves(state) for device in leaf.devices()}
     if size > (memory := sum(map(device_memory, devices or jax.devices()[:1]))):
         raise OutOfMemoryError(
             f"Generating {rows:,} rows of up to {capacity:,} tokens needs {size / 1e9:,.1f} GB, and "
-            f"the device has {memory / 1e9:,.1f} GB. Give fewer prompts at once, fewer beams, or a "
-            "lower max_new_tokens."
+            f"the device has {memory / 1e9:,.1f} GB. {advice}"
         )
 
 
@@ -146,7 +145,8 @@ class Decoder:
             if streams:
                 cache = self.init_cache.eval_shape(*starting)
                 arrays += [cache.constants, *[cache.layers] * params.beams]
-            check_memory(state, arrays, rows, capacity)
+            advice = "Give fewer prompts at once, fewer beams, or a lower max_new_tokens."
+            check_memory(state, arrays, rows, capacity, advice)
             self._sizes_that_fit.add(sizes)
 
         tokens = Sequences.of(prompts, capacity)

@@ -87,7 +87,8 @@ class Slots:
         if capacity > self.capacity and self._streams:
             cache = self._decoder.init_cache.eval_shape(self._state, inputs, _NO_CHUNK, capacity)
             rows = max(sum(slot.cache is not None for slot in self.all), exact * len(self.all), 1)
-            check_memory(self._state, [cache] * rows, rows, capacity)
+            advice = f"Give {'a lower max_length' if exact else 'a shorter text'}, or fewer slots."
+            check_memory(self._state, [cache] * rows, rows, capacity, advice)
         self.capacity = max(capacity, self.capacity)
 
     def _new_cache(self, inputs: Inputs) -> Cache:

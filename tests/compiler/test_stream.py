@@ -135,6 +135,15 @@ def test_attention_reads_the_filled_blocks_of_its_cache(monkeypatch):
     state = random_state(model, DATA)
     got = streamed(model, state, DATA, widths=(2,), max_length=13)
     close(got, predicted(model, state, DATA))
+    init_cache, extend = nk.stream(model)
+
+    def gradient(run):
+        return jax.grad(lambda params: jnp.sin(run(state.replace(params=params))).sum())(
+            state.params
+        )
+
+    in_blocks = gradient(lambda state: extend(state, init_cache(state, len(DATA), 13), DATA)[0])
+    close(in_blocks, gradient(lambda state: nk.build(model)[1](state, DATA)), 1e-4)
 
 
 def test_an_encoder_runs_in_init_cache_and_rows_can_be_picked_forked_and_joined():
