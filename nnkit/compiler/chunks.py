@@ -139,7 +139,7 @@ class Chunk:
     max_length: int | None
     stored: Mapping[str, Any]  # what the chunk before left; empty at the start
     is_dry_run: bool = False  # it only finds the initial caches, and updates do not count
-    packs: bool = False  # whether loops hold their caches as `Bits`, which no gradient passes
+    packs: bool = False  # whether caches are held as `Bits`, which no gradient passes, or as `Rows`
     iteration: Array | None = None  # in a loop, whose caches have its iterations on axis 1
     platform: str = "cpu"
     by_position: set[str] = field(default_factory=set)  # gets the caches of `ctx.reduce_cache`
@@ -185,7 +185,7 @@ def reduce_blocks(
     if chunk is not None and write is not None:
         if write.slots is not None and path in chunk.stored:  # a loop has put the write off
             cache, iteration, pending = chunk.stored[path], chunk.iteration, write
-        elif isinstance(write.value, Rows):
+        elif write.slots is None and not chunk.is_dry_run:
             cache = write.value
 
     def reduce(carry: T, first: Array, size: int = size) -> T:

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from nnkit import checks, initializers
-from nnkit.compiler.chunks import CacheKind, Rows, Write, reduce_blocks
+from nnkit.compiler.chunks import CacheKind, Write, packed, reduce_blocks
 from nnkit.compiler.frames import Arguments, Call, Frame, Results
 from nnkit.compiler.keys import derive_key, stable_hash
 from nnkit.compiler.planning import plan
@@ -243,7 +243,9 @@ class LayerContext:
             write = Write(jax.tree.map(lambda a, b: a.astype(b.dtype), initial, new))
         elif not in_loop or path in frame.writes:
             stored = frame.writes[path].value if path in frame.writes else chunk.stored.get(path)
-            write = Write(write.onto(stored) if isinstance(stored, Rows) and not in_loop else new)
+            # A cache that is stored packed, or row by row, is written where it lies.
+            in_place = chunk.packs and stored is not None and not in_loop
+            write = Write(packed(write).onto(packed(stored)) if in_place else new)
         frame.writes[path] = write  # a loop writes the slots of all its iterations at its end
         return new
 

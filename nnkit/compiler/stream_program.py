@@ -14,7 +14,7 @@ from jax import Array
 
 from nnkit.compiler.causality import CannotStreamError, StreamTracer, trial_length
 from nnkit.compiler.chunked_layers import call_on_chunk
-from nnkit.compiler.chunks import CacheKind, Caches, Chunk, StreamPlan
+from nnkit.compiler.chunks import CacheKind, Caches, Chunk, StreamPlan, packed
 from nnkit.compiler.evaluation import run_plan
 from nnkit.compiler.frames import Frame, Observer, Results
 from nnkit.compiler.host import AnyArray
@@ -233,10 +233,11 @@ class StreamProgram:
         caches = stored | {path: write.value for path, write in frame.writes.items()}
         constant = {path for path in caches if stream_plan.caches[path] is CacheKind.CONSTANT}
         count = 0 if is_dry_run else times.size if lengths is None else lengths
+        carried = {path: caches[path] for path in caches.keys() - constant}
         return self._outputs(results), replace(
             cache,
             position=cache.position + count,
-            layers={path: caches[path] for path in caches.keys() - constant},
+            layers=packed(carried) if self._packs else carried,
             constants={path: caches[path] for path in constant},
             limit=limit,
             rewinds=caches.keys() - constant <= chunk.by_position,

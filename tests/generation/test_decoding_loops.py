@@ -1,5 +1,7 @@
 """The loops of decoding: over a model's blocks, and over its tokens."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,8 @@ import nnkit as nk
 from nnkit import models
 from nnkit.compiler import rolled_repeat
 from nnkit.generation import decoding
+from nnkit.generation.params import sampling_params
+from nnkit.generation.scheduler import Request, Scheduler
 from nnkit.models import generate
 from tests.generation.test_generation import EMBEDDED, PROMPTS, SMALL, uncached
 from tests.support import random_like, random_state, refused, same
@@ -74,14 +78,22 @@ def test_a_loop_over_blocks_gives_the_tokens_of_the_whole_model(name, turns):
 
 
 @pytest.mark.slow
-def test_a_loop_keeps_caches_in_bfloat16(turns):
+@pytest.mark.parametrize("depth", [1, 4])
+def test_caches_in_bfloat16(depth, turns):
     block = nk.residual(nk.attention(2, causal=True))
-    model, state = started(EMBEDDED >> nk.repeat(4, block) >> nk.dense(31))
+    ending = nk.residual(nk.attention(2, causal=True, window=3)) >> MIXED >> nk.dense(31)
+    model, state = started(EMBEDDED >> nk.repeat(depth, block) >> ending)
     model, state = halved(model, state)
     tokens = generate(model, state, PROMPTS[0], 8)
     logits = np.float32(nk.build(model)[1](state, tokens[None, :-1])[0, 4:])
     chosen = logits[np.arange(8), tokens[5:]]
-    assert turns and (chosen >= logits.max(1) - 0.05 * np.abs(logits).max(1)).all()
+    request = Request(list(PROMPTS[0]), 8, sampling_params())
+    Scheduler(model, state, 2, {}).run([request, replace(request, ids=[1])], 2, lambda *_: False)
+    assert request.ids[:7] == tokens[:7].tolist()
+    assert (
+        bool(turns) == (depth == 4)
+        and (chosen >= logits.max(1) - 0.05 * np.abs(logits).max(1)).all()
+    )
 
 
 def counter(size):
