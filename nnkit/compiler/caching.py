@@ -82,6 +82,11 @@ class jit(Generic[T]):
         run, structure, leaves = self._program(args)
         return structure.unflatten(run(*leaves))
 
+    def specialized(self, *args: object) -> Callable[..., T]:
+        """The function for arguments with leaves like these, which then spares a call their checks."""
+        run, structure, _ = self._program(args)
+        return lambda *args: structure.unflatten(run(*jax.tree.leaves(args)))
+
     def eval_shape(self, *args: object) -> T:
         return self._plain.eval_shape(*args)
 

@@ -5,8 +5,9 @@ a slot that was never used takes no memory, and a free one keeps what it has rea
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from threading import Thread
 
@@ -21,6 +22,8 @@ from nnkit.compiler.state import ModelState
 from nnkit.compiler.stream_program import Cache
 from nnkit.generation.decoding import PREFILL_CHUNK, Decoder, Inputs, bucket, check_memory
 from nnkit.generation.sampling import Sequences
+
+Extend = Callable[..., tuple[Sequence[Array], list[Caches]]]
 
 SHORT_CHUNK = 32  # tokens, for a short prompt or the rest of a long one
 LEAST_CAPACITY = 512  # tokens
@@ -74,10 +77,10 @@ class Slots:
         self.capacity = 0
         self.logits, self._context, self._streams = decoder.shapes(state, 1, 1, 1, inputs)
         self._decoder = decoder
-        self._state = state
+        self._state, self._weights = state, jax.tree.leaves(state)
         self._batch_sizes = sorted({min(1 << n, count) for n in range(count.bit_length() + 1)})
         self._extend = jit(self._extend_rows, donate=(1,))
-        self._compiled: dict[Hashable, Future[object]] = {}
+        self._compiled: dict[Hashable, Future[Extend]] = {}
         self._padded_steps: Counter[Hashable] = Counter()
 
     def reserve(self, length: int, inputs: Inputs, exact: bool = False) -> None:
@@ -170,7 +173,7 @@ class Slots:
     def _arguments(
         self, slots: Sequence[Slot], tokens: Sequence[list[int]], width: int
     ) -> tuple[object, ...]:
-        """For `_extend_rows`. Rows beyond those of `tokens` are padding, and stay as they are."""
+        """For `_extend_rows`, after the state. Slots beyond `tokens` are padding, and do not change."""
         caches = [slot.cache for slot in slots if slot.cache is not None]
         fixed = [replace(cache, layers={}) for cache in caches[: len(tokens)]]
         fixed += fixed[:1] * (len(slots) - len(tokens))
@@ -178,35 +181,34 @@ class Slots:
         for row, ids in enumerate(tokens):
             chunk.ids[row, : len(ids)], chunk.lengths[row] = ids, len(ids)
         positions = np.array([len(slot.tokens) for slot in slots], np.int32)
-        return self._state, [cache.layers for cache in caches], fixed, positions, chunk
+        return [cache.layers for cache in caches], fixed, positions, chunk
 
     def _key(self, like: Slot, rows: int, width: int) -> Hashable:
         return self.capacity, shapes_of(like.inputs), rows, width
 
-    def _compile(self, like: Slot, rows: int, width: int) -> Future[object]:
-        """Start to compile for a chunk of this shape, in a thread, unless that has been done."""
-        key, done = self._key(like, rows, width), Future[object]()
-        if key not in self._compiled and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            lowered = self._extend.lower(*self._arguments([like] * rows, [[0]], width))
-            self._compiled[key] = done
+    def _compile(self, like: Slot, rows: int, width: int) -> Future[Extend]:
+        """The program for a chunk of this shape. A new one compiles in a thread."""
+        key = self._key(like, rows, width)
+        if key not in self._compiled:
+            arguments = self._state, *self._arguments([like] * rows, [[0]], width)
+            lowered, extend = self._extend.lower(*arguments), self._extend.specialized(*arguments)
+            done = Future[Extend]()
 
             def run() -> None:
-                try:
+                with suppress(Exception):  # the first call raises it again, for its callers
                     lowered.compile()
-                finally:  # after a failure, the first call raises it again
-                    done.set_result(None)
+                done.set_result(extend)
 
             Thread(target=run, daemon=False).start()
-            return done
-        done.set_result(None)
-        return self._compiled.get(key, done)
+            self._compiled[key] = done
+        return self._compiled[key]
 
     def _run(
         self, slots: Sequence[Slot], tokens: Sequence[list[int]], width: int
     ) -> Sequence[Array]:
-        self._compile(slots[0], len(slots), width).result()
+        extend = self._compile(slots[0], len(slots), width).result()
         try:
-            logits, carried = self._extend(*self._arguments(slots, tokens, width))
+            logits, carried = extend(self._weights, *self._arguments(slots, tokens, width))
             jax.block_until_ready(carried[0])
         except BaseException:
             for slot in slots:
