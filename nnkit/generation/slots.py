@@ -29,6 +29,7 @@ SHORT_CHUNK = 32  # tokens, for a short prompt or the rest of a long one
 LEAST_CAPACITY = 512  # tokens
 PATIENCE = 100  # steps that a batch is padded to a compiled size, before its own is compiled
 _POSITIONS_PER_TOKEN = 128  # copying so many positions of a cache costs less than reading one
+_FEW_TOKENS = 8  # as a stop string or a template may take off the end of an answer
 _NO_CHUNK = Sequences(np.zeros((1, 0), np.int32), np.zeros(1, np.int32))
 
 
@@ -118,14 +119,14 @@ class Slots:
     def take(self, free: list[Slot], ids: list[int], inputs: Inputs) -> tuple[Slot, bool]:
         """A free slot that has read as much of the prompt as any, and whether it had the inputs.
 
-        The best slot itself is taken if it loses less than it keeps. Otherwise it is copied into
+        The best slot itself is taken if it loses only a few tokens. Otherwise it is copied into
         the one that has been unused for longest, so a shared system prompt pushes out no chat.
         """
         usable = {slot: slot.usable(ids, inputs) if self._streams else -1 for slot in self.all}
 
         def is_little_lost(slot: Slot) -> bool:
             lost = len(slot.tokens) - usable[slot]
-            return slot in free and (lost <= usable[slot] // 4 or bool(inputs))
+            return slot in free and (lost <= min(usable[slot] // 4, _FEW_TOKENS) or bool(inputs))
 
         source = max(self.all, key=lambda slot: (usable[slot], is_little_lost(slot)))
         slot = min(free, key=lambda slot: slot.last_used)

@@ -163,9 +163,9 @@ def test_a_long_prompt_joins_a_chunk_at_a_time_and_is_read_once(gpt, steps):
 
 
 def test_a_shared_start_pushes_out_no_conversation(gpt):
-    served, system = Scheduler(*gpt, 3, {}), [1, 2, 3] * 7
+    served, system = Scheduler(*gpt, 3, {}), [1, 2, 3] * 70
     first, second = (answer(served, system + [token] * 30, 4)[0] for token in (4, 5))
-    assert (first.cached, second.cached) == (0, 21)
+    assert (first.cached, second.cached) == (0, 210)
     for turn in (first, second):
         assert answer(served, [*turn.ids, 6, 7], 1)[0].cached == len(turn.ids) - 1
     assert sum(slot.cache is not None for slot in served._slots.all) == 2
