@@ -55,14 +55,17 @@ def _stored(graph: Graph, path: str, axis: int) -> tuple[str, int]:
 def _vocabulary_layers(graph: Graph, state: ModelState, tokens: str, size: int) -> dict[str, str]:
     """The layers that have a row or a column for each token, with the option that counts those."""
     table = _stored(graph, f"{tokens}/table", 0)
-    weighted = {view.rpartition("/")[0] for view in graph.ties}
-    weighted |= {path.rpartition("/")[0] for path in all_leaves(state)}
+    paths = [path.rpartition("/") for path in (*graph.ties, *all_leaves(state))]
+    weighted = {layer for layer, _, _ in paths}
+    dense = weighted - {
+        layer for layer, _, name in paths if not name.startswith(("kernel", "bias"))
+    }
     last = postorder(graph.outputs, lambda step: () if step.owner in weighted else step.sources)
     layers = {}
     for step in graph.steps:
         if step.traits.ids and _stored(graph, f"{step.owner}/table", 0) == table:
             layers[step.owner] = "vocab_size"
-        elif step.kind == "nnkit.dense" and step.layer.options["units"] == size:
+        elif step.owner in dense and step.layer.options.get("units") == size:
             is_head = step in last and step.owner.rpartition("/")[2] != "classifier"
             if is_head or _stored(graph, f"{step.owner}/kernel", -1) == table:
                 layers[step.owner] = "units"
