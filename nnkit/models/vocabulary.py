@@ -26,7 +26,7 @@ def token_embeddings(graph: Graph) -> dict[str, int]:
     sizes = {
         step.owner: step.layer.options["vocab_size"]
         for step in graph.steps
-        if step.kind == "nnkit.embedding"
+        if step.traits.ids and "vocab_size" in step.layer.options
     }
     return {name: n for name, n in sizes.items() if name.rpartition("/")[2] == "tokens"} or sizes
 

@@ -221,7 +221,7 @@ def _check_covered(weights: _Weights, links: list[Link], changed: set[str]) -> N
     grouped = {
         f"{step.owner}/kernel"
         for step in weights.graph.steps
-        if step.kind == "nnkit.depthwise_conv" or step.layer.options.get("groups", 1) > 1
+        if "multiplier" in step.layer.options or step.layer.options.get("groups", 1) > 1
     }
     if lost := ((changed | adapted) - covered) | (adapted & grouped):
         raise BadValueError(
