@@ -240,5 +240,5 @@ class StreamProgram:
             layers=packed(carried) if self._packs else carried,
             constants={path: caches[path] for path in constant},
             limit=limit,
-            rewinds=caches.keys() - constant <= chunk.by_position,
+            rewinds=carried.keys() <= chunk.by_position,
         )

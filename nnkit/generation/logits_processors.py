@@ -24,6 +24,11 @@ _NEEDS_VALUES = (
 )
 
 
+def check_process(process: object) -> None:
+    if process is not None and not callable(process):
+        raise BadTypeError(f"process must be a function (logits, ids, lengths), got {process!r}.")
+
+
 def penalized(logits: Array, ids: Array, lengths: Array, penalty: float) -> Array:
     """Less likely by that factor for each token that its row holds, as in transformers."""
     is_real = jnp.arange(ids.shape[1], dtype=lengths.dtype)[None] < lengths[:, None]

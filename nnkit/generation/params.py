@@ -9,8 +9,8 @@ from jax import Array
 
 from nnkit import checks
 from nnkit.compiler.keys import as_key
-from nnkit.errors import BadTypeError, BadValueError
-from nnkit.generation.logits_processors import Process, penalized
+from nnkit.errors import BadValueError
+from nnkit.generation.logits_processors import Process, check_process, penalized
 
 NO_TOKEN = -2
 EVERY_TOKEN = 2**31 - 1  # as a top_k
@@ -88,8 +88,7 @@ def sampling_params(
     length_penalty = checks.number("length_penalty", length_penalty)
     if repetition_penalty is not None:
         repetition_penalty = checks.positive("repetition_penalty", repetition_penalty)
-    if process is not None and not callable(process):
-        raise BadTypeError(f"process must be a function (logits, ids, lengths), got {process!r}.")
+    check_process(process)
 
     sampling = heat > 0 and (temperature, top_k, top_p, min_p) != (None,) * 4
     if sampling and beams > 1:

@@ -70,7 +70,7 @@ class Scheduler:
     """Runs the requests for one model and state, up to `slots` at a time."""
 
     def __init__(self, model: Model, state: ModelState, slots: int, inputs: Inputs) -> None:
-        self.settings = thread_settings(state)
+        self._settings = thread_settings(state)
         with self._callers_settings():
             decoder, state = decoder_of(model, state, inputs)
             self._slots = Slots(decoder, state, slots, inputs)
@@ -86,7 +86,7 @@ class Scheduler:
     @contextmanager
     def _callers_settings(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for setting, value in zip(_THREAD_SETTINGS, self.settings, strict=True):
+            for setting, value in zip(_THREAD_SETTINGS, self._settings, strict=True):
                 if setting.value != value:
                     stack.enter_context(setting(value))
             yield

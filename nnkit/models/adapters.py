@@ -8,7 +8,7 @@ from jax import Array
 from nnkit import checks
 from nnkit.compiler.initialization import check_memory, drawer
 from nnkit.compiler.keys import as_key
-from nnkit.compiler.passes.folding import dequantize, merge_adapters, merge_norms
+from nnkit.compiler.passes.folding import as_floats, merge_adapters
 from nnkit.compiler.state import (
     Leaf,
     ModelState,
@@ -108,7 +108,7 @@ def merge_lora(model: Model, state: ModelState) -> tuple[Model, ModelState]:
     adapted = {path for path, format in graph.formats.items() if isinstance(format, LoraFormat)}
     _adapters(state)
     check_metadata(state, graph)
-    graph, state = merge_adapters(*dequantize(*merge_norms(graph, state, adapted), adapted))
+    graph, state = merge_adapters(*as_floats(graph, state, adapted, widens=True))
     return graph.model, state
 
 

@@ -7,6 +7,7 @@ from jax import Array
 
 from nnkit import checks
 from nnkit.compiler.initialization import check_memory
+from nnkit.compiler.passes.folding import as_floats
 from nnkit.compiler.state import ModelState, all_leaves, check_state, from_leaves
 from nnkit.errors import BadValueError, listing
 from nnkit.functional.arrays import wide
@@ -17,8 +18,7 @@ from nnkit.graph.surgery import copy_model
 from nnkit.graph.traversal import postorder
 from nnkit.graph.weights import LeafSpec
 from nnkit.initializers import zeros
-from nnkit.weights.low_rank import DOWN, UP, base_format, with_base
-from nnkit.weights.plain import PLAIN, dense_weight
+from nnkit.weights.low_rank import DOWN, UP
 
 
 def token_embeddings(graph: Graph) -> dict[str, int]:
@@ -29,21 +29,6 @@ def token_embeddings(graph: Graph) -> dict[str, int]:
         if step.traits.ids and "vocab_size" in step.layer.options
     }
     return {name: n for name, n in sizes.items() if name.rpartition("/")[2] == "tokens"} or sizes
-
-
-def as_floats(graph: Graph, state: ModelState, paths: list[str]) -> tuple[Graph, ModelState]:
-    """Store these weights as plain floats, under their adapters if they have any."""
-    formats, leaves = dict(graph.formats), all_leaves(state)
-    for path in paths:
-        if (base := base_format(formats.get(path, PLAIN))) != PLAIN:
-            group, main = leaves[path]
-            parts = {"": main} | {end: leaves.pop(path + end)[1] for end in base.suffixes}
-            leaves[path] = "frozen" if group == "buffers" else group, dense_weight(base, parts)
-            formats[path] = with_base(formats[path], PLAIN)
-    if formats == graph.formats:
-        return graph, state
-    marks = set(state.frozen_buffers) - set(paths)
-    return Graph(copy_model(graph, formats=formats)), from_leaves(leaves, marks, state._metadata)
 
 
 def _stored(graph: Graph, path: str, axis: int) -> tuple[str, int]:

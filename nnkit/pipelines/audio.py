@@ -10,8 +10,7 @@ import numpy as np
 from nnkit import checks
 from nnkit.compiler.host import as_array
 from nnkit.errors import BadFileError, BadTypeError, BadValueError, file_errors, import_extra
-from nnkit.paths import local_path
-from nnkit.pipelines.base import as_list, shown
+from nnkit.pipelines.base import as_list, read_file, shown
 
 _MAX_CHANNELS = 8
 _MAX_TAGS = 2048  # bytes that may follow a file's audio
@@ -67,10 +66,7 @@ def _read(file: Any, label: str) -> tuple[np.ndarray, int]:
     """The mean of the channels of a file, and its rate. `file` is a path, bytes or an open file."""
     soundfile = import_extra("soundfile", "pipelines")
     if isinstance(file, str | os.PathLike):
-        file = local_path(file)
-        label = f"{label} ({file})"
-        with file_errors("read", file):
-            file = file.read_bytes()
+        file, label = read_file(file, label)
     elif isinstance(file, io.TextIOBase):
         raise BadTypeError(f"{label} is a file that is open for text. Open it with 'rb'.")
     elif isinstance(file, io.IOBase):

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from nnkit.errors import (
     BadValueError,
     FileError,
     MissingFileError,
+    file_errors,
     import_extra,
     listing,
     suggestion,
@@ -35,6 +37,7 @@ from nnkit.models.hub.folders import CONFIG, PROCESSOR_FILES, TOKENIZER_CONFIG, 
 from nnkit.models.hub.pretrained import ModelClass
 from nnkit.models.hub.repository import JsonObject, Repository
 from nnkit.models.hub.sentence_transformers import SentenceConfig
+from nnkit.paths import StrPath, local_path
 from nnkit.pipelines.batching import BatchRunner, ListProgress, ModelInputs, ModelOutputs
 from nnkit.pipelines.tokenizer_class import tokenizer_class
 
@@ -45,6 +48,7 @@ Tokenizer: TypeAlias = Any
 Processor: TypeAlias = Any  # an image processor or a feature extractor
 
 TASKS: dict[str, type["Pipeline"]] = {}  # each subclass that names a task adds itself
+_LOCK = threading.Lock()  # so that threads which call at once get the same runner or scheduler
 
 
 class Assets:
@@ -223,14 +227,19 @@ class Pipeline:
             return ListProgress(self.task, total, unit)
         return nullcontext(lambda done: None)
 
+    def _made_once(self, name: str, make: Callable[[], T], settings: object = None) -> T:
+        """What `make` gave for the state as it is now: its dicts may have been edited since a call."""
+        with _LOCK:
+            _make_immutable(self.state)
+            leaves = {path: leaf for path, (_, leaf) in all_leaves(self.state).items()}
+            key = settings, {path: id(leaf) for path, leaf in leaves.items()}
+            if name not in vars(self) or vars(self)[name][0] != key:
+                vars(self)[name] = key, make(), leaves  # which keep their ids while they live
+            return vars(self)[name][1]
+
     @property
     def _runner(self) -> BatchRunner:
-        """The runner of the state as it is now: its dicts may have been edited since a call."""
-        runner = vars(self).get("_last_runner")
-        if runner is None or not runner.holds(self.state):
-            _make_immutable(self.state)
-            runner = vars(self)["_last_runner"] = BatchRunner(self.model, self.state)
-        return runner
+        return self._made_once("_last_runner", lambda: BatchRunner(self.model, self.state))
 
     def _run_batches(
         self,
@@ -373,6 +382,13 @@ def _with_known_options(method: Callable[..., T]) -> Callable[..., T]:
         return method(*args, **options)
 
     return method if spec.varkw else checked
+
+
+def read_file(file: StrPath, label: str) -> tuple[bytes, str]:
+    """The bytes of an input's file, and the input's label with the path."""
+    path = local_path(file)
+    with file_errors("read", path):
+        return path.read_bytes(), f"{label} ({path})"
 
 
 def shown(value: object) -> str:

@@ -16,7 +16,7 @@ from rich.console import Console
 from nnkit.compiler.caching import cached
 from nnkit.compiler.host import platform_of
 from nnkit.compiler.serving import inference_program
-from nnkit.compiler.state import ModelState, all_leaves
+from nnkit.compiler.state import ModelState
 from nnkit.display.progress import Progress
 from nnkit.errors import NonFiniteError
 from nnkit.functional.arrays import wide
@@ -165,7 +165,6 @@ class BatchRunner:
     """Runs a model, optimized for inference, on a stream of batches."""
 
     def __init__(self, model: Model, state: ModelState) -> None:
-        self._leaves = all_leaves(state)
         program, state = inference_program(model, state, None)
 
         def forward(state: ModelState, inputs: ModelInputs) -> Array | dict[str, Array]:
@@ -177,11 +176,6 @@ class BatchRunner:
         self._forward = cached(program.written, settings, lambda: jax.jit(forward))
         self._compiled: dict[Hashable, Future[jax.stages.Compiled]] = {}
         self._batches_read = 0
-
-    def holds(self, state: ModelState) -> bool:
-        """Whether the runner was made from these very arrays."""
-        old, new = self._leaves, all_leaves(state)
-        return old.keys() == new.keys() and all(old[path][1] is new[path][1] for path in old)
 
     def price(self, batches: float) -> float:
         """What a compilation is worth in batches of padding, to a list of so many batches.

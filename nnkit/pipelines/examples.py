@@ -14,7 +14,7 @@ from nnkit.errors import BadValueError
 from nnkit.generation.slots import common_length
 from nnkit.models.hub.repository import JsonObject
 from nnkit.pipelines.base import Tokenizer, as_list
-from nnkit.pipelines.prompts import Prompt, as_prompts, chat_text
+from nnkit.pipelines.prompts import Prompt, as_prompts
 from nnkit.pipelines.text import Chat, apply_chat_template, run_tokenizer
 
 _MARK = "\ue000"  # a character for private use, which no template changes
@@ -28,13 +28,6 @@ def as_examples(value: object) -> list[tuple[Prompt, Any]]:
         return [(prompt, None) for prompt in as_prompts(rows)[0]]
     prompts = as_prompts([row.get("messages", row.get("text", [row])) for row in rows])[0]
     return [(prompt, row.get("tools")) for prompt, row in zip(prompts, rows, strict=True)]
-
-
-def example_ids(tokenizer: Tokenizer, example: Prompt, options: JsonObject) -> list[int]:
-    if isinstance(example, str):
-        return run_tokenizer(tokenizer, [example])[0]["input_ids"]
-    text = chat_text(tokenizer, example, options)
-    return run_tokenizer(tokenizer, [text], add_special_tokens=False)[0]["input_ids"]
 
 
 def assistant_mask(tokenizer: Tokenizer, chat: Chat, options: JsonObject, label: str) -> np.ndarray:

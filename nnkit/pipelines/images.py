@@ -8,9 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from nnkit.compiler.host import as_array
-from nnkit.errors import BadFileError, BadTypeError, BadValueError, file_errors, import_extra
-from nnkit.paths import local_path
-from nnkit.pipelines.base import Assets, Pipeline, as_list, shown
+from nnkit.errors import BadFileError, BadTypeError, BadValueError, import_extra
+from nnkit.pipelines.base import Assets, Pipeline, as_list, read_file, shown
 from nnkit.pipelines.batching import ModelInputs, ModelOutputs, chunks, next_power_of_two, pad_batch
 
 T = TypeVar("T")
@@ -125,10 +124,7 @@ def _as_rgb(value: Any, label: str) -> PilImage:
     """An upright RGB image of PIL's, with what is transparent laid over white."""
     pil = import_extra("PIL.Image", "pipelines")
     if isinstance(value, str | os.PathLike):
-        path = local_path(value)
-        label = f"{label} ({path})"
-        with file_errors("read", path):
-            value = path.read_bytes()
+        value, label = read_file(value, label)
     if isinstance(value, bytes):
         try:
             value = pil.open(io.BytesIO(value))

@@ -1,16 +1,14 @@
 """What a pipeline of a language model does beside generating: tokens, scores and training examples."""
 
 import itertools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from nnkit import checks
 from nnkit.compiler.independence.layers import dependents
-from nnkit.compiler.state import all_leaves
 from nnkit.errors import BadFileError, BadTypeError, BadValueError
 from nnkit.generation.scheduler import thread_settings
 from nnkit.models.hub.repository import JsonObject
@@ -21,7 +19,7 @@ from nnkit.pipelines.batching import (
     bucket_by_length,
     next_power_of_two,
 )
-from nnkit.pipelines.examples import as_examples, assistant_mask, example_ids
+from nnkit.pipelines.examples import as_examples, assistant_mask
 from nnkit.pipelines.generation_config import (
     read_generation_config,
     token_ids,
@@ -32,6 +30,7 @@ from nnkit.pipelines.prompts import (
     as_prompts,
     prompt_ids,
     template_options,
+    text_ids,
 )
 from nnkit.pipelines.text import (
     Encoding,
@@ -42,10 +41,7 @@ from nnkit.pipelines.text import (
     tokenize,
 )
 
-T = TypeVar("T")
-
 _MIN_SOURCE_LENGTH = 32
-_LOCK = threading.Lock()  # so that threads which call at once get the same scheduler
 
 
 class LanguageModel(TextPipeline):
@@ -73,15 +69,6 @@ class LanguageModel(TextPipeline):
         positions = self._assets.config.get("max_position_embeddings")
         return context_length(dependents(self._graph, {"ids"}), positions)
 
-    def _made_once(self, name: str, make: Callable[[], T]) -> T:
-        """What `make` gave for the state as it is now: its dicts may have been edited since."""
-        leaves = {path: leaf for path, (_, leaf) in all_leaves(self.state).items()}
-        key = thread_settings(self.state), {path: id(leaf) for path, leaf in leaves.items()}
-        with _LOCK:
-            if name not in vars(self) or vars(self)[name][0] != key:
-                vars(self)[name] = key, make(), leaves  # which keep their ids while they live
-            return vars(self)[name][1]
-
     def score(self, texts: Any, /, *, batch_size: int | None = None) -> Any:
         """The log-likelihood of each text or chat: the sum over its tokens after the first.
 
@@ -94,23 +81,22 @@ class LanguageModel(TextPipeline):
                 raise BadTypeError("An encoder-decoder scores a list of (source, target) pairs.")
             sources = self._sources([pair[0] for pair in pairs], False)
             start = self._start_token(self._assets.generation_config)
-            rows = [[start, *example_ids(self.tokenizer, pair[1], {})] for pair in pairs]
+            rows = [[start, *text_ids(self.tokenizer, pair[1], {})] for pair in pairs]
         else:
             items, single = as_prompts(texts)
-            rows = [example_ids(self.tokenizer, item, {}) for item in items]
+            rows = [text_ids(self.tokenizer, item, {}) for item in items]
         self._check_lengths(rows, "Split or shorten it.")
 
         def other_inputs(indices: list[int]) -> ModelInputs:
-            if not sources:
-                return {}
-            batch = [sources[index] for index in indices]
-            length = self._source_length(max(len(source["input_ids"]) for source in batch))
-            return self._collate_sources(batch, length)
+            return self._source_batch([sources[index] for index in indices]) if sources else {}
 
         def make() -> BatchRunner:
             return BatchRunner(scoring_model(self._graph), self.state)
 
-        runner, lengths = self._made_once("_last_scorer", make), [len(row) - 1 for row in rows]
+        runner, lengths = (
+            self._made_once("_last_scorer", make, thread_settings(self.state)),
+            [len(row) - 1 for row in rows],
+        )
         tokens = self._batch_size(None, *self._batch_tokens)
         most = (
             tokens // self._source_length(max(len(s["input_ids"]) for s in sources))
@@ -148,7 +134,7 @@ class LanguageModel(TextPipeline):
             options = template_options(
                 tools if own_tools is None else own_tools, chat_template_kwargs
             )
-            rows.append(example_ids(self.tokenizer, example, options)[:limit])
+            rows.append(text_ids(self.tokenizer, example, options)[:limit])
             mask = np.ones(len(rows[-1]), bool)
             if not isinstance(example, str):
                 mask = assistant_mask(self.tokenizer, example, options, f"Chat {index}")[:limit]
@@ -210,6 +196,11 @@ class LanguageModel(TextPipeline):
     def _source_length(self, tokens: int) -> int:
         length = max(next_power_of_two(tokens), _MIN_SOURCE_LENGTH)
         return min(length, self._context or length)
+
+    def _source_batch(self, rows: Sequence[Encoding]) -> ModelInputs:
+        """An encoder's inputs, padded to one of few sizes."""
+        longest = max(len(row["input_ids"]) for row in rows)
+        return self._collate_sources(rows, self._source_length(longest))
 
     def _padded_sources(self, source: Encoding | None, longest: int) -> list[ModelInputs]:
         """An encoder's inputs in each size from its own to that of the `longest` source."""

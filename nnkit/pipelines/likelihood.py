@@ -13,7 +13,7 @@ from nnkit.graph.graph import Graph
 from nnkit.graph.nodes import Model
 from nnkit.graph.primitives import input
 from nnkit.layers.shapes import fn
-from nnkit.pipelines.batching import BatchRunner, Bucket, ModelInputs
+from nnkit.pipelines.batching import BatchRunner, Bucket, ModelInputs, pad_batch
 
 
 def _picked(probabilities: Array, targets: Array) -> Array:
@@ -44,7 +44,7 @@ def log_likelihoods(
     """For each row, that of all its tokens after the first. `runner` has a `scoring_model`."""
 
     def batch(bucket: Bucket) -> ModelInputs:
-        indices = bucket.indices + bucket.indices[-1:] * (bucket.rows - len(bucket.indices))
+        indices = pad_batch(bucket.indices, bucket.rows)
         table = np.zeros((bucket.rows, bucket.length + 1), np.int32)
         for row, index in zip(table, indices, strict=True):
             row[: len(rows[index])] = rows[index]

@@ -56,7 +56,7 @@ def template_options(tools: object, variables: object) -> JsonObject:
     return dict(variables or {}) | ({"tools": list(tools)} if tools else {})
 
 
-def chat_text(tokenizer: Tokenizer, chat: Chat, options: JsonObject) -> str:
+def _chat_text(tokenizer: Tokenizer, chat: Chat, options: JsonObject) -> str:
     if not tokenizer.chat_template:
         raise BadValueError("This checkpoint has no chat template. Pass its prompt as a string.")
     text = apply_chat_template(tokenizer, chat, **options)
@@ -70,6 +70,14 @@ def chat_text(tokenizer: Tokenizer, chat: Chat, options: JsonObject) -> str:
     return text
 
 
+def text_ids(tokenizer: Tokenizer, text: Prompt, options: JsonObject) -> list[int]:
+    """The tokens of a text, or of a chat under these options of its template."""
+    if isinstance(text, str):
+        return run_tokenizer(tokenizer, [text])[0]["input_ids"]
+    rendered = _chat_text(tokenizer, text, options)
+    return run_tokenizer(tokenizer, [rendered], add_special_tokens=False)[0]["input_ids"]
+
+
 def prompt_ids(tokenizer: Tokenizer, prompt: Prompt, options: JsonObject) -> list[int]:
     """The tokens that new ones are to follow. `options` are those of the chat template."""
     if isinstance(prompt, str):
@@ -78,11 +86,10 @@ def prompt_ids(tokenizer: Tokenizer, prompt: Prompt, options: JsonObject) -> lis
                 f"Only a chat goes through the template, which takes {listing(options)}. Pass "
                 '[{"role": "user", "content": text}].'
             )
-        return run_tokenizer(tokenizer, [prompt])[0]["input_ids"]
+        return text_ids(tokenizer, prompt, {})
     continues = is_continued(prompt)
     ending = {"add_generation_prompt": not continues, "continue_final_message": continues}
-    text = chat_text(tokenizer, prompt, ending | options)
-    return run_tokenizer(tokenizer, [text], add_special_tokens=False)[0]["input_ids"]
+    return text_ids(tokenizer, prompt, ending | options)
 
 
 def extended(prompt: Prompt, text: str) -> Prompt:

@@ -1,7 +1,7 @@
 """Text generation and chat, with a decoder or an encoder-decoder.
 
 A call has three steps: `_jobs` turns prompts into tokens and limits, `_sample` has the scheduler
-fill in each job's new tokens, and `_answer` turns those into a result. Beams take `_search` instead.
+fill in each job's new tokens, and each job's `NewText` turns those into text. Beams take `_search`.
 """
 
 import itertools
@@ -19,9 +19,9 @@ from jax import Array
 from nnkit import checks
 from nnkit.errors import BadTypeError, BadValueError
 from nnkit.generation.generate import continued
-from nnkit.generation.logits_processors import Chained, Process, compiled, penalized
+from nnkit.generation.logits_processors import Chained, Process, check_process, compiled, penalized
 from nnkit.generation.params import MOST_NEW_TOKENS, limited
-from nnkit.generation.scheduler import Request, Scheduler, Token
+from nnkit.generation.scheduler import Request, Scheduler, Token, thread_settings
 from nnkit.models.hub.repository import JsonObject
 from nnkit.pipelines.base import Answer
 from nnkit.pipelines.batching import (
@@ -96,7 +96,7 @@ class TextGeneration(LanguageModel):
             (inputs,) = self._padded_sources({"input_ids": [0]} if self._has_encoder else None, 1)
             return Scheduler(self.model, self.state, self._assets.slots, inputs)
 
-        return self._made_once("_last_scheduler", make)
+        return self._made_once("_last_scheduler", make, thread_settings(self.state))
 
     def __call__(
         self,
@@ -321,10 +321,9 @@ class TextGeneration(LanguageModel):
             for count, group in by_count.items():
                 for batch in chunks(group, size):
                     rows = pad_batch(batch, min(next_power_of_two(len(batch)), size))
-                    ids, inputs = [job.ids for job in rows], None
-                    if sources := [job.source for job in rows if job.source is not None]:
-                        length = self._source_length(max(len(job.prompt) for job in rows))
-                        inputs = self._collate_sources(sources, length)
+                    ids = [job.ids for job in rows]
+                    sources = [job.source for job in rows if job.source is not None]
+                    inputs = self._source_batch(sources) if sources else None
                     edit = rules.for_prompts(settings, ids, [job.max_new_tokens for job in rows])
                     params = as_sampling_params(settings, None, Chained(edit, process))
                     results = continued(self.model, self.state, ids, count, params, inputs=inputs)
@@ -373,8 +372,7 @@ def _check_call(
 ) -> None:
     if stream is not None and not callable(stream):
         raise BadTypeError(f"stream must be a function of each new piece of text, got {stream!r}.")
-    if process is not None and not callable(process):
-        raise BadTypeError(f"process must be a function (logits, ids, lengths), got {process!r}.")
+    check_process(process)
     if stream is not None and (texts := prompts * settings["num_return_sequences"]) > 1:
         raise BadValueError(f"stream follows one text, and this call makes {texts}.")
     stepwise = {

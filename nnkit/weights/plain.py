@@ -43,9 +43,8 @@ class Plain:
         return self.array
 
     def transposed(self) -> "Plain":
-        return Plain(
-            self.array.T, not self.is_transposed
-        )  # XLA takes the transpose into the product
+        # XLA takes the transpose into the product.
+        return Plain(self.array.T, not self.is_transposed)
 
     def astype(self, dtype: DTypeLike) -> "Plain":
         return (

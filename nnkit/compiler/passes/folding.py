@@ -50,14 +50,20 @@ def merge_norms(
     return _rebuilt(graph, state, formats, leaves)
 
 
-def dequantize(graph: Graph, state: ModelState, paths: Collection[str]) -> tuple[Graph, ModelState]:
-    """Store those weights of `paths` that are quantized as frozen floats, at least float32."""
+def as_floats(
+    graph: Graph, state: ModelState, paths: Collection[str], widens: bool = False
+) -> tuple[Graph, ModelState]:
+    """Store these weights as plain floats, under their adapters if they have any.
+
+    Those that were quantized are frozen and, if it `widens`, at least float32.
+    """
+    graph, state = merge_norms(graph, state, paths)
     leaves, formats = all_leaves(state), dict(graph.formats)
     for path, format in graph.formats.items():
         base = base_format(format)
         if isinstance(base, Quantized) and path in leaves and path in paths:
             parts = _take_weight(leaves, path, base)
-            parts |= {end: wide(parts[end]) for end in base.suffixes}
+            parts |= {end: wide(parts[end]) for end in base.suffixes if widens}
             leaves[path] = "frozen", dense_weight(base, parts)
             formats[path] = with_base(format, PLAIN)
     return _rebuilt(graph, state, formats, leaves)

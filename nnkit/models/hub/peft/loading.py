@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from nnkit.compiler.passes.folding import as_floats
 from nnkit.compiler.sharding import Placement, Sharding, placed
 from nnkit.compiler.state import ModelState, all_leaves, flat, from_leaves, with_metadata
 from nnkit.errors import BadFileError, BadValueError, FileError, MissingFileError, listing
@@ -27,7 +28,7 @@ from nnkit.models.hub.peft.modules import HEAD, Factors, Shapes, is_weight, modu
 from nnkit.models.hub.pretrained import ModelClass
 from nnkit.models.hub.repository import Repository, may_be_on_the_hub
 from nnkit.models.selection import kernels
-from nnkit.models.vocabulary import as_floats, resize_vocabulary, token_embeddings
+from nnkit.models.vocabulary import resize_vocabulary, token_embeddings
 from nnkit.paths import StrPath
 from nnkit.storage.container import open_safetensors
 from nnkit.weights.low_rank import DOWN, UP, LoraFormat
